@@ -1,0 +1,63 @@
+// Decoding of JPEG files, a batch at a time. docs/jpeg.md says what each back end takes.
+//
+// Wrong arguments throw std::invalid_argument. A bad file does not: it gets an error of its own.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "keel/context.h"
+#include "keel/tensor.h"
+
+namespace keel::jpeg {
+
+using File = std::span<const uint8_t>;  // In host memory.
+
+enum class Mode : uint8_t { kUnchanged, kGray, kRgb };
+
+enum class Backend : uint8_t { kAuto, kCpu, kCuda, kNvjpeg, kRocjpeg };
+
+// A few hundred bytes can ask for gigabytes, or for hours. Such a file is refused by its header.
+struct Limits {
+  int64_t pixels = int64_t{1} << 28;
+  int scans = 256;
+};
+
+struct Options {
+  Mode mode = Mode::kUnchanged;
+  Device device;
+  bool apply_exif_orientation = false;
+  Backend backend = Backend::kAuto;
+  Limits limits;
+};
+
+// Of a contiguous uint8 image, after any orientation.
+struct Shape {
+  int channels = 0;
+  int height = 0;
+  int width = 0;
+
+  int64_t bytes() const { return int64_t{channels} * height * width; }
+};
+
+struct Outcome {
+  Backend backend = Backend::kCpu;   // The one that had the last word.
+  std::string declined;              // Why the back end that was asked for passed the file on.
+  std::optional<std::string> error;  // Why there is no image.
+};
+
+// Returns memory on the options' device for the image of one file, or throws. It is called on the
+// calling thread, at most once for each file.
+using AllocateImage = std::function<uint8_t*(size_t index, const Shape& shape)>;
+
+// On a GPU the images are ready in the order of the context's stream. The call waits for that
+// stream, since only the GPU can tell whether a file's entropy-coded data is sound.
+std::vector<Outcome> decode(std::span<const File> files, const Options& options,
+                            const AllocateImage& allocate, const Context& context);
+
+}  // namespace keel::jpeg

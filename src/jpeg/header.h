@@ -1,0 +1,77 @@
+// What a JPEG file's markers say, read with every access checked.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "keel/jpeg.h"
+
+namespace keel::jpeg {
+
+// The message is the cause alone, as in "it is a PNG file". Callers add which file it was.
+class BadFile : public std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+enum class Process : uint8_t { kBaseline, kExtended, kProgressive, kLossless, kHierarchical };
+
+// As libjpeg-turbo infers it from the JFIF and Adobe markers and the components' identifiers.
+enum class ColorSpace : uint8_t { kGray, kYCbCr, kRgb, kCmyk, kYcck, kUnknown };
+
+struct HuffmanTable {
+  std::array<uint8_t, 16> counts{};    // Of the codes of 1 to 16 bits.
+  std::array<uint8_t, 256> symbols{};  // In the order of their codes, then zeros.
+
+  bool operator==(const HuffmanTable&) const = default;
+};
+
+struct Component {
+  int id = 0;
+  int horizontal = 1;  // Sampling factors, from 1 to 4.
+  int vertical = 1;
+  // In zigzag order, as it stood at the component's scan. Set where `Header::scans` is.
+  std::array<uint16_t, 64> quantization{};
+};
+
+struct ScanComponent {
+  int index = 0;  // Into `Header::components`.
+  HuffmanTable dc;
+  HuffmanTable ac;
+};
+
+struct Scan {
+  std::vector<ScanComponent> components;
+  int restart_interval = 0;  // In MCUs. Zero is none.
+  size_t data_offset = 0;    // Of the first entropy-coded byte in the file.
+};
+
+struct Header {
+  int width = 0;
+  int height = 0;
+  int precision = 8;
+  Process process = Process::kBaseline;
+  bool arithmetic = false;
+  ColorSpace color_space = ColorSpace::kUnknown;
+  std::vector<Component> components;
+  int orientation = 1;  // EXIF's 1 to 8. Missing or broken EXIF reads as 1.
+  int scan_count = 0;
+  bool has_huffman_tables = true;  // Motion JPEG leaves them out, and means the standard's.
+
+  // Empty for a regular file: sequential and Huffman-coded, with each component in exactly one
+  // scan, at most 10 blocks in an MCU, well-formed tables, and no marker that libjpeg-turbo would
+  // refuse. Otherwise it says what stands out, and only libjpeg-turbo may judge the file.
+  std::string irregularity;
+
+  // Those of a regular file. If the first holds every component, its data has not been read, so
+  // what follows it is unknown. Otherwise the markers were read up to the end of the image.
+  std::vector<Scan> scans;
+};
+
+// Throws BadFile for what no back end could decode, and for a file beyond the limits.
+Header parse_header(File file, const Limits& limits);
+
+}  // namespace keel::jpeg

@@ -1,5 +1,4 @@
-# keel_tests holds every tests/**/*_test.cpp but those that run against the fake CUDA driver. They
-# have a binary of their own, since a process can load only one libcuda.so.1.
+# keel_tests holds every tests/**/*_test.cpp that no tests/**/targets.cmake gives another binary.
 find_package(GTest 1.12 QUIET CONFIG)
 if(NOT GTest_FOUND)
   keel_find_source(googletest_source googletest APT_PACKAGE googletest OLDEST 1.12
@@ -7,29 +6,30 @@ if(NOT GTest_FOUND)
   add_subdirectory(${googletest_source} googletest EXCLUDE_FROM_ALL SYSTEM)
 endif()
 
+# A GoogleTest binary that ctest runs. Its sources are left out of keel_tests.
 function(keel_add_tests name)
   add_executable(${name} ${ARGN})
   target_include_directories(${name} PRIVATE tests)
   target_link_libraries(${name} PRIVATE keel GTest::gmock GTest::gtest_main)
   add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
+  set_property(GLOBAL APPEND PROPERTY KEEL_CLAIMED_TESTS ${ARGN})
 endfunction()
 
+# A stand-in for the system's lib<library>.so.<version>, built into the folder `name`.
+function(keel_add_test_double name library version)
+  add_library(${name} SHARED ${ARGN})
+  set_target_properties(${name} PROPERTIES OUTPUT_NAME ${library} SOVERSION ${version}
+                        LIBRARY_OUTPUT_DIRECTORY ${name} CXX_VISIBILITY_PRESET default)
+endfunction()
+
+keel_add_tests(keel_tests)
+
+keel_glob(target_files tests/targets.cmake)
+foreach(file IN LISTS target_files)
+  include(${file})
+endforeach()
+
 keel_glob(test_sources tests/*_test.cpp)
-list(FILTER test_sources EXCLUDE REGEX "/fake_driver/")
-keel_add_tests(keel_tests ${test_sources})
-
-if(KEEL_WITH_CUDA)
-  set_target_properties(keel_tests PROPERTIES BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR})  # For NVRTC.
-  set_source_files_properties(tests/runtime/driver_test.cpp PROPERTIES COMPILE_DEFINITIONS
-                              KEEL_DRIVER_STUB="${CUDAToolkit_LIBRARY_DIR}/stubs/libcuda.so")
-  target_sources(keel_tests PRIVATE tests/jit/private_cache.cpp)
-
-  add_library(fake_driver SHARED tests/runtime/fake_driver/fake_driver.cpp)
-  target_link_libraries(fake_driver PUBLIC keel::cuda_headers)
-  set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
-                        LIBRARY_OUTPUT_DIRECTORY fake_driver CXX_VISIBILITY_PRESET default)
-
-  keel_glob(driver_test_sources tests/runtime/fake_driver/*_test.cpp)
-  keel_add_tests(keel_driver_tests ${driver_test_sources})
-  target_link_libraries(keel_driver_tests PRIVATE fake_driver)
-endif()
+get_property(claimed_tests GLOBAL PROPERTY KEEL_CLAIMED_TESTS)
+list(REMOVE_ITEM test_sources ${claimed_tests})
+target_sources(keel_tests PRIVATE ${test_sources})

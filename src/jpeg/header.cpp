@@ -1,0 +1,293 @@
+// A file that is refused here is one that libjpeg-turbo refuses too, unless a limit is the cause.
+#include "jpeg/header.h"
+
+#include <algorithm>
+#include <bitset>
+#include <optional>
+#include <string_view>
+#include <tuple>
+#include <utility>
+
+#include "jpeg/exif.h"
+#include "jpeg/markers.h"
+#include "jpeg/signature.h"
+#include "jpeg/tables.h"
+
+namespace keel::jpeg {
+namespace {
+
+using namespace std::string_view_literals;
+
+// libjpeg-turbo's limits.
+constexpr int kLongestSide = 65500;
+constexpr int kMostComponents = 10;
+constexpr int kMostScanComponents = 4;
+constexpr int kMostBlocksInMcu = 10;
+constexpr int kLargestSamplingFactor = 4;
+
+constexpr size_t kJfifBytes = 14;
+constexpr size_t kAdobeBytes = 12;  // The last of them is the colour transform.
+
+// A scan header's entry for one component.
+struct Selector {
+  int index;
+  int dc_slot;
+  int ac_slot;
+};
+
+bool is_frame(int code) {
+  return code >= marker::kFirstFrame && code <= marker::kLastFrame && code != marker::kExtension &&
+         code != marker::kHuffmanTables && code != marker::kArithmeticConditioning;
+}
+
+bool is_metadata(int code) {
+  return (code >= marker::kJfif && code <= marker::kLastApplication) || code == marker::kComment ||
+         code == marker::kNumberOfLines;
+}
+
+Process process_of(int frame_code) {
+  if ((frame_code & 4) != 0) return Process::kHierarchical;
+  constexpr Process kByLowBits[] = {Process::kBaseline, Process::kExtended, Process::kProgressive,
+                                    Process::kLossless};
+  return kByLowBits[frame_code & 3];
+}
+
+class Parser {
+ public:
+  Parser(File file, const Limits& limits) : reader_(file), limits_(limits) {}
+
+  Header parse() && {
+    while (!has_only_scan_) {
+      const int code = reader_.next_marker();
+      if (code == marker::kEndOfImage) break;
+      read_marker(code);
+    }
+    if (header_.scan_count == 0) refuse("it holds no image data");
+    if (scanned_.count() != header_.components.size()) note("a component is in no scan");
+    if (!header_.irregularity.empty()) header_.scans.clear();
+    header_.orientation = orientation_.value_or(1);
+    return std::move(header_);
+  }
+
+ private:
+  void read_marker(int code) {
+    if (is_frame(code)) return read_frame(code, reader_.segment("frame header"));
+    if (is_metadata(code)) return read_metadata(code, reader_.metadata());
+    switch (code) {
+      case marker::kQuantizationTables:
+        return tables_.read_quantization(reader_.segment("quantisation table"));
+      case marker::kHuffmanTables:
+        return tables_.read_huffman(reader_.segment("Huffman table"));
+      case marker::kRestartInterval:
+        return read_restart_interval(reader_.segment("restart interval"));
+      case marker::kStartOfScan:
+        return read_scan(reader_.segment("scan header"));
+      case marker::kArithmeticConditioning:
+        reader_.segment("arithmetic conditioning table");
+        return note("it has tables for arithmetic coding");
+      case marker::kStartOfImage:
+        refuse("another image starts at byte {}, before the first has ended", reader_.offset() - 2);
+      case marker::kHierarchy:
+        refuse("it is a hierarchical JPEG file, which is not supported");
+      case marker::kJpegLsFrame:
+        refuse("it is a JPEG-LS file, which is not supported");
+      default:
+        // In its search for a restart marker, libjpeg-turbo passes over the reserved ones.
+        if (code < marker::kFirstFrame && header_.scan_count > 0) return note("it is damaged");
+        refuse("it has the unknown marker FF {:02X} at byte {}", code, reader_.offset() - 2);
+    }
+  }
+
+  void read_metadata(int code, std::span<const uint8_t> body) {
+    if (header_.scan_count > 0) return;
+    if (code == marker::kJfif && body.size() >= kJfifBytes && starts_with(body, "JFIF\0"sv)) {
+      has_jfif_ = true;
+    } else if (code == marker::kAdobe && body.size() >= kAdobeBytes && starts_with(body, "Adobe")) {
+      adobe_transform_ = body[kAdobeBytes - 1];
+    } else if (code == marker::kExif && !orientation_) {
+      orientation_ = exif_orientation(body);
+    }
+  }
+
+  void read_restart_interval(Segment segment) {
+    restart_interval_ = segment.word();
+    segment.expect_end();
+  }
+
+  void read_frame(int code, Segment segment) {
+    if (!header_.components.empty()) refuse("it has two frame headers");
+    header_.process = process_of(code);
+    header_.arithmetic = code > marker::kExtension;
+    header_.precision = segment.byte();
+    header_.height = segment.word();
+    header_.width = segment.word();
+    check_coding();
+    check_size();
+
+    const int count = segment.byte();
+    if (count < 1 || count > kMostComponents) refuse("it has {} components", count);
+    header_.components.resize(count);
+    for (int index = 0; index < count; ++index) {
+      Component& component = header_.components[index];
+      component.id = segment.byte();
+      std::tie(component.horizontal, component.vertical) = segment.nibbles();
+      quantization_slots_[index] = segment.byte();
+    }
+    segment.expect_end();
+    check_sampling();
+  }
+
+  void check_coding() {
+    if (header_.process == Process::kHierarchical) {
+      refuse("it is a hierarchical JPEG file, which is not supported");
+    }
+    if (header_.process == Process::kLossless) {
+      refuse("it is a lossless JPEG file, which is not supported");
+    }
+    if (header_.precision != 8) {
+      refuse("it has {}-bit samples, and only 8-bit ones are supported", header_.precision);
+    }
+    if (header_.process == Process::kProgressive) note("it is progressive");
+    if (header_.arithmetic) note("it is arithmetic-coded");
+  }
+
+  void check_size() const {
+    const int width = header_.width;
+    const int height = header_.height;
+    if (width == 0) refuse("its width is 0");
+    if (height == 0) {
+      refuse("its height is given after the scan (in a DNL marker), which is not supported");
+    }
+    if (int64_t{width} * height > limits_.pixels) {
+      refuse("it has {} x {} pixels, over the limit of {} (max_pixels)", width, height,
+             limits_.pixels);
+    }
+    if (std::max(width, height) > kLongestSide) {
+      refuse("it has {} x {} pixels, and a side may have at most {}", width, height, kLongestSide);
+    }
+  }
+
+  void check_sampling() {
+    int widest = 0;
+    int tallest = 0;
+    for (const auto& [id, horizontal, vertical, quantization] : header_.components) {
+      if (std::min(horizontal, vertical) < 1 ||
+          std::max(horizontal, vertical) > kLargestSamplingFactor) {
+        refuse("it has the sampling factors {} x {}, and each must be 1 to {}", horizontal,
+               vertical, kLargestSamplingFactor);
+      }
+      widest = std::max(widest, horizontal);
+      tallest = std::max(tallest, vertical);
+    }
+    for (const Component& component : header_.components) {
+      // Not refused, since the component may be one that grey output does not need.
+      if (widest % component.horizontal != 0 || tallest % component.vertical != 0) {
+        note("its sampling factors do not divide each other");
+      }
+    }
+  }
+
+  ColorSpace color_space() const {
+    const auto& components = header_.components;
+    if (components.size() == 1) return ColorSpace::kGray;
+    if (components.size() == 4) {
+      return adobe_transform_.value_or(0) == 0 ? ColorSpace::kCmyk : ColorSpace::kYcck;
+    }
+    if (components.size() != 3) return ColorSpace::kUnknown;
+    if (has_jfif_) return ColorSpace::kYCbCr;
+    if (adobe_transform_) return *adobe_transform_ == 0 ? ColorSpace::kRgb : ColorSpace::kYCbCr;
+    const bool rgb = components[0].id == 'R' && components[1].id == 'G' && components[2].id == 'B';
+    return rgb ? ColorSpace::kRgb : ColorSpace::kYCbCr;
+  }
+
+  void read_scan(Segment segment) {
+    if (header_.components.empty()) refuse("it has a scan before its frame header");
+    if (header_.scan_count >= limits_.scans) {
+      refuse("it has more scans than the limit of {} (max_scans)", limits_.scans);
+    }
+    const int count = segment.byte();
+    if (count < 1 || count > kMostScanComponents) refuse("it has a scan of {} components", count);
+    std::array<Selector, kMostScanComponents> storage{};
+    const auto selectors = std::span(storage).first(count);
+    for (int position = 0; position < count; ++position) {
+      const int index = find_component(segment.byte(), position);
+      const auto [dc_slot, ac_slot] = segment.nibbles();
+      selectors[position] = {index, dc_slot, ac_slot};
+    }
+    segment.take(3);  // The progression, which means nothing in a sequential file.
+    segment.expect_end();
+    check_components(selectors);
+
+    if (header_.scan_count++ == 0) {
+      header_.color_space = color_space();
+      has_only_scan_ =
+          header_.process != Process::kProgressive && selectors.size() == header_.components.size();
+    }
+    if (header_.irregularity.empty()) keep_scan(selectors);
+  }
+
+  // As in libjpeg-turbo, the search starts at the position in the scan. That tells components
+  // apart in files that give them all the same identifier.
+  int find_component(int id, int position) const {
+    const int end = std::min(static_cast<int>(header_.components.size()), kMostScanComponents);
+    for (int index = position; index < end; ++index) {
+      if (header_.components[index].id == id) return index;
+    }
+    refuse("a scan has component {}, which is not in its frame or is out of order", id);
+  }
+
+  void check_components(std::span<const Selector> selectors) {
+    std::bitset<kMostComponents> present;
+    int blocks = 0;
+    for (const Selector& selector : selectors) {
+      const Component& component = header_.components[selector.index];
+      if (present[selector.index]) refuse("a scan has component {} twice", component.id);
+      present.set(selector.index);
+      blocks += component.horizontal * component.vertical;
+    }
+    if (selectors.size() > 1 && blocks > kMostBlocksInMcu) {
+      refuse("it has {} blocks in an MCU, and the most is {}", blocks, kMostBlocksInMcu);
+    }
+    if (!std::ranges::is_sorted(selectors, {}, &Selector::index)) {
+      note("a scan has its components out of order");
+    }
+    if ((scanned_ & present).any()) note("a component is in two scans");
+    scanned_ |= present;
+  }
+
+  void keep_scan(std::span<const Selector> selectors) {
+    Scan& scan = header_.scans.emplace_back();
+    scan.restart_interval = restart_interval_;
+    scan.data_offset = reader_.offset();
+    scan.components.reserve(selectors.size());
+    for (const auto& [index, dc_slot, ac_slot] : selectors) {
+      header_.components[index].quantization = tables_.quantization(quantization_slots_[index]);
+      scan.components.push_back(
+          {index, tables_.huffman(Tables::kDc, dc_slot), tables_.huffman(Tables::kAc, ac_slot)});
+      header_.has_huffman_tables &=
+          tables_.has_huffman(Tables::kDc, dc_slot) && tables_.has_huffman(Tables::kAc, ac_slot);
+    }
+  }
+
+  void note(const char* irregularity) {
+    if (header_.irregularity.empty()) header_.irregularity = irregularity;
+  }
+
+  MarkerReader reader_;
+  Limits limits_;
+  Header header_;
+  Tables tables_;
+  std::array<int, kMostComponents> quantization_slots_{};
+  std::bitset<kMostComponents> scanned_;
+  int restart_interval_ = 0;
+  bool has_only_scan_ = false;
+  bool has_jfif_ = false;
+  std::optional<int> adobe_transform_;
+  std::optional<int> orientation_;
+};
+
+}  // namespace
+
+Header parse_header(File file, const Limits& limits) { return Parser(file, limits).parse(); }
+
+}  // namespace keel::jpeg

@@ -29,19 +29,15 @@ function(keel_find_source result name)
   set(${result} ${${name}_SOURCE_DIR} PARENT_SCOPE)
 endfunction()
 
-add_library(keel::fmt INTERFACE IMPORTED)
-find_package(fmt 9 QUIET)
-if(fmt_FOUND)
-  target_link_libraries(keel::fmt INTERFACE fmt::fmt-header-only)
-else()
-  keel_find_source(fmt_source fmt APT_PACKAGE fmtlib OLDEST 9
-                   REPOSITORY https://github.com/fmtlib/fmt.git
-                   REVISION 40626af88bd7df9a5fb80be7b25ac85b122d6c21) # 11.2.0
-  target_include_directories(keel::fmt INTERFACE ${fmt_source}/include)
-  target_compile_definitions(keel::fmt INTERFACE FMT_HEADER_ONLY=1)
-endif()
+# Distributions ship both only as shared libraries, so they are always built here. As headers alone,
+# fmt would add five seconds to each file that formats.
+keel_find_source(fmt_source fmt APT_PACKAGE fmtlib OLDEST 9
+                 REPOSITORY https://github.com/fmtlib/fmt.git
+                 REVISION 40626af88bd7df9a5fb80be7b25ac85b122d6c21) # 11.2.0
+add_library(keel_fmt OBJECT ${fmt_source}/src/format.cc)
+target_include_directories(keel_fmt SYSTEM PUBLIC ${fmt_source}/include)
+add_library(keel::fmt ALIAS keel_fmt)
 
-# Distributions ship Highway only as a shared library, so it is always built here.
 keel_find_source(highway_source highway APT_PACKAGE highway OLDEST 1.0.3
                  REPOSITORY https://github.com/google/highway.git
                  REVISION 457c891775a7397bdb0376bb1031e6e027af1c48) # 1.2.0

@@ -10,6 +10,7 @@ endif()
 function(keel_add_tests name)
   add_executable(${name} ${ARGN})
   target_include_directories(${name} PRIVATE tests)
+  target_compile_options(${name} PRIVATE -Og)  # Tests take far longer to optimise than to run.
   target_link_libraries(${name} PRIVATE keel GTest::gmock GTest::gtest_main)
   add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
   set_property(GLOBAL APPEND PROPERTY KEEL_CLAIMED_TESTS ${ARGN})

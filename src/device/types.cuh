@@ -1,15 +1,9 @@
-// Scalar types for kernels. NVRTC has no standard headers, so they are spelled out here.
+// Float formats for kernels, and access to shared memory.
 #pragma once
 
-#define KEEL_DEVICE __device__ __forceinline__
+#include "device/basics.cuh"
 
 namespace keel::device {
-
-using u8 = unsigned char;
-using u16 = unsigned short;
-using u32 = unsigned;
-using u64 = unsigned long long;
-using i64 = long long;
 
 inline constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000U);
 inline constexpr float kLog2E = 1.4426950408889634F;

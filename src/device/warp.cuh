@@ -5,10 +5,8 @@
 
 namespace keel::device {
 
-inline constexpr int kWarpSize = 32;
 inline constexpr int kWarpsPerGroup = 4;
 inline constexpr int kWarpgroupSize = kWarpsPerGroup * kWarpSize;
-inline constexpr u32 kAllLanes = 0xffffffffU;
 
 // Tells the compiler that all lanes hold the same value, so that it and what follows from it can
 // live in uniform registers. wgmma and TMA take their addresses from those.

@@ -13,6 +13,9 @@ struct DeviceInfo {
   int multiprocessors = 0;
   int shared_bytes_per_block = 0;  // The opt-in limit.
   int l2_bytes = 0;
+
+  // For kernels that run on any GPU.
+  std::string architecture() const { return "sm_" + std::to_string(10 * major + minor); }
 };
 
 // Queried once for each device. Throws when there is no driver or no such device.

@@ -32,6 +32,16 @@ struct Driver {
   KEEL_DRIVER_FUNCTION(set_function_attribute, cuFuncSetAttribute);
   KEEL_DRIVER_FUNCTION(launch_kernel, cuLaunchKernelEx);
   KEEL_DRIVER_FUNCTION(memset_async, cuMemsetD8Async);
+  KEEL_DRIVER_FUNCTION(copy_to_device, cuMemcpyHtoDAsync);
+  KEEL_DRIVER_FUNCTION(copy_to_host, cuMemcpyDtoHAsync);
+  KEEL_DRIVER_FUNCTION(allocate_pinned, cuMemHostAlloc);
+  KEEL_DRIVER_FUNCTION(free_pinned, cuMemFreeHost);
+  KEEL_DRIVER_FUNCTION(create_event, cuEventCreate);
+  KEEL_DRIVER_FUNCTION(destroy_event, cuEventDestroy);
+  KEEL_DRIVER_FUNCTION(record_event, cuEventRecord);
+  KEEL_DRIVER_FUNCTION(query_event, cuEventQuery);
+  KEEL_DRIVER_FUNCTION(await_event, cuEventSynchronize);
+  KEEL_DRIVER_FUNCTION(capture_status, cuStreamIsCapturing);
   KEEL_DRIVER_FUNCTION(encode_tensor_map, cuTensorMapEncodeTiled);
 #undef KEEL_DRIVER_FUNCTION
 };

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <list>
 #include <string_view>
@@ -176,6 +177,64 @@ CUresult cuMemsetD8Async(CUdeviceptr data, unsigned char value, size_t bytes, CU
   std::memset(reinterpret_cast<void*>(data), value, bytes);  // NOLINT(performance-no-int-to-ptr)
   state().memset_stream = stream;
   return CUDA_SUCCESS;
+}
+
+// NOLINTBEGIN(performance-no-int-to-ptr): the fake GPU's memory is the host's.
+CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void* source, size_t bytes, CUstream stream) {
+  if (current_device() < 0) return CUDA_ERROR_INVALID_CONTEXT;
+  std::memcpy(reinterpret_cast<void*>(target), source, bytes);
+  state().copy_stream = stream;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t bytes, CUstream stream) {
+  return cuMemcpyHtoDAsync(reinterpret_cast<CUdeviceptr>(target), reinterpret_cast<void*>(source),
+                           bytes, stream);
+}
+// NOLINTEND(performance-no-int-to-ptr)
+
+CUresult cuMemHostAlloc(void** data, size_t bytes, unsigned /*flags*/) {
+  if (current_device() < 0) return CUDA_ERROR_INVALID_CONTEXT;
+  if (capture_forbids_loading()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  *data = std::malloc(bytes);
+  ++state().pinned_blocks;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemFreeHost(void* data) {
+  std::free(data);
+  --state().pinned_blocks;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventCreate(CUevent* /*event*/, unsigned /*flags*/) {
+  if (current_device() < 0) return CUDA_ERROR_INVALID_CONTEXT;
+  ++state().events;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventDestroy(CUevent /*event*/) {
+  --state().events;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventRecord(CUevent /*event*/, CUstream /*stream*/) {
+  return current_device() < 0 ? CUDA_ERROR_INVALID_CONTEXT : CUDA_SUCCESS;
+}
+
+CUresult cuEventQuery(CUevent /*event*/) {
+  if (capture_forbids_loading()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  return state().busy ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+  state().busy = false;
+  return cuEventQuery(event);
+}
+
+CUresult cuStreamIsCapturing(CUstream /*stream*/, CUstreamCaptureStatus* status) {
+  *status = state().capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  return current_device() < 0 ? CUDA_ERROR_INVALID_CONTEXT : CUDA_SUCCESS;
 }
 
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,

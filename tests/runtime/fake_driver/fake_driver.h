@@ -36,6 +36,10 @@ struct State {
   int attribute_queries = 0;
   int context_pushes = 0;
   void* memset_stream = nullptr;
+  void* copy_stream = nullptr;
+  bool busy = false;  // No event passes until one is waited for.
+  int pinned_blocks = 0;
+  int events = 0;
   Launch launch;
   EncodedMap map;
 };

@@ -1,0 +1,163 @@
+// What the host tells the kernels. NVRTC compiles this too, so it includes nothing.
+//
+// A batch lives in one allocation, the arena. Descriptors refer to its parts by offset, so that
+// they can be written before it exists.
+#pragma once
+
+namespace keel::jpeg::cuda {
+
+template <class T>
+struct Offset {
+  long long bytes;
+
+  T* in(unsigned char* arena) const { return reinterpret_cast<T*>(arena + bytes); }
+  Offset operator+(long long items) const {
+    return {bytes + items * static_cast<long long>(sizeof(T))};
+  }
+};
+
+inline constexpr int kMaxComponents = 3;
+inline constexpr int kCoefficients = 64;
+
+// A Huffman table, indexed by the next bits of the stream. Longer codes take a second lookup.
+inline constexpr int kRootBits = 10;
+inline constexpr int kLongestCode = 16;
+
+// An entry for a symbol holds, from the lowest bit up:
+//   5 bits  its length, with the value that follows the code
+//   4 bits  the length of that value
+//   7 bits  how far it moves through the block
+// One whose length is zero is a link:
+//   3 bits  how many more bits index the second table
+//   8 bits  where that table starts, in pairs of entries after the root
+inline constexpr int kValueBitsShift = 5;
+inline constexpr int kAdvanceShift = 9;
+inline constexpr int kLinkBitsShift = 5;
+inline constexpr int kLinkTargetShift = 8;
+inline constexpr int kEndOfBlock = 64;  // As an advance.
+// What no code maps to. It has a value and overruns the block, as no sound symbol does.
+inline constexpr unsigned short kNoSymbol =
+    127 << kAdvanceShift | 1 << kValueBitsShift | kLongestCode;
+
+// Codes are sorted by length, so few second tables mix lengths or have gaps: 256 symbols need under
+// 512 entries.
+struct alignas(16) Lookup {
+  unsigned short entries[(1 << kRootBits) + 512];
+};
+
+struct LookupPair {
+  Lookup dc;
+  Lookup ac;
+};
+
+// The data between two restart markers, cut into pieces of equal size. A list ends with one more
+// entry than there are intervals.
+struct Interval {
+  unsigned first_bit;
+  unsigned first_piece;
+};
+
+// Where a block's AC coefficients start in the stream, and its DC coefficient.
+struct alignas(8) BlockStart {
+  unsigned bit;
+  int dc;
+};
+
+// What a tile of pieces tells the next. It starts out zero.
+struct Mailbox {
+  unsigned long long exit;
+  unsigned long long blocks;
+  unsigned long long dc_sums;
+};
+
+// The reader fetches words ahead of a symbol, which itself may end past the data.
+inline constexpr int kStreamPadding = 32;
+
+// A pattern has two bits for each slot, which is a block's place in its MCU.
+constexpr unsigned pick(unsigned pattern, unsigned slot) { return (pattern >> (2 * slot)) % 4; }
+
+struct ScanWork {
+  unsigned first_task;
+  unsigned image;
+  Offset<unsigned> stream;  // Without stuffing or markers.
+  Offset<LookupPair> tables;
+  Offset<Interval> intervals;
+  Offset<BlockStart> starts;
+  unsigned table_count;
+  unsigned interval_count;
+  unsigned piece_count;
+  unsigned blocks;
+  unsigned blocks_per_interval;
+  unsigned blocks_per_mcu;
+  unsigned table_pattern;
+  unsigned component_pattern;
+};
+
+// One component's samples, before upsampling. Rows hold whole blocks.
+struct Plane {
+  Offset<unsigned char> samples;
+  int width;
+  int height;
+  int pitch;
+};
+
+struct PlaneWork {
+  unsigned first_task;
+  unsigned image;
+  Plane plane;
+  Offset<unsigned> stream;
+  Offset<LookupPair> tables;
+  Offset<BlockStart> starts;  // At the component's first block.
+  int mcu_columns;
+  int blocks_per_mcu;
+  int horizontal;  // The component's blocks in an MCU.
+  int vertical;
+  unsigned short quantization[kCoefficients];  // In zigzag order.
+};
+
+struct Upsampling {
+  int horizontal;
+  int vertical;
+  bool smooth;  // The triangle filter. Otherwise samples are repeated.
+};
+
+enum class Conversion { kGray, kGrayToRgb, kRgb, kRgbToGray, kYCbCrToRgb };
+
+struct ImageWork {
+  unsigned first_task;
+  Conversion conversion;
+  int width;
+  int height;
+  Plane planes[kMaxComponents];
+  Upsampling upsampling[kMaxComponents];
+  // Pixel (x, y) of the first channel goes to origin + x * x_step + y * y_step.
+  unsigned char* origin;
+  long long x_step;
+  long long y_step;
+};
+
+// A task is the work of one thread block.
+inline constexpr int kPiecesPerTask = 256;
+inline constexpr int kBlocksPerTask = 128;
+inline constexpr int kColorThreads = 256;
+inline constexpr int kRunPixels = 8;
+inline constexpr int kRunsPerTask = 4 * kColorThreads;
+
+template <class T>
+struct List {
+  Offset<T> items;
+  unsigned count;
+};
+
+struct Arguments {
+  unsigned char* arena;
+  List<ScanWork> scans;
+  List<PlaneWork> planes;
+  List<ImageWork> images;
+  Offset<unsigned> next_tile;
+  Offset<Mailbox> mailboxes;
+  Offset<unsigned char> damaged;  // A flag for each image.
+  unsigned piece_bits;
+};
+
+}  // namespace keel::jpeg::cuda

@@ -1,0 +1,250 @@
+// Finds where every block starts in a Huffman stream, and its DC coefficient.
+//
+// A thread owns a piece of the stream, and a thread block a tile of consecutive pieces.
+//
+//   settle    Each thread skims its piece from a guessed state, then again whenever its left
+//             neighbour's exit differs from its own entry. Wrong guesses fall into step with the
+//             truth after a few MCUs, so this takes few rounds. At worst it takes one for each
+//             piece, since a restart interval's first state is known.
+//   record    A prefix sum of block counts numbers the blocks. The thread reads its piece once
+//             more, to write down each block's start and to look for damage.
+//   undo_dc   A prefix sum of the DC differences turns them into coefficients.
+//
+// Exits and both sums pass from a tile to the next through its mailbox. Each word there carries its
+// own ready flag, so no fence is needed. Tiles are handed out in order as thread blocks start, so
+// the one that is waited for is always running.
+#pragma once
+
+#include "jpeg/cuda/kernels/huffman.cuh"
+
+namespace keel::jpeg::cuda {
+
+// Where a decoder stands between two symbols.
+struct alignas(8) State {
+  u32 bit;
+  u8 coefficient;
+  u8 slot;
+  bool is_posted;
+  bool is_final;
+
+  KEEL_DEVICE bool agrees_with(const State& other) const {
+    return bit == other.bit && coefficient == other.coefficient && slot == other.slot;
+  }
+};
+
+// The running DC sums of three components in one word, which adds like any integer.
+struct DcSums {
+  static constexpr int kFieldBits = 21;
+
+  KEEL_DEVICE static u64 of(int difference, u32 component) {
+    return static_cast<u64>(i64{difference}) << (kFieldBits * component);
+  }
+
+  KEEL_DEVICE static int field(u64 sums, u32 component) {
+    constexpr u64 kHalf = 1 << (kFieldBits - 1);
+    constexpr u64 kBias = kHalf | kHalf << kFieldBits | kHalf << (2 * kFieldBits);
+    return static_cast<int>(((sums + kBias) >> (kFieldBits * component)) % (2 * kHalf) - kHalf);
+  }
+};
+
+class Indexer {
+ public:
+  KEEL_DEVICE static void run(const Arguments& arguments) {
+    __shared__ Shared shared;
+    if (threadIdx.x == 0) shared.task = atomicAdd(at(arguments, arguments.next_tile), 1);
+    __syncthreads();
+    const u32 task = shared.task;
+    const ScanWork& scan =
+        at(arguments, arguments.scans.items)[owner_of(task, arguments, arguments.scans)];
+    if ((task - scan.first_task) * kPiecesPerTask >= scan.piece_count) return;
+    copy_to_shared<kPiecesPerTask>(shared.tables, at(arguments, scan.tables), scan.table_count);
+    __syncthreads();
+
+    Indexer indexer(arguments, scan, task, shared);
+    indexer.settle();
+    indexer.record();
+    indexer.undo_dc();
+    if (indexer.damaged_) at(arguments, arguments.damaged)[scan.image] = 1;
+  }
+
+ private:
+  struct Shared {
+    LookupPair tables[kMaxComponents];
+    State entries[kPiecesPerTask + 1];  // Each piece's is the exit of the piece before.
+    u64 sums[kPiecesPerTask];
+    u64 warp_sums[kPiecesPerTask / kWarpSize];
+    u64 carry;
+    u32 task;
+  };
+
+  KEEL_DEVICE Indexer(const Arguments& arguments, const ScanWork& scan, u32 task, Shared& shared)
+      : shared_(shared),
+        words_(at(arguments, scan.stream)),
+        mailbox_(at(arguments, arguments.mailboxes) + task),
+        table_pattern_(scan.table_pattern),
+        component_pattern_(scan.component_pattern),
+        blocks_per_mcu_(scan.blocks_per_mcu) {
+    const u32 piece = (task - scan.first_task) * kPiecesPerTask + threadIdx.x;
+    if (piece >= scan.piece_count) return;  // Idle, as an interval of no bits and no blocks.
+    const Interval* intervals = at(arguments, scan.intervals);
+    const u32 interval = last_at_most(intervals, scan.interval_count, piece,
+                                      [](const Interval& each) { return each.first_piece; });
+    pieces_before_ = piece - intervals[interval].first_piece;
+    entry_.bit = intervals[interval].first_bit + pieces_before_ * arguments.piece_bits;
+    interval_end_ = intervals[interval + 1].first_bit;
+    end_ = min(entry_.bit + arguments.piece_bits, interval_end_);
+
+    const u32 blocks_before = interval * scan.blocks_per_interval;
+    starts_ = at(arguments, scan.starts) + blocks_before;
+    interval_blocks_ = min(scan.blocks_per_interval, scan.blocks - blocks_before);
+  }
+
+  KEEL_DEVICE static u32 after(u32 slot, u32 period) { return slot + 1 == period ? 0 : slot + 1; }
+
+  KEEL_DEVICE static void post(u64& word, u64 message) {
+    *const_cast<volatile u64*>(&word) = message;
+  }
+  KEEL_DEVICE static u64 peek(const u64& word) { return *const_cast<const volatile u64*>(&word); }
+
+  KEEL_DEVICE bool ends_tile() const { return threadIdx.x == kPiecesPerTask - 1; }
+  KEEL_DEVICE bool continues_tile() const { return threadIdx.x == 0 && pieces_before_ > 0; }
+
+  // Decodes the symbols that start in the piece, and counts the blocks that they end.
+  KEEL_DEVICE State skim() {
+    // Where all blocks share their tables, nothing in the stream could correct a wrong slot.
+    const u32 period = table_pattern_ == 0 ? 1 : blocks_per_mcu_;
+    u32 coefficient = entry_.coefficient;
+    u32 slot = entry_.slot;
+    blocks_ = 0;
+    for (SymbolReader reader(words_, entry_.bit);;) {
+      if (reader.bit() >= end_) {
+        return {reader.bit(), static_cast<u8>(coefficient), static_cast<u8>(slot), true, false};
+      }
+      const LookupPair& tables = shared_.tables[pick(table_pattern_, slot)];
+      coefficient += reader.read(coefficient == 0 ? tables.dc : tables.ac).advance();
+      const bool ends_block = coefficient >= kCoefficients;
+      coefficient = ends_block ? 0 : coefficient;
+      slot = ends_block ? after(slot, period) : slot;
+      blocks_ += ends_block ? 1 : 0;
+    }
+  }
+
+  KEEL_DEVICE void settle() {
+    State exit{};
+    bool is_stale = true;
+    bool is_provisional = continues_tile();
+    do {
+      if (is_stale) {
+        exit = shared_.entries[threadIdx.x + 1] = skim();
+        if (ends_tile()) post(mailbox_->exit, __builtin_bit_cast(u64, exit));
+      }
+      if (is_provisional) {
+        const auto posted = __builtin_bit_cast(State, peek(mailbox_[-1].exit));
+        shared_.entries[0] = posted.is_posted ? posted : entry_;
+        is_provisional = !posted.is_final;
+      }
+      __syncthreads();
+      is_stale = pieces_before_ > 0 && !entry_.agrees_with(shared_.entries[threadIdx.x]);
+      if (is_stale) entry_ = shared_.entries[threadIdx.x];
+    } while (__syncthreads_or(is_stale || is_provisional) != 0);
+    exit.is_final = true;
+    if (ends_tile()) post(mailbox_->exit, __builtin_bit_cast(u64, exit));
+  }
+
+  // The sum of `value` over the interval's earlier pieces, modulo 2^63.
+  KEEL_DEVICE u64 sum_before(u64 value, u64 Mailbox::* word) {
+    const u32 lane = threadIdx.x % kWarpSize;
+    u64 through = value;
+    for (u32 step = 1; step < kWarpSize; step *= 2) {
+      const u64 left = __shfl_up_sync(kAllLanes, through, step);
+      if (lane >= step) through += left;
+    }
+    if (lane == kWarpSize - 1) shared_.warp_sums[threadIdx.x / kWarpSize] = through;
+    __syncthreads();
+    u64 before = through - value;
+    for (u32 warp = 0; warp < threadIdx.x / kWarpSize; ++warp) before += shared_.warp_sums[warp];
+    shared_.sums[threadIdx.x] = before;
+    if (continues_tile()) {
+      u64 message = 0;
+      while (message == 0) message = peek(mailbox_[-1].*word);
+      shared_.carry = message / 2;
+    }
+    __syncthreads();
+    before +=
+        pieces_before_ > threadIdx.x ? shared_.carry : -shared_.sums[threadIdx.x - pieces_before_];
+    if (ends_tile()) post(mailbox_->*word, 2 * (before + value) + 1);
+    return before;
+  }
+
+  // What follows the interval's last block is padding, or junk that libjpeg-turbo skips too.
+  KEEL_DEVICE void record() {
+    u32 block = static_cast<u32>(sum_before(blocks_, &Mailbox::blocks));
+    u32 coefficient = entry_.coefficient;
+    first_recorded_ = block + (coefficient > 0 ? 1 : 0);
+    u32 slot = block % blocks_per_mcu_;
+    for (SymbolReader reader(words_, entry_.bit);
+         reader.bit() < end_ && block < interval_blocks_;) {
+      const LookupPair& tables = shared_.tables[pick(table_pattern_, slot)];
+      const Symbol symbol = reader.read(coefficient == 0 ? tables.dc : tables.ac);
+      if (coefficient == 0) {
+        starts_[block] = {reader.bit(), symbol.value()};
+        dc_sums_ += DcSums::of(symbol.value(), pick(component_pattern_, slot));
+        ++recorded_;
+      }
+      coefficient += symbol.advance();
+      if (coefficient >= kCoefficients) {
+        damaged_ |= coefficient > kCoefficients && symbol.value_bits() > 0;
+        damaged_ |= reader.bit() > interval_end_;
+        coefficient = 0;
+        slot = after(slot, blocks_per_mcu_);
+        ++block;
+      }
+    }
+    damaged_ |= end_ == interval_end_ && block < interval_blocks_;
+  }
+
+  KEEL_DEVICE void undo_dc() {
+    constexpr u32 kAtOnce = 8;  // Loads in flight.
+    u64 sums = sum_before(dc_sums_, &Mailbox::dc_sums);
+    u32 slot = first_recorded_ % blocks_per_mcu_;
+    for (u32 done = 0; done < recorded_; done += kAtOnce) {
+      BlockStart* starts = starts_ + first_recorded_ + done;
+      int differences[kAtOnce];
+#pragma unroll
+      for (u32 i = 0; i < kAtOnce; ++i) differences[i] = done + i < recorded_ ? starts[i].dc : 0;
+#pragma unroll
+      for (u32 i = 0; i < kAtOnce; ++i) {
+        const u32 component = pick(component_pattern_, slot);
+        sums += DcSums::of(differences[i], component);
+        const int dc = DcSums::field(sums, component);
+        if (done + i < recorded_) starts[i].dc = dc;
+        damaged_ |= dc != static_cast<short>(dc);  // Long before a field would overflow.
+        slot = after(slot, blocks_per_mcu_);
+      }
+    }
+  }
+
+  Shared& shared_;
+  const u32* words_;
+  Mailbox* mailbox_;
+  u32 table_pattern_;
+  u32 component_pattern_;
+  u32 blocks_per_mcu_;
+
+  // The piece and its restart interval.
+  u32 pieces_before_ = 0;
+  u32 end_ = 0;
+  u32 interval_end_ = 0;
+  u32 interval_blocks_ = 0;
+  BlockStart* starts_ = nullptr;
+
+  // What each step leaves for the next.
+  State entry_{};
+  u32 blocks_ = 0;
+  u32 first_recorded_ = 0;
+  u32 recorded_ = 0;
+  u64 dc_sums_ = 0;
+  bool damaged_ = false;
+};
+
+}  // namespace keel::jpeg::cuda

@@ -1,0 +1,76 @@
+#include "jpeg/cuda/lookup.h"
+
+#include <algorithm>
+#include <array>
+#include <span>
+
+namespace keel::jpeg::cuda {
+namespace {
+
+constexpr int kTailBits = kLongestCode - kRootBits;
+
+struct Code {
+  int bits;  // Padded with zeros to the longest length.
+  int length;
+  uint16_t entry;
+
+  int root() const { return bits >> kTailBits; }
+};
+
+uint16_t entry_of(int code_length, int symbol, bool is_dc) {
+  constexpr int kSixteenZeros = 0xf0;
+  const int value_bits = symbol % 16;
+  int advance = symbol / 16 + 1;
+  if (!is_dc && value_bits == 0 && symbol != kSixteenZeros) advance = kEndOfBlock;
+  return static_cast<uint16_t>(advance << kAdvanceShift | value_bits << kValueBitsShift |
+                               (code_length + value_bits));
+}
+
+std::span<const Code> list_codes(const HuffmanTable& table, bool is_dc,
+                                 std::array<Code, 256>& codes) {
+  size_t count = 0;
+  int bits = 0;
+  for (int length = 1; length <= kLongestCode; ++length) {
+    for (int i = 0; i < table.counts[length - 1]; ++i, ++count) {
+      codes.at(count) = {bits, length, entry_of(length, table.symbols.at(count), is_dc)};
+      bits += 1 << (kLongestCode - length);
+    }
+  }
+  return std::span(codes).first(count);
+}
+
+void build_lookup(const HuffmanTable& table, bool is_dc, Lookup& lookup) {
+  std::ranges::fill(lookup.entries, kNoSymbol);
+  std::array<Code, 256> storage{};
+  std::span<const Code> codes = list_codes(table, is_dc, storage);
+  for (; !codes.empty() && codes.front().length <= kRootBits; codes = codes.subspan(1)) {
+    const Code& code = codes.front();
+    std::fill_n(lookup.entries + code.root(), 1 << (kRootBits - code.length), code.entry);
+  }
+
+  // Each root of longer codes gets a table that is just wide enough for the longest of them.
+  for (int start = 0; !codes.empty();) {
+    const int root = codes.front().root();
+    const std::span group(codes.begin(),
+                          std::ranges::find_if(codes, [&](auto& c) { return c.root() != root; }));
+    const int longest = group.back().length;
+    const int width = longest - kRootBits;
+    lookup.entries[root] = (start / 2) << kLinkTargetShift | width << kLinkBitsShift;
+    for (const Code& code : group) {
+      const int index = (code.bits % (1 << kTailBits)) >> (kTailBits - width);
+      std::fill_n(lookup.entries + (1 << kRootBits) + start + index, 1 << (longest - code.length),
+                  code.entry);
+    }
+    start += 1 << width;
+    codes = codes.subspan(group.size());
+  }
+}
+
+}  // namespace
+
+void build_lookups(const ScanComponent& component, LookupPair& lookups) {
+  build_lookup(component.dc, /*is_dc=*/true, lookups.dc);
+  build_lookup(component.ac, /*is_dc=*/false, lookups.ac);
+}
+
+}  // namespace keel::jpeg::cuda

@@ -1,0 +1,225 @@
+#include "jpeg/cuda/plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+#include "base/arithmetic.h"
+#include "jpeg/cuda/geometry.h"
+
+namespace keel::jpeg::cuda {
+namespace {
+
+// Positions in a stream are counted in bits, in 32 of them.
+constexpr size_t kLargestFile = size_t{1} << 28;
+// libjpeg-turbo's limit, and so that of every back end.
+constexpr int kLongestSide = 65500;
+
+int64_t intervals_of(const Header& header, const Scan& scan) {
+  if (scan.restart_interval == 0) return 1;
+  return ceil_div(mcus_of(header, scan).area(), scan.restart_interval);
+}
+
+// Hands out a kernel's next tasks, and returns the first.
+unsigned take_tasks(unsigned& tasks, int64_t items, int items_per_task) {
+  const unsigned first = tasks;
+  tasks += static_cast<unsigned>(ceil_div(items, items_per_task));
+  return first;
+}
+
+// Components with the same pair of tables share a lookup.
+unsigned table_of(const Scan& scan, size_t component, unsigned pattern_so_far,
+                  std::span<const int> first_slots, unsigned& table_count) {
+  const ScanComponent& own = scan.components[component];
+  for (size_t other = 0; other < component; ++other) {
+    if (scan.components[other].dc == own.dc && scan.components[other].ac == own.ac) {
+      return pick(pattern_so_far, first_slots[other]);
+    }
+  }
+  return table_count++;
+}
+
+class Planner {
+ public:
+  Planner(std::span<Job* const> jobs, unsigned piece_bytes) : piece_bytes_(piece_bytes) {
+    plan_.arguments.piece_bits = 8 * piece_bytes;
+    plan_.scans.reserve(jobs.size());
+    plan_.planes.reserve(kMaxComponents * jobs.size());
+    plan_.images.reserve(jobs.size());
+
+    size_t planes = 0;
+    for (unsigned image = 0; image < jobs.size(); ++image) {
+      const Job& job = *jobs[image];
+      plan_.files.push_back({end_, plan_.scans.size()});
+      for (size_t scan = 0; scan < job.header.scans.size(); ++scan) add_scan(job, scan, image);
+      planes += components_used(conversion_of(job));
+    }
+    plan_.files.push_back({end_, plan_.scans.size()});
+    add_control_block(jobs.size(), planes);
+    plan_.uploaded_bytes = end_;
+
+    for (ScanWork& scan : plan_.scans) scan.starts = reserve<BlockStart>(scan.blocks);
+    for (unsigned image = 0; image < jobs.size(); ++image) add_image(*jobs[image], image);
+    plan_.arena_bytes = end_;
+  }
+
+  Plan take() { return std::move(plan_); }
+
+ private:
+  template <class T>
+  Offset<T> reserve(int64_t count) {
+    constexpr int kAlignment = 64;  // Threads that stage neighbouring files share no cache line.
+    const Offset<T> offset{end_};
+    end_ += round_up(count * static_cast<int64_t>(sizeof(T)), kAlignment);
+    return offset;
+  }
+
+  template <class T>
+  List<T> reserve_list(size_t count) {
+    return {reserve<T>(static_cast<int64_t>(count)), static_cast<unsigned>(count)};
+  }
+
+  void add_scan(const Job& job, size_t index, unsigned image) {
+    const Scan& scan = job.header.scans[index];
+    ScanWork& work = plan_.scans.emplace_back();
+    work.image = image;
+    std::array<int, kMaxComponents> first_slots{};
+    for (unsigned component = 0; component < scan.components.size(); ++component) {
+      first_slots.at(component) = static_cast<int>(work.blocks_per_mcu);
+      const unsigned table =
+          table_of(scan, component, work.table_pattern, first_slots, work.table_count);
+      const Component& sampling = job.header.components[scan.components[component].index];
+      for (int block = 0; block < blocks_in_mcu(scan, sampling).area(); ++block) {
+        work.table_pattern |= table << (2 * work.blocks_per_mcu);
+        work.component_pattern |= component << (2 * work.blocks_per_mcu);
+        ++work.blocks_per_mcu;
+      }
+    }
+    work.blocks = static_cast<unsigned>(mcus_of(job.header, scan).area()) * work.blocks_per_mcu;
+    work.blocks_per_interval =
+        scan.restart_interval == 0 ? work.blocks : scan.restart_interval * work.blocks_per_mcu;
+    work.interval_count = static_cast<unsigned>(intervals_of(job.header, scan));
+
+    const auto bytes = static_cast<int64_t>(data_of(job, index).size());
+    work.tables = reserve<LookupPair>(work.table_count);
+    work.intervals = reserve<Interval>(work.interval_count + 1);
+    work.stream = reserve<unsigned>(ceil_div(bytes + kStreamPadding, sizeof(unsigned)));
+    const int64_t most_pieces = bytes / piece_bytes_ + work.interval_count;
+    work.first_task = take_tasks(plan_.index_tasks, most_pieces, kPiecesPerTask);
+  }
+
+  void add_control_block(size_t images, size_t planes) {
+    Arguments& arguments = plan_.arguments;
+    arguments.next_tile = reserve<unsigned>(1);
+    arguments.mailboxes = reserve<Mailbox>(plan_.index_tasks);
+    arguments.damaged = reserve<unsigned char>(static_cast<int64_t>(images));
+    arguments.scans = reserve_list<ScanWork>(plan_.scans.size());
+    arguments.planes = reserve_list<PlaneWork>(planes);
+    arguments.images = reserve_list<ImageWork>(images);
+  }
+
+  void add_image(const Job& job, unsigned image) {
+    const Header& header = job.header;
+    ImageWork& work = plan_.images.emplace_back();
+    work.conversion = conversion_of(job);
+    work.width = header.width;
+    work.height = header.height;
+    work.first_task = take_tasks(plan_.color_tasks,
+                                 ceil_div(header.width, kRunPixels) * header.height, kRunsPerTask);
+
+    const ScanWork* scan_work = &plan_.scans[plan_.files[image].first_scan];
+    for (const Scan& scan : header.scans) {
+      int slot = 0;
+      for (const ScanComponent& member : scan.components) {
+        const Component& component = header.components[member.index];
+        if (member.index < components_used(work.conversion)) {
+          work.planes[member.index] = add_plane(header, scan, component, *scan_work, slot);
+          work.upsampling[member.index] = upsampling_of(header, component);
+        }
+        slot += static_cast<int>(blocks_in_mcu(scan, component).area());
+      }
+      ++scan_work;
+    }
+  }
+
+  Plane add_plane(const Header& header, const Scan& scan, const Component& component,
+                  const ScanWork& scan_work, int slot) {
+    const Size samples = samples_of(header, component);
+    const Size blocks = covering(samples, {8, 8});
+    PlaneWork& work = plan_.planes.emplace_back();
+    work.first_task = take_tasks(plan_.block_tasks, blocks.area(), kBlocksPerTask);
+    work.image = scan_work.image;
+    work.plane = {.samples = reserve<unsigned char>(blocks.area() * kCoefficients),
+                  .width = samples.width,
+                  .height = samples.height,
+                  .pitch = 8 * blocks.width};
+    work.stream = scan_work.stream;
+    work.tables = scan_work.tables + pick(scan_work.table_pattern, slot);
+    work.starts = scan_work.starts + slot;
+    work.mcu_columns = mcus_of(header, scan).width;
+    work.blocks_per_mcu = static_cast<int>(scan_work.blocks_per_mcu);
+    work.horizontal = blocks_in_mcu(scan, component).width;
+    work.vertical = blocks_in_mcu(scan, component).height;
+    std::ranges::copy(component.quantization, work.quantization);
+    return work.plane;
+  }
+
+  unsigned piece_bytes_;
+  int64_t end_ = 0;
+  Plan plan_;
+};
+
+}  // namespace
+
+std::optional<std::string> why_not_cuda(const Job& job) {
+  const Header& header = job.header;
+  if (!header.irregularity.empty()) return header.irregularity;
+  if (header.precision != 8) return fmt::format("it has {}-bit samples", header.precision);
+  if (header.color_space == ColorSpace::kCmyk) return "it is CMYK";
+  if (header.color_space == ColorSpace::kYcck) return "it is YCCK";
+  if (header.color_space == ColorSpace::kUnknown) {
+    return fmt::format("it has {} components", header.components.size());
+  }
+  if (std::max(header.width, header.height) > kLongestSide) {
+    return fmt::format("a side is longer than {} pixels", kLongestSide);
+  }
+  if (job.file.size() >= kLargestFile) return fmt::format("it has {} bytes or more", kLargestFile);
+  const Size finest = finest_sampling(header);
+  for (const Component& component : header.components) {
+    if (finest.width % component.horizontal != 0 || finest.height % component.vertical != 0) {
+      return "its sampling factors do not divide each other";
+    }
+  }
+  for (size_t scan = 0; scan < header.scans.size(); ++scan) {
+    // An interval takes a byte and a marker at least. This bounds what a header can have pinned.
+    if (3 * intervals_of(header, header.scans[scan]) > std::ssize(data_of(job, scan))) {
+      return "it is too short for its size";
+    }
+  }
+  return std::nullopt;
+}
+
+File data_of(const Job& job, size_t scan) {
+  const std::vector<Scan>& scans = job.header.scans;
+  const size_t end = scan + 1 < scans.size() ? scans[scan + 1].data_offset : job.file.size();
+  return job.file.first(end).subspan(scans[scan].data_offset);
+}
+
+// Short pieces end sooner, but each is skimmed more often before the states agree. So pieces are as
+// short as leaves every warp a scheduler's attention.
+unsigned choose_piece_bytes(std::span<Job* const> jobs, int multiprocessors) {
+  if (const char* tune = std::getenv("KEEL_TUNE")) return std::atoi(tune);
+  constexpr size_t kThreadsPerMultiprocessor = 512;
+  constexpr size_t kShortest = 64;
+  constexpr size_t kLongest = 1024;
+  size_t bytes = 0;
+  for (const Job* job : jobs) bytes += job->file.size();
+  const size_t share = bytes / (kThreadsPerMultiprocessor * multiprocessors);
+  return std::clamp(std::bit_ceil(share), kShortest, kLongest);
+}
+
+Plan plan_batch(std::span<Job* const> jobs, unsigned piece_bytes) {
+  return Planner(jobs, piece_bytes).take();
+}
+
+}  // namespace keel::jpeg::cuda

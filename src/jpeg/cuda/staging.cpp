@@ -1,0 +1,68 @@
+#include "jpeg/cuda/staging.h"
+
+#include <algorithm>
+
+#include "jpeg/cuda/lookup.h"
+#include "jpeg/cuda/unstuff.h"
+#include "jpeg/orientation.h"
+
+namespace keel::jpeg::cuda {
+namespace {
+
+void stage_tables(const Scan& scan, const ScanWork& work, uint8_t* arena) {
+  unsigned built = 0;
+  for (unsigned slot = 0; slot < work.blocks_per_mcu; ++slot) {
+    if (pick(work.table_pattern, slot) < built) continue;
+    build_lookups(scan.components[pick(work.component_pattern, slot)],
+                  work.tables.in(arena)[built++]);
+  }
+}
+
+}  // namespace
+
+void stage_file(Plan& plan, size_t index, Job& job, uint8_t* arena) {
+  const std::vector<Scan>& scans = job.header.scans;
+  try {
+    for (size_t scan = 0; scan < scans.size(); ++scan) {
+      ScanWork& work = plan.scans[plan.files[index].first_scan + scan];
+      const std::span intervals(work.intervals.in(arena), work.interval_count + 1);
+      const uint8_t marker = unstuff(data_of(job, scan), arena + work.stream.bytes, intervals,
+                                     plan.arguments.piece_bits);
+      // The parser has read what follows the scans only where there are several.
+      if (scans.size() == 1 && marker != kEndOfImage) throw BadFile("a marker follows its data");
+      stage_tables(scans[scan], work, arena);
+      work.piece_count = intervals.back().first_piece;
+    }
+  } catch (const BadFile& error) {
+    job.failure = error.what();
+  }
+}
+
+void stage_control_block(const Plan& plan, std::span<Job* const> jobs, uint8_t* arena) {
+  const Arguments& arguments = plan.arguments;
+  std::fill(arena + plan.control_begin(), arena + arguments.scans.items.bytes, 0);
+  std::ranges::transform(jobs, arguments.damaged.in(arena),
+                         [](const Job* job) { return job->failure ? 1 : 0; });
+  std::ranges::copy(plan.scans, arguments.scans.items.in(arena));
+  std::ranges::copy(plan.planes, arguments.planes.items.in(arena));
+}
+
+void stage_images(const Plan& plan, std::span<Job* const> jobs, uint8_t* arena) {
+  std::ranges::transform(
+      plan.images, jobs, plan.arguments.images.items.in(arena), [](ImageWork work, const Job* job) {
+        const Placement placement = placement_of(job->orientation, work.width, work.height);
+        work.origin = job->image + placement.origin;
+        work.x_step = placement.x_step;
+        work.y_step = placement.y_step;
+        return work;
+      });
+}
+
+void note_damage(const Plan& plan, std::span<Job* const> jobs, uint8_t* arena) {
+  const uint8_t* damaged = plan.arguments.damaged.in(arena);
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    if (damaged[i] != 0 && !jobs[i]->failure) jobs[i]->failure = "its data is damaged";
+  }
+}
+
+}  // namespace keel::jpeg::cuda

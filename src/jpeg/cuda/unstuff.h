@@ -1,0 +1,20 @@
+// Copies a scan's entropy-coded data without its stuffed bytes and restart markers. The bytes have
+// to be copied to pinned memory anyway, and this tells the host where the scan really ends.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "jpeg/cuda/arguments.h"
+#include "keel/jpeg.h"
+
+namespace keel::jpeg::cuda {
+
+inline constexpr uint8_t kEndOfImage = 0xd9;
+
+// `stream` has room for all of `data` and kStreamPadding. Fills `intervals`, which has an entry for
+// each one that the header promises and one more, and returns the marker that ends the scan. Throws
+// BadFile if the markers are not the promised ones.
+uint8_t unstuff(File data, uint8_t* stream, std::span<Interval> intervals, unsigned piece_bits);
+
+}  // namespace keel::jpeg::cuda

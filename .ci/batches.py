@@ -1,0 +1,61 @@
+"""Joins source files into fewer units, since clang-tidy spends most of its time on headers."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+LARGEST_BATCH = 8  # Keeps the cores evenly busy, and a failed batch cheap.
+
+UNNAMED_NAMESPACE = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.M | re.S)
+# clang-format leaves only the declarations of a namespace unindented.
+DECLARED_NAME = re.compile(r"^(?!TEST|INSTANTIATE|template)[\w\[].*?\b(\w+)(?:[(\[{]| [={:])", re.M)
+IMPORTED_NAME = re.compile(r"^ *(?:using [\w:]+::|namespace )(\w+)(?:;| =)", re.M)
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    flags: tuple[str, ...]
+    text: str
+
+    def private_names(self):
+        return set(DECLARED_NAME.findall("".join(UNNAMED_NAMESPACE.findall(self.text))))
+
+    def must_be_alone(self):
+        # Macros would reach the files that follow, and Highway has a file include itself.
+        if re.search(r"^#(define|undef|pragma) ", self.text, re.M):
+            return True
+        # Another file's use of a name would hide that this one's `using` is idle.
+        code = re.sub(r"//.*", "", self.text)
+        imported = IMPORTED_NAME.findall(code)
+        return any(
+            len(re.findall(rf"\b{name}\b", code)) <= imported.count(name) for name in imported
+        )
+
+    def can_join(self, other):
+        return (
+            (self.path.parent, self.flags) == (other.path.parent, other.flags)
+            and not (self.must_be_alone() or other.must_be_alone())
+            and self.private_names().isdisjoint(other.private_names())
+        )
+
+
+def make_batches(sources):
+    """Lists of sources that are likely to compile as one unit."""
+    batches = []
+    for source in sources:
+        for batch in batches:
+            if len(batch) < LARGEST_BATCH and all(map(source.can_join, batch)):
+                batch.append(source)
+                break
+        else:
+            batches.append([source])
+    return batches
+
+
+def joined_text(batch):
+    """Pasted, not included, since some checks look only at the main file.
+
+    An #undef makes readability-duplicate-include forget the includes before it.
+    """
+    return "#undef KEEL_NEXT_FILE\n".join(source.text for source in batch)

@@ -2,12 +2,17 @@
 
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
+# pip, or uv, which is faster but does not read pip's settings.
+INSTALLER ?= pip
 
 VENV := .venv
 BUILD := build/wheel
 OLDEST_VENV := build/oldest-torch
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
+
+# Without bytecode, each process that a test starts compiles torch's Python source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Tests use the installed package. One thread a worker, so that workers do not fight for the cores.
 PYTEST := -m pytest --numprocesses $(JOBS) --timeout 600 --quiet
@@ -26,7 +31,7 @@ test: test-cpp test-python
 
 test-cpp: install
 	cmake --build $(BUILD)
-	ctest --test-dir $(BUILD) --output-on-failure
+	ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
 
 test-python: install $(VENV)/.has-test
 	$(PYTEST_ENV) $(VENV)/bin/python $(PYTEST)
@@ -34,7 +39,7 @@ test-python: install $(VENV)/.has-test
 # The very wheel that was built against the newest torch.
 test-oldest-torch: install setup-oldest-torch
 	$(call install_wheel,$(OLDEST_VENV))
-	$(PYTEST_ENV) $(OLDEST_VENV)/bin/python $(PYTEST)
+	$(PYTEST_ENV) $(OLDEST_VENV)/bin/python $(PYTEST) -m 'not builds and not any_torch'
 
 test-cpu-only: install $(VENV)/.has-test
 	$(VENV)/bin/python -m pytest --quiet -m builds tests/packaging
@@ -68,11 +73,14 @@ clean:
 
 install_wheel = $(1)/bin/python -m pip install --quiet --no-deps --force-reinstall $(BUILD)/dist/*.whl
 
+install_with_pip = pip install --no-compile
+install_with_uv = uv pip install --python $(@D)/bin/python
+
 # Installs a dependency group of pyproject.toml into the environment that the stamp file lies in.
 define install_group
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet 'pip>=25.1'
-	$(@D)/bin/python -m pip install --no-compile --group $*
+	$(@D)/bin/python -m pip install --quiet 'pip>=25.1' $(INSTALLER)
+	$(@D)/bin/python -m $(install_with_$(INSTALLER)) --group $*
 	touch $@
 endef
 

@@ -114,6 +114,7 @@ def test_summary_is_the_geometric_mean_and_the_minimum_of_complete_suites(capsys
     assert "FAILED score-form/third, ours: it [crashed]" in out
 
 
+@pytest.mark.any_torch
 def test_worker_goes_on_after_an_error_a_crash_and_a_hang():
     with contextlib.closing(Worker(60, {"GREETING": "hello"})) as worker:
         with pytest.raises(WorkerError, match="ValueError: invalid literal"):

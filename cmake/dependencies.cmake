@@ -1,6 +1,19 @@
 # Defines keel::fmt and keel::highway. Neither leaves a library to be found at run time.
 include(FetchContent)
 
+# Sets `result` to the folder of an unpacked package, which does not exist if apt has none.
+function(keel_fetch_from_apt result kind package oldest)
+  set(folder ${FETCHCONTENT_BASE_DIR}/apt)
+  if(NOT EXISTS ${folder}/${package})
+    message(STATUS "torchkeel: fetching the ${kind} of ${package}")
+    execute_process(COMMAND sh ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/apt_fetch.sh
+                            ${kind} ${package} ${oldest} ${folder}
+                    OUTPUT_VARIABLE log ERROR_VARIABLE log)
+    message(VERBOSE "${log}")
+  endif()
+  set(${result} ${folder}/${package} PARENT_SCOPE)
+endfunction()
+
 # Sets `result` to a folder with a library's source. It is the first of:
 # - FETCHCONTENT_SOURCE_DIR_<NAME>, for builds with no network;
 # - the distribution's source package, since its mirror is often all that a build machine can reach;
@@ -8,17 +21,10 @@ include(FetchContent)
 function(keel_find_source result name)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "APT_PACKAGE;OLDEST;REPOSITORY;REVISION" "")
   string(TOUPPER FETCHCONTENT_SOURCE_DIR_${name} override)
-  set(apt_folder ${FETCHCONTENT_BASE_DIR}/apt)
   if(NOT ${override} AND NOT EXISTS ${FETCHCONTENT_BASE_DIR}/${name}-src/CMakeLists.txt)
-    if(NOT EXISTS ${apt_folder}/${arg_APT_PACKAGE})
-      message(STATUS "torchkeel: fetching the source of ${name}")
-      execute_process(COMMAND sh ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/apt_source.sh
-                              ${arg_APT_PACKAGE} ${arg_OLDEST} ${apt_folder}
-                      OUTPUT_VARIABLE log ERROR_VARIABLE log)
-      message(VERBOSE "${log}")
-    endif()
-    if(EXISTS ${apt_folder}/${arg_APT_PACKAGE})
-      set(${result} ${apt_folder}/${arg_APT_PACKAGE} PARENT_SCOPE)
+    keel_fetch_from_apt(folder source ${arg_APT_PACKAGE} ${arg_OLDEST})
+    if(EXISTS ${folder})
+      set(${result} ${folder} PARENT_SCOPE)
       return()
     endif()
   endif()

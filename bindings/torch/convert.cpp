@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -106,28 +107,40 @@ std::optional<TensorView> view(const std::optional<Tensor>& tensor) {
   return tensor ? std::optional(view(*tensor)) : std::nullopt;
 }
 
-CallScope::CallScope(const Tensor& tensor) : device_(device_of(tensor)) {
+Tensor allocate_bytes(std::span<const int64_t> sizes, Device device, const char* purpose) {
+  std::array<int64_t, kMaxRank> strides{};
+  int64_t bytes = 1;
+  for (size_t dim = sizes.size(); dim-- > 0;) {
+    strides.at(dim) = bytes;
+    bytes *= sizes[dim];
+  }
+  const bool on_gpu = device.kind == Device::Kind::kCuda;
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(
+          std::ssize(sizes), sizes.data(), strides.data(), aoti_torch_dtype_uint8(),
+          on_gpu ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), device.index,
+          &handle) != TORCH_SUCCESS) {
+    // _native.py knows this error by its first words.
+    fail("torchkeel: out of memory: could not allocate {} bytes of {} on {}", bytes, purpose,
+         on_gpu ? fmt::format("cuda:{}", device.index) : "the CPU");
+  }
+  return Tensor(handle);
+}
+
+CallScope::CallScope(const Tensor& tensor) : CallScope(device_of(tensor)) {}
+
+CallScope::CallScope(Device device) : device_(device) {
   if (device_.kind == Device::Kind::kCuda) {
     context_.stream = current_stream(device_.index);
     context_.allocate = [this](size_t bytes) { return allocate(bytes); };
-  } else {
-    context_.threads = static_cast<int>(torch::stable::get_num_threads());
-    if (kForkWatch == 0 && !in_forked_child) context_.run_workers = run_on_torch_threads;
   }
+  context_.threads = static_cast<int>(torch::stable::get_num_threads());
+  if (kForkWatch == 0 && !in_forked_child) context_.run_workers = run_on_torch_threads;
 }
 
 void* CallScope::allocate(size_t bytes) {
-  const auto size = static_cast<int64_t>(bytes);
-  const int64_t stride = 1;
-  AtenTensorHandle handle = nullptr;
-  if (aoti_torch_empty_strided(1, &size, &stride, aoti_torch_dtype_uint8(),
-                               aoti_torch_device_type_cuda(), device_.index,
-                               &handle) != TORCH_SUCCESS) {
-    // _native.py knows this error by its first words.
-    fail("torchkeel: out of memory: could not allocate {} bytes of scratch space on cuda:{}", bytes,
-         device_.index);
-  }
-  return scratch_.emplace_back(Tensor(handle)).data_ptr();
+  const std::array sizes{static_cast<int64_t>(bytes)};
+  return scratch_.emplace_back(allocate_bytes(sizes, device_, "scratch space")).data_ptr();
 }
 
 }  // namespace keel::torch_binding

@@ -4,7 +4,9 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "keel/context.h"
@@ -16,11 +18,16 @@ namespace keel::torch_binding {
 TensorView view(const torch::stable::Tensor& tensor);
 std::optional<TensorView> view(const std::optional<torch::stable::Tensor>& tensor);
 
-// Lends torch's resources on a tensor's device to one call: the current stream, scratch memory from
+// A contiguous uint8 tensor. `purpose` is for the out-of-memory error.
+torch::stable::Tensor allocate_bytes(std::span<const int64_t> sizes, Device device,
+                                     const char* purpose);
+
+// Lends torch's resources on a device to one call: the current stream, scratch memory from
 // the caching allocator, which goes back when the scope ends, and the intra-op threads.
 class CallScope {
  public:
   explicit CallScope(const torch::stable::Tensor& tensor);
+  explicit CallScope(Device device);
   CallScope(const CallScope&) = delete;
   CallScope& operator=(const CallScope&) = delete;
 

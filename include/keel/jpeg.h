@@ -9,6 +9,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "keel/context.h"
@@ -51,6 +52,19 @@ struct Outcome {
   std::optional<std::string> error;  // Why there is no image.
 };
 
+// What a file's header says, and what `decode` would do with it.
+struct Info {
+  Shape shape;
+  std::string process;      // "baseline", "extended", "progressive" or "lossless".
+  std::string color_space;  // "gray", "YCbCr", "RGB", "CMYK", "YCCK" or "unknown".
+  bool arithmetic = false;
+  int precision = 0;
+  int orientation = 1;
+  int scans = 0;
+  std::vector<std::pair<int, int>> sampling;  // Horizontal and vertical, for each component.
+  Outcome outcome;                            // If it has an error, the rest is not set.
+};
+
 // Returns memory on the options' device for the image of one file, or throws. It is called on the
 // calling thread, at most once for each file.
 using AllocateImage = std::function<uint8_t*(size_t index, const Shape& shape)>;
@@ -59,5 +73,8 @@ using AllocateImage = std::function<uint8_t*(size_t index, const Shape& shape)>;
 // stream, since only the GPU can tell whether a file's entropy-coded data is sound.
 std::vector<Outcome> decode(std::span<const File> files, const Options& options,
                             const AllocateImage& allocate, const Context& context);
+
+// Needs no GPU, whatever the options' device.
+Info inspect(File file, const Options& options);
 
 }  // namespace keel::jpeg

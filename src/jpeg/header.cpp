@@ -141,13 +141,15 @@ class Parser {
     if (header_.process == Process::kHierarchical) {
       refuse("it is a hierarchical JPEG file, which is not supported");
     }
-    if (header_.process == Process::kLossless) {
-      refuse("it is a lossless JPEG file, which is not supported");
+    const bool lossless = header_.process == Process::kLossless;
+    if (lossless && header_.arithmetic) {
+      refuse("it is lossless with arithmetic coding, which is not supported");
     }
-    if (header_.precision != 8) {
+    if (header_.precision > 8 || header_.precision < (lossless ? 2 : 8)) {
       refuse("it has {}-bit samples, and only 8-bit ones are supported", header_.precision);
     }
     if (header_.process == Process::kProgressive) note("it is progressive");
+    if (lossless) note("it is lossless");
     if (header_.arithmetic) note("it is arithmetic-coded");
   }
 
@@ -196,15 +198,14 @@ class Parser {
     if (components.size() != 3) return ColorSpace::kUnknown;
     if (has_jfif_) return ColorSpace::kYCbCr;
     if (adobe_transform_) return *adobe_transform_ == 0 ? ColorSpace::kRgb : ColorSpace::kYCbCr;
+    if (header_.process == Process::kLossless) return ColorSpace::kRgb;
     const bool rgb = components[0].id == 'R' && components[1].id == 'G' && components[2].id == 'B';
     return rgb ? ColorSpace::kRgb : ColorSpace::kYCbCr;
   }
 
   void read_scan(Segment segment) {
     if (header_.components.empty()) refuse("it has a scan before its frame header");
-    if (header_.scan_count >= limits_.scans) {
-      refuse("it has more scans than the limit of {} (max_scans)", limits_.scans);
-    }
+    if (header_.scan_count >= limits_.scans) throw BadFile(too_many_scans_cause(limits_));
     const int count = segment.byte();
     if (count < 1 || count > kMostScanComponents) refuse("it has a scan of {} components", count);
     std::array<Selector, kMostScanComponents> storage{};

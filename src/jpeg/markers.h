@@ -50,6 +50,10 @@ inline std::string cut_off_cause(File file) {
                      file.size());
 }
 
+inline std::string too_many_scans_cause(const Limits& limits) {
+  return fmt::format("it has more scans than the limit of {} (max_scans)", limits.scans);
+}
+
 // What follows a marker's length.
 class Segment {
  public:

@@ -1,0 +1,139 @@
+// The private operators of python/torchkeel/image/_decode.py.
+//
+// Files come as the addresses of two arrays, of their own addresses and of their sizes: a tensor
+// for each would cost more than decoding it on a GPU. Text goes back as JSON in a tensor, since
+// torch 2.10 leaks the strings that an operator returns.
+#include "keel/jpeg.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "boxed.h"
+#include "convert.h"
+
+namespace keel::torch_binding {
+namespace {
+
+using torch::stable::Tensor;
+
+std::vector<jpeg::File> files_at(int64_t addresses, int64_t sizes, int64_t count) {
+  std::vector<jpeg::File> files(count);
+  for (int64_t i = 0; i < count; ++i) {
+    files[i] = {std::bit_cast<const uint8_t* const*>(addresses)[i],
+                std::bit_cast<const uint64_t*>(sizes)[i]};
+  }
+  return files;
+}
+
+// `gpu` is -1 for the CPU.
+jpeg::Options options_of(int64_t mode, int64_t gpu, bool oriented, int64_t backend,
+                         int64_t max_pixels, int64_t max_scans) {
+  return {.mode = static_cast<jpeg::Mode>(mode),
+          .device = gpu < 0 ? Device{} : Device{Device::Kind::kCuda, static_cast<int>(gpu)},
+          .apply_exif_orientation = oriented,
+          .backend = static_cast<jpeg::Backend>(backend),
+          .limits = {max_pixels, static_cast<int>(max_scans)}};
+}
+
+std::string json_of(std::string_view text) {
+  std::string json = "\"";
+  for (const unsigned char letter : text) {
+    const bool is_plain = letter >= ' ' && letter <= '~' && letter != '"' && letter != '\\';
+    json += is_plain ? std::string(1, static_cast<char>(letter)) : fmt::format("\\u{:04x}", letter);
+  }
+  return json + '"';
+}
+
+std::string json_of(const jpeg::Outcome& outcome) {
+  return fmt::format("[{},{},{}]", static_cast<int>(outcome.backend),
+                     outcome.declined.empty() ? "null" : json_of(outcome.declined),
+                     outcome.error ? json_of(*outcome.error) : "null");
+}
+
+Tensor tensor_of(std::string_view text) {
+  const Tensor tensor = allocate_bytes(std::array<int64_t, 1>{std::ssize(text)}, {}, "text");
+  std::ranges::copy(text, static_cast<char*>(tensor.data_ptr()));
+  return tensor;
+}
+
+// Returns the images of the good files, the back end of those that have nothing more to tell, and
+// [index, outcome] for the others.
+std::tuple<std::vector<Tensor>, int64_t, std::optional<Tensor>> decode_jpeg(
+    int64_t addresses, int64_t sizes, int64_t count, int64_t mode, int64_t gpu, bool oriented,
+    int64_t backend, int64_t max_pixels, int64_t max_scans) {
+  const jpeg::Options options = options_of(mode, gpu, oriented, backend, max_pixels, max_scans);
+  std::vector<std::optional<Tensor>> allocated(count);
+  const auto allocate = [&](size_t index, const jpeg::Shape& shape) {
+    const std::array<int64_t, 3> dimensions{shape.channels, shape.height, shape.width};
+    return static_cast<uint8_t*>(
+        allocated[index].emplace(allocate_bytes(dimensions, options.device, "pixels")).data_ptr());
+  };
+  const std::vector<jpeg::Outcome> outcomes = jpeg::decode(
+      files_at(addresses, sizes, count), options, allocate, CallScope(options.device).context());
+
+  std::vector<Tensor> images;
+  images.reserve(count);
+  jpeg::Backend usual = jpeg::Backend::kCpu;
+  std::vector<std::string> notes;
+  for (int64_t i = 0; i < count; ++i) {
+    const jpeg::Outcome& outcome = outcomes[i];
+    if (auto& image = allocated[i]; image && !outcome.error) images.push_back(std::move(*image));
+    if (outcome.error || !outcome.declined.empty()) {
+      notes.push_back(fmt::format("[{},{}]", i, json_of(outcome)));
+    } else {
+      usual = outcome.backend;
+    }
+  }
+  std::optional<Tensor> report;
+  if (!notes.empty()) report = tensor_of(fmt::format("[{}]", fmt::join(notes, ",")));
+  return {std::move(images), static_cast<int64_t>(usual), std::move(report)};
+}
+
+Tensor inspect_jpeg(int64_t addresses, int64_t sizes, int64_t mode, int64_t gpu, bool oriented,
+                    int64_t backend, int64_t max_pixels, int64_t max_scans) {
+  const jpeg::Info info =
+      jpeg::inspect(files_at(addresses, sizes, 1).front(),
+                    options_of(mode, gpu, oriented, backend, max_pixels, max_scans));
+  std::vector<std::string> sampling;
+  sampling.reserve(info.sampling.size());
+  for (const auto& [horizontal, vertical] : info.sampling) {
+    sampling.push_back(fmt::format("[{},{}]", horizontal, vertical));
+  }
+  return tensor_of(fmt::format(
+      R"({{"channels":{},"height":{},"width":{},"process":{},"color_space":{},"arithmetic":{},)"
+      R"("precision":{},"orientation":{},"scans":{},"sampling":[{}],"outcome":{}}})",
+      info.shape.channels, info.shape.height, info.shape.width, json_of(info.process),
+      json_of(info.color_space), info.arithmetic, info.precision, info.orientation, info.scans,
+      fmt::join(sampling, ","), json_of(info.outcome)));
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(torchkeel, library) {
+  library.def(
+      "_decode_jpeg(int addresses, int sizes, int count, int mode, int gpu, bool oriented, "
+      "int backend, int max_pixels, int max_scans) -> (Tensor[], int, Tensor?)");
+  library.def(
+      "_inspect_jpeg(int addresses, int sizes, int mode, int gpu, bool oriented, int backend, "
+      "int max_pixels, int max_scans) -> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(torchkeel, CompositeExplicitAutograd, library) {
+  library.impl("_decode_jpeg", KEEL_BOX(&decode_jpeg));
+  library.impl("_inspect_jpeg", KEEL_BOX(&inspect_jpeg));
+}
+
+}  // namespace keel::torch_binding

@@ -1,0 +1,143 @@
+"""`decode_jpeg`. A GPU takes microseconds for a file, so nothing here does more for each."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any, Literal, TypeVar, overload
+
+import torch
+from torch import Tensor
+
+from torchkeel import _native
+from torchkeel.image._inputs import Files, Source
+from torchkeel.image._options import (
+    MAX_PIXELS,
+    MAX_SCANS,
+    Device,
+    Options,
+    on_real_device,
+    parse_options,
+)
+from torchkeel.image._outcomes import error_of, load_json, outcome_of, publish
+
+_Source = TypeVar("_Source", bound=Source)
+_decode_jpeg = _native.ops._decode_jpeg.default
+
+
+@overload
+def decode_jpeg(
+    input: Source,
+    mode: str | enum.Enum = ...,
+    device: Device = ...,
+    apply_exif_orientation: bool = ...,
+    *,
+    backend: str = ...,
+    on_error: Literal["raise"] = ...,
+    max_pixels: int | None = ...,
+    max_scans: int | None = ...,
+) -> Tensor: ...
+@overload
+def decode_jpeg(
+    input: list[_Source] | tuple[_Source, ...],
+    mode: str | enum.Enum = ...,
+    device: Device = ...,
+    apply_exif_orientation: bool = ...,
+    *,
+    backend: str = ...,
+    on_error: Literal["raise"] = ...,
+    max_pixels: int | None = ...,
+    max_scans: int | None = ...,
+) -> list[Tensor]: ...
+@overload
+def decode_jpeg(
+    input: Source,
+    mode: str | enum.Enum = ...,
+    device: Device = ...,
+    apply_exif_orientation: bool = ...,
+    *,
+    backend: str = ...,
+    on_error: str,
+    max_pixels: int | None = ...,
+    max_scans: int | None = ...,
+) -> Tensor | None: ...
+@overload
+def decode_jpeg(
+    input: list[_Source] | tuple[_Source, ...],
+    mode: str | enum.Enum = ...,
+    device: Device = ...,
+    apply_exif_orientation: bool = ...,
+    *,
+    backend: str = ...,
+    on_error: str,
+    max_pixels: int | None = ...,
+    max_scans: int | None = ...,
+) -> list[Tensor | None]: ...
+def decode_jpeg(
+    input: Any,
+    mode: str | enum.Enum = "UNCHANGED",
+    device: Device = "cpu",
+    apply_exif_orientation: bool = False,
+    *,
+    backend: str = "auto",
+    on_error: str = "raise",
+    max_pixels: int | None = MAX_PIXELS,
+    max_scans: int | None = MAX_SCANS,
+) -> Any:
+    """Decodes JPEG files into contiguous uint8 tensors of shape [channels, height, width].
+
+    The first four arguments are torchvision's, and the pixels are those that it gives on the CPU.
+
+    Args:
+        input: A file, or a list or tuple of files. A file is its bytes, its path, or a
+            1-dimensional uint8 tensor.
+        mode: "UNCHANGED", "GRAY" or "RGB", or an `ImageReadMode`.
+        device: Where the images go. On a GPU the call waits for the current stream.
+        apply_exif_orientation: Whether to turn each image as its EXIF data says.
+        backend: "auto", "cpu", "cuda", "nvjpeg" or "rocjpeg". The CPU decodes the files that
+            another declines; `record_outcomes` and the logger `torchkeel.image` say which and why.
+        on_error: "raise", or "none" for None in place of each bad file.
+        max_pixels: A file with more is refused before anything is allocated. None is no limit.
+        max_scans: The same for the scans of a file, each of which may pass over the whole image.
+
+    Returns:
+        An image, or a list of them in the order of the files.
+
+    Raises:
+        JpegError: For the first bad file, with its index, its path and the cause.
+    """
+    op = "decode_jpeg"
+    is_batch = isinstance(input, (list, tuple))
+    decode = torch.compiler.disable(_decode) if torch.compiler.is_compiling() else _decode
+    arguments = (mode, device, apply_exif_orientation, backend, max_pixels, max_scans)
+    images = decode(op, input if is_batch else (input,), arguments, on_error)
+    return images if is_batch else images[0]
+
+
+def _decode(
+    op: str, sources: Sequence[object], arguments: tuple[object, ...], on_error: str
+) -> list[Tensor | None]:
+    return decode_files(op, sources, parse_options(op, *arguments), on_error)
+
+
+def decode_files(
+    op: str, sources: Sequence[object], options: Options, on_error: str
+) -> list[Tensor | None]:
+    """The images of a batch. Errors name `op`."""
+    if on_error not in ("raise", "none"):
+        raise ValueError(f"{op}: on_error must be 'raise' or 'none', got {on_error!r}")
+    options = on_real_device(op, options)
+    files = Files(op, sources)
+    images: list[Tensor | None]
+    images, usual, report = _native.call(_decode_jpeg, *files.arrays(), files.count, *options)
+    if report is None:
+        publish(op, files, usual, {})
+        return images
+
+    notes = {index: outcome_of(files, index, fields) for index, fields in load_json(report)}
+    publish(op, files, usual, notes)
+    bad = [(index, outcome.error) for index, outcome in notes.items() if outcome.error]
+    if bad and on_error == "raise":
+        images.clear()  # The traceback would keep them.
+        raise error_of(op, files, *bad[0], others=len(bad) - 1)
+    for index, _ in bad:
+        images.insert(index, None)
+    return images

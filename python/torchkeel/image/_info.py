@@ -1,0 +1,60 @@
+"""`jpeg_info`."""
+
+import enum
+from typing import NamedTuple
+
+from torchkeel import _native
+from torchkeel.image._inputs import Files, Source
+from torchkeel.image._options import CURRENT_GPU, MAX_PIXELS, MAX_SCANS, Device, parse_options
+from torchkeel.image._outcomes import error_of, load_json, outcome_of
+
+
+class JpegInfo(NamedTuple):
+    """What a file's header says, and what `decode_jpeg` would do with it."""
+
+    channels: int  # These three are the decoded image's, after any orientation.
+    height: int
+    width: int
+    process: str  # "baseline", "extended", "progressive" or "lossless".
+    arithmetic: bool
+    precision: int
+    color_space: str  # "gray", "YCbCr", "RGB", "CMYK", "YCCK" or "unknown".
+    sampling: tuple[tuple[int, int], ...]  # Horizontal and vertical, for each component.
+    scans: int
+    orientation: int  # EXIF's 1 to 8.
+    backend: str
+    declined: str | None  # Why the GPU back end would pass the file on to the CPU.
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.channels, self.height, self.width
+
+
+def jpeg_info(
+    input: Source,
+    mode: str | enum.Enum = "UNCHANGED",
+    device: Device = "cpu",
+    apply_exif_orientation: bool = False,
+    *,
+    backend: str = "auto",
+    max_pixels: int | None = MAX_PIXELS,
+    max_scans: int | None = MAX_SCANS,
+) -> JpegInfo:
+    """Reads one file's header. The arguments are `decode_jpeg`'s, and no GPU is needed.
+
+    Raises:
+        JpegError: If the header rules the file out. Damage in the image data is not seen here.
+    """
+    op = "jpeg_info"
+    options = parse_options(
+        op, mode, device, apply_exif_orientation, backend, max_pixels, max_scans
+    )
+    if options.gpu == CURRENT_GPU:
+        options = options._replace(gpu=0)
+    files = Files(op, (input,))
+    fields = load_json(_native.call(_native.ops._inspect_jpeg, *files.arrays(), *options))
+    outcome = outcome_of(files, 0, fields.pop("outcome"))
+    if outcome.error:
+        raise error_of(op, files, 0, outcome.error)
+    fields["sampling"] = tuple(map(tuple, fields["sampling"]))
+    return JpegInfo(**fields, backend=outcome.backend, declined=outcome.declined)

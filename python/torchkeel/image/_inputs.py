@@ -1,0 +1,101 @@
+"""Finds the address and size of each file in host memory, copying only what has to be."""
+
+import ctypes
+import functools
+import os
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+Source = bytes | bytearray | memoryview | str | os.PathLike[str] | Tensor | npt.NDArray[np.uint8]
+
+
+class Files:
+    """A batch as the native operators take it. Its addresses are good for as long as it lives."""
+
+    __slots__ = ("_addresses", "_owners", "_sizes", "count", "paths", "unreadable")
+
+    def __init__(self, op: str, sources: Sequence[object]) -> None:
+        self.paths: dict[int, str] = {}
+        self.unreadable: dict[int, OSError] = {}  # These stand in the batch as empty files.
+        self._owners: list[object] = []
+        self._sizes = array("Q")
+        pointers = [self._add(op, index, source) for index, source in enumerate(sources)]
+        self.count = len(pointers)
+        self._addresses = _pointer_array(self.count)(*pointers)
+
+    def arrays(self) -> tuple[int, int]:
+        """The addresses of the array of addresses and of the array of sizes."""
+        return ctypes.addressof(self._addresses), self._sizes.buffer_info()[0]
+
+    def _add(self, op: str, index: int, source: object) -> bytes | int:
+        """Returns what ctypes makes a pointer of. It keeps `bytes` alive by itself."""
+        if isinstance(source, bytes):
+            self._sizes.append(len(source))
+            return source
+        if isinstance(source, Tensor):
+            tensor = _host_tensor(op, index, source)
+            self._owners.append(tensor)
+            self._sizes.append(tensor.numel())
+            return tensor.data_ptr()
+        if isinstance(source, str | os.PathLike):
+            return self._add(op, index, self._read(index, source))
+        buffer = _host_buffer(op, index, source)
+        self._owners.append(buffer)
+        self._sizes.append(buffer.size)
+        return buffer.ctypes.data
+
+    def _read(self, index: int, path: str | os.PathLike[str]) -> bytes:
+        self.paths[index] = os.fsdecode(path)
+        try:
+            with open(path, "rb", buffering=0) as file:
+                return file.readall()
+        except OSError as error:
+            # Its traceback would hold the whole batch in a reference cycle.
+            self.unreadable[index] = error.with_traceback(None)
+            return b""
+
+
+@functools.lru_cache(maxsize=16)  # ctypes forgets a type when its last array goes.
+def _pointer_array(count: int) -> type[ctypes.Array[ctypes.c_char_p]]:
+    return ctypes.c_char_p * count
+
+
+def _host_tensor(op: str, index: int, tensor: Tensor) -> Tensor:
+    if tensor.dtype is not torch.uint8 or tensor.dim() != 1:
+        raise ValueError(
+            f"{op}: file {index} must be a 1-dimensional uint8 tensor, "
+            f"got {tensor.dtype} of shape {tuple(tensor.shape)}"
+        )
+    if tensor.layout is not torch.strided or tensor.is_meta or _is_wrapper(tensor):
+        raise ValueError(
+            f"{op}: file {index} must be a dense tensor that holds its bytes, "
+            f"got a {type(tensor).__name__} of layout {tensor.layout} on {tensor.device}"
+        )
+    return tensor if tensor.is_cpu and tensor.is_contiguous() else tensor.contiguous().cpu()
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    """Fake and distributed tensors have no memory of their own to point at."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _host_buffer(op: str, index: int, source: Any) -> npt.NDArray[np.uint8]:
+    try:
+        view = memoryview(source)
+    except TypeError:
+        raise TypeError(
+            f"{op}: file {index} must be bytes, a path or a uint8 tensor, "
+            f"got {type(source).__name__}"
+        ) from None
+    if view.itemsize != 1 or view.ndim != 1:
+        raise ValueError(
+            f"{op}: file {index} must be a 1-dimensional buffer of bytes, "
+            f"got items of {view.itemsize} bytes in shape {view.shape}"
+        )
+    return np.frombuffer(view if view.contiguous else view.tobytes(), np.uint8)

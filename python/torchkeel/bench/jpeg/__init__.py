@@ -1,0 +1,1 @@
+"""The benchmark of JPEG decoding. It needs Pillow, and torchvision for the peers."""

@@ -1,0 +1,116 @@
+"""JPEG decoding beside torchvision, on the GPU and on the CPU's cores"""
+
+import argparse
+import importlib.util
+from collections.abc import Callable
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+
+from torchkeel.bench.jpeg.settings import CASES, Settings
+from torchkeel.cli import common
+from torchkeel.cli.bench import shared
+from torchkeel.cli.common import CommandError, Json, positive_int
+
+_HEADINGS = {
+    "gpu": "ours\nGPU",
+    "nvjpeg": "ours\nnvJPEG",
+    "torchvision_gpu": "torchvision\nGPU",
+    "cpu": "ours\nCPU",
+    "torchvision_threads": "torchvision\nthreads",
+    "torchvision_list": "torchvision\nlist",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=run)
+    parser.add_argument(
+        "folder",
+        nargs="?",
+        type=_folder,
+        metavar="FOLDER",
+        help="read to any depth (default: generated pictures)",
+    )
+    shared.add_arguments(parser)
+    shared.add_selection(parser, "--case", CASES)
+    for option, default, meaning in (
+        ("--batch", Settings.batch, "photographs in a call"),
+        ("--repeats", Settings.repeats, "timed rounds on the CPU; a GPU gets more"),
+    ):
+        parser.add_argument(
+            option,
+            type=positive_int,
+            default=default,
+            metavar="N",
+            help=f"{meaning} (default: {default})",
+        )
+
+
+def _folder(text: str) -> Path:
+    if not (path := Path(text).expanduser()).is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {path}")
+    return path
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not importlib.util.find_spec("PIL"):
+        raise CommandError("bench jpeg checks pixels against Pillow: pip install pillow")
+    from torchkeel.bench.jpeg import driver
+
+    device, log = shared.start(arguments)
+    peers = not arguments.no_peers
+    if peers and not importlib.util.find_spec("torchvision"):
+        log("The peers are left out, since torchvision is not installed.")
+        peers = False
+    cases = tuple(dict.fromkeys(arguments.case or CASES))
+    settings = Settings(device, arguments.folder, cases, arguments.batch, arguments.repeats, peers)
+    report = driver.run(settings, timeout=arguments.timeout, log=log)
+    if not report["rows"]:
+        raise CommandError(f"{arguments.folder} has no JPEG file for {', '.join(cases)}")
+    common.emit(report, arguments, render)
+    return 1 if report["problems"] else 0
+
+
+def render(report: Json, console: Console) -> None:
+    console.print(
+        "torchkeel {torchkeel}, torch {torch}, {hardware}, {cores} cores".format(**report),
+        f"{report['settings']['folder'] or 'Generated pictures'}, from host bytes to RGB tensors.",
+        sep="\n",
+    )
+    for title, key, cell in (
+        ("Images a second", "contenders", _rate_cell),
+        ("The peer's time over ours on the same device", "speedup", _ratio_cell),
+        ("Images with libjpeg-turbo's pixels (worst difference)", "contenders", _pixels_cell),
+    ):
+        if any(row[key] for row in report["rows"]):
+            console.print(f"\n{title}", style="bold")
+            console.print(_table(report["rows"], key, cell))
+    for row in report["rows"]:
+        for name in "gpu", "nvjpeg":
+            if name in row["contenders"] and (
+                count := row["contenders"][name]["backends"].get("cpu")
+            ):
+                console.print(f"{row['case']}, {name}: {count} of the images went to the CPU")
+    shared.print_problems(report["problems"], console)
+
+
+def _table(rows: list[Json], key: str, cell: Callable[..., str]) -> Table:
+    names = [name for name in _HEADINGS if any(name in row[key] for row in rows)]
+    table = shared.make_table("case", (_HEADINGS[name] for name in names))
+    for row in rows:
+        label = f"{row['case']}, {row['batch']} x {row['mean_bytes'] / 1e3:,.0f} kB"
+        table.add_row(label, *(cell(row[key][name]) if name in row[key] else "" for name in names))
+    return table
+
+
+def _rate_cell(entry: Json) -> str:
+    return "FAILED" if entry["problem"] else f"{entry['images_per_second']:,.0f}"
+
+
+def _ratio_cell(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.2f}x"
+
+
+def _pixels_cell(entry: Json) -> str:
+    return "-" if entry["problem"] else "{equal_images} ({worst_difference})".format(**entry)

@@ -4,6 +4,7 @@ from torchkeel.image._decode import decode_jpeg
 from torchkeel.image._info import JpegInfo, jpeg_info
 from torchkeel.image._options import ImageReadMode
 from torchkeel.image._outcomes import JpegError, Outcome, record_outcomes
+from torchkeel.image._resize import decode_resized
 
 __all__ = [
     "ImageReadMode",
@@ -11,6 +12,7 @@ __all__ = [
     "JpegInfo",
     "Outcome",
     "decode_jpeg",
+    "decode_resized",
     "jpeg_info",
     "record_outcomes",
 ]

@@ -1,0 +1,170 @@
+"""Decoding as a training job does it: for long, from threads and workers, and on side streams."""
+
+import contextlib
+import ctypes
+import gc
+import mmap
+import re
+import sys
+import timeit
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from samples import as_tensor, libjpeg, noise, photo, save
+from torch.utils.data import DataLoader
+
+from torchkeel.image import JpegError, decode_jpeg, decode_resized, record_outcomes
+
+KIB, MIB = 2**10, 2**20
+
+
+def mixed_files(seed):
+    options = [{}, {"subsampling": 0}, {"progressive": True}, {"mode": "L"}]
+    return [photo(20 + seed, 90 - 9 * index, seed, **kind) for index, kind in enumerate(options)]
+
+
+def assert_right(images, files):
+    assert len(images) == len(files)
+    assert all(map(torch.equal, (image.cpu() for image in images), map(libjpeg, files)))
+
+
+class MallocStatistics(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def memory_in_use(device):
+    gc.collect()
+    statistics = ctypes.CDLL(None).mallinfo2
+    statistics.restype = MallocStatistics
+    counts = statistics().counts
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    used = {
+        "Python objects": sys.getallocatedblocks(),
+        "heap": counts[4] + counts[7],  # hblkhd and uordblks.
+        "resident": pages * mmap.PAGESIZE,
+    }
+    if device == "cuda":
+        # The driver maps pinned memory from one of these two devices.
+        maps = Path("/proc/self/maps").read_text()
+        spans = re.findall(r"^(\w+)-(\w+) .*/dev/(?:zero|nvidia)", maps, re.MULTILINE)
+        used["pinned"] = sum(int(end, 16) - int(start, 16) for start, end in spans)
+        used["allocated"] = torch.cuda.memory_allocated()
+        used["reserved"] = torch.cuda.memory_reserved()
+    return used
+
+
+def test_memory_is_flat_over_a_thousand_batches(device, tmp_path):
+    good = mixed_files(0)
+    if device == "cuda":  # So that one lost staging buffer in each batch would show.
+        good.append(save(noise(np.random.default_rng(0), 200, 200), quality=100, subsampling=0))
+    bad = [good[0][:-99], good[2][:-99], photo(format="PNG"), tmp_path / "missing.jpg"]
+    sources = [*good, as_tensor(good[0])]
+
+    def run(batches):
+        for _ in range(batches // 4):
+            decode_jpeg(sources, "RGB", device)
+            decode_jpeg(bad + sources, "GRAY", device, on_error="none")
+            decode_resized(bad + sources, 8, device=device, on_error="mask")
+            try:
+                decode_jpeg(sources + bad, device=device)
+            except JpegError:
+                continue
+            pytest.fail("the bad files were decoded")
+        return memory_in_use(device)
+
+    before, after = run(100), run(1000)
+    # Pools and caches may take one more step. A loss in each batch would be larger.
+    allowed = {"Python objects": 200, "heap": 100 * KIB, "resident": 16 * MIB, "pinned": 16 * MIB}
+    growth = {name: after[name] - before[name] for name in before}
+    assert all(growth[name] <= allowed.get(name, 0) for name in growth), growth
+
+
+def test_threads_decode_at_once(device):
+    def work(seed):
+        files = mixed_files(seed)
+        stream = torch.cuda.Stream() if device == "cuda" and seed % 2 else None
+        with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+            with record_outcomes() as outcomes:
+                batches = [
+                    decode_jpeg([*files, b"junk"], "RGB", device, on_error="none")
+                    for _ in range(20)
+                ]
+            for images in batches:
+                assert images.pop() is None
+                assert_right(images, files)
+        return [outcome.backend for outcome in outcomes]
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(work, range(6))) == [[device, device, "cpu", device, "cpu"] * 20] * 6
+
+
+def load(files, collate):
+    return DataLoader(
+        files, 4, num_workers=2, collate_fn=collate, multiprocessing_context="fork", timeout=120
+    )
+
+
+def decode_on_two_threads(files):
+    torch.set_num_threads(2)
+    return decode_jpeg(files, "RGB")
+
+
+def test_forked_workers_decode_on_the_cpu_after_their_parent_has_decoded(device):
+    files = mixed_files(0) + mixed_files(1)
+    threads = torch.get_num_threads()
+    try:
+        decode_on_two_threads(files)
+        decode_jpeg(files, device=device)
+        images = [image for batch in load(files, decode_on_two_threads) for image in batch]
+    finally:
+        torch.set_num_threads(threads)
+    assert_right(images, files)
+    assert_right(decode_jpeg(files, "RGB", device), files)
+
+
+def test_workers_read_and_the_parent_decodes(device):
+    files = mixed_files(0) + mixed_files(1)
+    batches = [decode_jpeg(batch, "RGB", device) for batch in load([*map(as_tensor, files)], list)]
+    assert_right([image for batch in batches for image in batch], files)
+
+
+@pytest.mark.gpu
+def test_forked_worker_that_asks_for_the_gpu_is_told_to_spawn():
+    decode_jpeg(photo(), device="cuda")
+    with pytest.raises(RuntimeError, match="spawn"):
+        list(load([photo()], lambda files: decode_jpeg(files, device="cuda")))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("busy", ["own", "default"])
+def test_images_are_ready_in_the_order_of_a_side_stream(busy):
+    files = [*mixed_files(0), photo(600, 800), photo(600, 800, progressive=True)]
+    decode_jpeg(files, "RGB", "cuda")  # Loading a kernel would wait for every stream.
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        stale = decode_jpeg(files, "RGB", "cuda")
+        with torch.cuda.stream(side if busy == "own" else torch.cuda.default_stream()):
+            torch.cuda._sleep(200_000_000)
+        # The new images get this memory. Work on any other stream would be too early or too late.
+        for image in stale:
+            image.fill_(1)
+        del stale, image
+        assert_right([image.clone() for image in decode_jpeg(files, "RGB", "cuda")], files)
+    torch.cuda.synchronize()
+
+
+@pytest.mark.gpu
+def test_one_photograph_at_a_time_is_faster_on_the_gpu_than_on_the_cpu():
+    file = photo(480, 640, quality=95)
+
+    def best_seconds(device):
+        return min(
+            timeit.repeat(
+                lambda: decode_jpeg(file, "RGB", device)[0, 0, 0].item(), number=1, repeat=200
+            )
+        )
+
+    assert best_seconds("cuda") < best_seconds("cpu")

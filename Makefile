@@ -21,7 +21,7 @@ PYTEST_ENV := env --unset PYTHONPATH OMP_NUM_THREADS=1
 CXX_FOLDERS := include src bindings tests
 
 .PHONY: demo test lint format install setup test-cpp test-python test-oldest-torch test-cpu-only \
-	setup-oldest-torch clean
+	setup-oldest-torch fuzz clean
 .NOTPARALLEL:
 
 demo: install
@@ -50,6 +50,14 @@ lint: install $(VENV)/.has-lint
 	ruff check
 	mypy
 	python .ci/tidy.py $(BUILD) --jobs $(JOBS)
+
+# Needs CMake, and clang with libFuzzer, but no torch. The corpus grows from run to run.
+FUZZ_SECONDS ?= 60
+fuzz:
+	cmake -B build/fuzz -DCMAKE_CXX_COMPILER=clang++ -DKEEL_BUILD_TESTS=ON -DKEEL_BUILD_TORCH=OFF \
+		-DKEEL_CUDA=OFF
+	cmake --build build/fuzz --target jpeg_fuzzer
+	cd build/fuzz && ./jpeg_fuzzer corpus -max_total_time=$(FUZZ_SECONDS) -max_len=2048 -timeout=10
 
 format: $(VENV)/.has-lint
 	find $(CXX_FOLDERS) -regex '.*\.\(cpp\|h\|cuh\)' | xargs clang-format -i

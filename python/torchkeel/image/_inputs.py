@@ -22,40 +22,54 @@ class Files:
 
     def __init__(self, op: str, sources: Sequence[object]) -> None:
         self.paths: dict[int, str] = {}
-        self.unreadable: dict[int, OSError] = {}  # These stand in the batch as empty files.
-        self._owners: list[object] = []
-        self._sizes = array("Q")
-        pointers = [self._add(op, index, source) for index, source in enumerate(sources)]
-        self.count = len(pointers)
-        self._addresses = _pointer_array(self.count)(*pointers)
+        self.unreadable: dict[int, Exception] = {}  # These stand in the batch as empty files.
+        self._owners: list[object] = list(sources)
+        self.count = len(self._owners)
+        pointers: list[bytes | int] = []  # ctypes takes the address of `bytes` by itself.
+        sizes = []
+        # The GPU waits for this loop, so the two usual kinds of source make no call of ours.
+        for index, source in enumerate(self._owners):
+            if type(source) is bytes:
+                pointers.append(source)
+                sizes.append(len(source))
+            elif (
+                type(source) is Tensor
+                and source.dtype is torch.uint8
+                and source.is_cpu
+                and source.stride() == (1,)
+                and (address := source.data_ptr())
+            ):
+                pointers.append(address)
+                sizes.append(source.numel())
+            else:
+                self._owners[index], pointer, size = self._locate(op, index, source)
+                pointers.append(pointer)
+                sizes.append(size)
+        self._sizes = array("Q", sizes)
+        self._addresses = _pointer_array(self.count)()
+        self._addresses[:] = pointers
 
     def arrays(self) -> tuple[int, int]:
         """The addresses of the array of addresses and of the array of sizes."""
         return ctypes.addressof(self._addresses), self._sizes.buffer_info()[0]
 
-    def _add(self, op: str, index: int, source: object) -> bytes | int:
-        """Returns what ctypes makes a pointer of. It keeps `bytes` alive by itself."""
-        if isinstance(source, bytes):
-            self._sizes.append(len(source))
-            return source
+    def _locate(self, op: str, index: int, source: object) -> tuple[object, bytes | int, int]:
+        """What owns a file's bytes, where they are, and their number."""
         if isinstance(source, Tensor):
             tensor = _host_tensor(op, index, source)
-            self._owners.append(tensor)
-            self._sizes.append(tensor.numel())
-            return tensor.data_ptr()
+            return tensor, tensor.data_ptr(), tensor.numel()
         if isinstance(source, str | os.PathLike):
-            return self._add(op, index, self._read(index, source))
+            content = self._read(index, source)
+            return content, content, len(content)
         buffer = _host_buffer(op, index, source)
-        self._owners.append(buffer)
-        self._sizes.append(buffer.size)
-        return buffer.ctypes.data
+        return buffer, buffer.ctypes.data, buffer.size
 
     def _read(self, index: int, path: str | os.PathLike[str]) -> bytes:
         self.paths[index] = os.fsdecode(path)
         try:
             with open(path, "rb", buffering=0) as file:
                 return file.readall()
-        except OSError as error:
+        except (OSError, ValueError) as error:
             # Its traceback would hold the whole batch in a reference cycle.
             self.unreadable[index] = error.with_traceback(None)
             return b""
@@ -72,7 +86,7 @@ def _host_tensor(op: str, index: int, tensor: Tensor) -> Tensor:
             f"{op}: file {index} must be a 1-dimensional uint8 tensor, "
             f"got {tensor.dtype} of shape {tuple(tensor.shape)}"
         )
-    if tensor.layout is not torch.strided or tensor.is_meta or _is_wrapper(tensor):
+    if not _holds_its_bytes(tensor):
         raise ValueError(
             f"{op}: file {index} must be a dense tensor that holds its bytes, "
             f"got a {type(tensor).__name__} of layout {tensor.layout} on {tensor.device}"
@@ -80,9 +94,12 @@ def _host_tensor(op: str, index: int, tensor: Tensor) -> Tensor:
     return tensor if tensor.is_cpu and tensor.is_contiguous() else tensor.contiguous().cpu()
 
 
-def _is_wrapper(tensor: Tensor) -> bool:
-    """Fake and distributed tensors have no memory of their own to point at."""
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+def _holds_its_bytes(tensor: Tensor) -> bool:
+    """Sparse, fake and distributed tensors have nothing to point at, nor has a freed one."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if is_wrapper or tensor.layout is not torch.strided or tensor.is_meta:
+        return False
+    return tensor.numel() == 0 or tensor.untyped_storage().nbytes() > 0
 
 
 def _host_buffer(op: str, index: int, source: Any) -> npt.NDArray[np.uint8]:

@@ -61,7 +61,7 @@ def load_json(text: Tensor) -> Any:
 def outcome_of(files: Files, index: int, fields: list[Any]) -> Outcome:
     backend, declined, error = fields
     if unreadable := files.unreadable.get(index):
-        error = f"it cannot be read: {unreadable.strerror}"
+        error = f"it cannot be read: {getattr(unreadable, 'strerror', None) or unreadable}"
     return Outcome(BACKENDS[backend], declined, error)
 
 

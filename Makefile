@@ -16,7 +16,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # Tests use the installed package. One thread a worker, so that workers do not fight for the cores.
 PYTEST := -m pytest --numprocesses $(JOBS) --timeout 600 --quiet
-PYTEST_ENV := env --unset PYTHONPATH OMP_NUM_THREADS=1
+PYTEST_ENV := env --unset PYTHONPATH OMP_NUM_THREADS=1 \
+	TORCHKEEL_ROCJPEG_DOUBLE=$(BUILD)/rocjpeg_double/librocjpeg.so.1
 
 CXX_FOLDERS := include src bindings tests
 
@@ -68,7 +69,7 @@ format: $(VENV)/.has-lint
 install: $(VENV)/.has-build
 	rm -rf $(BUILD)/dist
 	$(VENV)/bin/python -m pip wheel . --verbose --no-deps --no-build-isolation --wheel-dir $(BUILD)/dist \
-		-C build-dir=$(BUILD) -C build.targets=torchkeel \
+		-C build-dir=$(BUILD) -C build.targets=torchkeel -C build.targets=rocjpeg_double \
 		-C cmake.define.KEEL_BUILD_TESTS=ON -C cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
 	$(call install_wheel,$(VENV))
 

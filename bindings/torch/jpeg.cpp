@@ -23,6 +23,7 @@
 
 #include "boxed.h"
 #include "convert.h"
+#include "jpeg/nvjpeg/backend.h"
 
 namespace keel::torch_binding {
 namespace {
@@ -69,44 +70,97 @@ Tensor tensor_of(std::string_view text) {
   return tensor;
 }
 
-// Returns the images of the good files, the back end of those that have nothing more to tell, and
-// [index, outcome] for the others.
+// The tensors that the library writes into, by the index of their file.
+class Buffers {
+ public:
+  explicit Buffers(int64_t count) : tensors_(count) {}
+
+  uint8_t* allocate(size_t index, const jpeg::Shape& shape, Device device) {
+    const std::array<int64_t, 3> dimensions{shape.channels, shape.height, shape.width};
+    return static_cast<uint8_t*>(
+        tensors_[index].emplace(allocate_bytes(dimensions, device, "pixels")).data_ptr());
+  }
+
+  // Returns the images of the good files, the back end of those that have nothing more to tell, and
+  // [index, outcome] for the others.
+  std::tuple<std::vector<Tensor>, int64_t, std::optional<Tensor>> results(
+      const std::vector<jpeg::Outcome>& outcomes) && {
+    const int64_t count = std::ssize(outcomes);
+    std::vector<Tensor> images;
+    images.reserve(count);
+    jpeg::Backend usual = jpeg::Backend::kCpu;
+    std::vector<std::string> notes;
+    for (int64_t i = 0; i < count; ++i) {
+      const jpeg::Outcome& outcome = outcomes[i];
+      if (auto& image = tensors_[i]; image && !outcome.error) images.push_back(std::move(*image));
+      if (outcome.error || !outcome.declined.empty()) {
+        notes.push_back(fmt::format("[{},{}]", i, json_of(outcome)));
+      } else {
+        usual = outcome.backend;
+      }
+    }
+    std::optional<Tensor> report;
+    if (!notes.empty()) report = tensor_of(fmt::format("[{}]", fmt::join(notes, ",")));
+    return {std::move(images), static_cast<int64_t>(usual), std::move(report)};
+  }
+
+ private:
+  std::vector<std::optional<Tensor>> tensors_;
+};
+
 std::tuple<std::vector<Tensor>, int64_t, std::optional<Tensor>> decode_jpeg(
     int64_t addresses, int64_t sizes, int64_t count, int64_t mode, int64_t gpu, bool oriented,
     int64_t backend, int64_t max_pixels, int64_t max_scans) {
   const jpeg::Options options = options_of(mode, gpu, oriented, backend, max_pixels, max_scans);
-  std::vector<std::optional<Tensor>> allocated(count);
+  Buffers buffers(count);
   const auto allocate = [&](size_t index, const jpeg::Shape& shape) {
-    const std::array<int64_t, 3> dimensions{shape.channels, shape.height, shape.width};
-    return static_cast<uint8_t*>(
-        allocated[index].emplace(allocate_bytes(dimensions, options.device, "pixels")).data_ptr());
+    return buffers.allocate(index, shape, options.device);
   };
   const std::vector<jpeg::Outcome> outcomes = jpeg::decode(
       files_at(addresses, sizes, count), options, allocate, CallScope(options.device).context());
+  return std::move(buffers).results(outcomes);
+}
 
-  std::vector<Tensor> images;
-  images.reserve(count);
-  jpeg::Backend usual = jpeg::Backend::kCpu;
-  std::vector<std::string> notes;
+// A ROCm build of torch has no shim for its stream, so Python passes that. The planes go where
+// `place` is. The last result describes each good file's planes, or is null for a finished image.
+std::tuple<std::vector<Tensor>, int64_t, std::optional<Tensor>, Tensor> decode_jpeg_on_amd(
+    int64_t addresses, int64_t sizes, int64_t count, int64_t mode, int64_t gpu, bool oriented,
+    int64_t backend, int64_t max_pixels, int64_t max_scans, const Tensor& place, int64_t stream) {
+  jpeg::Options options = options_of(mode, gpu, oriented, backend, max_pixels, max_scans);
+  options.amd = true;
+  const CallScope host(Device{});
+  Context context = host.context();
+  context.stream = std::bit_cast<void*>(stream);
+
+  Buffers buffers(count);
+  std::vector<std::string> layouts(count);
+  const auto allocate = [&](size_t index, const jpeg::Shape& shape) {
+    layouts[index] = "null";
+    return buffers.allocate(index, shape, Device{});
+  };
+  const auto allocate_planes = [&, device = view(place).device](size_t index,
+                                                                const jpeg::Planes& planes) {
+    layouts[index] =
+        fmt::format("[{},{},{},{},{},{}]", planes.image.channels, planes.image.height,
+                    planes.image.width, planes.horizontal, planes.vertical, planes.orientation);
+    return buffers.allocate(index, planes.buffer, device);
+  };
+  const std::vector<jpeg::Outcome> outcomes =
+      jpeg::decode(files_at(addresses, sizes, count), options, allocate, context, allocate_planes);
+
+  std::vector<std::string> good;
   for (int64_t i = 0; i < count; ++i) {
-    const jpeg::Outcome& outcome = outcomes[i];
-    if (auto& image = allocated[i]; image && !outcome.error) images.push_back(std::move(*image));
-    if (outcome.error || !outcome.declined.empty()) {
-      notes.push_back(fmt::format("[{},{}]", i, json_of(outcome)));
-    } else {
-      usual = outcome.backend;
-    }
+    if (!outcomes[i].error) good.push_back(std::move(layouts[i]));
   }
-  std::optional<Tensor> report;
-  if (!notes.empty()) report = tensor_of(fmt::format("[{}]", fmt::join(notes, ",")));
-  return {std::move(images), static_cast<int64_t>(usual), std::move(report)};
+  return std::tuple_cat(std::move(buffers).results(outcomes),
+                        std::tuple(tensor_of(fmt::format("[{}]", fmt::join(good, ",")))));
 }
 
 Tensor inspect_jpeg(int64_t addresses, int64_t sizes, int64_t mode, int64_t gpu, bool oriented,
-                    int64_t backend, int64_t max_pixels, int64_t max_scans) {
-  const jpeg::Info info =
-      jpeg::inspect(files_at(addresses, sizes, 1).front(),
-                    options_of(mode, gpu, oriented, backend, max_pixels, max_scans));
+                    int64_t backend, int64_t max_pixels, int64_t max_scans, bool amd) {
+  jpeg::Options options = options_of(mode, gpu, oriented, backend, max_pixels, max_scans);
+  options.amd = amd;
+  const jpeg::Info info = jpeg::inspect(files_at(addresses, sizes, 1).front(), options);
   std::vector<std::string> sampling;
   sampling.reserve(info.sampling.size());
   for (const auto& [horizontal, vertical] : info.sampling) {
@@ -128,12 +182,23 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torchkeel, library) {
       "int backend, int max_pixels, int max_scans) -> (Tensor[], int, Tensor?)");
   library.def(
       "_inspect_jpeg(int addresses, int sizes, int mode, int gpu, bool oriented, int backend, "
-      "int max_pixels, int max_scans) -> Tensor");
+      "int max_pixels, int max_scans, bool amd) -> Tensor");
+  library.def(
+      "_decode_jpeg_on_amd(int addresses, int sizes, int count, int mode, int gpu, bool oriented, "
+      "int backend, int max_pixels, int max_scans, Tensor place, int stream) "
+      "-> (Tensor[], int, Tensor?, Tensor)");
+  library.def("_prefer_nvjpeg(str library) -> ()");
+  library.def("_nvjpeg_hardware_image_count() -> int");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(torchkeel, CompositeExplicitAutograd, library) {
   library.impl("_decode_jpeg", KEEL_BOX(&decode_jpeg));
   library.impl("_inspect_jpeg", KEEL_BOX(&inspect_jpeg));
+  library.impl("_decode_jpeg_on_amd", KEEL_BOX(&decode_jpeg_on_amd));
+#if KEEL_WITH_CUDA
+  library.impl("_prefer_nvjpeg", TORCH_BOX(&jpeg::nvjpeg::prefer_library));
+  library.impl("_nvjpeg_hardware_image_count", TORCH_BOX(&jpeg::nvjpeg::hardware_image_count));
+#endif
 }
 
 }  // namespace keel::torch_binding

@@ -35,6 +35,7 @@ struct Options {
   bool apply_exif_orientation = false;
   Backend backend = Backend::kAuto;
   Limits limits;
+  bool amd = false;  // The device is an AMD GPU, and the thread's current one.
 };
 
 // Of a contiguous uint8 image, after any orientation.
@@ -69,10 +70,26 @@ struct Info {
 // calling thread, at most once for each file.
 using AllocateImage = std::function<uint8_t*(size_t index, const Shape& shape)>;
 
+// The library has no kernels for AMD GPUs, so there the caller finishes the images. rocJPEG's come
+// as they are stored: luma, then any chroma, each in the top left corner of a plane of the buffer.
+// The CPU's come in host memory.
+struct Planes {
+  Shape buffer;
+  Shape image;         // What to make of them, before the orientation.
+  int horizontal = 1;  // Pixels for each chroma sample.
+  int vertical = 1;
+  int orientation = 1;  // The one to apply.
+};
+
+// Returns memory on the AMD GPU for the buffer, aligned to 16 bytes, or throws. Should rocJPEG fail
+// on the file, AllocateImage is called for it afterwards.
+using AllocatePlanes = std::function<uint8_t*(size_t index, const Planes& planes)>;
+
 // On a GPU the images are ready in the order of the context's stream. The call waits for that
 // stream, since only the GPU can tell whether a file's entropy-coded data is sound.
 std::vector<Outcome> decode(std::span<const File> files, const Options& options,
-                            const AllocateImage& allocate, const Context& context);
+                            const AllocateImage& allocate, const Context& context,
+                            const AllocatePlanes& allocate_planes = {});
 
 // Needs no GPU, whatever the options' device.
 Info inspect(File file, const Options& options);

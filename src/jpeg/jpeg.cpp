@@ -15,9 +15,11 @@
 #include "jpeg/decoder.h"
 #include "jpeg/markers.h"
 #include "jpeg/orientation.h"
+#include "jpeg/rocjpeg/backend.h"
 
 #if KEEL_WITH_CUDA
 #include "jpeg/cuda/backend.h"
+#include "jpeg/nvjpeg/backend.h"
 #include "runtime/transfer.h"
 #endif
 
@@ -45,7 +47,13 @@ void validate(std::string_view op, const Options& options) {
               options.backend == Backend::kCpu,
           "{}: the {} back end needs a GPU as the device, got the CPU", op,
           name_in(kBackendNames, options.backend));
-  require(KEEL_WITH_CUDA || !is_gpu(options.device),
+  const bool needs_amd = options.backend == Backend::kRocjpeg;
+  require(options.backend == Backend::kAuto || options.backend == Backend::kCpu ||
+              needs_amd == options.amd,
+          "{}: the {} back end needs an {} GPU as the device, got an {} one", op,
+          name_in(kBackendNames, options.backend), needs_amd ? "AMD" : "NVIDIA",
+          options.amd ? "AMD" : "NVIDIA");
+  require(KEEL_WITH_CUDA || !is_gpu(options.device) || options.amd,
           "{}: the device must be the CPU, since torchkeel was built without CUDA, got cuda:{}", op,
           options.device.index);
 }
@@ -53,18 +61,23 @@ void validate(std::string_view op, const Options& options) {
 // The back end that is offered every file.
 Backend first_choice(const Options& options) {
   if (options.backend != Backend::kAuto) return options.backend;
-  return is_gpu(options.device) ? Backend::kCuda : Backend::kCpu;
+  if (!is_gpu(options.device)) return Backend::kCpu;
+  return options.amd ? Backend::kRocjpeg : Backend::kCuda;
 }
 
 // Null if the first choice is the CPU.
 std::unique_ptr<Decoder> make_gpu_decoder(std::string_view op, const Options& options,
-                                          [[maybe_unused]] const Context& context) {
+                                          const Context& context) {
   switch (first_choice(options)) {
     case Backend::kCpu:
       return nullptr;
+    case Backend::kRocjpeg:
+      return rocjpeg::make_decoder(options, context);
 #if KEEL_WITH_CUDA
     case Backend::kCuda:
       return cuda::make_decoder(options.device.index, context);
+    case Backend::kNvjpeg:
+      return nvjpeg::make_decoder(options.device.index, context);
 #endif
     default:
       throw std::invalid_argument(fmt::format("{}: this build has no {} back end", op,
@@ -123,7 +136,8 @@ class Batch {
     });
   }
 
-  std::vector<Outcome> decode(const AllocateImage& allocate) && {
+  std::vector<Outcome> decode(const AllocateImage& allocate,
+                              const AllocatePlanes& allocate_planes) && {
     std::vector<Job*> gpu_jobs;
     std::vector<Job*> cpu_jobs;
     const auto gpu = make_gpu_decoder("decode_jpeg", options_, context_);
@@ -135,11 +149,18 @@ class Batch {
 
     if (!gpu_jobs.empty()) gpu->start(gpu_jobs);
     for (size_t i = 0; i < jobs_.size(); ++i) {
-      if (!outcomes_[i].error) jobs_[i].image = allocate(i, jobs_[i].shape);
+      if (outcomes_[i].error) continue;
+      jobs_[i].image = outcomes_[i].backend == Backend::kRocjpeg
+                           ? allocate_planes(i, rocjpeg::planes_of(jobs_[i]))
+                           : allocate(i, jobs_[i].shape);
     }
     decode_on_cpu(cpu_jobs);
     if (!gpu_jobs.empty()) gpu->finish();
-    decode_on_cpu(take_back_failures(gpu_jobs));
+    const std::vector<Job*> failed = take_back_failures(gpu_jobs);
+    if (options_.amd) {
+      for (Job* job : failed) job->image = allocate(job - jobs_.data(), job->shape);
+    }
+    decode_on_cpu(failed);
     return std::move(outcomes_);
   }
 
@@ -148,7 +169,9 @@ class Batch {
 
   void decode_on_cpu(std::span<Job* const> jobs) {
     if (jobs.empty()) return;
-    const auto decoder = cpu::make_decoder(options_, context_);
+    Options options = options_;
+    if (options.amd) options.device = {};  // Its images stay on the host.
+    const auto decoder = cpu::make_decoder(options, context_);
     decoder->start(jobs);
     decoder->finish();
     for (Job* job : jobs) outcome_of(job).error = std::move(job->failure);
@@ -175,14 +198,17 @@ class Batch {
 }  // namespace
 
 std::vector<Outcome> decode(std::span<const File> files, const Options& options,
-                            const AllocateImage& allocate, const Context& context) {
+                            const AllocateImage& allocate, const Context& context,
+                            const AllocatePlanes& allocate_planes) {
   validate("decode_jpeg", options);
+  require(!options.amd || allocate_planes,
+          "decode_jpeg: an AMD GPU needs allocate_planes, got none");
 #if KEEL_WITH_CUDA
-  if (is_gpu(options.device)) {
+  if (is_gpu(options.device) && !options.amd) {
     runtime::require_no_capture("decode_jpeg", {options.device.index, context.stream});
   }
 #endif
-  return Batch(files, options, context).decode(allocate);
+  return Batch(files, options, context).decode(allocate, allocate_planes);
 }
 
 Info inspect(File file, const Options& options) {

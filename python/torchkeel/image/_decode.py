@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchkeel import _native
+from torchkeel.image import _nvjpeg, _rocm
 from torchkeel.image._inputs import Files, Source
 from torchkeel.image._options import (
     MAX_PIXELS,
@@ -127,7 +128,12 @@ def decode_files(
     options = on_real_device(op, options)
     files = Files(op, sources)
     images: list[Tensor | None]
-    images, usual, report = _native.call(_decode_jpeg, *files.arrays(), files.count, *options)
+    if options.backend == _nvjpeg.BACKEND:
+        _nvjpeg.prefer_packaged_library()
+    if _rocm.is_amd(options):
+        images, usual, report = _rocm.decode(op, files, options)
+    else:
+        images, usual, report = _native.call(_decode_jpeg, *files.arrays(), files.count, *options)
     if report is None:
         publish(op, files, usual, {})
         return images

@@ -7,6 +7,7 @@ from torchkeel import _native
 from torchkeel.image._inputs import Files, Source
 from torchkeel.image._options import CURRENT_GPU, MAX_PIXELS, MAX_SCANS, Device, parse_options
 from torchkeel.image._outcomes import error_of, load_json, outcome_of
+from torchkeel.image._rocm import is_amd
 
 
 class JpegInfo(NamedTuple):
@@ -52,7 +53,8 @@ def jpeg_info(
     if options.gpu == CURRENT_GPU:
         options = options._replace(gpu=0)
     files = Files(op, (input,))
-    fields = load_json(_native.call(_native.ops._inspect_jpeg, *files.arrays(), *options))
+    text = _native.call(_native.ops._inspect_jpeg, *files.arrays(), *options, is_amd(options))
+    fields = load_json(text)
     outcome = outcome_of(files, 0, fields.pop("outcome"))
     if outcome.error:
         raise error_of(op, files, 0, outcome.error)

@@ -1,0 +1,33 @@
+"""Finds the nvJPEG that a Python package brought, which the system's loader does not see."""
+
+import functools
+import sys
+from pathlib import Path
+
+import torch
+
+from torchkeel import _native
+from torchkeel.image._options import BACKENDS
+
+BACKEND = BACKENDS.index("nvjpeg")
+
+
+def find_library(cuda_version: str) -> str:
+    """The path of a copy for this version of CUDA, or else its soname."""
+    major = cuda_version.partition(".")[0]
+    soname = f"libnvjpeg.so.{major}"
+    for pattern in (
+        f"nvidia/cu{major}/lib/{soname}",
+        f"nvidia/nvjpeg/lib/{soname}",
+        f"torchvision.libs/libnvjpeg*.so.{major}*",
+    ):
+        for packages in (Path(torch.__file__).parents[1], *map(Path, sys.path)):
+            for path in packages.glob(pattern):
+                return str(path.absolute())
+    return soname
+
+
+@functools.cache
+def prefer_packaged_library() -> None:
+    if _native.build_info().with_cuda and torch.version.cuda:
+        _native.ops._prefer_nvjpeg(find_library(torch.version.cuda))

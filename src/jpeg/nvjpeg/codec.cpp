@@ -1,0 +1,86 @@
+#include "jpeg/nvjpeg/codec.h"
+
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "runtime/transfer.h"
+
+namespace keel::jpeg::nvjpeg {
+namespace {
+
+void check(Status status) {
+  if (status != Status::kSuccess) fail("torchkeel: could not start nvJPEG: {}", describe(status));
+}
+
+// By default nvJPEG repeats chroma samples, which takes it far from libjpeg-turbo at sharp edges.
+unsigned creation_flags() {
+  std::pair<int, int> version;
+  check(api().get_property(Property::kMajorVersion, &version.first));
+  check(api().get_property(Property::kMinorVersion, &version.second));
+  return version >= std::pair(12, 1) ? kInterpolateChroma : 0;
+}
+
+Image image_of(const Task& task) {
+  const auto width = static_cast<size_t>(task.job->header.width);
+  Image image;
+  for (int channel = 0; channel < task.job->shape.channels; ++channel) {
+    image.planes[channel] = task.pixels + width * task.job->header.height * channel;
+    image.pitches[channel] = width;
+  }
+  return image;
+}
+
+}  // namespace
+
+Codec::Codec(Engine engine) {
+  Handle* handle = nullptr;
+  check(api_.create(engine, nullptr, nullptr, creation_flags(), &handle));
+  handle_.reset(handle);
+  State* state = nullptr;
+  check(api_.create_state(handle, &state));
+  state_.reset(state);
+  ParsedFile* parsed = nullptr;
+  check(api_.create_parsed(handle, &parsed));
+  parsed_.reset(parsed);
+}
+
+bool Codec::supports(File file) const {
+  int verdict = -1;
+  return api_.parse_header(handle_.get(), file.data(), file.size(), parsed_.get()) ==
+             Status::kSuccess &&
+         api_.check_support(handle_.get(), parsed_.get(), &verdict) == Status::kSuccess &&
+         verdict == 0;
+}
+
+std::optional<std::string> Codec::decode(std::span<const Task> tasks,
+                                         const runtime::Stream& stream) {
+  std::vector<const uint8_t*> files;
+  std::vector<size_t> sizes;
+  std::vector<Image> images;
+  for (const Task& task : tasks) {
+    files.push_back(task.job->file.data());
+    sizes.push_back(task.job->file.size());
+    images.push_back(image_of(task));
+  }
+  const Format format = tasks.front().job->shape.channels == 1 ? Format::kLuma : Format::kPlanarRgb;
+
+  // This also resets the state after a batch that failed.
+  Status status = api_.begin_batch(handle_.get(), state_.get(), static_cast<int>(tasks.size()),
+                                   /*threads=*/1, format);
+  if (status == Status::kSuccess) {
+    status = api_.decode_batch(handle_.get(), state_.get(), files.data(), sizes.data(),
+                               images.data(), stream.handle);
+  }
+  wait_for(stream);
+  if (status == Status::kSuccess) return std::nullopt;
+  return fmt::format("nvJPEG failed on it: {}", describe(status));
+}
+
+void wait_for(const runtime::Stream& stream) {
+  runtime::Event done(stream.device);
+  done.record(stream);
+  done.wait();
+}
+
+}  // namespace keel::jpeg::nvjpeg

@@ -1,0 +1,29 @@
+#include "jpeg/rocjpeg/api.h"
+
+#include <fmt/format.h>
+
+#include <cstdlib>
+
+#include "jpeg/vendor.h"
+
+namespace keel::jpeg::rocjpeg {
+namespace {
+
+// Version 0 is not tried: its batches take one set of parameters for all their images.
+SharedLibrary open_library() {
+  constexpr const char* kSoname = "librocjpeg.so.1";
+  const char* rocm = std::getenv("ROCM_PATH");
+  return open_vendor_library(
+      "TORCHKEEL_ROCJPEG_LIBRARY",
+      {kSoname, fmt::format("{}/lib/{}", rocm != nullptr ? rocm : "/opt/rocm", kSoname)},
+      "the rocjpeg back end needs rocJPEG from ROCm 7 or later");
+}
+
+}  // namespace
+
+const Api& api() {
+  static const Api instance{open_library()};
+  return instance;
+}
+
+}  // namespace keel::jpeg::rocjpeg

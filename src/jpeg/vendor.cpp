@@ -1,0 +1,77 @@
+#include "jpeg/vendor.h"
+
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "jpeg/markers.h"
+
+namespace keel::jpeg {
+namespace {
+
+int64_t expected_restarts(const Header& header) {
+  const int interval = header.scans.front().restart_interval;
+  if (interval == 0) return 0;
+  const Component& luma = header.components.front();
+  const int64_t mcus =
+      ceil_div(header.width, 8 * luma.horizontal) * ceil_div(header.height, 8 * luma.vertical);
+  return ceil_div(mcus, interval) - 1;
+}
+
+}  // namespace
+
+SharedLibrary open_vendor_library(const char* variable, const std::vector<std::string>& candidates,
+                                  std::string_view need) {
+  std::string errors;
+  if (const char* file = std::getenv(variable); file != nullptr && *file != '\0') {
+    if (const auto library = SharedLibrary::open(file, errors)) return *library;
+    fail("torchkeel: {} names a library that could not be opened:{}", variable, errors);
+  }
+  for (const std::string& candidate : candidates) {
+    if (const auto library = SharedLibrary::open(candidate, errors)) return *library;
+  }
+  fail("torchkeel: {}. {} may name its file. It was not found:{}", need, variable, errors);
+}
+
+std::optional<std::string> why_not_plain(const Job& job) {
+  const Header& header = job.header;
+  if (!header.irregularity.empty()) return header.irregularity;
+  if (header.precision != 8) return fmt::format("its samples have {} bits", header.precision);
+  if (header.color_space != ColorSpace::kGray && header.color_space != ColorSpace::kYCbCr) {
+    return "it is neither grey nor YCbCr";
+  }
+  if (header.scans.size() != 1) return fmt::format("it has {} scans", header.scans.size());
+  for (size_t index = 0; index < header.components.size(); ++index) {
+    const Component& component = header.components[index];
+    const bool may_be_finer = index == 0 && header.color_space == ColorSpace::kYCbCr;
+    if (!may_be_finer && component.horizontal * component.vertical != 1) {
+      return fmt::format("its component {} has sampling factors of {} x {}", index,
+                         component.horizontal, component.vertical);
+    }
+  }
+  if (!entropy_coded_data(job)) return "its scan is cut off, or has a marker out of place";
+  return std::nullopt;
+}
+
+std::optional<File> entropy_coded_data(const Job& job) {
+  const File rest = job.file.subspan(job.header.scans.front().data_offset);
+  int64_t restarts = 0;
+  for (size_t at = 0; at + 1 < rest.size(); ++at) {
+    const void* found = std::memchr(&rest[at], 0xFF, rest.size() - 1 - at);
+    if (found == nullptr) break;
+    at = static_cast<const uint8_t*>(found) - rest.data();
+    const uint8_t code = rest[at + 1];
+    if (code == marker::kFirstRestart + restarts % 8) {
+      ++restarts;
+    } else if (code == marker::kEndOfImage && at > 0 && restarts == expected_restarts(job.header)) {
+      return rest.first(at);
+    } else if (code != 0) {
+      break;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace keel::jpeg

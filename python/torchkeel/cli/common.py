@@ -44,11 +44,20 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def choose_device(requested: str) -> tuple[str, str | None]:
-    """The device, and why it is the CPU if that was not asked for."""
+def try_attention() -> None:
+    if not _native.build_info().with_cuda:
+        raise RuntimeError("torchkeel was built without CUDA")
+    sample = torch.empty(1, 1, 1, 64, dtype=torch.bfloat16, device="cuda")
+    explain(sample, sample, sample)
+
+
+def choose_device(
+    requested: str, try_gpu: Callable[[], None] = try_attention
+) -> tuple[str, str | None]:
+    """The device, and why it is the CPU if that was not asked for. `try_gpu` raises the reason."""
     if requested == "cpu":
         return "cpu", None
-    reason = _why_no_gpu()
+    reason = _why_no_gpu(try_gpu)
     if reason is None:
         return "cuda", None
     if requested == "cuda":
@@ -93,14 +102,11 @@ def _writable_path(text: str) -> Path:
     return path
 
 
-def _why_no_gpu() -> str | None:
+def _why_no_gpu(try_gpu: Callable[[], None]) -> str | None:
     if not torch.cuda.is_available():
         return "PyTorch sees no GPU"
-    if not _native.build_info().with_cuda:
-        return "torchkeel was built without CUDA"
     try:
-        sample = torch.empty(1, 1, 1, 64, dtype=torch.bfloat16, device="cuda")
-        explain(sample, sample, sample)
+        try_gpu()
     except (RuntimeError, ValueError) as error:
         return str(error)
     return None

@@ -5,7 +5,6 @@ The cases run in a worker process, so that one which faults or hangs does not ta
 
 import contextlib
 import dataclasses
-import os
 import time
 from collections.abc import Callable, Iterator
 
@@ -38,16 +37,11 @@ def run(settings: Settings, *, timeout: float, log: Callable[[str], None]) -> Js
             log(f"{name}: {_brief(entries)}")
     return {
         **environment(settings.device),
-        "cores": _cores(),
         "settings": {**vars(settings), "folder": settings.folder and str(settings.folder)},
         "rows": rows,
         "problems": _problems(rows),
         "seconds": time.perf_counter() - start,
     }
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 def _cases(settings: Settings, log: Callable[[str], None]) -> Iterator[tuple[str, Case]]:
@@ -61,7 +55,7 @@ def _cases(settings: Settings, log: Callable[[str], None]) -> Iterator[tuple[str
             files = files[:SINGLE_CALLS]
             images, batch = len(files), 1
         if files:
-            yield name, Case(files, images, batch, threads=2 if name == "two-cores" else _cores())
+            yield name, Case(files, images, batch, 2 if name == "two-cores" else settings.threads)
         else:
             log(f"{name}: left out, since the folder has no such pictures")
 

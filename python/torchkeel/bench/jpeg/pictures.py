@@ -101,7 +101,7 @@ def generate(width: int, height: int, seed: int) -> bytes:
         return coarse.resize((width, height), Image.Resampling.BILINEAR).convert("RGB")
 
     picture = noise(64, "RGB")
-    for scale, share in (8, 0.25), (1, 0.06):
+    for scale, share in (8, 0.25), (1, 0.16):
         picture = Image.blend(picture, noise(scale, "L"), share)
     return _save(picture, subsampling="4:2:0", quality=92)
 

@@ -1,5 +1,6 @@
 """What a run of the JPEG benchmark is asked to do."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,3 +15,4 @@ class Settings:
     batch: int = 256
     repeats: int = 5
     peers: bool = True
+    threads: int = len(os.sched_getaffinity(0))

@@ -12,6 +12,7 @@ from torchkeel.bench.jpeg.settings import CASES, Settings
 from torchkeel.cli import common
 from torchkeel.cli.bench import shared
 from torchkeel.cli.common import CommandError, Json, positive_int
+from torchkeel.image import decode_jpeg
 
 _HEADINGS = {
     "gpu": "ours\nGPU",
@@ -37,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for option, default, meaning in (
         ("--batch", Settings.batch, "photographs in a call"),
         ("--repeats", Settings.repeats, "timed rounds on the CPU; a GPU gets more"),
+        ("--threads", Settings.threads, "threads for every contender, one for each core"),
     ):
         parser.add_argument(
             option,
@@ -58,13 +60,21 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError("bench jpeg checks pixels against Pillow: pip install pillow")
     from torchkeel.bench.jpeg import driver
 
-    device, log = shared.start(arguments)
+    device, log = shared.start(arguments, _try_gpu)
     peers = not arguments.no_peers
     if peers and not importlib.util.find_spec("torchvision"):
         log("The peers are left out, since torchvision is not installed.")
         peers = False
     cases = tuple(dict.fromkeys(arguments.case or CASES))
-    settings = Settings(device, arguments.folder, cases, arguments.batch, arguments.repeats, peers)
+    settings = Settings(
+        device,
+        arguments.folder,
+        cases,
+        arguments.batch,
+        arguments.repeats,
+        peers,
+        arguments.threads,
+    )
     report = driver.run(settings, timeout=arguments.timeout, log=log)
     if not report["rows"]:
         raise CommandError(f"{arguments.folder} has no JPEG file for {', '.join(cases)}")
@@ -72,10 +82,18 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if report["problems"] else 0
 
 
+def _try_gpu() -> None:
+    """The decoder needs no Hopper GPU."""
+    decode_jpeg([], device="cuda")
+
+
 def render(report: Json, console: Console) -> None:
+    settings = report["settings"]
+    gpu = f"{report['hardware']}, " if settings["device"] == "cuda" else ""
     console.print(
-        "torchkeel {torchkeel}, torch {torch}, {hardware}, {cores} cores".format(**report),
-        f"{report['settings']['folder'] or 'Generated pictures'}, from host bytes to RGB tensors.",
+        f"torchkeel {report['torchkeel']}, torch {report['torch']}, {gpu}"
+        f"{settings['threads']} threads",
+        f"{settings['folder'] or 'Generated pictures'}, from host bytes to RGB tensors.",
         sep="\n",
     )
     for title, key, cell in (

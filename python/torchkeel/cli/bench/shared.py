@@ -34,10 +34,12 @@ def add_selection(parser: argparse.ArgumentParser, option: str, names: Sequence[
     )
 
 
-def start(arguments: argparse.Namespace) -> tuple[str, Callable[[str], None]]:
+def start(
+    arguments: argparse.Namespace, try_gpu: Callable[[], None] = common.try_attention
+) -> tuple[str, Callable[[str], None]]:
     """The device, and a function that prints a line of progress."""
     console = common.make_console(stderr=True)
-    device, why_cpu = common.choose_device(arguments.device)
+    device, why_cpu = common.choose_device(arguments.device, try_gpu)
     if why_cpu is not None:
         console.print(f"Using the CPU: {why_cpu}.")
     began = time.monotonic()

@@ -194,6 +194,16 @@ def test_threads_do_not_change_the_batch(mixed):
     assert torch.equal(*batches)
 
 
+@pytest.mark.filterwarnings("error::UserWarning:torch._dynamo")
+def test_compiled_function_may_call_it():
+    def prepare(files):
+        return decode_resized(files, 8, flips=[True]) * 2
+
+    compiled = torch.compile(prepare, backend="eager")
+    for files in [photo()], [photo(30, 20, seed=1)]:
+        assert torch.equal(compiled(files), prepare(files))
+
+
 def test_runs_as_a_dataloaders_collate_function():
     files = [photo(seed=seed) for seed in range(4)]
     expected = decode_resized(files, 8)

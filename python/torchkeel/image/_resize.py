@@ -1,5 +1,6 @@
 """From JPEG files to one batch for a model."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -36,6 +37,19 @@ class _Options(TypedDict, total=False):
     max_scans: int | None
 
 
+def _never_traced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable`, without importing the compiler for those who do not use it."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        disable: Any = torch.compiler.disable
+        return (disable(function) if torch.compiler.is_compiling() else function)(
+            *arguments, **options
+        )
+
+    return call
+
+
 @overload
 def decode_resized(
     files: Sequence[Source],
@@ -52,6 +66,7 @@ def decode_resized(
     on_error: Literal["mask"],
     **options: "Unpack[_Options]",
 ) -> tuple[Tensor, Tensor]: ...
+@_never_traced
 def decode_resized(
     files: Sequence[Source],
     size: int | Sequence[int],

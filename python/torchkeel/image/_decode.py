@@ -107,7 +107,9 @@ def decode_jpeg(
     """
     op = "decode_jpeg"
     is_batch = isinstance(input, (list, tuple))
-    decode = torch.compiler.disable(_decode) if torch.compiler.is_compiling() else _decode
+    decode = _decode
+    if torch.compiler.is_compiling():
+        decode = torch.compiler.disable(_decode)  # type: ignore[no-untyped-call]
     arguments = (mode, device, apply_exif_orientation, backend, max_pixels, max_scans)
     images = decode(op, input if is_batch else (input,), arguments, on_error)
     return images if is_batch else images[0]

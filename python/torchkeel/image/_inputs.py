@@ -25,7 +25,7 @@ class Files:
         self.unreadable: dict[int, Exception] = {}  # These stand in the batch as empty files.
         self._owners: list[object] = list(sources)
         self.count = len(self._owners)
-        pointers: list[bytes | int] = []  # ctypes takes the address of `bytes` by itself.
+        pointers: list[Any] = []  # Addresses, or `bytes`, whose address ctypes takes by itself.
         sizes = []
         # The GPU waits for this loop, so the two usual kinds of source make no call of ours.
         for index, source in enumerate(self._owners):

@@ -102,6 +102,7 @@ def test_threads_decode_at_once(device):
 
 
 def load(files, collate):
+    gc.collect()  # A worker that freed its parent's GPU tensors would fail.
     return DataLoader(
         files, 4, num_workers=2, collate_fn=collate, multiprocessing_context="fork", timeout=120
     )

@@ -10,11 +10,7 @@
 
 namespace keel::jpeg::resizing::cuda {
 
-using device::BFloat16;
-using device::Float16;
-using device::i64;
-using device::u16;
-using device::u8;
+using namespace device;
 
 inline constexpr int kChunkColumns =
     1024;  // 16 kB, which lets eight blocks share a multiprocessor.
@@ -49,9 +45,9 @@ KEEL_DEVICE Blend blend_rows(const Region& region, const Taps& rows, int column)
 
 template <class T>
 KEEL_DEVICE T rounded(float value) {
-  if constexpr (device::kSame<T, float>) {
+  if constexpr (kSame<T, float>) {
     return value;
-  } else if constexpr (device::kSame<T, u8>) {
+  } else if constexpr (kSame<T, u8>) {
     return static_cast<u8>(min(max(__float2int_rn(value), 0), 255));
   } else {
     return {static_cast<u16>(T::pack(value, 0))};

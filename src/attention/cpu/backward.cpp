@@ -11,9 +11,9 @@
 #include <vector>
 
 #include "attention/cpu/backend.h"
-#include "attention/cpu/denormals.h"
 #include "attention/cpu/scorer.h"
 #include "attention/cpu/turn.h"
+#include "base/cpu/denormals.h"
 #include "base/cpu/per_worker.h"
 #include "base/parallel.h"
 

@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "attention/cpu/backend.h"
-#include "attention/cpu/denormals.h"
 #include "attention/cpu/scorer.h"
+#include "base/cpu/denormals.h"
 #include "base/cpu/per_worker.h"
 #include "base/parallel.h"
 

@@ -7,10 +7,10 @@
 #define HWY_TARGET_INCLUDE "attention/cpu/kernels.cpp"
 #include <hwy/foreach_target.h>  // Before any other header that is compiled for each target.
 
-#include "attention/cpu/vector/convert-inl.h"
 #include "attention/cpu/vector/elementwise-inl.h"
 #include "attention/cpu/vector/multiply-inl.h"
 #include "attention/cpu/vector/softmax-inl.h"
+#include "base/cpu/rows-inl.h"
 
 namespace keel::attention::cpu::HWY_NAMESPACE {
 
@@ -25,8 +25,8 @@ constexpr const char* target_name() {
 const Kernels* kernel_table() {
   static constexpr Kernels kTable{
       .name = target_name(),
-      .multiply = multiply,
-      .multiply_in_runs = multiply_in_runs,
+      .multiply = multiply<float>,
+      .multiply_in_runs = multiply_in_runs<float, kRunDepth>,
       .mask_scores = mask_scores,
       .advance_softmax = advance_softmax,
       .recompute_softmax = recompute_softmax,
@@ -36,7 +36,7 @@ const Kernels* kernel_table() {
       .count_true = count_true,
       .read_rows = read_rows,
       .write_rows = write_rows,
-      .transpose = transpose,
+      .transpose = transpose<float>,
       .find_elementwise = find_elementwise,
   };
   return &kTable;

@@ -7,49 +7,13 @@
 
 #include "attention/compiler/graph.h"
 #include "attention/cpu/tile.h"
+#include "base/cpu/matrix.h"
 #include "keel/tensor.h"
 
 namespace keel::attention::cpu {
 
-// Floats, with contiguous rows.
-struct Matrix {
-  float* data = nullptr;
-  int64_t stride = 0;
-
-  float* row(int64_t index) const { return data + index * stride; }
-};
-
-// The left side of a product. Its elements are broadcast, so any layout will do.
-struct LeftFactor {
-  const float* data = nullptr;
-  int64_t row_step = 0;
-  int64_t depth_step = 0;
-};
-
-inline LeftFactor as_is(Matrix matrix) { return {matrix.data, matrix.stride, 1}; }
-inline LeftFactor transposed(Matrix matrix) { return {matrix.data, 1, matrix.stride}; }
-
-// result = left * right, plus what `result` held if `accumulate` is set.
-struct Product {
-  LeftFactor left;  // [rows, depth]
-  Matrix right;     // [depth, columns]
-  Matrix result;    // [rows, columns]
-  int64_t rows = 0;
-  int64_t columns = 0;
-  int64_t depth = 0;
-  bool accumulate = false;
-  const float* column_scale = nullptr;  // Optional; multiplies what `result` held.
-};
-
-// Part of a caller's tensor, in any of the three dtypes.
-struct TensorRows {
-  void* data = nullptr;
-  DType dtype = DType::kFloat32;
-  int64_t rows = 0;
-  int64_t columns = 0;
-  int64_t row_stride = 0;
-  int64_t column_stride = 0;
-};
+using Matrix = MatrixOf<float>;
+using Product = ProductOf<float>;
 
 inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 

@@ -37,7 +37,7 @@ inline float* query_entries(const TensorView& tensor, const Tile& tile) {
 class Panel {
  public:
   Panel(int64_t rows, int64_t columns)
-      : stride_(stride_for(columns)), data_(checked_product({rows, stride_})) {
+      : stride_(padded_stride(columns)), data_(checked_product({rows, stride_})) {
     clear();
   }
 
@@ -46,12 +46,6 @@ class Panel {
   void clear() { data_.fill(0); }
 
  private:
-  // Rows a multiple of 512 bytes apart would fall into too few of the cache's sets.
-  static int64_t stride_for(int64_t columns) {
-    const int64_t padded = round_up(columns, kMaxLanes);
-    return padded % 128 == 0 ? padded + kMaxLanes : padded;
-  }
-
   int64_t stride_;
   Buffer<float> data_;
 };

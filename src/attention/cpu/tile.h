@@ -9,14 +9,13 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/cpu/matrix.h"
+
 namespace keel::attention::cpu {
 
 // Queries and keys in a tile. Its scores fill half of a 32 KiB level-1 cache.
 inline constexpr int kTile = 64;
 inline constexpr int kTileArea = kTile * kTile;
-
-// 32-bit lanes in the widest vector. Rows of scratch memory are padded to a multiple of this.
-inline constexpr int kMaxLanes = 16;
 
 // The side of a tile that starts at `first` and may not pass `end`.
 constexpr int side_from(int64_t first, int64_t end) {

@@ -11,6 +11,7 @@
 #include <type_traits>
 
 #include "base/cpu/half.h"
+#include "base/cpu/matrix.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace keel::HWY_NAMESPACE {
@@ -25,10 +26,24 @@ using Ints = hn::Vec<IntTag>;
 inline constexpr FloatTag kFloats;
 inline constexpr IntTag kInts;
 inline constexpr int kLanes = static_cast<int>(hn::MaxLanes(kFloats));
+static_assert(kMaxLanes % kLanes == 0);
+
+// For code that also runs in float64.
+template <typename T>
+using VectorOf = hn::Vec<hn::ScalableTag<T>>;
+template <typename T>
+inline constexpr hn::ScalableTag<T> kTagOf;
+template <typename T>
+inline constexpr int kLanesOf = static_cast<int>(hn::MaxLanes(kTagOf<T>));
 
 HWY_INLINE Floats splat(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE Floats load(const float* source) { return hn::LoadU(kFloats, source); }
 HWY_INLINE void store(Floats values, float* target) { hn::StoreU(values, kFloats, target); }
+
+HWY_INLINE VectorOf<double> load(const double* source) { return hn::LoadU(kTagOf<double>, source); }
+HWY_INLINE void store(VectorOf<double> values, double* target) {
+  hn::StoreU(values, kTagOf<double>, target);
+}
 
 // Highway's emulation of float16 does not keep infinities and NaNs in every version.
 template <typename T>

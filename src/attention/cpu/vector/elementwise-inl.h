@@ -12,9 +12,9 @@
 #include <utility>
 
 #include "attention/cpu/kernels.h"
-#include "attention/cpu/vector/convert-inl.h"
 #include "attention/cpu/vector/functions-inl.h"
 #include "attention/cpu/vector/lanes-inl.h"
+#include "base/cpu/rows-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace keel::attention::cpu::HWY_NAMESPACE {

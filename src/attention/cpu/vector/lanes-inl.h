@@ -14,8 +14,6 @@ namespace keel::attention::cpu::HWY_NAMESPACE {
 
 using namespace keel::HWY_NAMESPACE;
 
-static_assert(kMaxLanes % kLanes == 0);
-
 }  // namespace keel::attention::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -7,10 +7,10 @@
 #include <xmmintrin.h>
 #endif
 
-namespace keel::attention::cpu {
+namespace keel {
 
 // While it lives, this thread reads and writes denormals as zero. The compiler may move arithmetic
-// across it, so it only governs calls that cannot be inlined, such as those through `Kernels`.
+// across it, so it only governs calls that cannot be inlined, such as those through a table.
 class FlushDenormals {
  public:
   FlushDenormals() { set_mode(saved_ | kFlushBits); }
@@ -40,4 +40,4 @@ class FlushDenormals {
   uint64_t saved_ = mode();
 };
 
-}  // namespace keel::attention::cpu
+}  // namespace keel

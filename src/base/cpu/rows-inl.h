@@ -1,17 +1,17 @@
 // Moves rows between the caller's tensors and float32 scratch memory.
-#if defined(KEEL_CPU_CONVERT_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef KEEL_CPU_CONVERT_INL_H
-#undef KEEL_CPU_CONVERT_INL_H
+#if defined(KEEL_BASE_ROWS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef KEEL_BASE_ROWS_INL_H
+#undef KEEL_BASE_ROWS_INL_H
 #else
-#define KEEL_CPU_CONVERT_INL_H
+#define KEEL_BASE_ROWS_INL_H
 #endif
 
-#include "attention/cpu/kernels.h"
-#include "attention/cpu/vector/lanes-inl.h"
+#include "base/cpu/floats-inl.h"
 #include "base/cpu/half.h"
+#include "base/cpu/matrix.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace keel::attention::cpu::HWY_NAMESPACE {
+namespace keel::HWY_NAMESPACE {
 
 template <typename T>
 int64_t vector_columns(const TensorRows& tensor) {
@@ -19,7 +19,7 @@ int64_t vector_columns(const TensorRows& tensor) {
 }
 
 template <typename T>
-void read_rows_of(const TensorRows source, float scale, Matrix target) {
+void read_rows_of(const TensorRows source, float scale, MatrixOf<float> target) {
   const int64_t vectorised = vector_columns<T>(source);
   for (int64_t row = 0; row < source.rows; ++row) {
     const T* from = static_cast<const T*>(source.data) + row * source.row_stride;
@@ -34,7 +34,7 @@ void read_rows_of(const TensorRows source, float scale, Matrix target) {
 }
 
 template <typename T>
-void write_rows_of(Matrix source, float scale, const TensorRows target) {
+void write_rows_of(MatrixOf<float> source, float scale, const TensorRows target) {
   const int64_t vectorised = vector_columns<T>(target);
   for (int64_t row = 0; row < target.rows; ++row) {
     const float* from = source.row(row);
@@ -48,29 +48,31 @@ void write_rows_of(Matrix source, float scale, const TensorRows target) {
   }
 }
 
-inline void read_rows(const TensorRows& source, float scale, Matrix target) {
+inline void read_rows(const TensorRows& source, float scale, MatrixOf<float> target) {
   if (source.columns == 0) return;
   if (source.dtype == DType::kBFloat16) return read_rows_of<BFloat16>(source, scale, target);
   if (source.dtype == DType::kFloat16) return read_rows_of<Float16>(source, scale, target);
   read_rows_of<float>(source, scale, target);
 }
 
-inline void write_rows(Matrix source, float scale, const TensorRows& target) {
+inline void write_rows(MatrixOf<float> source, float scale, const TensorRows& target) {
   if (target.columns == 0) return;
   if (target.dtype == DType::kBFloat16) return write_rows_of<BFloat16>(source, scale, target);
   if (target.dtype == DType::kFloat16) return write_rows_of<Float16>(source, scale, target);
   write_rows_of<float>(source, scale, target);
 }
 
-#if HWY_TARGET == HWY_SCALAR
-inline constexpr int kSquare = 1;
+template <typename T>
+inline constexpr int kSquare = std::is_same_v<T, float> && HWY_TARGET != HWY_SCALAR ? 4 : 1;
 
-HWY_INLINE void transpose_square(Matrix source, Matrix target) { *target.data = *source.data; }
-#else
-inline constexpr int kSquare = 4;
+template <typename T>
+HWY_INLINE void transpose_square(MatrixOf<T> source, MatrixOf<T> target) {
+  *target.data = *source.data;
+}
 
-HWY_INLINE void transpose_square(Matrix source, Matrix target) {
-  const hn::FixedTag<float, kSquare> tag;
+#if HWY_TARGET != HWY_SCALAR
+HWY_INLINE void transpose_square(MatrixOf<float> source, MatrixOf<float> target) {
+  const hn::FixedTag<float, kSquare<float>> tag;
   const auto a = hn::LoadU(tag, source.row(0));
   const auto b = hn::LoadU(tag, source.row(1));
   const auto c = hn::LoadU(tag, source.row(2));
@@ -86,13 +88,13 @@ HWY_INLINE void transpose_square(Matrix source, Matrix target) {
 }
 #endif
 
-inline void transpose(Matrix source, int64_t rows, int64_t columns, Matrix target) {
-  const int64_t square_rows = rows / kSquare * kSquare;
-  const int64_t square_columns = columns / kSquare * kSquare;
-  for (int64_t row = 0; row < square_rows; row += kSquare) {
-    for (int64_t column = 0; column < square_columns; column += kSquare) {
-      transpose_square({source.row(row) + column, source.stride},
-                       {target.row(column) + row, target.stride});
+template <typename T>
+void transpose(MatrixOf<T> source, int64_t rows, int64_t columns, MatrixOf<T> target) {
+  const int64_t square_rows = rows / kSquare<T> * kSquare<T>;
+  const int64_t square_columns = columns / kSquare<T> * kSquare<T>;
+  for (int64_t row = 0; row < square_rows; row += kSquare<T>) {
+    for (int64_t column = 0; column < square_columns; column += kSquare<T>) {
+      transpose_square(source.from(row, column), target.from(column, row));
     }
   }
   for (int64_t row = 0; row < rows; ++row) {
@@ -102,7 +104,7 @@ inline void transpose(Matrix source, int64_t rows, int64_t columns, Matrix targe
   }
 }
 
-}  // namespace keel::attention::cpu::HWY_NAMESPACE
+}  // namespace keel::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #endif

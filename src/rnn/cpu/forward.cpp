@@ -1,0 +1,154 @@
+#include <array>
+#include <vector>
+
+#include "rnn/cpu/backend.h"
+#include "rnn/cpu/kernels.h"
+#include "rnn/cpu/schedule.h"
+#include "rnn/cpu/storage.h"
+#include "rnn/cpu/weights.h"
+#include "rnn/problem.h"
+
+namespace keel::rnn::cpu {
+namespace {
+
+template <typename Real>
+class ForwardPass {
+ public:
+  ForwardPass(const Layer& layer, const Trace& trace, const Context& context)
+      : layer_(layer), trace_(trace), schedule_(problem_, context) {}
+
+  void run(const State& last) {
+    const Tile all_hidden{{0, problem_.batch}, {0, problem_.outputs}};
+    const Tile all_cells{{0, problem_.batch}, {0, is_lstm() ? problem_.hidden : 0}};
+    hidden_tables_.read_entering(timeline_, 0, all_hidden, entering(0).at(0));
+    cell_tables_.read_entering(timeline_, 0, all_cells, cells_.at(0));
+    read_biases();
+
+    std::vector<Phase> phases{{problem_.hidden, [&](int64_t turn, Tile t) { advance(turn, t); }}};
+    if (problem_.projects) {
+      phases.push_back({problem_.outputs, [&](int64_t turn, Tile t) { project(turn, t); }});
+    }
+    for (int64_t window = 0; window < schedule_.windows(); ++window) {
+      const Range turns = schedule_.turns_of(window);
+      window_ = timeline_.rows_of(turns);
+      multiply_inputs();
+      schedule_.run_steps(turns, Order::kFirstToLast, phases);
+    }
+
+    Table<Real>(last.hidden).write(entering(problem_.steps).at(0), all_hidden);
+    Table<Real>(last.cell).write(cells_.at(0), all_cells);
+  }
+
+ private:
+  bool is_lstm() const { return problem_.cell == Cell::kLstm; }
+  const Scratch<Real>& entering(int64_t turn) const { return hidden_[turn % 2]; }
+
+  Weights<Real> transposed_weights(const std::optional<TensorView>& weight, int gates) const {
+    return {weight, gates, Use::kTransposed, problem_.steps * problem_.batch, schedule_};
+  }
+
+  void read_biases() {
+    const Scratch<Real> part(1, problem_.hidden);
+    bias_.clear();
+    for (int gate = 0; gate < problem_.gates(); ++gate) {
+      const Tile tile{{0, 1}, {gate * problem_.hidden, problem_.hidden}};
+      const int slot = hidden_slot(problem_.cell, gate);
+      Table<Real>(layer_.input_bias).read(tile, bias_.at(0, gate * slot_stride_));
+      Table<Real>(layer_.hidden_bias).read(tile, part.at(0));
+      kernels_.add(part.at(0), 1, problem_.hidden, bias_.at(0, slot * slot_stride_));
+    }
+  }
+
+  void multiply_inputs() const {
+    const Table<Real> input(layer_.input);
+    schedule_.for_each_tile(window_.count, problem_.inputs, kCopyCost, [&](Tile tile) {
+      input.read(tile.moved(window_.first), inputs_.at(tile));
+    });
+    const int64_t depth = problem_.gates() * problem_.inputs;
+    schedule_.for_each_tile(window_.count, problem_.hidden, depth, [&](Tile tile) {
+      for (int gate = 0; gate < problem_.gates(); ++gate) {
+        input_weights_.multiply(inputs_.at(tile.rows.first), gate, tile,
+                                gates_.at(tile.moved(0, gate * slot_stride_)), false);
+      }
+    });
+  }
+
+  void advance(int64_t turn, Tile tile) const {
+    const int64_t row = timeline_.row_of(turn);
+    const MatrixOf<Real> gates = gates_.at(tile.moved(row - window_.first));
+    for (int gate = 0; gate < problem_.gates(); ++gate) {
+      const int slot = hidden_slot(problem_.cell, gate);
+      hidden_weights_.multiply(entering(turn).at(tile.rows.first), gate, tile,
+                               gates.from(0, slot * slot_stride_), /*accumulate=*/slot == gate);
+    }
+    kernels_.advance(problem_.cell,
+                     {.rows = tile.rows.count,
+                      .units = tile.columns.count,
+                      .slot_stride = slot_stride_,
+                      .gates = gates,
+                      .memory = (is_lstm() ? cells_ : entering(turn)).at(tile),
+                      .emitted = (problem_.projects ? unprojected_ : entering(turn + 1)).at(tile)},
+                     bias_.at(0, tile.columns.first).data);
+
+    for (int slot = 0; slot < kSlots; ++slot) {
+      saved_gates_.write(gates.from(0, slot * slot_stride_),
+                         tile.moved(row, slot * problem_.hidden));
+    }
+    if (is_lstm()) hand_on(cell_tables_, cells_, turn, tile);
+    if (!problem_.projects) hand_on(hidden_tables_, entering(turn + 1), turn, tile);
+  }
+
+  void project(int64_t turn, Tile tile) const {
+    projection_.multiply(unprojected_.at(tile.rows.first), 0, tile, entering(turn + 1).at(tile),
+                         false);
+    hand_on(hidden_tables_, entering(turn + 1), turn, tile);
+  }
+
+  // Records the state after a turn, and makes it the one that enters the next.
+  void hand_on(const StateTables<Real>& tables, const Scratch<Real>& state, int64_t turn,
+               Tile tile) const {
+    tables.after_steps.write(state.at(tile), tile.moved(timeline_.row_of(turn)));
+    tables.apply_resets(timeline_, turn + 1, tile, state.at(0));
+  }
+
+  const Layer& layer_;
+  const Trace& trace_;
+  const Kernels<Real>& kernels_ = best_kernels<Real>();
+  const Problem problem_ = problem_of(layer_);
+  const Timeline timeline_{layer_};
+  const Schedule schedule_;
+  const int64_t slot_stride_ = round_up(problem_.hidden, kMaxLanes);
+
+  const StateTables<Real> hidden_tables_{
+      {layer_.initial.hidden}, {trace_.output}, {layer_.reset_states.hidden}};
+  const StateTables<Real> cell_tables_{
+      {layer_.initial.cell}, {trace_.cells}, {layer_.reset_states.cell}};
+  const Table<Real> saved_gates_{trace_.gates};
+
+  const Weights<Real> input_weights_ = transposed_weights(layer_.input_weight, problem_.gates());
+  const Weights<Real> hidden_weights_ = transposed_weights(layer_.hidden_weight, problem_.gates());
+  const Weights<Real> projection_ = transposed_weights(layer_.projection, 1);
+  Scratch<Real> bias_{1, kSlots * slot_stride_};
+
+  Range window_;  // The tensors' rows that these two hold.
+  const Scratch<Real> inputs_{schedule_.window_rows(), problem_.inputs};
+  const Scratch<Real> gates_{schedule_.window_rows(), kSlots * slot_stride_};
+
+  // Two, since a tile writes its part of the next state while others still read this one.
+  const std::array<Scratch<Real>, 2> hidden_{
+      {{problem_.batch, problem_.outputs}, {problem_.batch, problem_.outputs}}};
+  const Scratch<Real> cells_{is_lstm() ? problem_.batch : 0, problem_.hidden};
+  const Scratch<Real> unprojected_{problem_.projects ? problem_.batch : 0, problem_.hidden};
+};
+
+}  // namespace
+
+void forward(const Layer& layer, const Trace& trace, const State& last, const Context& context) {
+  if (layer.input.dtype == DType::kFloat64) {
+    ForwardPass<double>(layer, trace, context).run(last);
+  } else {
+    ForwardPass<float>(layer, trace, context).run(last);
+  }
+}
+
+}  // namespace keel::rnn::cpu

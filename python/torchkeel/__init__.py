@@ -9,12 +9,13 @@ from torchkeel import _native as _native
 if TYPE_CHECKING:
     from torchkeel import attention as attention
     from torchkeel import image as image
+    from torchkeel import rnn as rnn
     from torchkeel import sparse as sparse
 
 __version__ = "0.1.0"
 
 # Imported on first use, so that nobody pays for a family that they do not call.
-_FAMILIES = ("attention", "image", "sparse")
+_FAMILIES = ("attention", "image", "rnn", "sparse")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,0 +1,134 @@
+// The private operators of recurrent layers. They fill tensors that the public ones, in
+// python/torchkeel/rnn/_operators.py, allocate.
+#include "keel/rnn.h"
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <algorithm>
+#include <optional>
+#include <string>
+
+#include "base/error.h"
+#include "boxed.h"
+#include "convert.h"
+
+namespace keel::torch_binding {
+namespace {
+
+using torch::stable::Tensor;
+using Optional = std::optional<Tensor>;
+
+rnn::Cell cell_named(const std::string& name) {
+  if (name == "LSTM") return rnn::Cell::kLstm;
+  require(name == "GRU", "rnn: cell must be 'LSTM' or 'GRU', got '{}'", name);
+  return rnn::Cell::kGru;
+}
+
+rnn::Precision precision_named(const std::string& name) {
+  if (name == "ieee") return rnn::Precision::kIeee;
+  if (name == "tf32") return rnn::Precision::kTf32;
+  require(name == "tf32x3", "rnn: precision must be 'ieee', 'tf32x3' or 'tf32', got '{}'", name);
+  return rnn::Precision::kTf32x3;
+}
+
+// torch's state of one layer is [1, B, size]. A view of it taken in Python would cost microseconds.
+std::optional<TensorView> without_layer_dimension(const Optional& tensor) {
+  std::optional<TensorView> result = view(tensor);
+  if (result && result->rank == 3 && result->sizes[0] == 1) {
+    std::shift_left(result->sizes.begin(), result->sizes.end(), 1);
+    std::shift_left(result->strides.begin(), result->strides.end(), 1);
+    result->rank = 2;
+  }
+  return result;
+}
+
+rnn::State state_of(const Optional& hidden, const Optional& cell) {
+  return {.hidden = without_layer_dimension(hidden), .cell = without_layer_dimension(cell)};
+}
+
+rnn::Layer layer_of(const Tensor& input, const Tensor& weight_ih, const Tensor& weight_hh,
+                    const Optional& bias_ih, const Optional& bias_hh, const Optional& weight_hr,
+                    const Optional& h_0, const Optional& c_0, const Optional& h_reset,
+                    const Optional& c_reset, const Optional& resets, const std::string& cell,
+                    const std::string& precision, bool reverse) {
+  return {.cell = cell_named(cell),
+          .precision = precision_named(precision),
+          .reverse = reverse,
+          .input = view(input),
+          .input_weight = view(weight_ih),
+          .hidden_weight = view(weight_hh),
+          .input_bias = view(bias_ih),
+          .hidden_bias = view(bias_hh),
+          .projection = view(weight_hr),
+          .initial = state_of(h_0, c_0),
+          .resets = view(resets),
+          .reset_states = {view(h_reset), view(c_reset)}};
+}
+
+void rnn_forward(const Tensor& input, const Tensor& weight_ih, const Tensor& weight_hh,
+                 const Optional& bias_ih, const Optional& bias_hh, const Optional& weight_hr,
+                 const Optional& h_0, const Optional& c_0, const Optional& h_reset,
+                 const Optional& c_reset, const Optional& resets, const std::string& cell,
+                 const std::string& precision, bool reverse, const Tensor& output,
+                 const Optional& cells, const Optional& h_n, const Optional& c_n,
+                 const Optional& gates) {
+  rnn::forward(layer_of(input, weight_ih, weight_hh, bias_ih, bias_hh, weight_hr, h_0, c_0, h_reset,
+                        c_reset, resets, cell, precision, reverse),
+               {view(output), view(cells), view(gates)}, state_of(h_n, c_n),
+               CallScope(input).context());
+}
+
+void rnn_backward(const Tensor& input, const Tensor& weight_ih, const Tensor& weight_hh,
+                  const Optional& bias_ih, const Optional& bias_hh, const Optional& weight_hr,
+                  const Optional& h_0, const Optional& c_0, const Optional& h_reset,
+                  const Optional& c_reset, const Optional& resets, const std::string& cell,
+                  const std::string& precision, bool reverse, const Tensor& output,
+                  const Optional& cells, const Tensor& gates, const Optional& grad_output,
+                  const Optional& grad_cells, const Optional& grad_h_n, const Optional& grad_c_n,
+                  const Optional& grad_input, const Optional& grad_weight_ih,
+                  const Optional& grad_weight_hh, const Optional& grad_bias_ih,
+                  const Optional& grad_bias_hh, const Optional& grad_weight_hr,
+                  const Optional& grad_h_0, const Optional& grad_c_0, const Optional& grad_h_reset,
+                  const Optional& grad_c_reset) {
+  const rnn::Upstream upstream{.steps = {view(grad_output), view(grad_cells)},
+                               .last = state_of(grad_h_n, grad_c_n)};
+  const rnn::Gradients gradients{.input = view(grad_input),
+                                 .input_weight = view(grad_weight_ih),
+                                 .hidden_weight = view(grad_weight_hh),
+                                 .input_bias = view(grad_bias_ih),
+                                 .hidden_bias = view(grad_bias_hh),
+                                 .projection = view(grad_weight_hr),
+                                 .initial = state_of(grad_h_0, grad_c_0),
+                                 .reset_states = {view(grad_h_reset), view(grad_c_reset)}};
+  rnn::backward(layer_of(input, weight_ih, weight_hh, bias_ih, bias_hh, weight_hr, h_0, c_0,
+                         h_reset, c_reset, resets, cell, precision, reverse),
+                {view(output), view(cells), view(gates)}, upstream, gradients,
+                CallScope(input).context());
+}
+
+}  // namespace
+
+#define KEEL_RNN_LAYER                                                                   \
+  "Tensor input, Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih, Tensor? bias_hh, " \
+  "Tensor? weight_hr, Tensor? h_0, Tensor? c_0, Tensor? h_reset, Tensor? c_reset, "      \
+  "Tensor? resets, str cell, str precision, bool reverse, "
+
+STABLE_TORCH_LIBRARY_FRAGMENT(torchkeel, library) {
+  library.def("_rnn_into(" KEEL_RNN_LAYER
+              "Tensor(a!) output, Tensor(b!)? cells, Tensor(c!)? h_n, Tensor(d!)? c_n, "
+              "Tensor(e!)? gates) -> ()");
+  library.def("_rnn_backward_into(" KEEL_RNN_LAYER
+              "Tensor output, Tensor? cells, Tensor gates, Tensor? grad_output, "
+              "Tensor? grad_cells, Tensor? grad_h_n, Tensor? grad_c_n, Tensor(a!)? grad_input, "
+              "Tensor(b!)? grad_weight_ih, Tensor(c!)? grad_weight_hh, Tensor(d!)? grad_bias_ih, "
+              "Tensor(e!)? grad_bias_hh, Tensor(f!)? grad_weight_hr, Tensor(g!)? grad_h_0, "
+              "Tensor(h!)? grad_c_0, Tensor(i!)? grad_h_reset, Tensor(j!)? grad_c_reset) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(torchkeel, CompositeExplicitAutograd, library) {
+  library.impl("_rnn_into", KEEL_BOX(&rnn_forward));
+  library.impl("_rnn_backward_into", KEEL_BOX(&rnn_backward));
+}
+
+}  // namespace keel::torch_binding

@@ -1,0 +1,6 @@
+"""Recurrent layers whose state can be reset inside a sequence."""
+
+from ._modules import GRU, LSTM
+from ._precision import get_precision, resolve_precision, set_precision
+
+__all__ = ["GRU", "LSTM", "get_precision", "resolve_precision", "set_precision"]

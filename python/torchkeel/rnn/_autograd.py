@@ -1,0 +1,89 @@
+"""A layer's derivative, registered with its operator, and a shortcut for plain eager calls."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from torchkeel._library import is_observed, refuse_transformed
+
+from . import _operators
+from ._operators import DIFFERENTIABLE, LAYER, TENSORS
+
+_NO_GRADIENTS = (None,) * 6  # For `resets` and the options.
+
+
+def run_layer(
+    tensors: Sequence[Tensor | None], cell: str, precision: str, reverse: bool, all_states: bool
+) -> Sequence[Any]:
+    """`output`, `cells`, `h_n` and `c_n` of the operator `rnn`."""
+    given = [tensor for tensor in tensors if tensor is not None]
+    if is_dynamo_compiling():
+        run = _operators.rnn
+        for_backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
+    else:
+        refuse_transformed(cell, *given)
+        for_backward = torch.is_grad_enabled() and torch._C._any_requires_grad(*given)
+        if is_observed(*given):
+            run = _operators.rnn
+        else:
+            run = _Shortcut.apply if for_backward else _operators.run_forward
+    results: Sequence[Any] = run(*tensors, cell, precision, reverse, all_states, for_backward)
+    return results[:4]
+
+
+class _Shortcut(torch.autograd.Function):
+    """The operator without the dispatcher, which costs more than a step of a rollout."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor | None, ...]:
+        results = _operators.run_forward(*inputs)
+        _save(ctx, inputs, results)
+        return results[:4]
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        return _differentiate(ctx, *upstream)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], results: _operators.Results) -> None:
+    output, cells, _, _, gates = results
+    ctx.options = inputs[TENSORS:LAYER]
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*inputs[:TENSORS], output, cells, gates)
+
+
+def _set_up(ctx: Any, inputs: tuple[Any, ...], output: _operators.Results) -> None:
+    _save(ctx, inputs, output)
+    if (gates := output[-1]) is not None:
+        ctx.mark_non_differentiable(gates)
+
+
+def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+    *tensors, output, cells, gates = ctx.saved_tensors
+    layer = *tensors, *ctx.options
+    if gates is None:  # A graph that was traced for inference is being trained.
+        output, cells, _, _, gates = _operators.rnn(*layer, True, True)
+    # With grad mode on, the operator is what refuses a second derivative.
+    dispatched = torch.is_grad_enabled() or is_observed(
+        output, *[gradient for gradient in upstream if gradient is not None]
+    )
+    backward = _operators.rnn_backward if dispatched else _operators.run_backward
+    wanted = ctx.needs_input_grad[:DIFFERENTIABLE]
+    return *backward(*layer, output, cells, gates, *upstream[:4], wanted), *_NO_GRADIENTS
+
+
+def _note_cell(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.cell = inputs[TENSORS]
+
+
+def _refuse_double_backward(ctx: Any, *upstream: Any) -> NoReturn:
+    raise NotImplementedError(f"{ctx.cell}: the second derivative is not implemented")
+
+
+torch.library.register_autograd(_operators.rnn, _differentiate, setup_context=_set_up)
+torch.library.register_autograd(
+    _operators.rnn_backward, _refuse_double_backward, setup_context=_note_cell
+)

@@ -1,0 +1,97 @@
+"""The operators that torch sees, for one layer and direction: schemas, allocation, fake kernels.
+
+Both start with the arguments of `_LAYER`. Sequences are `[steps, batch, size]`, and the first and
+last states `[1, batch, size]`. A tensor that is None is zero, or not wanted.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchkeel._library import define
+from torchkeel._native import call, ops
+
+_LAYER = (
+    "Tensor input, Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih, Tensor? bias_hh, "
+    "Tensor? weight_hr, Tensor? h_0, Tensor? c_0, Tensor? h_reset, Tensor? c_reset, "
+    "Tensor? resets, str cell, str precision, bool reverse"
+)
+# How many of those arguments have gradients, how many are tensors, and how many there are.
+DIFFERENTIABLE, TENSORS, LAYER = 10, 11, 14
+
+Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+
+_rnn_into = ops._rnn_into.default
+_rnn_backward_into = ops._rnn_backward_into.default
+
+
+def _contiguous(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """The copies last for one call. What is saved for the backward pass is the caller's own."""
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
+def _allocate_results(*arguments: Any) -> Results:
+    input, _, weight_hh = arguments[:3]
+    cell, _, _, all_states, for_backward = arguments[TENSORS:]
+    steps, batch, _ = input.shape
+    rows, outputs = weight_hh.shape
+    has_cell = cell == "LSTM"
+    hidden = rows // (4 if has_cell else 3)
+    empty = input.new_empty
+    return (
+        empty(steps, batch, outputs),
+        empty(steps, batch, hidden) if has_cell and (all_states or for_backward) else None,
+        empty(1, batch, outputs) if not all_states else None,
+        empty(1, batch, hidden) if has_cell and not all_states else None,
+        empty(steps, batch, 4 * hidden) if for_backward else None,
+    )
+
+
+def _fake_forward(*arguments: Any) -> Results:
+    # One meta tensor routes a call here, and the others would get uninitialised results.
+    devices = {tensor.device for tensor in arguments[:TENSORS] if tensor is not None}
+    if len(devices) > 1:
+        names = " and ".join(sorted(map(str, devices)))
+        raise ValueError(f"{arguments[TENSORS]}: tensors must be on one device, got {names}")
+    return _allocate_results(*arguments)
+
+
+def run_forward(*arguments: Any) -> Results:
+    results = _allocate_results(*arguments)
+    call(_rnn_into, *_contiguous(arguments[:TENSORS]), *arguments[TENSORS:LAYER], *results)
+    return results
+
+
+def _allocate_gradients(*arguments: Any) -> tuple[Tensor | None, ...]:
+    return tuple(
+        torch.empty_like(tensor, memory_format=torch.contiguous_format) if wanted else None
+        for tensor, wanted in zip(arguments[:DIFFERENTIABLE], arguments[-1], strict=True)
+    )
+
+
+def run_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
+    gradients = _allocate_gradients(*arguments)
+    layer = *_contiguous(arguments[:TENSORS]), *arguments[TENSORS:LAYER]
+    call(_rnn_backward_into, *layer, *_contiguous(arguments[LAYER:-1]), *gradients)
+    return gradients
+
+
+rnn = define(
+    "rnn",
+    f"({_LAYER}, bool all_states, bool for_backward)"
+    " -> (Tensor output, Tensor? cells, Tensor? h_n, Tensor? c_n, Tensor? gates)",
+    _fake_forward,
+    run_forward,
+    torch.Tag.flexible_layout,
+)
+rnn_backward = define(
+    "rnn_backward",
+    f"({_LAYER}, Tensor output, Tensor? cells, Tensor gates, Tensor? grad_output, "
+    "Tensor? grad_cells, Tensor? grad_h_n, Tensor? grad_c_n, bool[] wanted)"
+    f" -> ({', '.join(['Tensor?'] * DIFFERENTIABLE)})",
+    _allocate_gradients,
+    run_backward,
+    torch.Tag.flexible_layout,
+)

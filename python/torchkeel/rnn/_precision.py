@@ -1,0 +1,54 @@
+"""Chooses how a GPU multiplies a layer's float32 matrices."""
+
+import os
+from types import ModuleType
+
+import torch
+
+_MODES = ("auto", "ieee", "tf32x3", "tf32")
+_VARIABLE = "TORCHKEEL_RNN_PRECISION"
+
+# NVIDIA's libraries read this once, and then ignore torch's flags.
+_TF32_IS_FORBIDDEN = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
+
+_chosen: str | None = None
+
+
+def set_precision(mode: str | None) -> None:
+    """Sets the mode of every layer whose own is "auto". None undoes that."""
+    global _chosen
+    _chosen = None if mode is None else checked("set_precision", "mode", mode)
+
+
+def get_precision() -> str:
+    """The mode given to `set_precision`, else `TORCHKEEL_RNN_PRECISION`, else "auto"."""
+    return _chosen or checked("torchkeel.rnn", _VARIABLE, os.environ.get(_VARIABLE) or "auto")
+
+
+def resolve_precision(mode: str = "auto") -> str:
+    """What a float32 layer with `precision=mode` would now use on a GPU: never "auto"."""
+    if mode == "auto":
+        mode = get_precision()
+    if mode == "auto":
+        return "tf32" if _torch_flags.allow_tf32 else "ieee"
+    return checked("torchkeel.rnn", "precision", mode)
+
+
+def checked(op: str, name: str, mode: str) -> str:
+    if mode not in _MODES:
+        raise ValueError(f"{op}: {name} must be 'auto', 'ieee', 'tf32x3' or 'tf32', got {mode!r}")
+    return mode
+
+
+class _TorchFlags(ModuleType):
+    """A module, because Dynamo guards on a module's attributes where it cannot trace the flags."""
+
+    @property
+    def allow_tf32(self) -> bool:
+        """Whether torch.nn's layers may use TF32. The older flags write to these settings too."""
+        uses_cudnn = torch._C._has_cudnn and torch._C._get_cudnn_enabled()
+        setting = torch._C._get_fp32_precision_getter("cuda", "rnn" if uses_cudnn else "matmul")
+        return setting == "tf32" and not _TF32_IS_FORBIDDEN
+
+
+_torch_flags = _TorchFlags("torch_flags")

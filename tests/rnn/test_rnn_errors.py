@@ -1,0 +1,208 @@
+"""A wrong argument names the layer, the requirement and the value."""
+
+import re
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils.flop_counter import FlopCounterMode
+from twins import HIDDEN, INPUTS, both_cells, each, make, random_arguments
+
+from torchkeel import _native, rnn
+
+
+def raises(error, message):
+    return pytest.raises(error, match=re.escape(message))
+
+
+@both_cells
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("input", lambda x: x[None], "must have 2 or 3 dimensions, got shape [1, 4, 3, 6]"),
+        ("input", lambda x: x[0, 0], "must have 2 or 3 dimensions, got shape [6]"),
+        ("input", lambda x: x[0, 0, 0], "must have 2 or 3 dimensions, got shape []"),
+        ("input", lambda x: x[..., 1:], "must be input_size, 6, got shape [4, 3, 5]"),
+        ("hx", lambda x: x[:, :1], "must have shape [1, 3, 10], got [1, 1, 10]"),
+        ("hx", lambda x: x[0], "must have shape [1, 3, 10], got [3, 10]"),
+        ("hx", torch.Tensor.half, "must have dtype torch.float32, got torch.float16"),
+        ("hx", lambda x: x.to("meta"), "got meta"),
+        ("resets", lambda x: x.T, "must have shape [4, 3], got [3, 4]"),
+        ("resets", torch.Tensor.float, "must have dtype torch.bool, got torch.float32"),
+        ("resets", lambda x: x.to("meta"), "got meta"),
+        ("reset_states", lambda x: x[:, :, 0], "must have shape [4, 3, 1, 10], got [4, 3, 10]"),
+        ("reset_states", torch.Tensor.double, "must have dtype torch.float32, got torch.float64"),
+        ("reset_states", lambda x: x.to("meta"), "got meta"),
+    ],
+)
+def test_wrong_shape_dtype_or_device(device, cell, name, change, message):
+    layer = make(cell, device)
+    arguments = random_arguments(layer)
+    arguments[name] = each(change, arguments[name])
+    with pytest.raises(ValueError, match=f"^{cell}: .*{name}.*{re.escape(message)}$"):
+        layer(**arguments)
+
+
+def test_cell_state_is_checked_apart_from_a_projected_hidden_state():
+    hidden = torch.zeros(1, 3, 4)
+    with raises(ValueError, "LSTM: hx[1] must have shape [1, 3, 10], got [1, 3, 4]"):
+        make("LSTM", proj_size=4)(torch.zeros(2, 3, INPUTS), (hidden, hidden))
+
+
+@pytest.mark.parametrize(
+    ("cell", "name", "value", "message"),
+    [
+        ("GRU", "input", [1.0], "input must be a tensor, got list"),
+        ("GRU", "input", torch.zeros(3, INPUTS).to_sparse(), "input must be a dense tensor"),
+        ("GRU", "hx", (torch.zeros(1),) * 2, "hx must be a tensor, got tuple"),
+        ("GRU", "resets", True, "resets must be a tensor, got bool"),
+        ("LSTM", "hx", torch.zeros(2), "hx must be a pair of hidden and cell states, got Tensor"),
+        ("LSTM", "hx", [None], "hx must be a pair of hidden and cell states, got 1 items"),
+        ("LSTM", "reset_states", (None, None), "reset_states[0] must be a tensor, got NoneType"),
+    ],
+)
+def test_wrong_type(cell, name, value, message):
+    layer = make(cell)
+    with raises(TypeError, f"{cell}: {message}"):
+        layer(**random_arguments(layer) | {name: value})
+
+
+@both_cells
+def test_reset_states_without_resets(cell):
+    layer = make(cell)
+    with raises(ValueError, f"{cell}: reset_states must come with resets"):
+        layer(**random_arguments(layer) | {"resets": None})
+
+
+def test_packed_sequences_are_checked_too():
+    layer, packed = make("GRU"), pack_sequence([torch.zeros(3, INPUTS), torch.zeros(1, INPUTS)])
+    with raises(ValueError, "GRU: hx must have shape [1, 2, 10], got [1, 3, 10]"):
+        layer(packed, torch.zeros(1, 3, HIDDEN))
+    with raises(ValueError, "GRU: resets must have shape [4], got [3, 2]"):
+        layer(packed, resets=torch.zeros(3, 2, dtype=torch.bool))
+    with raises(ValueError, "GRU: input must have 2 dimensions, got shape [4, 1, 6]"):
+        layer(packed._replace(data=packed.data[:, None]))
+    with raises(ValueError, "GRU: input must have the 4 rows of its batch_sizes, got 3"):
+        layer(packed._replace(data=packed.data[1:]))
+
+
+@both_cells
+@pytest.mark.parametrize("dtype", ["float64", "bfloat16", "int64"])
+def test_input_of_another_dtype_than_the_weights(device, cell, dtype):
+    input = torch.zeros(2, INPUTS, device=device, dtype=getattr(torch, dtype))
+    with raises(ValueError, f"{cell}: input must have dtype float32, got {dtype}"):
+        make(cell, device)(input)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "message"),
+    [
+        ("weight_ih", (40, 5), "have shape [40, 6], got [40, 5]"),
+        ("weight_hh", (40, 9), "have shape [40, 10], got [40, 9]"),
+        ("weight_hh", (41, 10), "have a multiple of 4 rows and not be empty, got shape [41, 10]"),
+        ("weight_hh", (0, 0), "have a multiple of 4 rows and not be empty, got shape [0, 0]"),
+        ("bias_ih", (39,), "have shape [40], got [39]"),
+        ("bias_hh", (40, 1), "have shape [40], got [40, 1]"),
+    ],
+)
+def test_weight_replaced_by_one_of_another_shape(name, shape, message):
+    layer = make("LSTM")
+    setattr(layer, f"{name}_l0", torch.nn.Parameter(torch.zeros(shape)))
+    with raises(ValueError, f"LSTM: {name} must {message}"):
+        layer(torch.zeros(2, INPUTS))
+
+
+def test_weights_left_on_meta_are_refused_whether_or_not_a_mode_is_watching():
+    layer = make("GRU", "meta")
+    with raises(ValueError, "must be on the CPU or a CUDA device, got meta"):
+        layer(torch.zeros(2, INPUTS))
+    with FlopCounterMode(display=False), raises(ValueError, "on one device, got cpu and meta"):
+        layer(torch.zeros(2, INPUTS))
+
+
+@pytest.mark.gpu
+@both_cells
+def test_tensors_split_between_the_cpu_and_a_gpu(cell):
+    layer = make(cell, "cuda")
+    arguments = random_arguments(layer)
+    for name in "hx", "resets", "reset_states":
+        with raises(ValueError, "must be on the input's device, cuda:0, got cpu"):
+            layer(**arguments | {name: each(torch.Tensor.cpu, arguments[name])})
+    with raises(ValueError, f"{cell}: input must be on device cuda:0, got cpu"):
+        layer(arguments["input"].cpu())
+
+
+@pytest.mark.gpu
+def test_float64_on_a_gpu():
+    with pytest.raises(ValueError, match=r"GRU: .*float64"):
+        make("GRU", "cuda").double()(torch.zeros(2, INPUTS, device="cuda").double())
+
+
+def test_constructor_checks_the_precision():
+    with raises(
+        ValueError, "GRU: precision must be 'auto', 'ieee', 'tf32x3' or 'tf32', got 'high'"
+    ):
+        rnn.GRU(2, 2, precision="high")
+
+
+def native_arguments(operator):
+    """A valid call of a projecting LSTM that has every tensor, by name."""
+    steps, batch, inputs, hidden, outputs = 2, 3, 5, 7, 4
+    shapes = {
+        "input": (steps, batch, inputs),
+        "weight_ih": (4 * hidden, inputs),
+        "weight_hh": (4 * hidden, outputs),
+        "weight_hr": (outputs, hidden),
+        "gates": (steps, batch, 4 * hidden),
+        **dict.fromkeys(["bias_ih", "bias_hh"], (4 * hidden,)),
+        **dict.fromkeys(["h_0", "h_n"], (1, batch, outputs)),
+        **dict.fromkeys(["c_0", "c_n"], (1, batch, hidden)),
+        **dict.fromkeys(["h_reset", "output"], (steps, batch, outputs)),
+        **dict.fromkeys(["c_reset", "cells"], (steps, batch, hidden)),
+    }
+    others = {"cell": "LSTM", "precision": "ieee", "reverse": False}
+    others["resets"] = torch.zeros(steps, batch, dtype=torch.bool)
+    return {
+        name: others[name] if name in others else torch.zeros(shapes[name.removeprefix("grad_")])
+        for name in (argument.name for argument in operator._schema.arguments)
+    }
+
+
+@pytest.mark.parametrize("name", ["_rnn_into", "_rnn_backward_into"])
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda x: x[..., 1:].clone(), torch.Tensor.half, lambda x: torch.stack([x, x], -1)[..., 0]],
+    ids=["shape", "dtype", "strides"],
+)
+def test_cpp_checks_every_tensor_before_a_back_end_sees_it(name, spoil):
+    operator = getattr(_native.ops, name).default
+    arguments = native_arguments(operator)
+    _native.call(operator, *arguments.values())
+    for key, value in arguments.items():
+        if isinstance(value, torch.Tensor):
+            with pytest.raises(ValueError, match=r"^LSTM: .* must "):
+                _native.call(operator, *(arguments | {key: spoil(value)}).values())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"cell": "RNN"}, "cell must be 'LSTM' or 'GRU', got 'RNN'"),
+        ({"precision": "auto"}, "precision must be 'ieee', 'tf32x3' or 'tf32', got 'auto'"),
+        ({"cells": None}, "the backward pass must have the cells"),
+        ({"resets": None}, "reset states must come with resets"),
+        (
+            dict.fromkeys(["resets", "h_reset", "c_reset"]),
+            "gradient of reset states must come with",
+        ),
+        (
+            {"cell": "GRU", "weight_ih": torch.zeros(21, 5), "weight_hh": torch.zeros(21, 4)}
+            | dict.fromkeys(["bias_ih", "bias_hh"]),
+            "GRU: weight_hr must be left out, since only an LSTM has it",
+        ),
+    ],
+)
+def test_cpp_checks_that_the_arguments_belong_together(changes, message):
+    operator = _native.ops._rnn_backward_into.default
+    with raises(ValueError, message):
+        _native.call(operator, *(native_arguments(operator) | changes).values())

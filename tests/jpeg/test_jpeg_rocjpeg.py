@@ -14,7 +14,15 @@ from encoder import TABLE_KINDS, Layout, block_grids, encode, segments, write
 from pretend_rocm import STREAM, HostAsGpu, pretend_rocm
 from samples import MODES, SAMPLINGS, exif, libjpeg, noise, photo, with_segment
 
-from torchkeel.image import JpegError, Outcome, _rocm, decode_jpeg, jpeg_info, record_outcomes
+from torchkeel.image import (
+    JpegError,
+    Outcome,
+    _rocm,
+    decode_jpeg,
+    decode_resized,
+    jpeg_info,
+    record_outcomes,
+)
 
 TAKEN = ("grey", "4:4:4", "4:2:2", "4:2:0", "4:4:0")
 SIZES = ((64, 64), (65, 64), (64, 67), (79, 81), (70, 98))
@@ -170,6 +178,14 @@ def test_like_images_keep_their_order(rocm, monkeypatch):
     files = [file_of(TAKEN[2 + seed % 2], seed=seed) for seed in range(9)]
     assert decode_exactly(files) == [Outcome("rocjpeg")] * len(files)
     assert decode_jpeg([], device="cuda") == []
+
+
+def test_a_resized_batch_is_decoded_by_it_too(rocm):
+    files = [file_of(sampling) for sampling in TAKEN]
+    with record_outcomes() as outcomes:
+        batch = decode_resized(files, 16, device="cuda")
+    assert outcomes == [Outcome("rocjpeg")] * len(files)
+    torch.testing.assert_close(batch, decode_resized(files, 16), rtol=0, atol=0)
 
 
 def test_it_waits_for_the_stream_of_the_device_that_it_decodes_on(rocm, double):

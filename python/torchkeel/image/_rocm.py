@@ -104,6 +104,6 @@ def _double(samples: Tensor, dim: int, rounding: tuple[int, int]) -> Tensor:
 
 def _to_rgb(luma: Tensor, chroma: Tensor) -> Tensor:
     """JFIF's full-range BT.601, with 16 bits of fraction."""
-    blue, red = chroma.int().sub_(128).split([1, 1], dim=1)
+    blue, red = chroma.int().sub_(128).chunk(2, dim=1)
     terms = torch.cat([red * 91881, blue * -22554 - red * 46802, blue * 116130], dim=1)
     return terms.add_(2**15).bitwise_right_shift_(16).add_(luma).clamp_(0, 255).byte()

@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <numeric>
 #include <span>
+#include <stdexcept>
 #include <vector>
 
 // It needs <cstdio> first.
@@ -109,8 +110,10 @@ bool parse(Stream& stream) {
       stream.width = word(body, 3);
       for (size_t at = 7; at < body.size(); at += 3) stream.sampling.push_back(body[at]);
     }
-    if (marker == 0xFFC4 && !(has_huffman = huffman_tables_fit(body))) return false;
-    if (marker == 0xFFDB && !(has_quantization = quantization_tables_fit(body))) return false;
+    if (marker == 0xFFC4 && !huffman_tables_fit(body)) return false;
+    if (marker == 0xFFDB && !quantization_tables_fit(body)) return false;
+    has_huffman |= marker == 0xFFC4;
+    has_quantization |= marker == 0xFFDB;
     if (marker == 0xFFDA) return has_huffman && has_quantization && !stream.sampling.empty();
   }
   return false;
@@ -138,7 +141,7 @@ std::vector<Plane> decode_planes(Bytes file) {
   errors.output_message = [](j_common_ptr) {};
   errors.error_exit = [](j_common_ptr common) {
     jpeg_destroy(common);
-    throw kExecutionFailed;
+    throw std::runtime_error("libjpeg-turbo gave up");
   };
   jpeg_create_decompress(&info);
   jpeg_mem_src(&info, file.data(), file.size());
@@ -254,8 +257,8 @@ Status rocJpegDecodeBatched(void* handle, void** streams, int count, const Decod
     for (int index = 0; index < count && status == kSuccess; ++index) {
       status = decode(*static_cast<Stream*>(streams[index]), params[index], destinations[index]);
     }
-  } catch (const Status& failure) {
-    status = failure;
+  } catch (const std::runtime_error&) {
+    status = kExecutionFailed;
   }
   if (status != kSuccess) ++counters[kRefusals];
   return status;

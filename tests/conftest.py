@@ -2,12 +2,15 @@
 
 import functools
 import os
+import re
 import tempfile
 
 import pytest
 import torch
 
 from torchkeel import _native
+
+GPU_TEST = re.compile(r"mark\.gpu\b|def test_\w+\([^)]*\bdevice\b")
 
 
 @functools.cache
@@ -31,9 +34,33 @@ def pytest_configure(config):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
-        if os.environ.get("TORCHKEEL_REQUIRE_GPU") == "1":
-            pytest.fail(f"TORCHKEEL_REQUIRE_GPU is set, but {reason}", pytrace=False)
         pytest.skip(reason)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    """Where a GPU is required, a GPU test fails if it skips or xfails, whatever the reason."""
+    report = yield
+    required = os.environ.get("TORCHKEEL_REQUIRE_GPU") == "1"
+    if required and report.skipped and item.get_closest_marker("gpu"):
+        expected_failure = vars(report).pop("wasxfail", None)
+        reason = report.longrepr[2] if expected_failure is None else f"xfail: {expected_failure}"
+        report.outcome, report.longrepr = "failed", f"TORCHKEEL_REQUIRE_GPU is set. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A module that skips on import has no tests to mark, so one stands for its GPU tests."""
+    report = yield
+    if report.skipped and collector.path.is_file() and GPU_TEST.search(collector.path.read_text()):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        stand_in = pytest.Function.from_parent(
+            collector, name="gpu_tests", callobj=lambda: pytest.skip(reason)
+        )
+        stand_in.add_marker("gpu")
+        return pytest.CollectReport(collector.nodeid, "passed", None, [stand_in])
+    return report
 
 
 # Session scope lets Hypothesis tests and module-scoped fixtures take it.

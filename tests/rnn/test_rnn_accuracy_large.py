@@ -1,0 +1,91 @@
+"""Sizes at which the GPU's kernels tile, stream their weights and need 64-bit offsets."""
+
+import pytest
+import torch
+from recurrences import DTYPES, KINDS, LARGE_BATCH, SMALL_BATCH, check, runner, shape_of
+
+from torchkeel.bench.rnn.layers import random_inputs
+from torchkeel.bench.rnn.oracle import Oracle
+
+pytestmark = pytest.mark.gpu
+
+every_kind = pytest.mark.parametrize("kind", KINDS)
+every_format = pytest.mark.parametrize("format_", [name for name in DTYPES if name != "float64"])
+
+
+@pytest.fixture(autouse=True)
+def _give_memory_back():
+    """Other workers share the GPU."""
+    yield
+    torch.cuda.empty_cache()
+
+
+@every_kind
+@every_format
+@pytest.mark.parametrize(
+    ("batch", "steps", "hidden", "features"),
+    [
+        (300, 9, 256, 256),
+        (LARGE_BATCH, 5, 256, 64),
+        (LARGE_BATCH, 1, 100, 33),
+        (SMALL_BATCH, 5, 1100, 40),  # The weights do not fit in shared memory.
+    ],
+)
+def test_large_sizes_match(kind, format_, batch, steps, hidden, features):
+    check(shape_of(kind, batch, steps, hidden, features, bidirectional=True), "cuda", format_)
+
+
+@every_kind
+@pytest.mark.parametrize("reset_rate", [None, 1], ids=["no resets", "every step"])
+def test_all_states_of_a_large_batch_match(kind, reset_rate):
+    shape = shape_of(kind, LARGE_BATCH, 4, 24, bidirectional=True)
+    check(shape, "cuda", "tf32x3", reset_rate, all_states=True)
+
+
+@every_kind
+def test_large_batch_with_large_weights_matches(kind):
+    check(shape_of(kind, LARGE_BATCH, 3, 1100), "cuda", "tf32")
+
+
+@every_kind
+@pytest.mark.parametrize("format_", ["ieee", "tf32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("batch", "steps", "hidden"), [(300, 40, 256), (LARGE_BATCH, 8, 100), (SMALL_BATCH, 20, 1100)]
+)
+def test_repeats_give_the_same_bits(kind, format_, batch, steps, hidden):
+    shape = shape_of(kind, batch, steps, hidden)
+    ours = runner(shape, random_inputs(shape, "cuda", DTYPES[format_], reset_rate=0.1), format_)
+    first = ours.forward_and_backward()
+    for repeat in range(20):
+        again = ours.forward_and_backward()
+        assert [name for name in first if not again[name].equal(first[name])] == [], repeat
+
+
+@pytest.mark.parametrize("cell", ["LSTM", "GRU"])
+def test_batch_times_steps_times_gates_past_two_to_the_31(cell):
+    shape = shape_of(cell, batch=180_000, steps=64, hidden=64, features=8)
+    assert shape.batch * shape.steps * 3 * shape.hidden > 2**31
+    check_some_rows(shape, "cuda")
+
+
+def check_some_rows(shape, device):
+    """Only they have upstream gradients, so the weights' gradients are theirs alone."""
+    rows = torch.linspace(0, shape.batch - 1, 40, device=device).long()
+    few = shape._replace(batch=len(rows))
+    small = random_inputs(few, device, torch.bfloat16, reset_rate=0.1, reset_states=False)
+
+    def among(make, tensor):
+        size = len(tensor), shape.batch, *tensor.shape[2:]
+        return make(size, dtype=tensor.dtype, device=device).index_copy_(1, rows, tensor)
+
+    large = small._replace(
+        input=among(torch.randn, small.input),
+        hx=tuple(among(torch.randn, part) for part in small.hx),
+        resets=among(torch.zeros, small.resets),
+        upstream={name: among(torch.zeros, x) for name, x in small.upstream.items()},
+    )
+    results = runner(shape, large, "bfloat16").forward_and_backward()
+    chosen = {name: x[:, rows] if x.dim() == 3 else x for name, x in results.items()}
+    Oracle(small).check(chosen, "bfloat16")
+    assert results["output"].isfinite().all()
+    assert not results["grad input"].index_fill_(1, rows, 0).any()

@@ -1,0 +1,35 @@
+"""Small runs of every kernel path, to be watched by compute-sanitizer:
+
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \\
+        python -m pytest -m "sanitizer and gpu" tests/rnn
+
+Without the caching allocator each tensor is an allocation of its own, so a step outside it shows.
+Inputs and references are made on the CPU, which keeps PyTorch's kernels out of the slow run.
+"""
+
+import pytest
+from recurrences import DTYPES, LARGE_BATCH, SMALL_BATCH, runner, shape_of
+
+from torchkeel.bench.rnn.layers import random_inputs
+from torchkeel.bench.rnn.oracle import Oracle
+
+pytestmark = [pytest.mark.sanitizer, pytest.mark.gpu]
+
+
+@pytest.mark.parametrize(
+    ("kind", "format_", "batch", "steps", "hidden"),
+    [
+        ("LSTM", "tf32", SMALL_BATCH, 3, 100),
+        ("LSTM", "tf32", 1, 1, 5),
+        ("LSTM", "tf32", 3, 2, 1100),
+        ("LSTM", "tf32", LARGE_BATCH, 2, 24),
+        ("projected", "tf32x3", SMALL_BATCH, 3, 100),
+        ("GRU", "ieee", SMALL_BATCH, 3, 100),
+        ("GRU", "bfloat16", LARGE_BATCH, 2, 5),
+    ],
+)
+def test_ragged_tiles_in_both_directions(kind, format_, batch, steps, hidden):
+    shape = shape_of(kind, batch, steps, hidden, bidirectional=True)
+    inputs = random_inputs(shape, "cpu", DTYPES[format_], reset_rate=0.3)
+    results = runner(shape, inputs.to("cuda"), format_).forward_and_backward()
+    Oracle(inputs).check({name: x.cpu() for name, x in results.items()}, format_)

@@ -4,6 +4,7 @@
 #include <array>
 #include <initializer_list>
 #include <optional>
+#include <span>
 #include <string_view>
 
 #include "base/argument.h"
@@ -21,7 +22,9 @@ namespace {
 
 using Shape = std::initializer_list<int64_t>;
 
-constexpr std::array kFloats{DType::kFloat32, DType::kBFloat16, DType::kFloat16, DType::kFloat64};
+constexpr std::array kGpuFloats{DType::kFloat32, DType::kBFloat16, DType::kFloat16};
+constexpr std::array kCpuFloats{DType::kFloat32, DType::kBFloat16, DType::kFloat16,
+                                DType::kFloat64};
 
 std::string_view name_of(Cell cell) { return cell == Cell::kLstm ? "LSTM" : "GRU"; }
 
@@ -30,7 +33,9 @@ Problem measure(const Layer& layer) {
   const std::string_view op = name_of(layer.cell);
   Argument(op, "input", layer.input).has_dimensions(3, "[steps, batch, input_size]");
   const Argument weight(op, "weight_hh", layer.hidden_weight);
-  weight.has_dimensions(2, "[gates * hidden_size, outputs]").has_dtype_in(kFloats);
+  const bool on_cpu = layer.hidden_weight.device.kind == Device::Kind::kCpu;
+  weight.has_dimensions(2, "[gates * hidden_size, outputs]")
+      .has_dtype_in(on_cpu ? std::span<const DType>(kCpuFloats) : kGpuFloats);
   const Problem problem = problem_of(layer);
   if (weight.is_empty() || weight.sizes()[0] % problem.gates() != 0) {
     weight.reject("have a multiple of {} rows and not be empty, got shape {}", problem.gates(),

@@ -134,7 +134,7 @@ def test_tensors_split_between_the_cpu_and_a_gpu(cell):
 
 @pytest.mark.gpu
 def test_float64_on_a_gpu():
-    with pytest.raises(ValueError, match=r"GRU: .*float64"):
+    with pytest.raises(ValueError, match=r"GRU: weight_hh must have dtype .*, got float64"):
         make("GRU", "cuda").double()(torch.zeros(2, INPUTS, device="cuda").double())
 
 

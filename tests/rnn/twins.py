@@ -78,7 +78,7 @@ def with_gradients(results, layer, arguments):
 
 
 def evaluate(layer, arguments, run=None):
-    return with_gradients((run or layer)(**arguments), layer, arguments)
+    return with_gradients((layer if run is None else run)(**arguments), layer, arguments)
 
 
 def assert_close(results, wanted):

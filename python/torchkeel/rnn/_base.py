@@ -117,7 +117,8 @@ class Recurrent(nn.RNNBase):
 
     def _weights(self, names: list[str]) -> list[Any]:
         """Reads by name each time, as parametrisations, pruning and `functional_call` need."""
-        weights = [getattr(self, name) for name in names]
+        plain = self._parameters  # Module.__getattr__ takes a microsecond.
+        weights = [plain[name] if name in plain else getattr(self, name) for name in names]
         if not self.bias:
             weights[2:2] = None, None
         return weights if self.proj_size else [*weights, None]

@@ -22,7 +22,7 @@ def set_precision(mode: str | None) -> None:
 
 def get_precision() -> str:
     """The mode given to `set_precision`, else `TORCHKEEL_RNN_PRECISION`, else "auto"."""
-    return _chosen or checked("torchkeel.rnn", _VARIABLE, os.environ.get(_VARIABLE) or "auto")
+    return _chosen or checked("torchkeel.rnn", _VARIABLE, _settings.variable)
 
 
 def resolve_precision(mode: str = "auto") -> str:
@@ -30,7 +30,7 @@ def resolve_precision(mode: str = "auto") -> str:
     if mode == "auto":
         mode = get_precision()
     if mode == "auto":
-        return "tf32" if _torch_flags.allow_tf32 else "ieee"
+        return "tf32" if _settings.torch_allows_tf32 else "ieee"
     return checked("torchkeel.rnn", "precision", mode)
 
 
@@ -40,15 +40,19 @@ def checked(op: str, name: str, mode: str) -> str:
     return mode
 
 
-class _TorchFlags(ModuleType):
-    """A module, because Dynamo guards on a module's attributes where it cannot trace the flags."""
+class _Settings(ModuleType):
+    """A module, since Dynamo guards on its attributes, and so recompiles when a setting changes."""
 
     @property
-    def allow_tf32(self) -> bool:
+    def variable(self) -> str:
+        return os.environ.get(_VARIABLE) or "auto"
+
+    @property
+    def torch_allows_tf32(self) -> bool:
         """Whether torch.nn's layers may use TF32. The older flags write to these settings too."""
         uses_cudnn = torch._C._has_cudnn and torch._C._get_cudnn_enabled()
         setting = torch._C._get_fp32_precision_getter("cuda", "rnn" if uses_cudnn else "matmul")
         return setting == "tf32" and not _TF32_IS_FORBIDDEN
 
 
-_torch_flags = _TorchFlags("torch_flags")
+_settings = _Settings("settings")

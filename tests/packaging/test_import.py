@@ -25,7 +25,7 @@ def observe():
     }
 
 before = observe()
-import torchkeel, torchkeel.attention, torchkeel.sparse
+import torchkeel, torchkeel.attention, torchkeel.rnn, torchkeel.sparse
 assert observe() == before, (before, observe())
 assert torchkeel._native.jit_statistics() == (0, 0)
 """

@@ -1,0 +1,357 @@
+"""What holds for every operator of the library, for `LSTM` and `GRU`."""
+
+import concurrent.futures
+import copy
+import functools
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+from twins import (
+    DEEP,
+    HIDDEN,
+    INPUTS,
+    assert_close,
+    assert_same,
+    both_cells,
+    each,
+    evaluate,
+    make,
+    random,
+    random_arguments,
+    random_state,
+    remade,
+    tensors_of,
+    with_gradients,
+)
+
+operators = torch.ops.torchkeel
+
+LAYOUTS = {
+    "reversed": lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
+    "gaps": lambda x: torch.stack([x, x], -1)[..., 1],
+    "misaligned": lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),
+    "broadcast": lambda x: x[..., :1].expand(x.shape),
+}
+
+
+@both_cells
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_strides_and_storage_offset(device, cell, layout):
+    def run(arrange):
+        layer = make(cell, device)
+        weights = {name: arrange(weight) for name, weight in layer.state_dict().items()}
+        layer.load_state_dict(weights, assign=True)
+        arguments = remade(arrange, random_arguments(layer))
+        results = tensors_of(layer(**arguments))
+        sources = [x for x in (*tensors_of(arguments), *layer.parameters()) if x.requires_grad]
+        upstream = [arrange(result.detach()) for result in results]
+        return results, torch.autograd.grad(results, sources, upstream)
+
+    assert_close(run(LAYOUTS[layout]), run(lambda x: LAYOUTS[layout](x).contiguous().clone()))
+
+
+@both_cells
+@pytest.mark.parametrize(("steps", "batch"), [(0, 3), (4, 0), (0, 0)])
+def test_empty_input_leaves_the_state_as_it_was(device, cell, steps, batch):
+    layer = make(cell, device, **DEEP)
+    arguments = random_arguments(layer, steps, batch)
+    output, state = layer(**arguments)
+    assert output.shape == (steps, batch, 2 * HIDDEN)
+    assert_same(state, arguments["hx"])
+    sum(x.sum() for x in tensors_of((output, state))).backward()
+    assert all(x.grad.eq(1).all() for x in tensors_of(arguments["hx"]))
+    assert not any(weight.grad.any() for weight in layer.parameters())
+
+
+def test_meta_tensors_give_shapes():
+    layer = make("LSTM", proj_size=4, **DEEP)
+    wanted = evaluate(layer, random_arguments(layer))
+    results = evaluate(layer.to("meta"), random_arguments(layer))
+    assert [x.shape for x in results] == [x.shape for x in wanted]
+
+
+@both_cells
+def test_inference_mode_and_no_grad_change_nothing(device, cell):
+    layer = make(cell, device, **DEEP)
+    arguments = random_arguments(layer)
+    wanted = layer(**arguments)
+    for mode in torch.inference_mode, torch.no_grad:
+        with mode():
+            results = layer(**remade(torch.clone, arguments))
+        assert not any(result.requires_grad for result in tensors_of(results))
+        assert_same(results, wanted)
+
+
+@both_cells
+@pytest.mark.parametrize("input_dtype", [torch.float32, torch.bfloat16])
+def test_autocast_runs_the_layer_in_its_dtype(device, cell, input_dtype):
+    layer = make(cell, device, num_layers=2)
+    arguments = random_arguments(layer)
+    arguments["input"] = remade(lambda x: x.to(input_dtype), arguments["input"])
+    with torch.autocast(device, torch.bfloat16):
+        results = layer(**arguments)
+    low = remade(lambda x: x.bfloat16() if x.is_floating_point() else x, arguments)
+    wanted = evaluate(copy.deepcopy(layer).bfloat16(), low)
+    assert {result.dtype for result in tensors_of(results)} == {torch.bfloat16}
+    assert_same(each(torch.Tensor.bfloat16, with_gradients(results, layer, arguments)), wanted)
+
+
+def test_autocast_leaves_float64_alone():
+    layer = make("GRU").double()
+    arguments = random_arguments(layer)
+    with torch.autocast("cpu"):
+        results = layer(**arguments)
+    assert_same(results, layer(**arguments))
+
+
+@both_cells
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_gives_the_same_gradients(device, cell, reentrant):
+    def gradients(wrap):
+        layer = make(cell, device, num_layers=2, dropout=0.5)
+        arguments = random_arguments(layer)
+        input = arguments.pop("input")
+        wrap(lambda x: layer(x, **arguments)[0], input).sin().sum().backward()
+        return [input.grad, *(weight.grad for weight in layer.parameters())]
+
+    checkpointed = functools.partial(checkpoint, use_reentrant=reentrant)
+    assert_same(gradients(checkpointed), gradients(lambda run, x: run(x)))
+
+
+def test_compiles_whole_and_once_for_any_batch_and_steps(device):
+    torch.compiler.reset()
+    layer = make("LSTM", device, precision="auto")
+    options = {"cpp.vec_isa_ok": True}  # Skips ten seconds of probing the C++ compiler.
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, options=options)
+    for steps, batch, stance in (4, 3, "default"), (7, 5, "fail_on_recompile"):
+        arguments = random_arguments(layer, steps, batch)
+        del arguments["reset_states"]
+        with torch.compiler.set_stance(stance):
+            assert_same(evaluate(layer, arguments, compiled), evaluate(layer, arguments))
+
+
+@pytest.mark.parametrize(
+    ("cell", "options", "all_states"),
+    [("LSTM", {"proj_size": 4, **DEEP}, True), ("GRU", {"bias": False, "num_layers": 2}, False)],
+)
+def test_every_argument_compiles(device, cell, options, all_states):
+    torch.compiler.reset()
+    layer = make(cell, device, **options)
+    arguments = random_arguments(layer) | {"all_states": all_states}
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert_close(evaluate(layer, arguments, compiled), evaluate(layer, arguments))
+
+
+def test_compiled_layer_follows_autocast_and_inference_mode(device):
+    torch.compiler.reset()
+    layer = make("GRU", device, batch_first=True)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    input, hx = random(layer, 3, 4, INPUTS).bfloat16().detach(), random_state(layer, 1, 3).detach()
+    with torch.inference_mode(), torch.autocast(device, torch.bfloat16):
+        assert_same(compiled(input, hx), layer(input, hx))
+
+
+@pytest.mark.any_torch
+def test_packed_sequences_run_under_compile_with_graph_breaks():
+    torch.compiler.reset()
+    layer = make("GRU", bidirectional=True)
+    packed = pack_padded_sequence(torch.randn(3, 2, INPUTS), [1, 3], enforce_sorted=False)
+    assert_same(torch.compile(layer, backend="eager")(packed), layer(packed))
+
+
+def test_program_exported_for_inference_can_still_be_trained(device):
+    layer = make("LSTM", device)
+    arguments = random_arguments(layer)
+    with torch.no_grad():
+        exported = torch.export.export(layer, (), arguments).module()
+    assert_same(evaluate(exported, arguments), evaluate(layer, arguments))
+
+
+def layer_arguments(cell, device):
+    """Those that both operators start with."""
+    layer = make(cell, device, **({"proj_size": 4} if cell == "LSTM" else {}))
+    input, hx, resets, entering = random_arguments(layer).values()
+    entering = remade(lambda x: x[:, :, 0], entering)
+    states = (*hx, *entering) if cell == "LSTM" else (None, hx, None, entering, None)
+    return input, *layer.parameters(), *states, resets, cell, "ieee", False
+
+
+@both_cells
+def test_opcheck(device, cell):
+    layer, all_states = layer_arguments(cell, device), cell == "LSTM"
+    torch.library.opcheck(operators.rnn.default, (*layer, all_states, True))
+
+    layer = each(torch.Tensor.detach, layer)
+    *results, gates = operators.rnn(*layer, all_states, True)
+    output, cells = operators.rnn(*layer, True, True)[:2]
+    wanted = [tensor is not None for tensor in layer[:10]]
+    arguments = *layer, output, cells, gates, *results, wanted
+    torch.library.opcheck(operators.rnn_backward.default, arguments)
+
+
+class Calls(TorchDispatchMode):
+    """Records the results of each of our operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.results = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        results = func(*args, **(kwargs or {}))
+        if func.namespace == "torchkeel":
+            self.results.append([result is not None for result in results])
+        return results
+
+
+def test_nothing_is_made_for_a_gradient_that_nobody_wants(device):
+    layer = make("LSTM", device).requires_grad_(False)
+    arguments = each(torch.Tensor.detach, random_arguments(layer))
+    with Calls() as calls:
+        layer(**arguments)
+        layer.bias_hh_l0.requires_grad_()
+        layer(**arguments)[0].sum().backward()
+    inference, training, backward = calls.results
+    assert inference == [True, False, True, True, False]  # Neither cells nor gates.
+    assert training == [True] * 5
+    assert backward == [index == 4 for index in range(10)]
+
+
+@both_cells
+def test_each_gradient_alone_is_what_it_is_among_the_others(device, cell):
+    layer = make(cell, device)
+    arguments = random_arguments(layer)
+    sources = [x for x in (*tensors_of(arguments), *layer.parameters()) if x.requires_grad]
+    gradients = evaluate(layer, arguments)[-len(sources) :]
+    for source, wanted in zip(sources, gradients, strict=True):
+        for other in sources:
+            other.requires_grad_(other is source)
+        assert_close(evaluate(layer, arguments)[-1], wanted)
+
+
+@pytest.mark.parametrize(("cell", "floats_per_unit"), [("LSTM", 6), ("GRU", 5)])
+def test_only_the_trace_is_kept_for_the_backward_pass(device, cell, floats_per_unit):
+    layer = make(cell, device, batch_first=True)
+    input, hx = random(layer, 3, 4, INPUTS), random_state(layer, 1, 3)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        layer(input, hx)
+    given = {x.data_ptr() for x in (input, *tensors_of(hx), *layer.parameters())}
+    kept = sum(x.numel() for x in saved if x.data_ptr() not in given)
+    assert kept == 3 * 4 * HIDDEN * floats_per_unit
+
+
+def test_eager_step_makes_one_native_call_and_no_other_tensor_operation():
+    layer = make("LSTM")
+    input, hx = random(layer, 1, 3, INPUTS), random_state(layer, 1, 3)
+    upstream = torch.ones(1, 3, HIDDEN)
+    with torch.autograd.profiler.profile() as profile:
+        torch.autograd.grad(layer(input, hx)[0], input, upstream)
+    names = [event.name for event in profile.function_events if "empty" not in event.name]
+    operations = [name for name in names if name.startswith(("aten::", "torchkeel::"))]
+    assert operations == ["torchkeel::_rnn_into", "torchkeel::_rnn_backward_into"]
+
+
+@both_cells
+def test_backward_pass_can_be_repeated_but_not_differentiated(device, cell):
+    layer = make(cell, device)
+    input = random(layer, 4, 3, INPUTS)
+    loss = layer(input)[0].sum()
+    (gradient,) = torch.autograd.grad(loss, input, create_graph=True)
+    assert_same(torch.autograd.grad(loss, input), gradient)
+    with pytest.raises(NotImplementedError, match=f"{cell}: the second derivative"):
+        gradient.sum().backward()
+
+
+def test_tangents_and_transforms_are_refused_instead_of_dropped(device):
+    layer, input = make("GRU", device), torch.ones(2, 3, INPUTS, device=device)
+    with pytest.raises(NotImplementedError, match=r"GRU: torch\.func transforms"):
+        torch.vmap(layer)(input)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="GRU: forward-mode"):
+        layer(forward_ad.make_dual(input, input.clone()))
+
+
+def test_many_threads_share_one_layer(device):
+    layer = make("LSTM", device, **DEEP)
+    calls = [random_arguments(layer, batch=batch) for batch in range(1, 9)]
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        finished = list(pool.map(functools.partial(evaluate, layer), calls * 2))
+    for arguments, results in zip(calls * 2, finished, strict=True):
+        assert_close(results, evaluate(layer, arguments))
+
+
+EAGER_AND_AFTER_FORK = """
+import os, signal, sys, torch
+from torchkeel.rnn import LSTM
+
+def run():
+    output, _ = layer(x)
+    return output.tolist(), torch.autograd.grad(output[0, 0, 0], layer.weight_hh_l0)[0].tolist()
+
+torch.set_num_threads(3)
+layer, x = LSTM(32, 32), torch.randn(8, 96, 32)
+wanted = run()
+assert not {"torch._dynamo", "torch._inductor"} & sys.modules.keys()
+assert not torch.cuda.is_initialized()
+if os.fork() == 0:
+    signal.alarm(30)
+    with torch.no_grad():
+        os._exit(0 if layer(x)[0].tolist() == wanted[0] else 1)
+assert os.wait()[1] == 0
+"""
+
+
+def test_cpu_needs_no_compiler_and_works_after_fork():
+    subprocess.run([sys.executable, "-c", EAGER_AND_AFTER_FORK], check=True, timeout=120)
+
+
+def fill(targets, sources):
+    with torch.no_grad():
+        for target, source in zip(tensors_of(targets), tensors_of(sources), strict=True):
+            target.copy_(source)
+
+
+def detached_evaluation(layer, arguments):
+    """Lets go of the autograd graph, whose nodes remember the stream that they were made on."""
+    return each(torch.Tensor.detach, evaluate(layer, arguments))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("steps", [1, 4])
+def test_work_is_queued_on_the_current_stream_without_waiting(steps):
+    layer = make("LSTM", "cuda")
+    arguments, late = random_arguments(layer, steps), random_arguments(layer, steps)
+    wanted = detached_evaluation(layer, arguments)  # Compiles, which would outlast the delay below.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        detached_evaluation(layer, late)  # Growing this stream's pool of memory may wait.
+        # A kernel on any other stream would run during the delay, and read the old values.
+        torch.cuda._sleep(1_000_000_000)
+        delay_is_over = torch.cuda.current_stream().record_event()
+        fill(late, arguments)
+        results = detached_evaluation(layer, late)
+        assert not delay_is_over.query()
+    torch.cuda.synchronize()
+    assert_close(results, wanted)
+
+
+@pytest.mark.gpu
+@both_cells
+@pytest.mark.parametrize("steps", [1, 4])
+def test_cuda_graph_replays_with_new_inputs_and_weights(cell, steps):
+    layer, graph = make(cell, "cuda", **DEEP), torch.cuda.CUDAGraph()
+    arguments = random_arguments(layer, steps)
+    detached_evaluation(layer, arguments)
+    with torch.cuda.graph(graph):
+        results = detached_evaluation(layer, arguments)
+    for _ in range(2):
+        later = random_arguments(layer, steps)
+        fill(arguments, later)
+        layer.reset_parameters()
+        graph.replay()
+        assert_close(results, detached_evaluation(layer, later))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
 from torchkeel import _native
@@ -24,6 +25,20 @@ def define(
     return getattr(_native.ops, name).default
 
 
+def register_as_constant(operator: Any) -> None:
+    """Tells autograd that the operator's results never require grad."""
+    torch.library.register_autograd(operator, _no_gradients, setup_context=_mark_constant)
+
+
+def _mark_constant(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, ...]) -> None:
+    ctx.inputs = len(inputs)
+    ctx.mark_non_differentiable(*(output if isinstance(output, tuple) else (output,)))
+
+
+def _no_gradients(ctx: Any, *gradients: Any) -> tuple[None, ...]:
+    return (None,) * int(ctx.inputs)
+
+
 def is_observed(*tensors: Tensor) -> bool:
     """Whether a mode, a subclass or a fake kernel has to see the operator."""
     if torch._C._len_torch_dispatch_stack() or has_torch_function(tensors) or tensors[0].is_meta:
@@ -40,3 +55,20 @@ def refuse_transformed(op: str, *tensors: Tensor) -> None:
             raise NotImplementedError(f"{op}: torch.func transforms are not implemented")
         if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
             raise NotImplementedError(f"{op}: forward-mode gradients are not implemented")
+
+
+def needs_dispatch(op: str, *tensors: Tensor) -> bool:
+    """Plain eager calls skip the operator, whose dispatch costs more than a small kernel."""
+    if is_dynamo_compiling():
+        return True
+    refuse_transformed(op, *tensors)
+    return is_observed(*tensors)
+
+
+def require_tensors(op: str, names: tuple[str, ...], *arguments: object) -> None:
+    for name, argument in zip(names, arguments, strict=False):
+        if not isinstance(argument, Tensor):
+            raise TypeError(f"{op}: {name} must be a tensor, got {type(argument).__name__}")
+        # Dynamo forbids reading `layout` in a backward pass.
+        if argument.is_nested or argument.is_sparse or argument.is_sparse_csr:
+            raise TypeError(f"{op}: {name} must be a dense tensor, not sparse or nested")

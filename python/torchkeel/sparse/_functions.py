@@ -2,9 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from torchkeel._library import is_observed, refuse_transformed
+from torchkeel._library import needs_dispatch, require_tensors
 
 from . import _operators
 
@@ -19,12 +18,12 @@ def quantize_rows(x: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> tuple[
     Returns `quantized`, in the shape of `x`, and the float32 `scale`, of shape `x.shape[:-1]`.
     Neither requires grad.
     """
-    _require_tensors("quantize_rows", ("x",), x)
+    require_tensors("quantize_rows", ("x",), x)
     if dtype not in _FLOAT8:
         raise ValueError(f"quantize_rows: dtype must be float8_e4m3fn or float8_e5m2, got {dtype}")
     is_matrix = x.dim() == 2
     rows = x if is_matrix else _as_matrix("quantize_rows", "x", x)
-    if _needs_dispatch("quantize_rows", x):
+    if needs_dispatch("quantize_rows", x):
         quantized, scale = _operators.quantize_rows(rows, dtype)
     else:
         quantized, scale = _operators.run_quantize_rows(rows, dtype)
@@ -37,9 +36,9 @@ def compress(weight: Tensor, *, check: bool = True) -> tuple[Tensor, Tensor]:
     A group of four with more than two nonzero values raises `ValueError`, and finding that out
     waits for the GPU. With `check=False` nothing waits, and such a group keeps its first two.
     """
-    _require_tensors("compress", ("weight",), weight)
+    require_tensors("compress", ("weight",), weight)
     _require_matrix("compress", "weight", weight)
-    if _needs_dispatch("compress", weight):
+    if needs_dispatch("compress", weight):
         values, meta = _operators.compress(weight, check)
         return values, meta
     return _operators.run_compress(weight, check)
@@ -47,7 +46,7 @@ def compress(weight: Tensor, *, check: bool = True) -> tuple[Tensor, Tensor]:
 
 def decompress(values: Tensor, meta: Tensor, in_features: int | None = None) -> Tensor:
     """The dense FP8 weight. Without `in_features` it keeps its padding to a multiple of 32."""
-    _require_tensors("decompress", ("values", "meta"), values, meta)
+    require_tensors("decompress", ("values", "meta"), values, meta)
     _require_matrix("decompress", "values", values)
     if in_features is None:
         in_features = 2 * values.size(1)
@@ -58,7 +57,7 @@ def decompress(values: Tensor, meta: Tensor, in_features: int | None = None) -> 
             f"decompress: in_features, rounded up to a multiple of 32, must be twice the "
             f"{values.size(1)} columns of values, got {in_features}"
         )
-    observed = _needs_dispatch("decompress", values, meta)
+    observed = needs_dispatch("decompress", values, meta)
     run = _operators.decompress if observed else _operators.run_decompress
     return run(values, meta, in_features)
 
@@ -88,7 +87,7 @@ def scaled_linear(
     tensors: tuple[Tensor, ...] = (input, input_scale, values, meta, weight_scale)
     if bias is not None:
         tensors += (bias,)
-    _require_tensors("scaled_linear", _OPERANDS, *tensors)
+    require_tensors("scaled_linear", _OPERANDS, *tensors)
     _require_matrix("scaled_linear", "values", values)
     if out_dtype is None:
         out_dtype = torch.bfloat16 if bias is None else bias.dtype
@@ -104,7 +103,7 @@ def scaled_linear(
     if weight_scale.dim() != 1:
         weight_scale = _as_vector("weight_scale", weight_scale, values.shape[:1])
 
-    if _needs_dispatch("scaled_linear", *tensors) or _needs_grad(tensors):
+    if needs_dispatch("scaled_linear", *tensors) or _needs_grad(tensors):
         run = _operators.scaled_linear
     else:
         run = _operators.run_scaled_linear
@@ -112,25 +111,8 @@ def scaled_linear(
     return output if is_matrix else output.view(*input.shape[:-1], values.shape[0])
 
 
-def _needs_dispatch(op: str, *tensors: Tensor) -> bool:
-    """Plain eager calls skip the operator, whose dispatch costs more than a small kernel."""
-    if is_dynamo_compiling():
-        return True
-    refuse_transformed(op, *tensors)
-    return is_observed(*tensors)
-
-
 def _needs_grad(tensors: tuple[Tensor, ...]) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
-
-
-def _require_tensors(op: str, names: tuple[str, ...], *arguments: object) -> None:
-    for name, argument in zip(names, arguments, strict=False):
-        if not isinstance(argument, Tensor):
-            raise TypeError(f"{op}: {name} must be a tensor, got {type(argument).__name__}")
-        # Dynamo forbids reading `layout` in a backward pass.
-        if argument.is_nested or argument.is_sparse or argument.is_sparse_csr:
-            raise TypeError(f"{op}: {name} must be a dense tensor, not sparse or nested")
 
 
 def _require_matrix(op: str, name: str, tensor: Tensor) -> None:

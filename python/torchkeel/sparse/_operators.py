@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkeel._library import define
+from torchkeel._library import define, register_as_constant
 from torchkeel._native import call, ops
 
 _NO_FAULT = -1  # Matches include/keel/sparse.h.
@@ -117,15 +117,6 @@ scaled_linear = define(
 )
 
 
-def _mark_constant(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, ...]) -> None:
-    ctx.inputs = len(inputs)
-    ctx.mark_non_differentiable(*(output if isinstance(output, tuple) else (output,)))
-
-
-def _no_gradients(ctx: Any, *gradients: Any) -> tuple[None, ...]:
-    return (None,) * int(ctx.inputs)
-
-
 def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     input, input_scale, values, _, weight_scale, *_ = inputs
     if input.requires_grad or values.requires_grad:
@@ -153,5 +144,5 @@ def _differentiate(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
 
 
 for _operator in (quantize_rows, compress, decompress):
-    torch.library.register_autograd(_operator, _no_gradients, setup_context=_mark_constant)
+    register_as_constant(_operator)
 torch.library.register_autograd(scaled_linear, _differentiate, setup_context=_save_operands)

@@ -11,6 +11,7 @@ function(keel_add_tests name)
   add_executable(${name} ${ARGN})
   target_include_directories(${name} PRIVATE tests)
   target_compile_options(${name} PRIVATE -Og)  # Tests take far longer to optimise than to run.
+  target_compile_options(${name} PRIVATE -Wno-unknown-pragmas)  # In kernels that the host runs.
   target_link_libraries(${name} PRIVATE keel GTest::gmock GTest::gtest_main)
   if(KEEL_PRECOMPILE_HEADERS AND name STREQUAL keel_tests)
     target_precompile_headers(${name} PRIVATE cmake/precompiled.h <gmock/gmock.h> <random>)

@@ -1,6 +1,7 @@
 """Recurrent layers whose state can be reset inside a sequence."""
 
+from ._advantages import gae, vtrace
 from ._modules import GRU, LSTM
 from ._precision import get_precision, resolve_precision, set_precision
 
-__all__ = ["GRU", "LSTM", "get_precision", "resolve_precision", "set_precision"]
+__all__ = ["GRU", "LSTM", "gae", "get_precision", "resolve_precision", "set_precision", "vtrace"]

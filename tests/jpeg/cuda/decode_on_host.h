@@ -1,7 +1,7 @@
 // The GPU decoder's own planner, staging and kernels, with host memory for an arena.
 #pragma once
 
-#include "jpeg/cuda/host_cuda.h"
+#include "device/host_cuda.h"
 // The kernels need the above.
 #include "jpeg/cuda/kernels/blocks.cuh"
 #include "jpeg/cuda/kernels/color.cuh"

@@ -1,0 +1,66 @@
+// The private operators of advantage estimates. They fill tensors that the public ones, in
+// python/torchkeel/rnn/_advantages.py, allocate.
+#include "keel/advantages.h"
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <cstdint>
+#include <optional>
+
+#include "boxed.h"
+#include "convert.h"
+
+namespace keel::torch_binding {
+namespace {
+
+using torch::stable::Tensor;
+using MaybeTensor = std::optional<Tensor>;
+
+rnn::Rollout rollout_of(const Tensor& state_value, const Tensor& next_state_value,
+                        const Tensor& reward, const Tensor& done, const Tensor& terminated,
+                        int64_t time_dim) {
+  return {view(state_value), view(next_state_value), view(reward),
+          view(done),        view(terminated),       static_cast<int>(time_dim)};
+}
+
+void gae(const Tensor& state_value, const Tensor& next_state_value, const Tensor& reward,
+         const Tensor& done, const Tensor& terminated, int64_t time_dim, double gamma,
+         const MaybeTensor& gamma_tensor, double lambda, const MaybeTensor& lambda_tensor,
+         const Tensor& advantage, const Tensor& value_target) {
+  rnn::gae(rollout_of(state_value, next_state_value, reward, done, terminated, time_dim),
+           {gamma, view(gamma_tensor)}, {lambda, view(lambda_tensor)},
+           {view(advantage), view(value_target)}, CallScope(state_value).context());
+}
+
+void vtrace(const Tensor& state_value, const Tensor& next_state_value, const Tensor& reward,
+            const Tensor& log_pi, const Tensor& log_mu, const Tensor& done,
+            const Tensor& terminated, int64_t time_dim, double gamma,
+            const MaybeTensor& gamma_tensor, double rho, const MaybeTensor& rho_tensor, double c,
+            const MaybeTensor& c_tensor, const Tensor& advantage, const Tensor& value_target) {
+  rnn::vtrace(rollout_of(state_value, next_state_value, reward, done, terminated, time_dim),
+              {gamma, view(gamma_tensor)},
+              {view(log_pi), view(log_mu), {rho, view(rho_tensor)}, {c, view(c_tensor)}},
+              {view(advantage), view(value_target)}, CallScope(state_value).context());
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(torchkeel, library) {
+  library.def(
+      "_gae_into(Tensor state_value, Tensor next_state_value, Tensor reward, Tensor done, "
+      "Tensor terminated, int time_dim, float gamma, Tensor? gamma_tensor, float lmbda, "
+      "Tensor? lmbda_tensor, Tensor(a!) advantage, Tensor(b!) value_target) -> ()");
+  library.def(
+      "_vtrace_into(Tensor state_value, Tensor next_state_value, Tensor reward, Tensor log_pi, "
+      "Tensor log_mu, Tensor done, Tensor terminated, int time_dim, float gamma, "
+      "Tensor? gamma_tensor, float rho_thresh, Tensor? rho_tensor, float c_thresh, "
+      "Tensor? c_tensor, Tensor(a!) advantage, Tensor(b!) value_target) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(torchkeel, CompositeExplicitAutograd, library) {
+  library.impl("_gae_into", KEEL_BOX(&gae));
+  library.impl("_vtrace_into", KEEL_BOX(&vtrace));
+}
+
+}  // namespace keel::torch_binding

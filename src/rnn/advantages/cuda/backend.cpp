@@ -1,0 +1,68 @@
+#include "rnn/advantages/cuda/backend.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <limits>
+#include <tuple>
+#include <utility>
+
+#include "base/arithmetic.h"
+#include "base/memo.h"
+#include "jit/modules.h"
+#include "jit/spelling.h"
+#include "rnn/advantages/layout.h"
+#include "runtime/device_info.h"
+
+namespace keel::rnn::advantages::cuda {
+namespace {
+
+// Two sectors of floats. Wider tiles would leave fewer blocks, each with more tiles to wait for.
+constexpr int kCoalescedLanes = 16;
+
+int power_of_two_for(int64_t count, int most) {
+  return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(count, most))));
+}
+
+}  // namespace
+
+Plan plan_scan(const Scan& scan) {
+  const bool reads_along_time = runs_along_time(scan, kValue);
+  const bool writes_along_time = runs_along_time(scan, kAdvantage);
+  const int fewest_lanes =
+      reads_along_time && writes_along_time ? 1 : power_of_two_for(scan.lanes, kCoalescedLanes);
+  const int steps =
+      std::max(power_of_two_for(scan.steps, kTileArea / fewest_lanes), kTileArea / kMostTileLanes);
+  const int lanes = kTileArea / steps;
+  const int64_t blocks = ceil_div(scan.lanes, lanes) * scan.outer_count;
+  require(blocks <= std::numeric_limits<int>::max(),
+          "{}: the sequences must fit in 2^31 thread blocks, got {} sequences",
+          scan.is_vtrace ? "vtrace" : "gae", scan.lanes * scan.outer_count);
+  return {{scan, steps, lanes, reads_along_time, writes_along_time}, static_cast<unsigned>(blocks)};
+}
+
+jit::Source scan_source(DType dtype, bool is_vtrace, std::string architecture) {
+  const char* name = is_vtrace ? "keel_vtrace" : "keel_gae";
+  const std::string statement =
+      fmt::format("Scanner<{}, {}, {}>::run(arguments)", jit::device_type(dtype),
+                  dtype == DType::kFloat64 ? "double" : "float", is_vtrace);
+  return {.name = name,
+          .text = fmt::format("#include \"rnn/advantages/cuda/halves.cuh\"\n"
+                              "#include \"rnn/advantages/cuda/scan.cuh\"\n\n"
+                              "namespace keel::rnn::advantages::cuda {{\n{}\n}}\n",
+                              jit::entry_point(name, "kBlockThreads", "BlockArguments", statement)),
+          .architecture = std::move(architecture)};
+}
+
+void run(const Scan& scan, DType dtype, const runtime::Stream& stream) {
+  // Writing the source for each call would take a good part of the kernel's time.
+  static Memo<std::tuple<int, DType, bool>, runtime::Kernel> kernels;
+  const runtime::Kernel kernel = kernels.get({stream.device, dtype, scan.is_vtrace}, [&] {
+    const std::string architecture = runtime::device_info(stream.device).architecture();
+    return jit::kernel_of(scan_source(dtype, scan.is_vtrace, architecture), stream.device);
+  });
+  const Plan plan = plan_scan(scan);
+  kernel.launch({plan.blocks, kBlockThreads}, stream, &plan.arguments);
+}
+
+}  // namespace keel::rnn::advantages::cuda

@@ -18,6 +18,8 @@ namespace keel::attention {
 struct Modification {
   std::string_view program;  // In the format of docs/attention-compiler.md. Empty for none.
   std::span<const TensorView> captures;
+  // The numbers of the floating-point captures that `backward` differentiates by, ascending.
+  std::span<const int64_t> trainable{};
 };
 
 enum class BlockState : uint8_t {
@@ -33,6 +35,16 @@ struct BlockMask {
   int64_t key_block = 0;
 };
 
+// Zeroes softmax weights at random and scales the rest by 1 / (1 - probability). Which ones is a
+// function of the seed and the pair alone, the same on every device. The LSE is not affected.
+struct Dropout {
+  double probability = 0;
+  TensorView seed;  // Contiguous int64 [2], on the call's device. Only the low 32 bits count.
+};
+
+enum class Sequel : uint8_t { kNone, kBackward, kDeterministicBackward };
+
+// To share keys and values among the batch, give them a batch stride of 0.
 struct Inputs {
   TensorView query;  // [batch, heads, queries, head_dim]
   TensorView key;    // [batch, key_heads, keys, head_dim]
@@ -40,6 +52,9 @@ struct Inputs {
   float scale = 1;
   Modification modification;
   std::optional<BlockMask> block_mask;
+  std::optional<Dropout> dropout{};
+  // What will follow `forward`, so that a GPU can compile both at once. It changes no result.
+  Sequel sequel = Sequel::kNone;
 };
 
 // A fully masked row has a zero output, an LSE of -inf and a zero residual.
@@ -49,6 +64,8 @@ struct Outputs {
   // Like `lse`: what rounding it to float32 lost. The backward pass needs it when scores are large,
   // as in a row that is -1e9 throughout.
   TensorView lse_residual;
+  // Like `lse`: each row's greatest modified score, or -inf. `backward` does not read it.
+  std::optional<TensorView> max_scores{};
 };
 
 struct Gradients {
@@ -57,6 +74,11 @@ struct Gradients {
   TensorView query;               // Written, like the two below.
   TensorView key;
   TensorView value;
+  // One for each of Modification::trainable: contiguous float32, of its capture's shape. They are
+  // added to, so the caller zeroes them.
+  std::span<const TensorView> captures{};
+  // Whether every run must give the same bits, which can cost time.
+  bool deterministic = false;
 };
 
 void forward(const Inputs& inputs, const Outputs& outputs, const Context& context);

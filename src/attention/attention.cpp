@@ -69,16 +69,18 @@ const Backend& backend_for(const Problem& problem) {
 }  // namespace
 
 void forward(const Inputs& inputs, const Outputs& outputs, const Context& context) {
-  const Problem problem = validate(inputs);
+  Problem problem = validate(inputs);
   validate_outputs(problem, outputs);
+  problem.writes_max_scores = outputs.max_scores.has_value();
   backend_for(problem).forward(problem, outputs, context);
 }
 
 void backward(const Inputs& inputs, const Outputs& saved, const Gradients& gradients,
               const Context& context) {
-  const Problem problem = validate(inputs);
+  Problem problem = validate(inputs);
   validate_saved(problem, saved);
   validate_gradients(problem, gradients);
+  problem.deterministic = gradients.deterministic;
   backend_for(problem).backward(problem, saved, gradients, context);
 }
 

@@ -3,9 +3,11 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "attention/compiler/program.h"
+#include "attention/dropout.h"
 #include "keel/attention.h"
 
 namespace keel::attention {
@@ -25,6 +27,9 @@ struct Problem {
   Inputs inputs;  // Captures that the program loads from are not empty, unless no pair exists.
   Shape shape;
   std::shared_ptr<const Program> program;
+  std::optional<DropoutRule> dropout{};  // Set if and only if `inputs.dropout` is.
+  bool writes_max_scores = false;        // Only in the forward pass.
+  bool deterministic = false;            // Only in the backward pass.
 };
 
 // A call of classify_blocks. The program is compiled without a block mask.

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 #include <initializer_list>
+#include <limits>
 #include <span>
 #include <string>
 #include <string_view>
@@ -98,6 +99,38 @@ void validate_block_mask(const BlockMask& blocks, const Shape& shape, Device dev
   }
 }
 
+DropoutRule validate_dropout(const Dropout& dropout, Device device) {
+  const double probability = dropout.probability;
+  require(probability >= 0 && probability <= 1,
+          "flex_attention: the dropout probability must be in [0, 1], got {}", probability);
+  Argument(kAttention, "the dropout seed", dropout.seed)
+      .has_shape({2})
+      .has_dtype(DType::kInt64)
+      .is_on(device)
+      .is_contiguous();
+  constexpr unsigned kLargestWord = std::numeric_limits<unsigned>::max();
+  const double threshold = std::nearbyint(std::ldexp(probability, 32));
+  if (threshold > kLargestWord) return {.threshold = kLargestWord, .scale = 0};
+  return {.threshold = static_cast<unsigned>(threshold),
+          .scale = static_cast<float>(1 / (1 - probability))};
+}
+
+void mark_trainable(std::string_view op, std::span<const int64_t> numbers,
+                    std::span<CaptureType> captures) {
+  int64_t previous = -1;
+  for (const int64_t number : numbers) {
+    require(number > previous && number < std::ssize(captures),
+            "{}: the trainable captures must be ascending numbers below {}, got {}", op,
+            captures.size(), numbers);
+    CaptureType& capture = captures[number];
+    require(type_of(capture.dtype) == Type::kFloat,
+            "{}: captured tensor {} must have a floating-point dtype to be trainable, got {}", op,
+            number, keel::name_of(capture.dtype));
+    capture.trainable = true;
+    previous = number;
+  }
+}
+
 bool loads_from(const Program& program, int capture) {
   return std::any_of(program.graph.nodes.begin(), program.graph.nodes.end(), [&](const Node& node) {
     return node.op == Op::kLoad && node.index == capture;
@@ -126,6 +159,7 @@ std::shared_ptr<const Program> compile_checked(std::string_view op,
     for (const int64_t size : argument.is_on(device).sizes()) longest = std::max(longest, size);
     signature.captures.push_back({tensor.dtype, tensor.rank});
   }
+  mark_trainable(op, modification.trainable, signature.captures);
   signature.index_bits = longest <= kLongestNarrowExtent ? 24 : 31;
   std::shared_ptr<const Program> program = compile(modification.program, signature);
 
@@ -164,6 +198,23 @@ void validate_gradient(std::string_view name, const TensorView& gradient, const 
       .is_writable();
 }
 
+void validate_capture_gradients(const Modification& modification,
+                                std::span<const TensorView> gradients) {
+  require(gradients.size() == modification.trainable.size(),
+          "flex_attention: each of the {} trainable captures must have a gradient, got {}",
+          modification.trainable.size(), gradients.size());
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    const auto number = static_cast<int>(modification.trainable[i]);
+    const TensorView& capture = modification.captures[number];
+    const auto shape = std::span(capture.sizes).first(static_cast<size_t>(capture.rank));
+    const Argument gradient(kAttention, "the gradient of captured tensor", gradients[i], number);
+    if (!std::ranges::equal(gradient.sizes(), shape)) {
+      gradient.reject("have shape {}, got {}", shape, gradient.sizes());
+    }
+    gradient.has_dtype(DType::kFloat32).is_on(capture.device).is_contiguous();
+  }
+}
+
 }  // namespace
 
 Problem validate(const Inputs& inputs) {
@@ -176,7 +227,9 @@ Problem validate(const Inputs& inputs) {
           .shape = shape,
           .program = compile_checked(kAttention, inputs.modification, device,
                                      {shape.batch, shape.heads, shape.queries, shape.keys},
-                                     inputs.block_mask.has_value())};
+                                     inputs.block_mask.has_value()),
+          .dropout = inputs.dropout ? std::optional(validate_dropout(*inputs.dropout, device))
+                                    : std::nullopt};
 }
 
 void validate_saved(const Problem& problem, const Outputs& saved) {
@@ -188,6 +241,7 @@ void validate_saved(const Problem& problem, const Outputs& saved) {
 void validate_outputs(const Problem& problem, const Outputs& outputs) {
   validate_saved(problem, outputs);
   Argument(kAttention, "the output", outputs.output).is_writable();
+  if (outputs.max_scores) like_lse(problem, "max_scores", *outputs.max_scores).is_contiguous();
 }
 
 void validate_gradients(const Problem& problem, const Gradients& gradients) {
@@ -196,6 +250,7 @@ void validate_gradients(const Problem& problem, const Gradients& gradients) {
   validate_gradient("the query's gradient", gradients.query, problem.inputs.query);
   validate_gradient("the key's gradient", gradients.key, problem.inputs.key);
   validate_gradient("the value's gradient", gradients.value, problem.inputs.value);
+  validate_capture_gradients(problem.inputs.modification, gradients.captures);
 }
 
 MaskProblem validate_mask(const Modification& mask, int64_t queries, int64_t keys,

@@ -95,8 +95,12 @@ Expr Builder::intern(const Node& node, IntRange range) {
                        static_cast<NodeId>(entries_.size()));
   if (is_new) {
     Dependence dependence = own_dependence(node.op);
-    for (const NodeId id : node.operands) dependence |= entries_[id].dependence;
-    entries_.push_back({node, dependence, range});
+    bool is_active = node.op == Op::kScore || is_trainable_load(node);
+    for (const NodeId id : node.operands) {
+      dependence |= entries_[id].dependence;
+      is_active = is_active || entries_[id].is_active;
+    }
+    entries_.push_back({node, dependence, range, is_active});
   }
   return {*this, found->second};
 }
@@ -122,6 +126,10 @@ Program Builder::finish(const Roots& roots) const {
   const Graph whole = graph();
   std::vector<NodeId> needed{roots.keep.id(), roots.score.id(), roots.slope.id(),
                              roots.any_kept.id(), roots.all_kept.id()};
+  for (const auto& [load, slope] : roots.trainable_loads) {
+    needed.push_back(slope.id());
+    needed.insert(needed.end(), load.node().operands.begin(), load.node().operands.end());
+  }
   for (const NodeId id : whole.reachable(needed)) {
     if (is_bound(whole[id])) needed.push_back(bounded_[whole[id].index]);
   }
@@ -143,6 +151,18 @@ Program Builder::finish(const Roots& roots) const {
   program.slope = renamed[roots.slope.id()];
   program.any_kept = renamed[roots.any_kept.id()];
   program.all_kept = renamed[roots.all_kept.id()];
+  for (const auto& [load, slope] : roots.trainable_loads) {
+    const int capture = load.node().index;
+    const auto earlier = std::span(signature_.captures).first(capture);
+    std::vector<NodeId> indices = load.node().operands;
+    for (NodeId& index : indices) index = renamed[index];
+    program.trainable_loads.push_back(
+        {.capture = capture,
+         .gradient = static_cast<int>(std::ranges::count(earlier, true, &CaptureType::trainable)),
+         .slope = renamed[slope.id()],
+         .indices = std::move(indices),
+         .dependence = load.dependence()});
+  }
   return program;
 }
 

@@ -28,6 +28,8 @@ class Expr {
   const Node& node() const;
   IntRange range() const;
   Dependence dependence() const;
+  // Whether it reads the score or a trainable capture.
+  bool is_active() const;
 
   Op op() const { return node().op; }
   Type type() const { return node().type; }
@@ -47,6 +49,11 @@ class Expr {
   NodeId id_ = 0;
 };
 
+struct LoadSlope {
+  Expr load;
+  Expr slope;
+};
+
 // The values that a Program names.
 struct Roots {
   Expr keep;
@@ -54,6 +61,7 @@ struct Roots {
   Expr slope;
   Expr any_kept;
   Expr all_kept;
+  std::vector<LoadSlope> trainable_loads{};
 };
 
 class Builder {
@@ -73,6 +81,9 @@ class Builder {
   Expr bound(Op op, Expr value);
 
   const Signature& signature() const { return signature_; }
+  bool is_trainable_load(const Node& node) const {
+    return node.op == Op::kLoad && signature_.captures[node.index].trainable;
+  }
 
   // What `roots` need, themselves included, operands first.
   std::vector<Expr> reachable(std::initializer_list<Expr> roots);
@@ -89,6 +100,7 @@ class Builder {
     Node node;
     Dependence dependence = 0;
     IntRange range;
+    bool is_active = false;
   };
 
   Expr intern(const Node& node, IntRange range);
@@ -103,6 +115,7 @@ class Builder {
 inline const Node& Expr::node() const { return builder_->entries_[id_].node; }
 inline IntRange Expr::range() const { return builder_->entries_[id_].range; }
 inline Dependence Expr::dependence() const { return builder_->entries_[id_].dependence; }
+inline bool Expr::is_active() const { return builder_->entries_[id_].is_active; }
 
 // The node for any operation whose type follows from its operands: all but leaves, loads and casts.
 Node node_for(Op op, std::initializer_list<Expr> operands);

@@ -1,7 +1,9 @@
 #include "attention/compiler/derivative.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <span>
 #include <unordered_map>
 
 #include "attention/compiler/simplify.h"
@@ -158,26 +160,50 @@ Tangent binary_tangent(Expr y, const Tangent& da, const Tangent& db) {
 // Whether no gradient passes through `value`. A float that a cast or a load gives came from ints.
 bool is_flat(Expr value) {
   const Op op = value.op();
-  return value.type() != Type::kFloat || !value.depends_on(kOnScore) || op == Op::kCast ||
-         op == Op::kLoad || op == Op::kDetach || op == Op::kFloorDiv ||
-         (op >= Op::kFloor && op <= Op::kRound);
+  return value.type() != Type::kFloat || op == Op::kCast || op == Op::kLoad || op == Op::kDetach ||
+         op == Op::kFloorDiv || (op >= Op::kFloor && op <= Op::kRound);
+}
+
+// Of the last of `values`, which are all that it needs, by the score or a load.
+Expr derivative_by(Expr variable, std::span<const Expr> values) {
+  Builder& builder = variable.builder();
+  const Tangent zero{builder.boolean(false), builder.real(0)};
+  std::unordered_map<NodeId, Tangent> tangents;  // Of the values that `variable` reaches.
+  tangents.emplace(variable.id(), Tangent{builder.boolean(true), builder.real(1)});
+  const auto is_reached = [&](NodeId id) { return tangents.contains(id); };
+  const auto find = [&](Expr y) { return is_reached(y.id()) ? tangents.at(y.id()) : zero; };
+  const auto tangent_of = [&](Expr y) {
+    const auto of_operand = [&](size_t position) { return find(y.operand(position)); };
+    if (y.op() == Op::kSelect) return choose(y.operand(0), of_operand(1), of_operand(2));
+    if (y.node().operands.size() == 1) return unary_tangent(y, of_operand(0));
+    return binary_tangent(y, of_operand(0), of_operand(1));
+  };
+  for (const Expr y : values) {
+    if (!is_flat(y) && std::ranges::any_of(y.node().operands, is_reached)) {
+      tangents.emplace(y.id(), tangent_of(y));
+    }
+  }
+  return find(values.back()).value();
 }
 
 }  // namespace
 
 Expr derivative(Expr value) {
   Builder& builder = value.builder();
-  std::unordered_map<NodeId, Tangent> tangents;
-  const auto tangent_of = [&](Expr y) -> Tangent {
-    const auto of_operand = [&](size_t position) { return tangents.at(y.operand(position).id()); };
-    if (is_flat(y)) return {builder.boolean(false), builder.real(0)};
-    if (y.op() == Op::kScore) return {builder.boolean(true), builder.real(1)};
-    if (y.op() == Op::kSelect) return choose(y.operand(0), of_operand(1), of_operand(2));
-    if (y.node().operands.size() == 1) return unary_tangent(y, of_operand(0));
-    return binary_tangent(y, of_operand(0), of_operand(1));
-  };
-  for (const Expr y : builder.reachable({value})) tangents.emplace(y.id(), tangent_of(y));
-  return tangents.at(value.id()).value();
+  const Expr score = builder.add({.op = Op::kScore, .type = Type::kFloat});
+  return derivative_by(score, builder.reachable({value}));
+}
+
+std::vector<LoadSlope> derivatives_by_loads(Expr value) {
+  Builder& builder = value.builder();
+  const std::vector<Expr> values = builder.reachable({value});
+  std::vector<LoadSlope> slopes;
+  for (const Expr load : values) {
+    if (!builder.is_trainable_load(load.node())) continue;
+    const Expr slope = without_detach(derivative_by(load, values));
+    if (!slope.is(0)) slopes.push_back({without_detach(load), slope});
+  }
+  return slopes;
 }
 
 Expr without_detach(Expr value) {

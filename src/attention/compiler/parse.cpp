@@ -134,7 +134,7 @@ class Parser {
   void read_load(Node& node, Words words) const {
     require(!words.empty(), "'load' needs a capture's number");
     node.index = read_capture(words[0]);
-    const auto [dtype, rank] = captures_[node.index];
+    const auto [dtype, rank, trainable] = captures_[node.index];
     require(node.type == type_of(dtype), "capture {} is {}, so a load must have type {}, got {}",
             node.index, name_of(dtype), name_of(type_of(dtype)), name_of(node.type));
     const Words indices = words.subspan(1);

@@ -51,13 +51,15 @@ Program build_program(std::string_view text, const Signature& signature) {
 
   const Expr mask = values[source.mask];
   const MaskedValue score = extract_mask(values[source.score]);
-  const Expr keep = (signature.has_block_mask ? under_block_mask(mask) : mask) & score.keep;
+  const Expr keep =
+      without_detach((signature.has_block_mask ? under_block_mask(mask) : mask) & score.keep);
   const TileTests tiles = analyse_tiles(keep);
   return builder.finish({.keep = keep,
                          .score = without_detach(score.value),
                          .slope = without_detach(derivative(score.value)),
                          .any_kept = tiles.any_kept,
-                         .all_kept = tiles.all_kept});
+                         .all_kept = tiles.all_kept,
+                         .trainable_loads = derivatives_by_loads(score.value)});
 }
 
 struct SharedCache {

@@ -15,6 +15,7 @@ namespace keel::attention {
 struct CaptureType {
   DType dtype = DType::kFloat32;
   int rank = 0;
+  bool trainable = false;
 
   bool operator==(const CaptureType&) const = default;
 };
@@ -37,6 +38,21 @@ struct IntRange {
   bool operator==(const IntRange&) const = default;
 };
 
+// A load through which the modified score has a derivative by a trainable capture. Each kept pair
+// adds `slope` times the gradient of its modified score to the element that `indices` name.
+struct TrainableLoad {
+  int capture = 0;
+  int gradient = 0;  // The capture's place among the trainable ones, as in Gradients::captures.
+  // Float: the derivative of the modified score by the loaded value. It may be NaN where the pair's
+  // weight is zero.
+  NodeId slope = 0;
+  std::vector<NodeId> indices;  // Ints, to be wrapped and clamped as those of a kLoad are.
+  Dependence dependence = 0;    // Of all the indices together.
+
+  // Pairs of one batch and head that agree along this axis name one element.
+  Axis axis() const { return axis_of(dependence); }
+};
+
 struct Program {
   Signature signature;
   Graph graph;
@@ -51,6 +67,8 @@ struct Program {
   // where `keep` is false. The score may still be -inf, for example when read from a capture.
   NodeId score = 0;
   NodeId slope = 0;
+
+  std::vector<TrainableLoad> trainable_loads;
 
   // Bools about a tile of one batch and head, made of kLower and kUpper leaves and of values that
   // are constant over it. If `any_kept` is false no pair is kept; if `all_kept` is true all are.

@@ -215,7 +215,7 @@ Rewrite rewrite_float(Op op, Expr a, Expr b) {
     case Op::kRoundToBFloat16:
       return a.op() == op || is_load_of(a, DType::kBFloat16) ? a : Rewrite();
     case Op::kDetach:
-      return a.depends_on(kOnScore) ? Rewrite() : a;
+      return a.is_active() ? Rewrite() : a;
     default:
       return std::nullopt;
   }

@@ -4,13 +4,17 @@
 // group is all the rows that share a batch and a key head. Its rows always add in the same order,
 // so the result does not depend on the threads. With groups enough, a thread takes a whole group.
 // Otherwise it takes a row, and follows the row ahead of it across the keys, a tile behind.
-#include <array>
+//
+// Any tile may add to any element of a capture's gradient. Threads do so atomically, in no fixed
+// order, so a deterministic pass with trainable captures uses one thread.
 #include <atomic>
 #include <limits>
 #include <optional>
 #include <vector>
 
 #include "attention/cpu/backend.h"
+#include "attention/cpu/capture_gradients.h"
+#include "attention/cpu/dropper.h"
 #include "attention/cpu/scorer.h"
 #include "attention/cpu/turn.h"
 #include "base/cpu/denormals.h"
@@ -27,6 +31,7 @@ struct Pass {
   const Plan& plan;
   const Outputs& saved;
   const Gradients& gradients;
+  int threads;
 
   int64_t groups() const { return plan.shape.batch * plan.shape.key_heads; }
   int64_t heads_per_group() const { return plan.shape.heads / plan.shape.key_heads; }
@@ -67,6 +72,8 @@ class BackwardWorker {
         shape_(pass.plan.shape),
         kernels_(pass.plan.kernels),
         scorer_(pass.plan),
+        dropper_(pass.plan.problem),
+        captures_(pass.plan.problem, pass.gradients, pass.threads > 1),
         output_(shape_.value_dim, kernels_),
         output_gradient_(shape_.value_dim, kernels_),
         query_gradient_(shape_.head_dim, kernels_),
@@ -124,8 +131,13 @@ class BackwardWorker {
                                .rows = tile.keys,
                                .columns = tile.queries,
                                .depth = shape_.value_dim});
+    dropper_.move_to(tile);
+    dropper_.apply(score_gradients_.matrix());
+    captures_.add(tile, scorer_.modification(), weights_.matrix(), score_gradients_.matrix(),
+                  softmax_.delta);
     kernels_.differentiate_softmax(tile, weights, scorer_.slopes(), softmax_,
                                    score_gradients_.matrix().data);
+    dropper_.apply(weights_.matrix());
     return true;
   }
 
@@ -161,6 +173,8 @@ class BackwardWorker {
   const Shape& shape_;
   const Kernels& kernels_;
   Scorer scorer_;
+  Dropper dropper_;
+  CaptureGradients captures_;
   QueryPanels output_;
   QueryPanels output_gradient_;
   QueryPanels query_gradient_;
@@ -206,10 +220,13 @@ void run_by_row(const Pass& pass, const Context& context) {
 
 void backward(const Problem& problem, const Outputs& saved, const Gradients& gradients,
               const Context& context) {
-  const Plan plan(problem, std::array{problem.program->score, problem.program->slope});
-  const Pass pass{plan, saved, gradients};
-  const int64_t threads = std::max(context.threads, 1);
-  if (pass.groups() % threads == 0 || pass.groups() >= kAmpleGroupsPerThread * threads) {
+  const Plan plan(problem, backward_roots(*problem.program));
+  const bool is_serial = problem.deterministic && !problem.program->trainable_loads.empty();
+  const int threads = is_serial ? 1 : std::max(context.threads, 1);
+  const Pass pass{plan, saved, gradients, threads};
+  if (is_serial) {
+    run_by_group(pass, Context{});
+  } else if (pass.groups() % threads == 0 || pass.groups() >= kAmpleGroupsPerThread * threads) {
     run_by_group(pass, context);
   } else {
     run_by_row(pass, context);

@@ -40,8 +40,7 @@ void add_offsets(const Call& call, const TensorView& capture, int dim) {
   for (int row = 0; row < rows; ++row) {
     int64_t* result = static_cast<int64_t*>(results) + ptrdiff_t{row} * kTile;
     for (int column = 0; column < columns; ++column) {
-      const int64_t index = *operands[1].at<int64_t>(row, column);
-      const int64_t inside = std::clamp<int64_t>(index < 0 ? index + size : index, 0, size - 1);
+      const int64_t inside = clamp_index(*operands[1].at<int64_t>(row, column), size);
       result[column] = *operands[0].at<int64_t>(row, column) + inside * stride;
     }
   }

@@ -9,6 +9,11 @@
 
 namespace keel::attention::cpu {
 
+// A negative index counts from the end, and one that is still outside is clamped.
+inline int64_t clamp_index(int64_t index, int64_t size) {
+  return std::clamp<int64_t>(index < 0 ? index + size : index, 0, size - 1);
+}
+
 // Int64 operand 0, plus the offset of the int64 index in operand 1 along `dim`.
 void add_offsets(const Call& call, const TensorView& capture, int dim);
 

@@ -1,8 +1,10 @@
 // The forward pass. A task is one row of tiles: kTile queries of one head, against every key.
+#include <algorithm>
 #include <array>
 #include <cmath>
 
 #include "attention/cpu/backend.h"
+#include "attention/cpu/dropper.h"
 #include "attention/cpu/scorer.h"
 #include "base/cpu/denormals.h"
 #include "base/cpu/per_worker.h"
@@ -17,6 +19,7 @@ class ForwardWorker {
       : plan_(plan),
         outputs_(outputs),
         scorer_(plan),
+        dropper_(plan.problem),
         output_(plan.shape.value_dim, plan.kernels),
         value_copy_(kTile, plan.shape.value_dim),
         weights_(kTile, kTile) {}
@@ -29,6 +32,9 @@ class ForwardWorker {
     while (scorer_.next_tile()) attend(scorer_.tile());
     write_output(row);
     write_lse(row);
+    if (outputs_.max_scores) {
+      std::copy_n(softmax_.max.begin(), row.queries, query_entries(*outputs_.max_scores, row));
+    }
   }
 
  private:
@@ -37,6 +43,8 @@ class ForwardWorker {
     const Kernels& kernels = plan_.kernels;
     const Matrix weights = weights_.matrix();
     if (!kernels.advance_softmax(tile, scorer_.compute_scores(), softmax_, weights.data)) return;
+    dropper_.move_to(tile);
+    dropper_.apply(weights);
     const Matrix values =
         borrow_or_read(scorer_.key_rows(plan_.inputs.value), value_copy_, kernels);
     kernels.multiply({.left = transposed(values),
@@ -71,6 +79,7 @@ class ForwardWorker {
   const Plan& plan_;
   const Outputs& outputs_;
   Scorer scorer_;
+  Dropper dropper_;
   QueryPanels output_;
   Panel value_copy_;
   Panel weights_;

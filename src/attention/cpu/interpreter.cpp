@@ -79,7 +79,7 @@ void Interpreter::finish() {
 }
 
 Scalar Interpreter::result_at(int root, int row, int column) const {
-  return read(result(root), routine_.steps[routine_.results[root]].lane, row, column);
+  return read(result(root), lane_of(root), row, column);
 }
 
 Operand Interpreter::operand(int step) const {

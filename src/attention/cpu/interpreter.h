@@ -32,6 +32,7 @@ class Interpreter {
 
   // The routine's roots are numbered in the order that `lower` got them.
   Operand result(int root) const { return operand(routine_.results[root]); }
+  Lane lane_of(int root) const { return routine_.steps[routine_.results[root]].lane; }
   Scalar result_at(int root, int row, int column) const;
 
  private:

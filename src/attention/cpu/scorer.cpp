@@ -10,7 +10,8 @@ Bindings bindings_of(const Inputs& inputs) {
 }  // namespace
 
 Plan::Plan(const Problem& problem, std::span<const NodeId> roots)
-    : inputs(problem.inputs),
+    : problem(problem),
+      inputs(problem.inputs),
       shape(problem.shape),
       kernels(best_kernels()),
       grid{shape.queries, shape.keys},

@@ -12,12 +12,13 @@ namespace keel::attention::cpu {
 
 // What the threads of a call share.
 struct Plan {
-  // `roots` is the score, followed in the backward pass by the slope.
+  // `roots` is the score, or in the backward pass `backward_roots`.
   Plan(const Problem& problem, std::span<const NodeId> roots);
 
   // The tile of these queries against the first keys.
   Tile row_tile(int64_t batch, int64_t head, int64_t row) const;
 
+  const Problem& problem;
   const Inputs& inputs;
   const Shape shape;
   const Kernels& kernels;
@@ -43,6 +44,7 @@ class Scorer {
   Matrix scaled_queries() const { return queries_.by_query(); }
   Matrix keys() const { return keys_; }
   Operand slopes() const { return modification_.result(1); }
+  const Interpreter& modification() const { return modification_; }
 
   // The tile's rows of the key or value tensor.
   TensorRows key_rows(const TensorView& tensor) const;

@@ -92,6 +92,12 @@ std::optional<std::string> why_not(const Problem& problem, const runtime::Device
                          kHeadDimStep, kLargeHeadDim, dim);
     }
   }
+  if (problem.dropout) return "dropout is not implemented";
+  if (problem.writes_max_scores) return "max_scores is not implemented";
+  if (problem.deterministic) return "a deterministic backward pass is not implemented";
+  if (!problem.program->trainable_loads.empty()) {
+    return "the gradient of a captured tensor is not implemented; capture tensor.detach()";
+  }
   const int64_t tiles = ceil_div(std::max(shape.queries, shape.keys), kBackwardTileQueries);
   if (shape.batch * shape.heads > kMostTiles / std::max<int64_t>(tiles, 1)) {
     return fmt::format("batch x heads x tiles must be at most {}, got {} x {} x {}", kMostTiles,

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "attention/cpu/backend.h"
+#include "attention/decode/decode.h"
 #include "attention/validate.h"
 #include "base/error.h"
 
@@ -72,7 +73,8 @@ void forward(const Inputs& inputs, const Outputs& outputs, const Context& contex
   Problem problem = validate(inputs);
   validate_outputs(problem, outputs);
   problem.writes_max_scores = outputs.max_scores.has_value();
-  backend_for(problem).forward(problem, outputs, context);
+  const Backend& backend = backend_for(problem);
+  (suits_decoding(problem) ? forward_by_decoding : backend.forward)(problem, outputs, context);
 }
 
 void backward(const Inputs& inputs, const Outputs& saved, const Gradients& gradients,

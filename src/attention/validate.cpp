@@ -217,6 +217,14 @@ void validate_capture_gradients(const Modification& modification,
 
 }  // namespace
 
+std::shared_ptr<const Program> validate_modification(std::string_view op,
+                                                     const Modification& modification,
+                                                     Device device, const Shape& shape) {
+  return compile_checked(op, modification, device,
+                         {shape.batch, shape.heads, shape.queries, shape.keys},
+                         /*has_block_mask=*/false);
+}
+
 Problem validate(const Inputs& inputs) {
   const Shape shape = validate_shapes(inputs);
   const Device device = inputs.query.device;

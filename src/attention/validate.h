@@ -17,6 +17,11 @@ void validate_saved(const Problem& problem, const Outputs& saved);
 
 void validate_gradients(const Problem& problem, const Gradients& gradients);
 
+// For another operator, `op`, that has no block mask.
+std::shared_ptr<const Program> validate_modification(std::string_view op,
+                                                     const Modification& modification,
+                                                     Device device, const Shape& shape);
+
 MaskProblem validate_mask(const Modification& mask, int64_t queries, int64_t keys,
                           const BlockMask& blocks);
 

@@ -2,7 +2,9 @@
 
 from ._attention import AuxOutput, AuxRequest, Explanation, explain, flex_attention
 from ._block_mask import BlockMask, noop_mask
+from ._decode import decode
 from ._masks import and_masks, create_block_mask, create_mask, or_masks
+from ._paged_cache import PagedCache
 from ._tracer import TraceError
 
 __all__ = [
@@ -10,10 +12,12 @@ __all__ = [
     "AuxRequest",
     "BlockMask",
     "Explanation",
+    "PagedCache",
     "TraceError",
     "and_masks",
     "create_block_mask",
     "create_mask",
+    "decode",
     "explain",
     "flex_attention",
     "noop_mask",

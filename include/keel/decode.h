@@ -1,0 +1,40 @@
+// Attention for generation: the last few tokens of each sequence against a cache of keys and
+// values.
+//
+// Wrong arguments throw std::invalid_argument. Outputs are allocated by the caller.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "keel/attention.h"
+
+namespace keel::attention {
+
+// The lengths and the page table are read on their device, so no value in them is an error. A
+// length is clamped to the cache's capacity, and a page whose number is outside the pool has no
+// keys.
+struct DecodeInputs {
+  TensorView query;  // [batch, heads, queries, head_dim]
+  // [batch, key_heads, capacity, head_dim], or with a page table [pages, key_heads, page_size,
+  // ...].
+  TensorView key;
+  TensorView value;  // Like `key`, with a last dimension of its own.
+  // int32 or int64 [batch]. They count the queries' own tokens: to the modification, query i is at
+  // position length - queries + i. A query whose position is negative has no keys.
+  TensorView lengths;
+  std::optional<TensorView> page_table;  // int32 or int64 [batch, pages of a sequence].
+  float scale = 1;
+  Modification modification;
+  int64_t splits = 0;  // How many parts of each sequence run side by side. Zero chooses.
+};
+
+// A query with no keys has a zero output and an LSE of -inf.
+struct DecodeOutputs {
+  TensorView output;  // [batch, heads, queries, value_dim]
+  TensorView lse;     // Contiguous float32 [batch, heads, queries]; the natural logarithm.
+};
+
+void decode(const DecodeInputs& inputs, const DecodeOutputs& outputs, const Context& context);
+
+}  // namespace keel::attention

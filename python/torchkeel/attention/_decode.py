@@ -1,0 +1,136 @@
+"""`decode`: attention for the last few tokens of each sequence, against a cache."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchkeel import _native
+from torchkeel._library import define, needs_dispatch, register_as_constant, require_tensors
+
+from ._dispatch import OPERATORS, call_traced
+from ._tracer import MaskMod, Mods, ScoreMod
+
+
+def decode(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    lengths: Tensor,
+    score_mod: ScoreMod | None = None,
+    *,
+    mask_mod: MaskMod | None = None,
+    page_table: Tensor | None = None,
+    causal: bool = True,
+    scale: float | None = None,
+    return_lse: bool = False,
+    splits: int = 0,
+) -> Any:
+    """Attends from the last tokens of each sequence to the keys that the cache holds for it.
+
+    Args:
+        query: `[batch, heads, queries, head_dim]`. `heads` is a multiple of `key_heads`.
+        key: `[batch, key_heads, capacity, head_dim]`, or with a page table
+            `[pages, key_heads, page_size, head_dim]`. It holds the queries' own keys already.
+        value: Like `key`, with a last dimension of its own.
+        lengths: int32 or int64 `[batch]`, on the query's device: each sequence's tokens, with the
+            queries'. They are clamped to the capacity, and nothing past them is read.
+        score_mod: `(score, b, h, q, k) -> score`. Query `i` has `q = lengths[b] - queries + i`.
+        mask_mod: `(b, h, q, k) -> bool`, true where a pair is kept.
+        page_table: int32 or int64 `[batch, pages of a sequence]`. A page whose number is not in
+            the pool, such as -1, has no keys.
+        causal: Whether to hide from each query the tokens after it.
+        scale: Defaults to `head_dim ** -0.5`.
+        return_lse: Also return each row's natural log-sum-exp.
+        splits: How many parts of each sequence run side by side. Zero chooses by the shapes. With
+            any other number, a sequence's bits do not depend on the rest of the batch.
+
+    Returns:
+        The output, `[batch, heads, queries, value_dim]`, or a pair of it and the LSE. A query with
+        no keys has a zero output and an LSE of -inf. There are no gradients.
+    """
+    _check_types(query, key, value, lengths, page_table)
+    for name, function in (("score_mod", score_mod), ("mask_mod", mask_mod)):
+        if function is not None and not callable(function):
+            raise TypeError(f"decode: {name} must be a function, got {type(function).__name__}")
+    if not isinstance(splits, int):
+        raise TypeError(f"decode: splits must be an int, got {type(splits).__name__}")
+    if scale is None:
+        scale = max(query.size(3), 1) ** -0.5
+    elif not isinstance(scale, (float, int, torch.SymFloat)):
+        if not isinstance(scale, numbers.Real):
+            raise TypeError(f"decode: scale must be a number, got {type(scale).__name__}")
+        scale = float(scale)
+    # The cache sets the dtype, since casting it would cost more than the attention.
+    if torch.is_autocast_enabled("cuda" if query.is_cuda else "cpu"):
+        query = query.to(key.dtype)
+
+    mods = Mods(score_mod, _is_causal if causal and query.size(2) > 1 else None, mask_mod)
+    arguments = query, key, value, lengths, page_table, scale, splits
+    output, lse = call_traced("decode", mods, query.device, *arguments)
+    return (output, lse) if return_lse else output
+
+
+def _is_causal(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    return k <= q
+
+
+def _check_types(
+    query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, page_table: Tensor | None
+) -> None:
+    """Checks what C++ cannot see, and what allocation relies on."""
+    names = ("query", "key", "value", "lengths", "page_table")
+    tensors = [query, key, value, lengths] + ([] if page_table is None else [page_table])
+    require_tensors("decode", names, *tensors)
+    for name, tensor in zip(names, tensors, strict=False):
+        if tensor.device != query.device:
+            raise ValueError(
+                f"decode: {name} must be on the query's device, {query.device}, got {tensor.device}"
+            )
+    for name, tensor in zip(names, (query, key, value), strict=False):
+        if tensor.dim() != 4:
+            raise ValueError(f"decode: {name} must have 4 dimensions, got {tuple(tensor.shape)}")
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise NotImplementedError(
+                f"decode: there are no gradients, but {name} requires grad. Call it under "
+                "torch.no_grad(), or train with flex_attention"
+            )
+
+
+def _allocate(
+    program: str, captures: list[Tensor], query: Tensor, key: Tensor, value: Tensor, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    rows = query.shape[:3]
+    return query.new_empty((*rows, value.size(3))), query.new_empty(rows, dtype=torch.float32)
+
+
+def _run(*inputs: Any) -> tuple[Tensor, Tensor]:
+    results = _allocate(*inputs)
+    _native.call(_native.ops._decode_attention_into.default, *inputs, *results)
+    return results
+
+
+_operator = define(
+    "decode_attention",
+    "(str program, Tensor[] captures, Tensor query, Tensor key, Tensor value, Tensor lengths, "
+    "Tensor? page_table, float scale, int splits) -> (Tensor output, Tensor lse)",
+    _allocate,
+    _run,
+)
+
+
+def _dispatch(program: str, captures: list[Tensor], *arguments: Any) -> Sequence[Tensor]:
+    if torch.is_grad_enabled() and any(capture.requires_grad for capture in captures):
+        raise NotImplementedError(
+            "decode: there are no gradients, but a captured tensor requires grad. Call it under "
+            "torch.no_grad(), or train with flex_attention"
+        )
+    run = _operator if needs_dispatch("decode", *arguments[:4], *captures) else _run
+    results: Sequence[Tensor] = run(program, captures, *arguments)
+    return results
+
+
+register_as_constant(_operator)
+OPERATORS["decode"] = _dispatch

@@ -1,0 +1,47 @@
+#include "attention/decode/decode.h"
+
+#include "attention/cpu/decode.h"
+#include "attention/decode/problem.h"
+#include "base/argument.h"
+#include "base/error.h"
+
+namespace keel::attention {
+namespace {
+
+// With more queries or fewer keys, the tiles of the forward pass do as well.
+constexpr int64_t kMostQueries = 8;
+constexpr int64_t kFewestKeys = 128;
+
+std::optional<std::string> why_not(const DecodeProblem& problem) {
+  const Device device = problem.inputs.query.device;
+  if (device.kind == Device::Kind::kCpu) return std::nullopt;
+  return fmt::format("tensors must be on the CPU, got {}", name_of(device));
+}
+
+void run(const DecodeProblem& problem, const Outputs& outputs, const Context& context) {
+  if (outputs.lse.numel() == 0) return;
+  cpu::decode(problem, outputs, context);
+}
+
+}  // namespace
+
+void decode(const DecodeInputs& inputs, const DecodeOutputs& outputs, const Context& context) {
+  const DecodeProblem problem = validate(inputs, outputs);
+  const std::optional<std::string> refusal = why_not(problem);
+  require(!refusal, "decode: {}", refusal.value_or(""));
+  Outputs results;
+  results.output = outputs.output;
+  results.lse = outputs.lse;
+  run(problem, results, context);
+}
+
+bool suits_decoding(const Problem& problem) {
+  return problem.shape.queries <= kMostQueries && problem.shape.keys >= kFewestKeys &&
+         !problem.dropout && !problem.writes_max_scores && !why_not({problem});
+}
+
+void forward_by_decoding(const Problem& problem, const Outputs& outputs, const Context& context) {
+  run({problem}, outputs, context);
+}
+
+}  // namespace keel::attention

@@ -1,0 +1,29 @@
+// A validated call with few queries, as the back ends receive it.
+#pragma once
+
+#include <optional>
+
+#include "attention/problem.h"
+#include "keel/decode.h"
+
+namespace keel::attention {
+
+inline constexpr int64_t kMostSplits = 1024;
+
+// `shape.keys` is the cache's capacity.
+struct DecodeProblem : Problem {
+  // Without them every sequence fills the cache, and the queries' positions start at zero.
+  std::optional<TensorView> lengths = std::nullopt;
+  std::optional<TensorView> page_table = std::nullopt;
+  int64_t splits = 0;
+
+  int64_t group() const { return shape.heads / shape.key_heads; }
+
+  // The queries that the modification may be asked about are below this.
+  int64_t positions() const { return lengths ? shape.keys : shape.queries; }
+};
+
+// Also compiles the modification.
+DecodeProblem validate(const DecodeInputs& inputs, const DecodeOutputs& outputs);
+
+}  // namespace keel::attention

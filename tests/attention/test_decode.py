@@ -1,0 +1,328 @@
+"""`decode` and `PagedCache`, against the float64 oracle run on each sequence alone."""
+
+import concurrent.futures
+import math
+
+import pytest
+import torch
+from poison import poison_free_memory
+from reference import Shape, assert_accurate, default_dtype, random_inputs, surrounded
+from torch.utils.checkpoint import checkpoint
+
+from torchkeel.attention import PagedCache, _tracer, create_block_mask, decode, flex_attention
+from torchkeel.bench.oracle import Inputs, Oracle, Results
+
+LENGTHS = [300, 1, 65, 0]
+
+
+def window(b, h, q, k):
+    return (q - k < 70) | (k < 4)
+
+
+def alibi(score, b, h, q, k):
+    return score - (q - k) * torch.exp2(-(h + 1.0)) + b * k * 0.01
+
+
+class Case:
+    """A contiguous cache that holds NaN past each length."""
+
+    def __init__(self, device, lengths=LENGTHS, queries=1, heads=(6, 2), dims=(64, 64), dtype=None):
+        shape = Shape(queries, max(lengths) + 20, len(lengths), *heads, *dims)
+        self.query, self.key, self.value, *_ = random_inputs(shape, device, dtype)
+        for sequence, length in enumerate(lengths):
+            self.key[sequence, :, length:] = self.value[sequence, :, length:] = math.nan
+        self.lengths = torch.tensor(lengths, dtype=torch.int32, device=device)
+
+    @property
+    def arguments(self):
+        return self.query, self.key, self.value, self.lengths
+
+    def run(self, score_mod=None, **options):
+        poison_free_memory(self.query.device)
+        return decode(*self.arguments, score_mod, return_lse=True, **options)
+
+    def paged(self, page_size):
+        """Pools in a random order, and their table."""
+        pools = []
+        for cache in (self.key, self.value):
+            padded = torch.nn.functional.pad(cache, (0, 0, 0, -cache.size(2) % page_size))
+            pools.append(padded.unflatten(2, (-1, page_size)).transpose(1, 2).flatten(0, 1))
+        order = torch.randperm(len(pools[0]), generator=torch.Generator().manual_seed(0))
+        table = order.argsort().view(len(self.lengths), -1).to(self.query.device)
+        return pools[0][order], pools[1][order], table
+
+    def check(self, results, score_mod=None, mask_mod=None, is_causal=True):
+        output, lse = results
+        for sequence, length in enumerate(self.lengths.tolist()):
+            padding = max(self.query.size(2) - length, 0)
+            assert not output[sequence, :, :padding].any()
+            assert lse[sequence, :, :padding].isneginf().all()
+            if length == 0:
+                continue
+            rows = slice(sequence, sequence + 1), slice(None), slice(padding, None)
+            keys = *rows[:2], slice(length)
+            first = max(length - self.query.size(2), 0)
+
+            def score(s, b, h, q, k, sequence=sequence, first=first):
+                return score_mod(s, b + sequence, h, q + first, k) if score_mod else s
+
+            def mask(b, h, q, k, sequence=sequence, first=first):
+                kept = (k <= q + first) | (not is_causal)
+                return kept & mask_mod(b + sequence, h, q + first, k) if mask_mod else kept
+
+            tensors = self.query[rows], self.key[keys], self.value[keys]
+            oracle = Oracle(Inputs(*tensors, torch.zeros_like(output[rows]), None), score, mask)
+            oracle.check(Results(output[rows], lse[rows], None, None, None))
+
+
+@pytest.fixture
+def case(device):
+    return Case(device)
+
+
+def assert_same(results, wanted):
+    assert all(map(torch.equal, results, wanted))
+
+
+@pytest.mark.parametrize(
+    ("queries", "heads", "dims", "dtype"),
+    [
+        (1, (8, 2), (128, 128), torch.bfloat16),
+        (1, (2, 2), (64, 64), torch.float16),
+        (3, (7, 1), (72, 40), None),
+        (2, (19, 1), (256, 192), None),
+        (37, (3, 1), (8, 16), None),
+    ],
+)
+@pytest.mark.parametrize("splits", [0, 1, 3])
+def test_any_group_dimension_and_number_of_queries(device, queries, heads, dims, dtype, splits):
+    case = Case(device, LENGTHS, queries, heads, dims, dtype)
+    case.check(case.run(splits=splits))
+
+
+def test_a_long_cache_is_split(device):
+    case = Case(device, [4500], heads=(2, 1))
+    case.check(case.run())
+
+
+def test_queries_see_later_tokens_unless_causal(device):
+    case = Case(device, queries=3)
+    case.check(case.run(causal=False), is_causal=False)
+
+
+@pytest.mark.parametrize("queries", [1, 5])
+def test_modifications_see_absolute_positions(device, queries):
+    case = Case(device, [300, 130, 2], queries)
+    case.check(case.run(alibi, mask_mod=window, splits=2), alibi, window)
+
+
+def test_modifications_can_read_tensors_and_differ_within_a_group(device):
+    case = Case(device, [300, 130], queries=2)
+    documents = (torch.arange(320, device=device) // 90).expand(2, -1)
+    bias = torch.linspace(-2, 2, 6 * 320, device=device).view(6, 320)
+
+    def score_mod(score, b, h, q, k):
+        return 5 * torch.tanh(score / 5) + bias[h, k]
+
+    def mask_mod(b, h, q, k):
+        return ((documents[b, q] == documents[b, k]) | (h == 1)) & (h != 3)
+
+    case.check(case.run(score_mod, mask_mod=mask_mod), score_mod, mask_mod)
+
+
+def test_keys_far_outside_a_window_are_not_read(device):
+    case = Case(device, [900])
+    wanted = case.run(mask_mod=window)
+    case.value[:, :, 128:640] = math.nan
+    assert_same(case.run(mask_mod=window), wanted)
+
+
+@pytest.mark.parametrize("page_size", [1, 7, 16, 256])
+def test_pages_of_any_size_give_the_bits_of_a_contiguous_cache(case, page_size):
+    key, value, table = case.paged(page_size)
+    options = {"return_lse": True, "splits": 2}
+    paged = decode(case.query, key, value, case.lengths, page_table=table, **options)
+    assert_same(paged, case.run(splits=2))
+
+
+@pytest.mark.parametrize("number", [-1, 80, 2**32, -(2**62)])
+def test_a_page_outside_the_pool_has_no_keys(case, number):
+    key, value, table = case.paged(16)
+    table[:, 2] = table[:, -1] = number
+    results = decode(case.query, key, value, case.lengths, page_table=table, return_lse=True)
+    case.check(results, mask_mod=lambda b, h, q, k: k // 16 != 2)
+
+
+def test_lengths_are_clamped_to_the_cache(device):
+    case = Case(device, [100, 0])
+    tensors = case.query, case.key[:, :, :100], case.value[:, :, :100]
+    lengths = torch.tensor([2**40, -(2**40) + 5], device=device)
+    case.check(decode(*tensors, lengths, alibi, return_lse=True), alibi)
+
+
+def test_with_fixed_splits_a_sequence_does_not_depend_on_its_batch(case):
+    alone = decode(*[tensor[:1] for tensor in case.arguments], splits=3)
+    assert torch.equal(alone, decode(*case.arguments, splits=3)[:1])
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        surrounded,
+        lambda x: surrounded(x, margin=1),
+        lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+        lambda x: x.mT.contiguous().mT,
+    ],
+)
+def test_any_strides_and_storage_offset(case, layout):
+    key, value, table = case.paged(16)
+    lengths = case.lengths.repeat_interleave(2)[::2]
+    tensors = map(layout, (case.query, key, value))
+    case.check(decode(*tensors, lengths, page_table=table.T.contiguous().T, return_lse=True))
+
+
+@pytest.mark.parametrize("sizes", [(0, 2, 1, 9), (2, 0, 1, 9), (2, 2, 0, 9), (2, 2, 1, 0)])
+def test_empty_tensors(device, sizes):
+    batch, heads, queries, capacity = sizes
+    query = torch.ones(batch, heads, queries, 64, device=device, dtype=default_dtype(device))
+    cache = query.new_ones(batch, heads, capacity, 64)
+    output, lse = decode(query, cache, cache, query.new_ones(batch).int(), return_lse=True)
+    assert output.shape == query.shape
+    assert not output.any()
+    assert lse.isneginf().all()
+
+
+def test_nan_inside_a_sequence_reaches_its_output_alone(case):
+    case.key[0, 0, 200] = math.nan
+    spoiled = case.run(splits=3)[0].isnan().all(-1).squeeze(-1)
+    assert spoiled.nonzero().tolist() == [[0, 0], [0, 1], [0, 2]]
+
+
+@pytest.mark.parametrize("queries", [1, 3])
+def test_flex_attention_with_few_queries_is_accurate_in_both_passes(device, queries):
+    inputs = random_inputs(Shape(queries, 333, heads=6, key_heads=2), device, grad_lse=True)
+    assert_accurate(inputs, alibi, mask_mod=lambda b, h, q, k: (k > 100 * q) & (h != 2))
+
+
+def test_flex_attention_with_few_queries_follows_a_block_mask_and_decodes(device):
+    case = Case(device, [300, 300])
+    tensors = case.query, case.key[:, :, :300], case.value[:, :, :300]
+    plain = flex_attention(*tensors, enable_gqa=True)
+    assert torch.equal(plain, decode(*tensors, case.lengths))
+
+    def mask_mod(b, h, q, k):
+        return k > 50 * h + b
+
+    blocks = create_block_mask(mask_mod, 2, 6, 1, 300, device, BLOCK_SIZE=32)
+    results = flex_attention(*tensors, block_mask=blocks, enable_gqa=True, return_lse=True)
+    case.check(results, mask_mod=mask_mod)
+
+
+def test_inference_mode_autocast_checkpoints_and_threads_change_nothing(device):
+    case = Case(device, dtype=torch.bfloat16)
+    wanted = decode(*case.arguments)
+    with torch.inference_mode():
+        assert torch.equal(decode(*case.arguments), wanted)
+    with torch.autocast(device, torch.bfloat16):
+        assert torch.equal(decode(case.query.float(), *case.arguments[1:]), wanted)
+    assert torch.equal(checkpoint(decode, *case.arguments, use_reentrant=False), wanted)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        outputs = pool.map(lambda _: decode(*case.arguments), range(8))
+    assert all(torch.equal(output, wanted) for output in outputs)
+
+
+def test_opcheck(case):
+    key, value, table = case.paged(16)
+    traced = _tracer.trace(_tracer.Mods(alibi, window), case.query.device)
+    arguments = *traced, case.query, key.nan_to_num(), value.nan_to_num(), case.lengths, table
+    torch.library.opcheck(torch.ops.torchkeel.decode_attention.default, (*arguments, 0.125, 0))
+
+
+def test_one_compiled_graph_serves_growing_lengths(device):
+    case = Case(device, [40, 9], queries=2)
+
+    def step(*arguments):
+        return decode(*arguments, alibi, mask_mod=window)
+
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    for missing in (5, 0):
+        arguments = *case.arguments[:3], case.lengths - missing
+        with torch.compiler.set_stance("default" if missing else "fail_on_recompile"):
+            assert torch.equal(compiled(*arguments), step(*arguments))
+
+
+def test_gradients_are_refused(case):
+    weight = torch.ones(6, device=case.query.device, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="captured tensor"):
+        case.run(lambda score, b, h, q, k: score * weight[h])
+    case.query.requires_grad_()
+    with pytest.raises(NotImplementedError, match="decode: there are no gradients, but query"):
+        case.run()
+    with torch.no_grad():
+        assert not case.run(lambda score, b, h, q, k: score * weight[h])[0].requires_grad
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"lengths": [3, 3]}, TypeError, "lengths must be a tensor, got list"),
+        ({"lengths": torch.ones(2)}, ValueError, "lengths must have dtype int32 or int64"),
+        ({"lengths": torch.ones(3).int()}, ValueError, r"lengths must have shape \[2\]"),
+        ({"lengths": torch.ones(2, device="meta")}, ValueError, "lengths must be on the query's"),
+        ({"query": torch.ones(2, 4, 8)}, ValueError, "query must have 4 dimensions"),
+        ({"query": torch.ones(2, 3, 1, 8)}, ValueError, r"query heads \(3\) must be a multiple"),
+        ({"query": torch.ones(2, 4, 1, 8).half()}, ValueError, "key must have dtype float16"),
+        ({"key": torch.ones(2, 2, 5, 4)}, ValueError, r"key must have shape \[2, 2, 5, 8\]"),
+        ({"value": torch.ones(2, 2, 4, 8)}, ValueError, r"value must have shape \[2, 2, 5, 8\]"),
+        (dict.fromkeys(["key", "value"], torch.ones(3, 2, 5, 8)), ValueError, "without a page"),
+        ({"page_table": torch.ones(2).int()}, ValueError, "page_table must have 2 dimensions"),
+        ({"page_table": torch.ones(3, 1).int()}, ValueError, "page_table must have shape"),
+        ({"scale": math.inf}, ValueError, "scale must be finite"),
+        ({"splits": -1}, ValueError, "splits must be from 0 to 1024, got -1"),
+        ({"mask_mod": torch.ones(5)}, TypeError, "mask_mod must be a function"),
+    ],
+)
+def test_a_wrong_argument_is_named(change, error, message):
+    cache, lengths = torch.ones(2, 2, 5, 8), torch.tensor([3, 3])
+    arguments = {"query": torch.ones(2, 4, 1, 8), "key": cache, "value": cache, "lengths": lengths}
+    with pytest.raises(error, match=f"decode: {message}"):
+        decode(**arguments | change)
+
+
+def small_cache(device, **options):
+    sizes = {"batch": 3, "max_length": 40, "pages": 8, "key_heads": 2, "head_dim": 64}
+    return PagedCache(**sizes | options, page_size=8, dtype=default_dtype(device), device=device)
+
+
+def attend_to(cache, query):
+    tensors = query, cache.key, cache.value, cache.lengths
+    return decode(*tensors, page_table=cache.page_table, return_lse=True)
+
+
+def test_a_paged_cache_holds_prompts_and_steps_and_reuses_pages(device):
+    case = Case(device, [33, 0, 9])
+    cache = small_cache(device)
+    cache.reserve(1, 40)
+    cache.append(case.key[1:2, :, :40], case.value[1:2, :, :40], sequence=1)
+    cache.release(1)
+    for sequence, length in ((0, 33), (2, 9)):
+        cache.reserve(sequence, length)
+        prompt = slice(sequence, sequence + 1), slice(None), slice(length - 1)
+        cache.append(case.key[prompt], case.value[prompt], sequence)
+    last = torch.arange(3), slice(None), torch.tensor([32, 0, 8])
+    cache.append(case.key[last][:, :, None], case.value[last][:, :, None])
+    assert (cache.lengths.tolist(), cache.free_pages) == ([33, 0, 9], 1)
+    case.check(attend_to(cache, case.query))
+
+
+def test_a_paged_cache_refuses_what_it_cannot_hold():
+    cache = small_cache("cpu", pages=2)
+    with pytest.raises(ValueError, match="17 tokens need 3 more pages, and 2 are free"):
+        cache.reserve(0, 17)
+    with pytest.raises(ValueError, match="length must be from 0 to 40, got 41"):
+        cache.reserve(0, 41)
+    with pytest.raises(IndexError, match="sequence must be from 0 to 2, got 3"):
+        cache.release(3)
+    with pytest.raises(ValueError, match=r"key must have shape \(3, 2, 1, 64\)"):
+        cache.append(torch.ones(1, 2, 1, 64), torch.ones(3, 2, 1, 64))
+    assert cache.free_pages == 2

@@ -31,29 +31,46 @@ std::vector<TensorView> views(const std::vector<Tensor>& tensors) {
 attention::Inputs inputs_of(const attention::Modification& modification, const Tensor& query,
                             const Tensor& key, const Tensor& value, double scale,
                             const std::optional<Tensor>& block_states, int64_t query_block,
-                            int64_t key_block) {
+                            int64_t key_block, const std::optional<Tensor>& dropout_seed,
+                            double dropout_p) {
   attention::Inputs inputs{view(query),  view(key),   view(value), static_cast<float>(scale),
                            modification, std::nullopt};
   if (block_states) inputs.block_mask = {view(*block_states), query_block, key_block};
+  if (dropout_seed) inputs.dropout = {dropout_p, view(*dropout_seed)};
   return inputs;
+}
+
+attention::Sequel sequel_of(bool expects_backward, bool deterministic) {
+  if (!expects_backward) return attention::Sequel::kNone;
+  return deterministic ? attention::Sequel::kDeterministicBackward : attention::Sequel::kBackward;
 }
 
 void forward(const std::string& program, const std::vector<Tensor>& captures, const Tensor& query,
              const Tensor& key, const Tensor& value, double scale,
              const std::optional<Tensor>& block_states, int64_t query_block, int64_t key_block,
-             const Tensor& output, const Tensor& lse, const Tensor& lse_residual) {
+             const std::optional<Tensor>& dropout_seed, double dropout_p,
+             const std::vector<int64_t>& trainable, bool deterministic, bool expects_backward,
+             const Tensor& output, const Tensor& lse, const Tensor& lse_residual,
+             const std::optional<Tensor>& max_scores) {
   const std::vector<TensorView> captured = views(captures);
-  attention::forward(inputs_of({program, captured}, query, key, value, scale, block_states,
-                               query_block, key_block),
-                     {view(output), view(lse), view(lse_residual)}, CallScope(query).context());
+  attention::Inputs inputs =
+      inputs_of({program, captured, trainable}, query, key, value, scale, block_states, query_block,
+                key_block, dropout_seed, dropout_p);
+  inputs.sequel = sequel_of(expects_backward, deterministic);
+  attention::forward(inputs, {view(output), view(lse), view(lse_residual), view(max_scores)},
+                     CallScope(query).context());
 }
 
 void backward(const std::string& program, const std::vector<Tensor>& captures, const Tensor& query,
               const Tensor& key, const Tensor& value, double scale,
               const std::optional<Tensor>& block_states, int64_t query_block, int64_t key_block,
-              const Tensor& output, const Tensor& lse, const Tensor& lse_residual,
-              const Tensor& grad_output, const std::optional<Tensor>& grad_lse,
-              const Tensor& grad_query, const Tensor& grad_key, const Tensor& grad_value) {
+              const std::optional<Tensor>& dropout_seed, double dropout_p,
+              const std::vector<int64_t>& trainable, bool deterministic, const Tensor& output,
+              const Tensor& lse, const Tensor& lse_residual, const Tensor& grad_output,
+              const std::optional<Tensor>& grad_lse, const Tensor& grad_query,
+              const Tensor& grad_key, const Tensor& grad_value,
+              const std::vector<Tensor>& grad_captures) {
+  const std::vector<TensorView> capture_gradients = views(grad_captures);
   const std::vector<TensorView> captured = views(captures);
   const attention::Gradients gradients{
       .output = view(grad_output),
@@ -61,9 +78,11 @@ void backward(const std::string& program, const std::vector<Tensor>& captures, c
       .query = view(grad_query),
       .key = view(grad_key),
       .value = view(grad_value),
+      .captures = capture_gradients,
+      .deterministic = deterministic,
   };
-  attention::backward(inputs_of({program, captured}, query, key, value, scale, block_states,
-                                query_block, key_block),
+  attention::backward(inputs_of({program, captured, trainable}, query, key, value, scale,
+                                block_states, query_block, key_block, dropout_seed, dropout_p),
                       {view(output), view(lse), view(lse_residual)}, gradients,
                       CallScope(query).context());
 }
@@ -76,15 +95,15 @@ void classify_blocks(const std::string& program, const std::vector<Tensor>& capt
                              {view(states), query_block, key_block}, CallScope(states).context());
 }
 
-std::tuple<std::string, std::string> explain(const std::string& program,
-                                             const std::vector<Tensor>& captures,
-                                             const Tensor& query, const Tensor& key,
-                                             const Tensor& value, double scale,
-                                             const std::optional<Tensor>& block_states,
-                                             int64_t query_block, int64_t key_block) {
+std::tuple<std::string, std::string> explain(
+    const std::string& program, const std::vector<Tensor>& captures, const Tensor& query,
+    const Tensor& key, const Tensor& value, double scale, const std::optional<Tensor>& block_states,
+    int64_t query_block, int64_t key_block, const std::optional<Tensor>& dropout_seed,
+    double dropout_p) {
   const std::vector<TensorView> captured = views(captures);
-  attention::Explanation explanation = attention::explain(inputs_of(
-      {program, captured}, query, key, value, scale, block_states, query_block, key_block));
+  attention::Explanation explanation =
+      attention::explain(inputs_of({program, captured}, query, key, value, scale, block_states,
+                                   query_block, key_block, dropout_seed, dropout_p));
   return {std::move(explanation.backend), std::move(explanation.program)};
 }
 
@@ -93,14 +112,15 @@ std::tuple<std::string, std::string> explain(const std::string& program,
 STABLE_TORCH_LIBRARY_FRAGMENT(torchkeel, library) {
   const std::string inputs =
       "str program, Tensor[] captures, Tensor query, Tensor key, Tensor value, float scale, "
-      "Tensor? block_states, int query_block, int key_block";
+      "Tensor? block_states, int query_block, int key_block, Tensor? dropout_seed, float dropout_p";
   library.def(("_flex_attention_into(" + inputs +
-               ", Tensor(a!) output, Tensor(b!) lse, Tensor(c!) lse_residual) -> ()")
+               ", int[] trainable, bool deterministic, bool expects_backward, Tensor(a!) output, "
+               "Tensor(b!) lse, Tensor(c!) lse_residual, Tensor(d!)? max_scores) -> ()")
                   .c_str());
   library.def(("_flex_attention_backward_into(" + inputs +
-               ", Tensor output, Tensor lse, Tensor lse_residual, Tensor grad_output, "
-               "Tensor? grad_lse, Tensor(a!) grad_query, Tensor(b!) grad_key, "
-               "Tensor(c!) grad_value) -> ()")
+               ", int[] trainable, bool deterministic, Tensor output, Tensor lse, "
+               "Tensor lse_residual, Tensor grad_output, Tensor? grad_lse, Tensor(a!) grad_query, "
+               "Tensor(b!) grad_key, Tensor(c!) grad_value, Tensor(d!)[] grad_captures) -> ()")
                   .c_str());
   library.def(
       "_classify_blocks_into(str program, Tensor[] captures, int queries, int keys, "

@@ -23,6 +23,11 @@ class Memo {
     return values_.try_emplace(key, std::move(value)).first->second;
   }
 
+  bool contains(const Key& key) {
+    const std::scoped_lock lock(mutex_);
+    return values_.contains(key);
+  }
+
   template <class Predicate>
   void forget_if(Predicate stale) {
     const std::scoped_lock lock(mutex_);

@@ -102,7 +102,7 @@ def test_lengths_around_the_tile_sizes(modified, device, dtype, head_dim):
 
 
 @pytest.mark.parametrize(
-    ("head_dim", "value_dim"), [(8, 8), (40, 64), (72, 120), (64, 128), (128, 32)]
+    ("head_dim", "value_dim"), [(8, 8), (40, 24), (40, 64), (72, 120), (64, 128), (128, 32)]
 )
 def test_head_dimensions_that_are_multiples_of_eight(device, head_dim, value_dim):
     inputs = random_inputs(Shape(150, 203, head_dim=head_dim, value_dim=value_dim), device)

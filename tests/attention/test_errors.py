@@ -203,8 +203,9 @@ WRONG_CALLS = [
     (lambda: {"block_mask": mask(3, 1, 6, 6)}, ValueError, "batch size of 1 or 2, got 3"),
     (lambda: {"block_mask": mask(1, 2, 6, 6)}, ValueError, "1 or 4 heads, got 2"),
     (lambda: {"block_mask": mask(1, 1, 6, 6, device="meta")}, ValueError, "cpu, got meta"),
-    (lambda: {"dropout_p": 0.1}, NotImplementedError, "dropout_p must be 0, got 0.1"),
-    (lambda: {"return_aux": AuxRequest(max_scores=True)}, NotImplementedError, "max_scores"),
+    (lambda: {"dropout_p": 1.5}, ValueError, r"dropout_p must be in \[0, 1\], got 1.5"),
+    (lambda: {"dropout_p": math.nan}, ValueError, r"dropout_p must be in \[0, 1\], got nan"),
+    (lambda: {"dropout_p": None}, TypeError, "dropout_p must be a number, got NoneType"),
     (lambda: {"return_aux": True}, TypeError, "must be an AuxRequest, got True"),
     (lambda: {"return_aux": AuxRequest(), "return_lse": True}, ValueError, "got both"),
 ]
@@ -214,15 +215,6 @@ WRONG_CALLS = [
 def test_a_wrong_argument_is_named(changes, error, message):
     with pytest.raises(error, match=f"^flex_attention: .*{message}"):
         flex_attention(**{"query": X, "key": X, "value": X, **changes()})
-
-
-@pytest.mark.parametrize("inputs_require_grad", [False, True])
-def test_a_capture_that_needs_a_gradient_is_refused(inputs_require_grad):
-    x = X.clone().requires_grad_(inputs_require_grad)
-    weight = torch.nn.Parameter(torch.zeros(6, 6))
-    for captured in (weight, weight * 2):
-        with pytest.raises(NotImplementedError, match=r"\(6, 6\) that requires grad.*detach"):
-            flex_attention(x, x, x, bias(captured))
 
 
 COUNTS, INDICES = torch.ones(1, 1, 2, dtype=torch.int32), torch.zeros(1, 1, 2, 2, dtype=torch.int32)

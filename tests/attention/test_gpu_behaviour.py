@@ -17,7 +17,7 @@ from reference import (
 )
 
 from torchkeel import _native
-from torchkeel.attention import explain
+from torchkeel.attention import explain, flex_attention
 from torchkeel.bench import probes
 from torchkeel.bench.oracle import Oracle
 from torchkeel.bench.suites import Settings
@@ -49,6 +49,18 @@ def test_new_lengths_and_captured_values_cause_no_compile(form):
     for seed, shape in enumerate(shapes, start=1):
         check(shape, seed)
         assert _native.jit_statistics() == before, shape
+
+
+@pytest.mark.gpu
+def test_a_forward_pass_that_needs_gradients_also_readies_the_backward_pass():
+    def unseen(score, b, h, q, k):
+        return score * 0.8125 + (q ^ k) % 3
+
+    query, key, value, grad_output, _ = random_inputs(Shape(150, 150), "cuda")
+    output = flex_attention(query.requires_grad_(), key, value, unseen)
+    before = _native.jit_statistics()
+    output.backward(grad_output)
+    assert _native.jit_statistics() == before
 
 
 def test_extra_memory_is_linear_in_the_length(device, tmp_path):

@@ -161,12 +161,6 @@ def test_branching_on_a_traced_value_is_still_an_error():
         )
 
 
-def test_a_capture_that_requires_grad_is_still_an_error():
-    x, bias = torch.randn(1, 1, 4, 8), torch.randn(4, requires_grad=True)
-    with pytest.raises(Exception, match="the gradient of a captured tensor is not implemented"):
-        compile_whole(flex_attention)(x, x, x, lambda score, b, h, q, k: score + 2 * bias[k])
-
-
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_keeps_the_modification(strict):
     class Layer(torch.nn.Module):

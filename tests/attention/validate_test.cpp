@@ -88,6 +88,32 @@ TEST_F(Validate, AGoodCallGivesItsShape) {
             (std::vector<int64_t>{2, 6, 3, 100, 200, 16, 8}));
 }
 
+TEST_F(Validate, DropoutNeedsAProbabilityAndTwoWords) {
+  inputs.dropout = {0.25, tensor({2}, DType::kInt64)};
+  EXPECT_EQ(validate(inputs).dropout.value_or(DropoutRule{}).threshold, 1U << 30);
+  inputs.dropout = {-0.5, tensor({2}, DType::kInt64)};
+  EXPECT_EQ(error(), "the dropout probability must be in [0, 1], got -0.5");
+  inputs.dropout = {0.25, tensor({1}, DType::kInt64)};
+  EXPECT_EQ(error(), "the dropout seed must have shape [2], got [1]");
+}
+
+TEST_F(Validate, EachTrainableCaptureNeedsAFloat32GradientOfItsShape) {
+  std::vector captures{tensor({200}, DType::kBFloat16), tensor({3}, DType::kInt32)};
+  std::vector<int64_t> trainable{2};
+  inputs.modification = {kReadsCapture, captures, trainable};
+  EXPECT_EQ(error(), "the trainable captures must be ascending numbers below 2, got [2]");
+  trainable[0] = 1;
+  EXPECT_EQ(error(),
+            "captured tensor 1 must have a floating-point dtype to be trainable, got int32");
+  trainable[0] = 0;
+  EXPECT_EQ(error(), "each of the 1 trainable captures must have a gradient, got 0");
+  std::vector sums{tensor({100})};
+  gradients.captures = sums;
+  EXPECT_EQ(error(), "the gradient of captured tensor 0 must have shape [200], got [100]");
+  sums[0] = captures[0];
+  EXPECT_EQ(error(), "the gradient of captured tensor 0 must have dtype float32, got bfloat16");
+}
+
 TEST_F(Validate, EveryExtentMayBeZero) {
   inputs.query = inputs.key = inputs.value = tensor({0, 0, 0, 0});
   inputs.query.data = nullptr;

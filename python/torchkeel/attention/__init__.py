@@ -6,6 +6,7 @@ from ._decode import decode
 from ._masks import and_masks, create_block_mask, create_mask, or_masks
 from ._paged_cache import PagedCache
 from ._tracer import TraceError
+from ._varlen import varlen_attn
 
 __all__ = [
     "AuxOutput",
@@ -22,4 +23,5 @@ __all__ = [
     "flex_attention",
     "noop_mask",
     "or_masks",
+    "varlen_attn",
 ]

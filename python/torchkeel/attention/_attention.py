@@ -69,10 +69,12 @@ def flex_attention(
         enable_gqa: Lets `heads` be a multiple of `key_heads`.
         return_lse: Also return each row's natural log-sum-exp, which is differentiable.
         kernel_options: Ignored. They tune torch's Triton kernels.
-        return_aux: `AuxRequest(lse=True)` returns the log-sum-exp in an `AuxOutput`.
+        return_aux: Which of the log-sum-exp and each row's greatest modified score to return in an
+            `AuxOutput`. The greatest scores have no gradient.
         mask_mod: `(b, h, q, k) -> bool`, true where a pair is kept. It needs no block mask. With
             one, a pair must be kept by both.
-        dropout_p: Must be 0.
+        dropout_p: The probability of zeroing each weight, drawn from torch's generator. It applies
+            whenever it is not 0, so pass 0 for evaluation.
 
     Returns:
         The output, `[batch, heads, queries, value_dim]`, or a pair of it and the LSE or the
@@ -82,9 +84,13 @@ def flex_attention(
     mods, arguments = _prepare(
         query, key, value, score_mod, block_mask, mask_mod, scale, enable_gqa
     )
-    output, lse = call_traced("attend", mods, query.device, *arguments)
+    # The kernels read the seed from memory, so each replay of a CUDA graph gets a new one.
+    seed = torch.randint(2**32, (2,), device=query.device) if dropout_p > 0 else None
+    wants_max = return_aux is not None and bool(return_aux.max_scores)
+    arguments = *arguments, seed, float(dropout_p), wants_max
+    output, lse, *max_scores = call_traced("attend", mods, query.device, *arguments)
     if return_aux is not None:
-        return output, AuxOutput(lse if return_aux.lse else None, None)
+        return output, AuxOutput(lse if return_aux.lse else None, *max_scores)
     return (output, lse) if return_lse else output
 
 
@@ -109,20 +115,23 @@ def explain(
         query, key, value, score_mod, block_mask, mask_mod, scale, enable_gqa
     )
     traced = trace(mods, query.device)
+    seed = query.new_empty(2, dtype=torch.int64) if dropout_p > 0 else None
+    arguments = *arguments, seed, float(dropout_p)
     return Explanation(*_native.call(_native.ops._explain_attention, *traced, *arguments))
 
 
 def _check_options(return_lse: bool, return_aux: AuxRequest | None, dropout_p: float) -> None:
-    if dropout_p != 0:
-        raise NotImplementedError(f"flex_attention: dropout_p must be 0, got {dropout_p}")
+    if not isinstance(dropout_p, (float, int, torch.SymFloat, numbers.Real)):
+        got = type(dropout_p).__name__
+        raise TypeError(f"flex_attention: dropout_p must be a number, got {got}")
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"flex_attention: dropout_p must be in [0, 1], got {dropout_p}")
     if return_aux is None:
         return
     if not hasattr(return_aux, "max_scores"):
         raise TypeError(f"flex_attention: return_aux must be an AuxRequest, got {return_aux!r}")
     if return_lse:
         raise ValueError("flex_attention: pass return_lse or return_aux, got both")
-    if return_aux.max_scores:
-        raise NotImplementedError("flex_attention: AuxRequest(max_scores=True) is not implemented")
 
 
 def _prepare(

@@ -9,45 +9,49 @@ from torch import Tensor
 from torchkeel._library import is_observed, refuse_transformed
 
 from . import _operators
+from ._operators import ForwardCall
 
 
 def attend(program: str, captures: list[Tensor], *arguments: Any) -> Sequence[Tensor]:
-    """The output and the LSE of the operator `flex_attention`."""
+    """The output, the LSE and, if asked for, the greatest scores of `flex_attention`."""
     refuse_transformed("flex_attention", *arguments[:3], *captures)
-    results: Sequence[Any]
     if is_observed(*arguments[:3], *captures):
-        results = _operators.flex_attention(program, captures, *arguments)
+        output, lse, saved = _operators.flex_attention(program, captures, *arguments)
     elif torch.is_grad_enabled():
-        results = _Shortcut.apply(program, captures, *arguments)
+        trainable = [capture for capture in captures if capture.requires_grad]
+        call = ForwardCall(program, captures, *arguments)
+        results: Sequence[Tensor] = _Shortcut.apply(call, *arguments[:3], *trainable)
+        return results
     else:
-        results = _operators.run_forward(program, captures, *arguments)
-    return results[:2]
+        output, lse, saved = _operators.run_forward(program, captures, *arguments)
+    return output, lse, *saved[1:]
 
 
 class _Shortcut(torch.autograd.Function):
     """The operator without the dispatcher, whose handling of lists costs more than a small call."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        results = _operators.run_forward(*inputs)
-        if any(ctx.needs_input_grad):
-            _save(ctx, inputs, results)
-        return results[:2]
+    def forward(ctx: Any, call: ForwardCall, *differentiable: Tensor) -> tuple[Tensor, ...]:
+        expects_backward = any(ctx.needs_input_grad)
+        output, lse, saved = _operators.run_forward(*call, expects_backward=expects_backward)
+        if expects_backward:
+            _save(ctx, call, (output, lse, saved))
+        return output, lse, *saved[1:]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        return None, None, *_differentiate(ctx, *gradients)[2:]
+        return None, *_differentiate(ctx, *gradients[:2])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, list[Tensor]]) -> None:
-    ctx.program, captures, query, key, value, ctx.scale, states, *ctx.block_size = inputs
-    result, lse, (residual,) = output
-    if any(capture.requires_grad for capture in captures):
-        raise NotImplementedError("flex_attention: captured tensors must not require grad")
-    ctx.mark_non_differentiable(residual)
+    call = ForwardCall(*inputs)
+    result, lse, saved = output
+    ctx.program, ctx.dropout_p, ctx.trainable = call.program, call.dropout_p, call.trainable()
+    ctx.scale, ctx.block_size = call.scale, (call.query_block, call.key_block)
+    ctx.mark_non_differentiable(*saved)
     ctx.set_materialize_grads(False)
-    constants = [_saveable(tensor) for tensor in (states, *captures)]
-    ctx.save_for_backward(query, key, value, result, lse, residual, *constants)
+    read = map(_saveable, (call.block_states, call.dropout_seed, *call.captures))
+    ctx.save_for_backward(call.query, call.key, call.value, result, lse, saved[0], *read)
 
 
 def _saveable(tensor: Tensor | None) -> Tensor | None:
@@ -55,23 +59,36 @@ def _saveable(tensor: Tensor | None) -> Tensor | None:
     return tensor.clone() if tensor is not None and tensor.is_inference() else tensor
 
 
-def _differentiate(
-    ctx: Any, grad_output: Tensor | None, grad_lse: Tensor | None, grad_saved: Any = None
-) -> tuple[Any, ...]:
-    query, key, value, output, lse, residual, states, *captures = ctx.saved_tensors
+def _differentiate(ctx: Any, grad_output: Tensor | None, grad_lse: Tensor | None) -> list[Tensor]:
+    """The gradients of the query, the key, the value and the trainable captures."""
+    query, key, value, output, lse, residual, states, seed, *captures = ctx.saved_tensors
     if grad_output is None:
         grad_output = torch.zeros_like(output)
     # With grad mode on, the operator is what refuses a second derivative.
     dispatched = torch.is_grad_enabled() or is_observed(grad_output, query, key, value, *captures)
     backward = _operators.flex_attention_backward if dispatched else _operators.run_backward
     inputs = ctx.program, captures, query, key, value, ctx.scale, states, *ctx.block_size
-    gradients = backward(*inputs, output, lse, [residual], grad_output, grad_lse)
-    return None, [None] * len(captures), *gradients, None, None, None, None
+    options = seed, ctx.dropout_p, ctx.trainable or None
+    # Autograd rounds each float32 gradient to the dtype of its capture.
+    gradients: list[Tensor] = backward(
+        *inputs, output, lse, [residual], grad_output, grad_lse, *options
+    )
+    return gradients
+
+
+def _differentiate_operator(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+    query, key, value, *trained = _differentiate(ctx, *gradients[:2])
+    by_number = dict(zip(ctx.trainable, trained, strict=True))
+    _, captures, _, _, _, *constants = ctx.needs_input_grad
+    by_capture = [by_number.get(number) for number in range(len(captures))]
+    return None, by_capture, query, key, value, *[None] * len(constants)
 
 
 def _refuse_double_backward(ctx: Any, *gradients: Any) -> NoReturn:
     raise NotImplementedError("flex_attention: the second derivative is not implemented")
 
 
-torch.library.register_autograd(_operators.flex_attention, _differentiate, setup_context=_save)
+torch.library.register_autograd(
+    _operators.flex_attention, _differentiate_operator, setup_context=_save
+)
 torch.library.register_autograd(_operators.flex_attention_backward, _refuse_double_backward)

@@ -20,6 +20,7 @@ from torch._dynamo.utils import (
     _disable_side_effect_safety_checks_for_current_subtracer as _allowing_side_effects,
 )
 from torch._subclasses import FakeTensor
+from torch.autograd.graph import get_gradient_edge
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
@@ -65,8 +66,24 @@ def _leaves(score: Tensor) -> tuple[Any, ...]:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _finish(name: str, leaf: Any, score: Any, mask: Any, extra_mask: Any, *rest: Any) -> Any:
-    traced = finish(leaf, score, mask, extra_mask) if type(leaf) is Traced else (_SHAPES_ONLY, [])
-    return OPERATORS[name](*traced, *rest)
+    if type(leaf) is Traced:
+        return OPERATORS[name](*finish(leaf, score, mask, extra_mask), *rest)
+    # Dynamo must see that the results require grad even if only a capture does.
+    return OPERATORS[name](_SHAPES_ONLY, [score] if _trains_a_capture(score, leaf) else [], *rest)
+
+
+def _trains_a_capture(score: Any, leaf: Tensor) -> bool:
+    """Whether the gradient of `score` reaches any tensor but the placeholder `leaf`."""
+    if not isinstance(score, Tensor) or not score.requires_grad or not leaf.requires_grad:
+        return False
+    pending, seen = [get_gradient_edge(score).node], {None, get_gradient_edge(leaf).node}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            if not node.next_functions:
+                return True
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return False
 
 
 class _IndexWithoutReading(TorchFunctionMode):

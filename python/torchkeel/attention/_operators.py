@@ -6,7 +6,7 @@ and later results can join the lists.
 """
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ _INPUTS = (
     "str program, Tensor[] captures, Tensor query, Tensor key, Tensor value, float scale, "
     "Tensor? block_states, int query_block, int key_block"
 )
+_DROPOUT = "Tensor? dropout_seed=None, float dropout_p=0.0"
 _STRIDES = torch.Tag.needs_exact_strides  # The results' strides follow those of the arguments.
 
 
@@ -31,33 +32,87 @@ def _empty_in_layout_of(tensor: Tensor, last_size: int) -> Tensor:
     return torch.empty_permuted(shape, (*order, 3), dtype=tensor.dtype, device=tensor.device)
 
 
-def _allocate_forward(
-    program: str, captures: list[Tensor], query: Tensor, key: Tensor, value: Tensor, *rest: Any
+class ForwardCall(NamedTuple):
+    """The arguments of `flex_attention`. The dispatcher omits those that have their default."""
+
+    program: str
+    captures: list[Tensor]
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    scale: float
+    block_states: Tensor | None
+    query_block: int
+    key_block: int
+    dropout_seed: Tensor | None = None
+    dropout_p: float = 0.0
+    max_scores: bool = False  # Whether they follow the LSE's residual in `saved`.
+
+    def trainable(self) -> list[int]:
+        return [number for number, tensor in enumerate(self.captures) if tensor.requires_grad]
+
+
+class _BackwardCall(NamedTuple):
+    """The arguments of `flex_attention_backward` after the first `SHARED_ARGUMENTS`."""
+
+    output: Tensor
+    lse: Tensor
+    saved: list[Tensor]
+    grad_output: Tensor
+    grad_lse: Tensor | None
+    dropout_seed: Tensor | None = None
+    dropout_p: float = 0.0
+    trainable: list[int] | None = None  # The captures whose float32 gradients follow the value's.
+
+
+# Both operators start with the same arguments, up to `key_block`.
+SHARED_ARGUMENTS = ForwardCall._fields.index("dropout_seed")
+
+
+def _allocate_forward(*arguments: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
+    call = ForwardCall(*arguments)
+    batch, heads, queries, _ = call.query.shape
+    lse = call.query.new_empty((batch, heads, queries), dtype=torch.float32)
+    saved = [torch.empty_like(lse) for _ in range(2 if call.max_scores else 1)]
+    return _empty_in_layout_of(call.query, call.value.size(-1)), lse, saved
+
+
+def run_forward(
+    *arguments: Any, expects_backward: bool = False
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
-    batch, heads, queries, _ = query.shape
-    lse = query.new_empty((batch, heads, queries), dtype=torch.float32)
-    return _empty_in_layout_of(query, value.size(-1)), lse, [torch.empty_like(lse)]
-
-
-def run_forward(*inputs: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
-    output, lse, saved = _allocate_forward(*inputs)
-    _native.call(_native.ops._flex_attention_into.default, *inputs, output, lse, *saved)
+    call = ForwardCall(*arguments)
+    output, lse, saved = _allocate_forward(*call)
+    trainable = call.trainable() if expects_backward else []
+    sequel = trainable, torch.are_deterministic_algorithms_enabled(), expects_backward
+    results = output, lse, saved[0], saved[1] if call.max_scores else None
+    _native.call(_native.ops._flex_attention_into.default, *call[:-1], *sequel, *results)
     return output, lse, saved
 
 
-def _allocate_backward(
-    program: str, captures: list[Tensor], query: Tensor, key: Tensor, value: Tensor, *rest: Any
-) -> list[Tensor]:
-    return [_empty_in_layout_of(tensor, tensor.size(-1)) for tensor in (query, key, value)]
+def _allocate_backward(*arguments: Any) -> list[Tensor]:
+    _, captures, query, key, value, *_ = arguments
+    trainable = _BackwardCall(*arguments[SHARED_ARGUMENTS:]).trainable or []
+    return [
+        *[_empty_in_layout_of(tensor, tensor.size(-1)) for tensor in (query, key, value)],
+        *[query.new_zeros(captures[number].shape, dtype=torch.float32) for number in trainable],
+    ]
 
 
 def run_backward(*arguments: Any) -> list[Tensor]:
-    *inputs, output, lse, saved, grad_output, grad_lse = arguments
-    if output.is_cuda and torch.are_deterministic_algorithms_enabled():
+    call = _BackwardCall(*arguments[SHARED_ARGUMENTS:])
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    if deterministic and call.output.is_cuda:
         _alert_not_deterministic()
-    gradients = _allocate_backward(*inputs)
-    operator = _native.ops._flex_attention_backward_into.default
-    _native.call(operator, *inputs, output, lse, *saved, grad_output, grad_lse, *gradients)
+        deterministic = False
+    gradients = _allocate_backward(*arguments)
+    _native.call(
+        _native.ops._flex_attention_backward_into.default,
+        *arguments[:SHARED_ARGUMENTS],
+        *(call.dropout_seed, call.dropout_p, call.trainable or [], deterministic),
+        *(call.output, call.lse, call.saved[0], call.grad_output, call.grad_lse),
+        *gradients[:3],
+        gradients[3:],
+    )
     return gradients
 
 
@@ -96,15 +151,16 @@ def _run_classify(*arguments: Any) -> Tensor:
 
 flex_attention = define(
     "flex_attention",
-    f"({_INPUTS}) -> (Tensor output, Tensor lse, Tensor[] saved)",
+    f"({_INPUTS}, {_DROPOUT}, bool max_scores=False)"
+    " -> (Tensor output, Tensor lse, Tensor[] saved)",
     _allocate_forward,
     run_forward,
     _STRIDES,
 )
 flex_attention_backward = define(
     "flex_attention_backward",
-    f"({_INPUTS}, Tensor output, Tensor lse, Tensor[] saved, Tensor grad_output, Tensor? grad_lse)"
-    " -> Tensor[]",
+    f"({_INPUTS}, Tensor output, Tensor lse, Tensor[] saved, Tensor grad_output, Tensor? grad_lse,"
+    f" {_DROPOUT}, int[]? trainable=None) -> Tensor[]",
     _allocate_backward,
     run_backward,
     _STRIDES,

@@ -16,6 +16,12 @@ float gradient_scale(const Problem& problem) {
   return problem.inputs.scale * (slope.op == Op::kConst ? slope.real : 1);
 }
 
+Variant variant_of_sequel(Problem problem, int device) {
+  problem.writes_max_scores = false;
+  problem.deterministic = problem.inputs.sequel == Sequel::kDeterministicBackward;
+  return plan_backward(problem, runtime::device_info(device)).variant;
+}
+
 }  // namespace
 
 void forward(const Problem& problem, const Outputs& outputs, const Context& context) {
@@ -23,6 +29,9 @@ void forward(const Problem& problem, const Outputs& outputs, const Context& cont
   const Inputs& inputs = problem.inputs;
   const int device = inputs.query.device.index;
   const Plan plan = plan_forward(problem, runtime::device_info(device));
+  if (inputs.sequel != Sequel::kNone) {
+    compile_together(problem.program, plan.variant, variant_of_sequel(problem, device), device);
+  }
   const Launcher launcher(problem.program, plan.variant, device, context);
 
   const TensorView output = launcher.writable(outputs.output);

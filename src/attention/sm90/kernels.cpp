@@ -1,5 +1,6 @@
 #include "attention/sm90/kernels.h"
 
+#include <future>
 #include <tuple>
 
 #include "attention/sm90/source.h"
@@ -21,11 +22,16 @@ struct ProgramKey {
   }
 };
 
+Memo<ProgramKey, std::shared_ptr<const ProgramKernels>>& program_memo() {
+  static Memo<ProgramKey, std::shared_ptr<const ProgramKernels>> memo;
+  return memo;
+}
+
 }  // namespace
 
 std::shared_ptr<const ProgramKernels> program_kernels(const std::shared_ptr<const Program>& program,
                                                       const Variant& variant, int device) {
-  static Memo<ProgramKey, std::shared_ptr<const ProgramKernels>> memo;
+  auto& memo = program_memo();
   return memo.get({program, variant, device}, [&] {
     memo.forget_if([](const ProgramKey& key) { return key.program.expired(); });
     auto kernels = std::make_shared<ProgramKernels>();
@@ -38,6 +44,15 @@ std::shared_ptr<const ProgramKernels> program_kernels(const std::shared_ptr<cons
     }
     return kernels;
   });
+}
+
+void compile_together(const std::shared_ptr<const Program>& program, const Variant& forward,
+                      const Variant& backward, int device) {
+  if (program_memo().contains({program, forward, device})) return;
+  // Its destructor joins the thread. An error there is left for the backward pass to meet again.
+  const auto other = std::async([&] { program_kernels(program, backward, device); });
+  program_kernels(program, forward, device);
+  support_kernels(backward, device);
 }
 
 SupportKernels support_kernels(const Variant& variant, int device) {

@@ -24,6 +24,10 @@ struct SupportKernels {
 std::shared_ptr<const ProgramKernels> program_kernels(const std::shared_ptr<const Program>& program,
                                                       const Variant& variant, int device);
 
+// Readies the kernels of both passes, on two threads, unless the forward pass has its own already.
+void compile_together(const std::shared_ptr<const Program>& program, const Variant& forward,
+                      const Variant& backward, int device);
+
 SupportKernels support_kernels(const Variant& variant, int device);
 
 }  // namespace keel::attention::sm90

@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <functional>
 #include <string>
@@ -15,6 +16,12 @@ namespace {
 class Derivative : public testing::Test, public Tracer {
  protected:
   std::string slope(Value score) const { return formula(compiled(score), &Program::slope); }
+
+  Program trained(Value score) const {
+    Signature signature = signature_with();
+    signature.captures[kFloats].trainable = true;
+    return compiled(score, signature);
+  }
 
   float slope_at(Value score, float at) const {
     const Program program = compiled(score);
@@ -34,6 +41,34 @@ TEST_F(Derivative, OfALinearScoreIsAConstant) {
 TEST_F(Derivative, OfASoftCapReusesTheTanhAndCancelsTheCap) {
   EXPECT_EQ(to_string(compiled(call(Op::kTanh, s / 30) * 30)),
             "t0 = tanh(s / 30)\nscore = t0 * 30\nslope = 1 - (t0 * t0)\nkeep = true");
+}
+
+TEST_F(Derivative, ByALoadComesWithTheAxisOfItsIndices) {
+  const auto axis = [&](Value index) {
+    return trained(s + load(kFloats, index)).trainable_loads.at(0).axis();
+  };
+  EXPECT_EQ(axis(h), Axis::kNone);
+  EXPECT_EQ(axis(q + b), Axis::kQuery);
+  EXPECT_EQ(axis(load(kInt32s, k)), Axis::kKey);
+  EXPECT_EQ(axis(load(kInt64s, q + 100 - k)), Axis::kDistance);
+  EXPECT_EQ(axis(q + k), Axis::kMany);
+  EXPECT_EQ(axis(to_int(s)), Axis::kMany);
+}
+
+TEST_F(Derivative, ByEachLoadIsSeparateAndStopsAtDetach) {
+  const Value by_key = load(kFloats, k);
+  Program program = trained(s * load(kFloats, q) + call(Op::kDetach, by_key) * by_key +
+                            call(Op::kDetach, load(kFloats, h)));
+  std::vector<std::string> slopes;
+  for (const TrainableLoad& load : program.trainable_loads) {
+    EXPECT_EQ(load.capture, kFloats);
+    EXPECT_EQ(load.gradient, 0);
+    program.slope = load.slope;
+    slopes.push_back(formula(program, &Program::slope));
+  }
+  std::ranges::sort(slopes);
+  EXPECT_EQ(slopes, (std::vector<std::string>{"capture2[k]", "s"}));
+  EXPECT_TRUE(compiled(s + by_key).trainable_loads.empty());
 }
 
 TEST_F(Derivative, FollowsPyTorchAtKinks) {

@@ -84,6 +84,22 @@ TEST_F(Planning, BlocksThatCutTilesAreLookedUpForEachPair) {
   EXPECT_EQ(variant().blocks, Blocks::kAnySize);
 }
 
+TEST_F(Planning, OptionsWithoutAKernelAreRefused) {
+  Problem wrong = problem;
+  wrong.dropout = DropoutRule{};
+  EXPECT_THAT(why_not(wrong, device), Optional(HasSubstr("dropout")));
+  wrong = problem;
+  wrong.writes_max_scores = true;
+  EXPECT_THAT(why_not(wrong, device), Optional(HasSubstr("max_scores")));
+  wrong = problem;
+  wrong.deterministic = true;
+  EXPECT_THAT(why_not(wrong, device), Optional(HasSubstr("deterministic")));
+  wrong = problem;
+  wrong.program =
+      compile("load float 0\nconst bool 1\nreturn 0 1", {.captures = {{DType::kFloat32, 0, true}}});
+  EXPECT_THAT(why_not(wrong, device), Optional(HasSubstr("gradient of a captured tensor")));
+}
+
 TEST_F(Planning, RefusalsGiveTheRequirementAndTheValue) {
   EXPECT_EQ(why_not(problem, device), std::nullopt);
   EXPECT_THAT(why_not(problem, {"A100", 8, 0}), Optional(HasSubstr("the A100 has 8.0")));

@@ -120,13 +120,13 @@ def _prepared(program: Program, number: int, score: Expr) -> Tensor:
             "out-of-place form"
         )
     if tensor.requires_grad:
-        if program.grad_enabled and number in program.gradient_sources(score):
-            raise NotImplementedError(
-                "flex_attention: the gradient of a captured tensor is not implemented, but "
-                f"score_mod reads one of shape {tuple(tensor.shape)} that requires grad. "
-                "Capture tensor.detach() to keep it fixed"
+        if not program.grad_enabled or number not in program.gradient_sources(score):
+            tensor = tensor.detach()
+        elif number in program.used_without_grad:
+            raise TraceError(
+                f"flex_attention: a captured tensor of shape {tuple(tensor.shape)} that requires "
+                "grad cannot pass through an autograd.Function or torch.no_grad(). Use .detach()"
             )
-        tensor = tensor.detach()
     if tensor.device == program.device:
         return tensor
     if tensor.dim() == 0 and tensor.is_cpu:

@@ -31,7 +31,7 @@ def version_of(tensor: Tensor) -> int:
 class Program:
     """The lines and the captured tensors of one trace."""
 
-    __slots__ = ("captures", "device", "grad_enabled", "lines", "versions")
+    __slots__ = ("captures", "device", "grad_enabled", "lines", "used_without_grad", "versions")
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -39,6 +39,7 @@ class Program:
         self.lines: list[str] = []
         self.captures: list[Tensor] = []
         self.versions: list[int] = []  # Of each capture, when it was first read.
+        self.used_without_grad: set[int | str] = set()  # As `gradient_sources` names them.
 
     def emit(self, line: str, kind: str) -> Expr:
         self.lines.append(line)
@@ -62,7 +63,10 @@ class Program:
     def load(self, tensor: Tensor, indices: Sequence[Expr]) -> Expr:
         kind = KIND[tensor.dtype]
         operands = "".join([f" {index.node}" for index in indices])
-        element = self.emit(f"load {kind} {self._capture(tensor)}{operands}", kind)
+        number = self._capture(tensor)
+        if tensor.requires_grad and not torch.is_grad_enabled():
+            self.used_without_grad.add(number)
+        element = self.emit(f"load {kind} {number}{operands}", kind)
         element.dtype = tensor.dtype
         return element
 

@@ -302,7 +302,9 @@ def _program_of(arguments: Sequence[Any]) -> Program:
 def _require_no_gradient(program: Program, operands: Sequence[Any]) -> None:
     """The derivative comes from the trace, so it would ignore a custom one."""
     for operand in map(first_element, operands):
-        if isinstance(operand, Expr) and "score" in program.gradient_sources(operand):
+        sources = program.gradient_sources(operand) if isinstance(operand, Expr) else set()
+        program.used_without_grad |= sources
+        if "score" in sources:
             raise TypeError(
                 "the score cannot pass through an autograd.Function or torch.no_grad(). Use "
                 ".detach(), as in x + (f(x) - x).detach() for a straight-through gradient"

@@ -1,0 +1,274 @@
+"""Small random models of transformers, against their own eager attention."""
+
+import collections
+import copy
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+from torchkeel import _native
+from torchkeel.attention import _dispatch
+from torchkeel.bench.oracle import BASELINE_FACTOR, ULPS
+
+transformers = pytest.importorskip("transformers")
+
+from torchkeel.integrations.transformers import register  # noqa: E402
+
+register()
+
+VOCABULARY, LENGTH, WINDOW = 64, 150, 20  # The length crosses the edge of a tile.
+DTYPES = {"cpu": torch.float32, "cuda": torch.bfloat16}
+KINDS = {
+    "llama": {},
+    "gemma2": {
+        "sliding_window": WINDOW,
+        "attn_logit_softcapping": 1.0,
+        "query_pre_attn_scalar": 8,
+    },
+    # Every token takes every expert, so that no rounding can change the choice.
+    "gpt_oss": {"sliding_window": WINDOW, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+
+
+def small_model(kind, device, **options):
+    config = transformers.AutoConfig.for_model(
+        kind,
+        vocab_size=VOCABULARY,
+        hidden_size=64,
+        intermediate_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=16,
+        initializer_range=0.1,  # With the usual 0.02 every softmax would be nearly flat.
+        pad_token_id=0,
+        bos_token_id=None,
+        eos_token_id=None,
+        **KINDS.get(kind, {}),
+    )
+    config.update(options)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="torchkeel", experts_implementation="eager"
+    )
+    for name, parameter in model.named_parameters():
+        if name.endswith("sinks"):
+            parameter.data.uniform_(1, 4)
+    return model.to(device, DTYPES[device]).eval()
+
+
+def assert_matches_eager(results, model, run):
+    """Against float64, the error may be twice eager attention's in the same dtype, plus ulps."""
+    eager = copy.deepcopy(model)
+    eager.set_attn_implementation("eager")
+    baseline = run(eager)
+    # The models ask for a float32 softmax, in which float64's mask value would overflow.
+    with mock.patch("torch.nn.functional.softmax", lambda x, dim, dtype=None: x.softmax(dim)):
+        exact = run(eager.double())
+    assert results.keys() == exact.keys()
+    for name, wanted in exact.items():
+        ulp = torch.finfo(model.dtype).eps * wanted.square().mean().sqrt()
+        tolerance = BASELINE_FACTOR * (baseline[name] - wanted).abs().max() + ULPS * ulp
+        assert tolerance < wanted.abs().max() / 2, f"zeros would nearly pass for {name}"
+        assert (results[name] - wanted).abs().max() <= tolerance, name
+
+
+def logits_and_gradients(model, logits):
+    weights = torch.randn(logits.shape, generator=torch.Generator().manual_seed(2))
+    names, parameters = zip(*model.named_parameters(), strict=True)
+    gradients = torch.autograd.grad(logits, parameters, weights.bfloat16().to(logits))
+    # A baseline's error in one or two numbers is luck. So the layers' gradients are pooled by
+    # kind, and a bias's with its weight's.
+    pools = collections.defaultdict(list)
+    for name, gradient in zip(names, gradients, strict=True):
+        pools[re.sub(r"\.(\d+|weight|bias)\b", "", name)].append(gradient.flatten())
+    return {"logits": logits.detach(), **{name: torch.cat(pool) for name, pool in pools.items()}}
+
+
+def random_tokens(device, batch=3, length=LENGTH):
+    generator = torch.Generator().manual_seed(1)
+    return torch.randint(1, VOCABULARY, (batch, length), generator=generator).to(device)
+
+
+def padding_mask(device, side, length=LENGTH):
+    lengths = torch.tensor([[length], [length - 7], [5]], device=device)
+    is_token = torch.arange(length, device=device) < lengths
+    return {"none": torch.ones_like(is_token), "right": is_token, "left": is_token.flip(1)}[side]
+
+
+@pytest.mark.parametrize("side", ["none", "left", "right"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_logits_and_gradients_match_eager_attention(device, kind, side):
+    tokens, is_token = random_tokens(device), padding_mask(device, side)
+
+    def run(model):
+        mask = None if side == "none" else is_token.long()
+        return logits_and_gradients(model, model(tokens, attention_mask=mask).logits[is_token])
+
+    model = small_model(kind, device).train()
+    assert_matches_eager(run(model), model, run)
+
+
+@pytest.mark.parametrize(
+    ("kind", "marked_by"),
+    # In transformers 5.17, GPT-OSS makes its masks without the positions.
+    [("llama", "position_ids"), ("gemma2", "position_ids"), *[(k, "cu_seq_lens") for k in KINDS]],
+)
+def test_packed_sequences_match_separate_ones(device, kind, marked_by):
+    lengths = [100, 1, 49]
+    tokens = random_tokens(device, batch=1)
+    positions = torch.cat([torch.arange(length, device=device) for length in lengths])
+    ends = torch.tensor([0, *lengths], device=device).cumsum(0).int()
+    # transformers looks for packing in the positions only when there is no cache.
+    marks = {"use_cache": False} if marked_by == "position_ids" else {"cu_seq_lens_q": ends}
+
+    def run_separately(model):
+        logits = [model(sequence).logits for sequence in tokens.split(lengths, dim=1)]
+        return logits_and_gradients(model, torch.cat(logits, dim=1))
+
+    model = small_model(kind, device).train()
+    logits = model(tokens, position_ids=positions[None], **marks).logits
+    assert_matches_eager(logits_and_gradients(model, logits), model, run_separately)
+
+
+def generate(model, prompt_length, steps, **options):
+    """Checks each step's logits against one eager pass over the finished sequences."""
+    device = model.device.type
+    is_token = padding_mask(device, "left", prompt_length)
+    generated = model.generate(
+        random_tokens(device, length=prompt_length),
+        attention_mask=is_token.long(),
+        max_new_tokens=steps,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+        **options,
+    )
+    is_token = torch.nn.functional.pad(is_token, (0, steps), value=True)
+    positions = (is_token.cumsum(1) - 1).clamp(min=0)
+
+    @torch.no_grad()
+    def run(model):
+        logits = model(generated.sequences, is_token.long(), positions).logits
+        return {"logits": logits[:, prompt_length - 1 : -1]}
+
+    assert_matches_eager({"logits": torch.stack(generated.logits, dim=1)}, model, run)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_generation_matches_eager_and_longer_texts_compile_nothing(
+    device, kind, cache, monkeypatch
+):
+    programs = set()
+    attend = _dispatch.OPERATORS["attend"]
+
+    def recording(program, *arguments):
+        programs.add(program)
+        return attend(program, *arguments)
+
+    monkeypatch.setitem(_dispatch.OPERATORS, "attend", recording)
+    model = small_model(kind, device)
+    options = {"cache_implementation": cache, "disable_compile": True}
+    generate(model, WINDOW - 3, steps=6, **options)  # It outgrows the window.
+    before = set(programs), _native.jit_statistics()
+    generate(model, 125, steps=6, **options)
+    assert programs
+    assert (programs, _native.jit_statistics()) == before
+
+
+@pytest.mark.parametrize("cache", ["DynamicCache", "StaticCache"])
+def test_prompt_can_be_fed_in_pieces(device, cache):
+    tokens = random_tokens(device)
+    model = small_model("gemma2", device).requires_grad_(False)
+    sizes = {"max_cache_len": 200} if cache == "StaticCache" else {}
+    state = getattr(transformers, cache)(config=model.config, **sizes)
+    pieces = [model(x, past_key_values=state).logits for x in tokens.split([9, 40, 1, 100], dim=1)]
+    results = {"logits": torch.cat(pieces, dim=1)}
+    assert_matches_eager(results, model, lambda model: {"logits": model(tokens).logits})
+
+
+def test_compiled_generation_needs_one_graph(device):
+    graphs = []
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    config = transformers.CompileConfig(fullgraph=True, backend=counting, mode=None)
+    config._compile_all_devices = True
+    model = small_model("llama", device, num_hidden_layers=1)
+    generate(model, 17, steps=5, cache_implementation="static", compile_config=config)
+    assert len(graphs) == 1
+
+
+def test_gradient_checkpointing_changes_nothing(device):
+    tokens, is_token = random_tokens(device), padding_mask(device, "right")
+
+    def run(model):
+        return logits_and_gradients(model, model(tokens, is_token.long()).logits[is_token])
+
+    model = small_model("gemma2", device).train()
+    checkpointed = copy.deepcopy(model)
+    checkpointed.gradient_checkpointing_enable()
+    assert_matches_eager(run(checkpointed), model, run)
+
+
+@pytest.mark.parametrize("form", ["bool", "additive"])
+def test_four_dimensional_mask_is_obeyed(device, form):
+    tokens = random_tokens(device)
+    keep = torch.rand(3, 1, LENGTH, LENGTH, generator=torch.Generator().manual_seed(3)) < 0.3
+    keep = keep.to(device)
+
+    def run(model, form="additive"):
+        bias = torch.zeros_like(keep, dtype=model.dtype).masked_fill(~keep, -torch.inf)
+        return logits_and_gradients(model, model(tokens, keep if form == "bool" else bias).logits)
+
+    model = small_model("llama", device)
+    assert_matches_eager(run(model, form), model, run)
+
+
+@torch.no_grad()
+def test_encoder_and_decoder_with_a_position_bias_match_eager_attention(device):
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=VOCABULARY, **sizes)
+    tokens, is_token = random_tokens(device), padding_mask(device, "right")
+
+    def build(attention):
+        torch.manual_seed(0)
+        model = transformers.AutoModel.from_config(
+            copy.deepcopy(config), attn_implementation=attention
+        )
+        return model.to(device, DTYPES[device]).eval()
+
+    def run(model):
+        return {"states": model(tokens, is_token.long(), tokens[:, :33]).last_hidden_state}
+
+    assert_matches_eager(run(build("torchkeel")), build("eager"), run)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_layer_with_no_mask_says_whether_it_is_causal(is_causal):
+    layer = torch.nn.Module()
+    layer.is_causal = is_causal
+    inputs = torch.randn(3, 2, 2, 9, 8, generator=torch.Generator().manual_seed(0))
+    output, _ = transformers.AttentionInterface()["torchkeel"](layer, *inputs, None)
+    wanted = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=is_causal)
+    torch.testing.assert_close(output, wanted.transpose(1, 2))
+
+
+def test_model_that_would_drop_the_mask_is_refused():
+    with pytest.raises(NotImplementedError, match="doge models need a mask that is a tensor"):
+        small_model("doge", "cpu")(random_tokens("cpu"))
+
+
+def test_mask_of_the_wrong_shape_is_refused():
+    with pytest.raises(ValueError, match=r"must broadcast to \(3, 4, 9, 9\), got .*\(3, 1, 8, 9\)"):
+        small_model("llama", "cpu")(random_tokens("cpu", length=9), torch.zeros(3, 1, 8, 9))
+
+
+def test_argument_that_would_change_the_result_is_not_ignored():
+    with pytest.raises(NotImplementedError, match="LlamaAttention passes `indices`"):
+        small_model("llama", "cpu")(random_tokens("cpu"), indices=torch.zeros(1))

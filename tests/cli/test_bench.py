@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import json
 import os
 import time
@@ -7,9 +8,10 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
-from torchkeel.bench import attention, contenders, race
+from torchkeel.bench import attention, contenders, duels, race
+from torchkeel.bench.oracle import Mismatch
 from torchkeel.bench.race import Entry
-from torchkeel.bench.suites import Case, Settings
+from torchkeel.bench.suites import Case, Settings, Shape
 from torchkeel.bench.worker import Worker, WorkerError
 from torchkeel.bench.workloads import even_heads_causal
 from torchkeel.cli import common
@@ -28,6 +30,7 @@ def small_settings():
 def test_one_run_gives_tables_and_json(torchkeel, device, tmp_path):
     peer, row_count = {"cpu": ("sdpa", 1), "cuda": ("cudnn", 2)}[device]
     suites = [peer, "cold-start", "compiles", "memory"]
+    suites += ["disk-start"] if device == "cuda" else []  # The CPU compiles nothing.
     saved = tmp_path / "report.json"
     status, out, _ = torchkeel(
         "bench", "attention", "--device", device, *SMALL, "--suite", *suites, "--output", saved
@@ -44,6 +47,9 @@ def test_one_run_gives_tables_and_json(torchkeel, device, tmp_path):
         assert row["speedup"]["backward"] == theirs["backward_ms"] / ours["backward_ms"]
         assert f"{row['speedup']['total']:.2f}x" in out
 
+    if device == "cuda":
+        disk = report["probes"].pop("disk-start")
+        assert (disk["compiles"], disk["disk_hits"] > 0) == (0, True)
     cold, compiles, memory = report["probes"].values()
     assert (cold["compiles"] > 0, cold["disk_hits"]) == (device == "cuda", 0)
     assert f"{cold['seconds']:.2f} s" in out
@@ -52,11 +58,14 @@ def test_one_run_gives_tables_and_json(torchkeel, device, tmp_path):
 
 
 def test_every_workload_runs_and_is_checked_without_peers(torchkeel):
-    options = ["--suite", "cudnn", "flex", "score-form", "--no-peers", "--workers", 2, "--json"]
+    options = ["--suite", "cudnn", "flex", "score-form", "cudnn-shapes", "block-mask"]
+    options += ["--head-dims", 32, 256, "--lengths", 70, "--no-peers", "--workers", 2, "--json"]
     status, out, _ = torchkeel("bench", "attention", "--device", "cpu", *SMALL, *options)
     suites = json.loads(out)["suites"]
     assert status == 0
-    assert [len(suite["rows"]) for suite in suites.values()] == [2, 16, 8]
+    assert [len(suite["rows"]) for suite in suites.values()] == [2, 16, 8, 4]
+    assert suites["cudnn-shapes"]["rows"][-1]["workload"] == "causal 256 x 70"
+    assert json.loads(out)["probes"]["block-mask"]["length"] == 16 * 200
     for row in (row for suite in suites.values() for row in suite["rows"]):
         assert row["ours"]["share_of_tolerance"] <= 1
         assert row["ours"]["forward_ms"] > 0
@@ -81,6 +90,47 @@ def test_peer_that_cannot_run_leaves_our_times(monkeypatch):
     entries = race.race(CASE, small_settings())
     assert entries["peer"] == Entry(problem="RuntimeError: no kernel")
     assert entries["ours"].backward_ms > 0
+
+
+def test_shapes_keep_the_number_of_tokens_and_of_features():
+    reference = Settings("cpu", torch.float32, batch=4, heads=32, length=8192, head_dim=128)
+    fitted = Case("cudnn-shapes", "causal", Shape(256, 2048)).fit(reference)
+    assert (fitted.batch, fitted.heads, fitted.length, fitted.head_dim) == (16, 16, 2048, 256)
+
+
+def test_packed_documents_differ_by_sequence_and_are_checked():
+    settings = dataclasses.replace(small_settings(), length=300, peers=False)
+    assert race.race(Case("captures", "packed_documents"), settings)["ours"].share_of_tolerance > 0
+
+
+def test_refused_row_is_reported_and_left_out_of_the_mean(capsys):
+    settings = dataclasses.replace(small_settings(), dtype=torch.float64)
+    refused = attention.make_row("double", race.race(CASE, settings))
+    timed = attention.make_row("timed", {"ours": Entry(1, 1, 0.5), "peer": Entry(2, 2, 0.5)})
+    suites = {"sdpa": attention.summarize("sdpa", [timed, timed, refused])}
+    report = {**attention.describe(small_settings()), "suites": suites, "probes": {}}
+    assert attention.problems(report) == []
+    render(report, common.make_console())
+    out = capsys.readouterr().out
+    assert "geometric mean, 2 of 3 rows" in out
+    assert "REFUSED sdpa/double, ours: flex_attention: query must be float32" in out
+
+
+def test_host_time_is_shown_beside_the_peer(monkeypatch, capsys):
+    monkeypatch.setattr(contenders, "compiled_flex", contenders._sdpa_with_bias)
+    monkeypatch.setattr(duels, "SMALL_CALLS", 2)
+    settings = dataclasses.replace(small_settings(), heads=4)
+    probe = duels.host_time(settings)
+    report = {**attention.describe(settings), "suites": {}, "probes": {"host-time": probe}}
+    render(report, common.make_console())
+    times = probe["microseconds"]
+    assert f"({times['peer'] / times['ours']:.2f}x)" in capsys.readouterr().out
+
+
+def test_wrong_block_mask_is_not_timed(monkeypatch):
+    monkeypatch.setattr(duels.workloads, "causal_documents", lambda document: even_heads_causal)
+    with pytest.raises(Mismatch, match="ours: the block mask keeps the wrong blocks"):
+        duels.block_mask(dataclasses.replace(small_settings(), peers=False))
 
 
 def test_sides_take_turns_and_swap_places():

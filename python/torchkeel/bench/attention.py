@@ -6,6 +6,7 @@ which all compile at once. Then each in turn has the device to itself, to check 
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import statistics
@@ -16,9 +17,9 @@ from collections.abc import Callable, Sequence
 import torch
 
 from torchkeel.attention import explain
-from torchkeel.bench import probes, race
+from torchkeel.bench import duels, probes, race
 from torchkeel.bench.race import Entry
-from torchkeel.bench.report import Json, environment
+from torchkeel.bench.report import Json, environment, is_refusal
 from torchkeel.bench.suites import PROBES, SUITES, Case, Settings
 from torchkeel.bench.worker import Worker, WorkerError
 
@@ -28,9 +29,17 @@ PHASES = {
     "backward": ("backward_ms",),
     "total": ("forward_ms", "backward_ms"),
 }
-_PROBE_FUNCTIONS = dict(
-    zip(PROBES, (probes.cold_start, probes.compiles, probes.memory), strict=True)
-)
+_PROBE_FUNCTIONS = {
+    "cold-start": probes.cold_start,
+    "disk-start": probes.cold_start,  # In a second process, with the cache that the first filled.
+    "compiles": probes.compiles,
+    "memory": probes.memory,
+    "block-mask": duels.block_mask,
+    "host-time": duels.host_time,
+}
+# These compile a peer, and do so beside the cases.
+_PROBE_PREPARATIONS = {"block-mask": duels.block_mask_sides, "host-time": duels.host_time_sides}
+_ONE_COMPILE_THREAD = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
 
 def run(
@@ -49,27 +58,21 @@ def run(
         def start_worker(variables: dict[str, str]) -> Worker:
             return stack.enter_context(contextlib.closing(Worker(timeout, variables)))
 
-        # Started now, so that it has imported torch by the time it is needed.
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="torchkeel-"))
-        prober = start_worker(probes.fresh_environment(folder)) if probe_names else None
-
+        probers = _start_probers(probe_names, settings, start_worker, folder)
         count = min(workers or _default_workers(settings, len(cases)), len(cases))
-        pool = [start_worker({"TORCHINDUCTOR_COMPILE_THREADS": "1"}) for _ in range(count)]
+        pool = [start_worker(_ONE_COMPILE_THREAD) for _ in range(count)]
         owners = {case: pool[i % count] for i, case in enumerate(cases)}
         failures = _prepare_all(owners, settings, log)
 
-        report["probes"] = {}
-        for name in (name for name in PROBES if name in probe_names):
-            assert prober is not None
-            report["probes"][name] = _probe(prober, name, settings)
-            log(f"{name}: {report['probes'][name].get('problem', 'done')}")
+        report["probes"] = _run_probes(probers, settings, log)
 
         rows: dict[str, list[Json]] = {}
         for case, worker in owners.items():
             entries = failures.get(case) or _race(worker, case, settings)
-            rows.setdefault(case.suite_name, []).append(make_row(case.workload_name, entries))
-            log(f"{case.suite_name}/{case.workload_name}: {_brief(entries)}")
-        for worker in pool:
+            rows.setdefault(case.suite_name, []).append(make_row(case.label, entries))
+            log(f"{case.suite_name}/{case.label}: {_brief(entries)}")
+        for worker in (*pool, *probers.values()):
             worker.kill()
 
     report["suites"] = {name: summarize(name, suite_rows) for name, suite_rows in rows.items()}
@@ -91,16 +94,21 @@ def make_row(workload: str, entries: dict[str, Entry]) -> Json:
 
 
 def summarize(suite_name: str, rows: list[Json]) -> Json:
-    """A suite with a speed-up missing gets no mean and no minimum, which might flatter it."""
+    """A failure of ours leaves a suite no mean and no minimum, which might flatter it.
+
+    A row that we refuse, or that the peer cannot run, is left out of both, and the count shows it.
+    """
+    compared = [row["speedup"] for row in rows if row["speedup"]]
 
     def over_rows(reduce: Callable[[list[float]], float]) -> Json | None:
-        if any(row["speedup"] is None for row in rows):
+        if not compared or any(row["ours"]["problem"] for row in rows):
             return None
-        return {phase: reduce([row["speedup"][phase] for row in rows]) for phase in PHASES}
+        return {phase: reduce([speedup[phase] for speedup in compared]) for phase in PHASES}
 
     return {
         "peer": SUITES[suite_name].peer,
         "rows": rows,
+        "rows_compared": len(compared),
         "geometric_mean": over_rows(statistics.geometric_mean),
         "minimum": over_rows(min),
     }
@@ -108,15 +116,22 @@ def summarize(suite_name: str, rows: list[Json]) -> Json:
 
 def problems(report: Json) -> list[str]:
     """Everything that failed or gave a wrong result."""
+    return _gather(report, "problem") + _gather(report, "peer_problem")
+
+
+def refusals(report: Json) -> list[str]:
+    return _gather(report, "refused")
+
+
+def _gather(report: Json, key: str) -> list[str]:
     found = [
-        f"{name}/{row['workload']}, {side}: {row[side]['problem']}"
+        f"{name}/{row['workload']}, {side}: {row[side][key]}"
         for name, suite in report["suites"].items()
         for row in suite["rows"]
         for side in ("ours", "peer")
-        if row[side] and row[side]["problem"]
+        if row[side] and row[side].get(key)
     ]
-    found += [f"{name}: {p['problem']}" for name, p in report["probes"].items() if "problem" in p]
-    return found
+    return found + [f"{name}: {p[key]}" for name, p in report["probes"].items() if key in p]
 
 
 def describe(settings: Settings) -> Json:
@@ -168,15 +183,61 @@ def _race(worker: Worker, case: Case, settings: Settings) -> dict[str, Entry]:
         return {"ours": Entry(problem=str(error))}
 
 
-def _probe(worker: Worker, name: str, settings: Settings) -> Json:
+def _start_probers(
+    names: Sequence[str],
+    settings: Settings,
+    start_worker: Callable[[dict[str, str]], Worker],
+    cache_folder: str,
+) -> dict[str, Worker]:
+    """Starts them all now, so that they have imported torch by the time they are needed."""
+    fresh = probes.fresh_environment(cache_folder)
+    shared = functools.cache(lambda: start_worker(fresh))
+    wanted = {*names, "cold-start"} if "disk-start" in names else set(names)
+    probers = {}
+    for name in (name for name in PROBES if name in wanted):
+        if name in _PROBE_PREPARATIONS:
+            probers[name] = start_worker(_ONE_COMPILE_THREAD)
+            probers[name].submit(_prepare_probe, name, settings)
+        else:
+            probers[name] = start_worker(fresh) if name == "disk-start" else shared()
+    return probers
+
+
+def _run_probes(probers: dict[str, Worker], settings: Settings, log: Callable[[str], None]) -> Json:
+    results: Json = {}
+    for name in probers.keys() & _PROBE_PREPARATIONS:  # Nothing is timed while these still compile.
+        try:
+            probers[name].result()
+        except WorkerError as error:
+            results[name] = {"problem": str(error)}
+    for name, worker in probers.items():
+        try:
+            results[name] = results.get(name) or worker.call(_probe, name, settings)
+        except WorkerError as error:
+            results[name] = {"problem": str(error)}
+        log(f"{name}: {results[name].get('problem') or results[name].get('refused') or 'done'}")
+    return {name: results[name] for name in probers}
+
+
+def _prepare_probe(name: str, settings: Settings) -> None:
+    _PROBE_PREPARATIONS[name](settings)
+
+
+def _probe(name: str, settings: Settings) -> Json:
     try:
-        return worker.call(_PROBE_FUNCTIONS[name], settings)
-    except WorkerError as error:
-        return {"problem": str(error)}
+        return _PROBE_FUNCTIONS[name](settings)
+    except Exception as error:
+        if not is_refusal(error):
+            raise
+        return {"refused": str(error)}
+    finally:
+        torch.cuda.empty_cache()
 
 
 def _brief(entries: dict[str, Entry]) -> str:
-    return ", ".join(
-        f"{side} " + ("failed" if e.problem else f"{e.forward_ms:.2f} + {e.backward_ms:.2f} ms")
-        for side, e in entries.items()
-    )
+    def outcome(entry: Entry) -> str:
+        if entry.problem or entry.refused:
+            return "failed" if entry.problem else "refused"
+        return f"{entry.forward_ms:.2f} + {entry.backward_ms:.2f} ms"
+
+    return ", ".join(f"{side} {outcome(entry)}" for side, entry in entries.items())

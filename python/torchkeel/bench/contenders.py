@@ -10,27 +10,28 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from torchkeel import attention
-from torchkeel.bench.suites import Case, Settings
+from torchkeel.bench.suites import Case, Settings, workload_of
 from torchkeel.bench.workloads import MaskMod, Workload
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def ours(case: Case, settings: Settings) -> Attend:
-    workload = case.workload
+    workload = workload_of(case, settings)
     masks: dict[str, Any] = {"mask_mod": workload.mask_mod}
     if case.suite.block_masks and workload.mask_mod is not None:
+        batch = settings.batch if workload.mask_reads_batch else None
         heads = settings.heads if workload.mask_reads_head else None
         block_mask = attention.create_block_mask(
-            workload.mask_mod, None, heads, settings.length, settings.length, settings.device
+            workload.mask_mod, batch, heads, settings.length, settings.length, settings.device
         )
         masks = {"block_mask": block_mask}
     return functools.partial(attention.flex_attention, score_mod=workload.score_mod, **masks)
 
 
 def peer(case: Case, settings: Settings) -> Attend:
-    make = {"cuDNN": _cudnn, "flex": _compiled_flex, "SDPA": _sdpa_with_bias}[case.suite.peer]
-    return make(case.workload, settings)
+    make = {"cuDNN": _cudnn, "flex": compiled_flex, "SDPA": _sdpa_with_bias}[case.suite.peer]
+    return make(workload_of(case, settings), settings)
 
 
 def _cudnn(workload: Workload, settings: Settings) -> Attend:
@@ -53,7 +54,7 @@ def _sdpa_with_bias(workload: Workload, settings: Settings) -> Attend:
     return functools.partial(scaled_dot_product_attention, attn_mask=bias)
 
 
-def _compiled_flex(workload: Workload, settings: Settings) -> Attend:
+def compiled_flex(workload: Workload, settings: Settings) -> Attend:
     # Imported late, so that a process which measures a cold start has not paid for it already.
     import torch._dynamo
     from torch.nn.attention.flex_attention import flex_attention
@@ -65,17 +66,22 @@ def _compiled_flex(workload: Workload, settings: Settings) -> Attend:
     block_mask = None
     if workload.mask_mod is not None:
         heads = settings.heads if workload.mask_reads_head else 1
-        block_mask = torch_block_mask(workload.mask_mod, heads, settings.length, settings.device)
+        batch = settings.batch if workload.mask_reads_batch else 1
+        block_mask = torch_block_mask(
+            workload.mask_mod, heads, settings.length, settings.device, batch
+        )
     return functools.partial(compiled, score_mod=workload.score_mod, block_mask=block_mask)
 
 
-def torch_block_mask(mask_mod: MaskMod, heads: int, length: int, device: str) -> Any:
+def torch_block_mask(
+    mask_mod: MaskMod, heads: int, length: int, device: str, batch: int = 1
+) -> Any:
     """What PyTorch's `create_block_mask` gives, but a head at a time: it builds the dense mask."""
     from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
     def of_head(head: int) -> BlockMask:
         return create_block_mask(
-            lambda b, h, q, k: mask_mod(b, h + head, q, k), None, None, length, length, device
+            lambda b, h, q, k: mask_mod(b, h + head, q, k), batch, None, length, length, device
         )
 
     masks = [of_head(head) for head in range(heads)]

@@ -7,6 +7,7 @@ on tensors that broadcast to [batch, heads, queries, keys].
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -32,10 +33,11 @@ class Inputs(NamedTuple):
 
 class Results(NamedTuple):
     output: Tensor
-    lse: Tensor | None  # None from a kernel that does not return it.
-    grad_query: Tensor
-    grad_key: Tensor
-    grad_value: Tensor
+    # None from a call that does not return it.
+    lse: Tensor | None = None
+    grad_query: Tensor | None = None
+    grad_key: Tensor | None = None
+    grad_value: Tensor | None = None
 
 
 class Mismatch(AssertionError):
@@ -106,6 +108,35 @@ class Oracle:
         if faults:
             raise Mismatch("; ".join(faults))
         return worst
+
+
+def check_learned_gradient(
+    actual: Tensor, parameter: Tensor, inputs: Inputs, score_mod: ScoreMod, head: int
+) -> float:
+    """As `Oracle.check`, for row `head` of a tensor that `score_mod` learns, on unmasked heads."""
+    arange = functools.partial(torch.arange, device=actual.device)
+    queries, keys = arange(inputs.query.shape[2]), arange(inputs.key.shape[2])
+    b, h = arange(inputs.query.shape[0]), arange(inputs.query.shape[1])
+
+    def gradient(batch: int, dtype: torch.dtype, products: torch.dtype) -> Tensor:
+        query, key, value, grad_output = (x[batch, head].detach().to(products) for x in inputs[:4])
+        scores = (query @ key.mT).to(dtype) / math.sqrt(query.shape[-1])
+        weights = score_mod(scores, b[batch], h[head], queries[:, None], keys).softmax(-1)
+        output = weights.to(products) @ value
+        return torch.autograd.grad(output, parameter, grad_output)[0][head].double()
+
+    dtype = inputs.query.dtype
+    exact, baseline = (
+        torch.stack([gradient(batch, *dtypes) for batch in range(len(b))]).sum(0)
+        for dtypes in ((torch.float64, torch.float64), (torch.float32, dtype))
+    )
+    # The sum of a diagonal rounds to float32 once for each term, as a dot product does.
+    ulp = torch.finfo(dtype).eps + torch.finfo(torch.float32).eps * math.sqrt(len(queries))
+    tolerance = BASELINE_FACTOR * _distance(baseline, exact).max() + ULPS * ulp * _rms(exact)
+    error = _distance(actual[head], exact).max()
+    if not error <= tolerance:
+        raise Mismatch(f"a learned tensor's gradient is off by {error:.2g}, over {tolerance:.2g}")
+    return float(error / tolerance) if error else 0.0
 
 
 class _PlainAttention:

@@ -28,17 +28,24 @@ def fresh_environment(empty_folder: str) -> dict[str, str]:
 
 
 def cold_start(settings: Settings) -> dict[str, Any]:
-    """The first forward and backward pass of a process, once its inputs are on the device."""
+    """The first forward and backward pass of a process, then those of a second modification."""
 
     def capped_alibi(score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
         return workloads.alibi(30 * torch.tanh(score / 30), b, h, q, k)
 
-    inputs = settings.random_inputs()
-    synchronize(settings.device)
-    start = time.perf_counter()
-    flex_attention(*inputs[:3], capped_alibi, mask_mod=workloads.causal).sum().backward()
-    synchronize(settings.device)
-    return {"seconds": time.perf_counter() - start, **_native.jit_statistics()._asdict()}
+    def capped_log(score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return workloads.log_distance(50 * torch.tanh(score / 50), b, h, q, k)
+
+    def seconds(score_mod: workloads.ScoreMod) -> float:
+        synchronize(settings.device)
+        start = time.perf_counter()
+        flex_attention(query, key, value, score_mod, mask_mod=workloads.causal).sum().backward()
+        synchronize(settings.device)
+        return time.perf_counter() - start
+
+    query, key, value = settings.random_inputs()[:3]
+    times = {"seconds": seconds(capped_alibi), "next_seconds": seconds(capped_log)}
+    return {**times, **_native.jit_statistics()._asdict()}
 
 
 def compiles(settings: Settings) -> dict[str, Any]:
@@ -88,18 +95,22 @@ def _extra_bytes(settings: Settings) -> int:
         results.append(flex_attention(*inputs[:3], mask_mod=workloads.causal))
         results.extend(torch.autograd.grad(results[0], inputs[:3], inputs.grad_output))
 
-    peak = _peak_allocated if settings.device == "cuda" else _peak_resident
-    return max(0, peak(forward_and_backward) - sum(result.nbytes for result in results))
+    peak = peak_bytes(forward_and_backward, settings.device)
+    return max(0, peak - sum(result.nbytes for result in results))
 
 
-def _peak_allocated(action: Callable[[], None]) -> int:
+def peak_bytes(action: Callable[[], object], device: str) -> int:
+    return _peak_allocated(action) if device == "cuda" else _peak_resident(action)
+
+
+def _peak_allocated(action: Callable[[], object]) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     action()
     return torch.cuda.max_memory_allocated() - before
 
 
-def _peak_resident(action: Callable[[], None]) -> int:
+def _peak_resident(action: Callable[[], object]) -> int:
     """Sampled, because the kernel's own high-water mark cannot be reset everywhere."""
 
     def resident() -> int:

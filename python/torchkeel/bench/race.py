@@ -9,9 +9,11 @@ from torch import Tensor
 
 from torchkeel.bench import contenders, timing
 from torchkeel.bench.contenders import Attend
-from torchkeel.bench.oracle import Inputs, Mismatch, Oracle, Results
-from torchkeel.bench.suites import Case, Settings
+from torchkeel.bench.oracle import Inputs, Mismatch, Oracle, Results, check_learned_gradient
+from torchkeel.bench.report import is_refusal
+from torchkeel.bench.suites import Case, Settings, workload_of
 from torchkeel.bench.worker import describe
+from torchkeel.bench.workloads import Workload
 
 
 @dataclass
@@ -22,75 +24,98 @@ class Entry:
     backward_ms: float | None = None
     share_of_tolerance: float | None = None  # The largest error against float64.
     problem: str | None = None
+    refused: str | None = None  # Why torchkeel does not take the case.
 
 
 def prepare(case: Case, settings: Settings) -> None:
     """Does all the compiling and loading that `race` would. Many processes may do so at once."""
+    settings = case.fit(settings)
     _compiled_sides(case, settings)
-    _oracles(case, replace(settings, batch=1, heads=1, length=64).random_inputs())
+    small = replace(settings, batch=1, heads=1, length=min(64, settings.length))
+    _oracles(workload_of(case, settings), small.random_inputs())
     torch.cuda.empty_cache()
 
 
 def race(case: Case, settings: Settings) -> dict[str, Entry]:
     """The entries of "ours" and, unless peers are off, of "peer". Needs the device to itself."""
-    sides, problems = _compiled_sides(case, settings)
-    entries = {side: Entry(problem=problem) for side, problem in problems.items()}
-    entries |= _check_and_time(case, sides, settings)
+    settings = case.fit(settings)
+    sides, entries = _compiled_sides(case, settings)
+    if sides:
+        entries = entries | _check_and_time(workload_of(case, settings), sides, settings)
     torch.cuda.empty_cache()
     return entries
 
 
 @functools.cache
-def _compiled_sides(case: Case, settings: Settings) -> tuple[dict[str, Attend], dict[str, str]]:
+def _compiled_sides(case: Case, settings: Settings) -> tuple[dict[str, Attend], dict[str, Entry]]:
     """The sides that have run once, and why any other could not."""
     inputs = settings.random_inputs()
-    sides = {"ours": contenders.ours(case, settings)}
-    _forward_and_backward(sides["ours"], inputs)
+    parameters = workload_of(case, settings).parameters
+    try:
+        sides = {"ours": contenders.ours(case, settings)}
+        _forward_and_backward(sides["ours"], inputs, parameters)
+    except Exception as error:
+        if not is_refusal(error):
+            raise
+        return {}, {"ours": Entry(refused=str(error))}
     timing.synchronize(settings.device)  # A fault in our kernel must not be blamed on the peer.
     if settings.peers:
         try:
             attend = contenders.peer(case, settings)
-            _forward_and_backward(attend, inputs)
+            _forward_and_backward(attend, inputs, parameters)
             sides["peer"] = attend
         except Exception as error:
-            return sides, {"peer": describe(error)}
+            return sides, {"peer": Entry(problem=describe(error))}
     return sides, {}
 
 
-def _check_and_time(case: Case, sides: dict[str, Attend], settings: Settings) -> dict[str, Entry]:
+def _check_and_time(
+    workload: Workload, sides: dict[str, Attend], settings: Settings
+) -> dict[str, Entry]:
     inputs = settings.random_inputs()
-    oracles = _oracles(case, inputs)
-    entries = {side: _check(attend, inputs, oracles) for side, attend in sides.items()}
-    for side, times in time_in_turns(sides, inputs, settings.repeats).items():
+    oracles = _oracles(workload, inputs)
+    entries = {side: _check(attend, workload, inputs, oracles) for side, attend in sides.items()}
+    for side, times in time_in_turns(sides, inputs, settings.repeats, workload.parameters).items():
         entries[side].forward_ms, entries[side].backward_ms = times
     return entries
 
 
-def _forward_and_backward(attend: Attend, inputs: Inputs) -> Results:
+def _forward_and_backward(
+    attend: Attend, inputs: Inputs, parameters: tuple[Tensor, ...]
+) -> tuple[Results, tuple[Tensor, ...]]:
+    """The results, and the gradients of the parameters."""
     output = attend(*inputs[:3])
-    return Results(output, None, *torch.autograd.grad(output, inputs[:3], inputs.grad_output))
+    gradients = torch.autograd.grad(output, (*inputs[:3], *parameters), inputs.grad_output)
+    return Results(output, None, *gradients[:3]), gradients[3:]
 
 
 def _one_head(tensors: tuple[Tensor | None, ...], batch: int, head: int) -> list[Any]:
     return [x if x is None else x[batch : batch + 1, head : head + 1] for x in tensors]
 
 
-def _oracles(case: Case, inputs: Inputs) -> dict[tuple[int, int], Oracle]:
+def _oracles(workload: Workload, inputs: Inputs) -> dict[tuple[int, int], Oracle]:
     """For the first head of the first sequence, and for the last of the last."""
     batch, heads = inputs.query.shape[:2]
-    modifications = (case.workload.score_mod, case.workload.mask_mod)
+    modifications = (workload.score_mod, workload.mask_mod)
     return {
         origin: Oracle(Inputs(*_one_head(inputs, *origin)), *modifications, origin=origin)
         for origin in {(0, 0), (batch - 1, heads - 1)}
     }
 
 
-def _check(attend: Attend, inputs: Inputs, oracles: dict[tuple[int, int], Oracle]) -> Entry:
-    results = _forward_and_backward(attend, inputs)
+def _check(
+    attend: Attend, workload: Workload, inputs: Inputs, oracles: dict[tuple[int, int], Oracle]
+) -> Entry:
+    results, learned = _forward_and_backward(attend, inputs, workload.parameters)
     shares = []
     for (batch, head), oracle in oracles.items():
         try:
             shares.append(oracle.check(Results(*_one_head(results, batch, head))))
+            for gradient, parameter in zip(learned, workload.parameters, strict=True):
+                assert workload.score_mod is not None
+                shares.append(
+                    check_learned_gradient(gradient, parameter, inputs, workload.score_mod, head)
+                )
         except Mismatch as mismatch:
             return Entry(problem=f"wrong in batch {batch}, head {head}: {mismatch}")
     for name, result in results._asdict().items():
@@ -99,13 +124,15 @@ def _check(attend: Attend, inputs: Inputs, oracles: dict[tuple[int, int], Oracle
     return Entry(share_of_tolerance=max(shares))
 
 
-def time_in_turns(sides: dict[str, Attend], inputs: Inputs, repeats: int) -> dict[str, list[float]]:
+def time_in_turns(
+    sides: dict[str, Attend], inputs: Inputs, repeats: int, parameters: tuple[Tensor, ...] = ()
+) -> dict[str, list[float]]:
     """Median milliseconds, forward and backward."""
 
     def turn(attend: Attend, mark: timing.Mark) -> Tensor:
         output = attend(*inputs[:3])
         mark()
-        torch.autograd.grad(output, inputs[:3], inputs.grad_output)
+        torch.autograd.grad(output, (*inputs[:3], *parameters), inputs.grad_output)
         return output
 
     turns = {side: functools.partial(turn, attend) for side, attend in sides.items()}

@@ -1,5 +1,6 @@
 """What the reports of all the benchmarks have in common."""
 
+import re
 from typing import Any
 
 import torch
@@ -18,3 +19,10 @@ def environment(device: str) -> Json:
         if on_gpu
         else f"{torch.get_num_threads()} threads",
     }
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether one of torchkeel's operators has said that it cannot run a call."""
+    return isinstance(error, NotImplementedError | ValueError) and bool(
+        re.match(r"(flex_attention|create_block_mask|decode): ", str(error))
+    )

@@ -1,9 +1,13 @@
 """What `torchkeel bench attention` can run, and on which inputs."""
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
+from torchkeel.bench import workloads
 from torchkeel.bench.oracle import Inputs
 from torchkeel.bench.workloads import MASKS, WORKLOADS, Workload, alibi, causal, score_form
 
@@ -43,27 +47,45 @@ REFERENCE_SETTINGS = {
 }
 
 
+class Recipe(NamedTuple):
+    """A workload that captures tensors, whose sizes and device follow the settings."""
+
+    name: str
+    make: Callable[[Settings], Workload]
+
+
 @dataclass(frozen=True)
 class Suite:
     title: str
     peer: str
-    workloads: tuple[Workload, ...]
+    workloads: tuple[Workload | Recipe, ...]
     # Whether masks reach both sides as block masks. If not, ours is given `mask_mod=`.
     block_masks: bool = False
     peer_needs_gpu: bool = True
+    # Whether each workload runs at several head dimensions and lengths.
+    sweeps_shapes: bool = False
 
+
+_PLAIN = (Workload("no_mask"), Workload("causal", mask_mod=causal))
+_CAPTURING = (
+    Recipe("packed_documents", lambda s: workloads.packed_documents(s.batch, s.length, s.device)),
+    Recipe(
+        "learned_relative_bias",
+        lambda s: workloads.learned_relative_bias(s.heads, s.length, s.device),
+    ),
+)
 
 SUITES = {
-    "cudnn": Suite(
-        "No mask and causal",
-        peer="cuDNN",
-        workloads=(Workload("no_mask"), Workload("causal", mask_mod=causal)),
-    ),
+    "cudnn": Suite("No mask and causal", "cuDNN", _PLAIN),
     "flex": Suite("Modifications, with block masks", "flex", WORKLOADS, block_masks=True),
     "score-form": Suite(
         "Masks in score form",
         peer="flex",
         workloads=tuple(Workload(w.name, score_form(w.mask_mod)) for w in MASKS if w.mask_mod),
+    ),
+    "captures": Suite("Captured tensors, with block masks", "flex", _CAPTURING, block_masks=True),
+    "cudnn-shapes": Suite(
+        "No mask and causal, by head dimension and length", "cuDNN", _PLAIN, sweeps_shapes=True
     ),
     "sdpa": Suite(
         "Causal ALiBi, which the peer gets as a bias tensor",
@@ -73,13 +95,18 @@ SUITES = {
     ),
 }
 
-# Measurements with no peer and no choice of workload.
-PROBES = ("cold-start", "compiles", "memory")
+# Measurements with no choice of workload, in the order in which they run.
+PROBES = ("cold-start", "disk-start", "compiles", "memory", "block-mask", "host-time")
 
 DEFAULT_SUITES = {
-    "cuda": ("cudnn", "flex", "score-form", *PROBES),
+    "cuda": ("cudnn", "flex", "score-form", "captures", "cudnn-shapes", *PROBES),
     "cpu": ("sdpa", "cold-start", "memory"),
 }
+
+
+class Shape(NamedTuple):
+    head_dim: int
+    length: int
 
 
 @dataclass(frozen=True)
@@ -88,11 +115,30 @@ class Case:
 
     suite_name: str
     workload_name: str
+    shape: Shape | None = None
 
     @property
     def suite(self) -> Suite:
         return SUITES[self.suite_name]
 
     @property
-    def workload(self) -> Workload:
-        return next(w for w in self.suite.workloads if w.name == self.workload_name)
+    def label(self) -> str:
+        if self.shape is None:
+            return self.workload_name
+        return f"{self.workload_name} {self.shape.head_dim} x {self.shape.length}"
+
+    def fit(self, settings: Settings) -> Settings:
+        """The settings at this case's shape, with as many tokens and as many features of each."""
+        if self.shape is None:
+            return settings
+        head_dim, length = self.shape
+        batch = max(1, settings.batch * settings.length // length)
+        heads = max(1, settings.heads * settings.head_dim // head_dim)
+        return replace(settings, batch=batch, heads=heads, length=length, head_dim=head_dim)
+
+
+@functools.cache
+def workload_of(case: Case, settings: Settings) -> Workload:
+    """Cached, so that both sides and the oracle capture the same tensors."""
+    found = next(w for w in case.suite.workloads if w.name == case.workload_name)
+    return found.make(settings) if isinstance(found, Recipe) else found

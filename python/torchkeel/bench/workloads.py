@@ -1,4 +1,4 @@
-"""The sixteen reference modifications. They run unchanged in PyTorch's FlexAttention too."""
+"""The reference modifications. They run unchanged in PyTorch's FlexAttention too."""
 
 import math
 from collections.abc import Callable
@@ -90,8 +90,11 @@ class Workload:
     name: str
     score_mod: ScoreMod | None = None
     mask_mod: MaskMod | None = None
-    # Otherwise one block mask serves every head.
+    # Otherwise one block mask serves every head, or every sequence.
     mask_reads_head: bool = False
+    mask_reads_batch: bool = False
+    # Tensors that `score_mod` learns. Each has a row for each head.
+    parameters: tuple[Tensor, ...] = ()
 
 
 SCORES = (
@@ -117,3 +120,28 @@ MASKS = (
 )
 
 WORKLOADS = SCORES + MASKS
+
+
+def random_documents(batch: int, length: int, mean_length: int, device: str) -> Tensor:
+    """Each token's document, `[batch, length]`. Any token is as likely to start one as another."""
+    chance = torch.rand(batch, length, generator=torch.Generator().manual_seed(0))
+    return (chance * mean_length < 1).cumsum(1, dtype=torch.int32).to(device)
+
+
+def causal_documents(document: Tensor) -> MaskMod:
+    return lambda b, h, q, k: (document[b, q] == document[b, k]) & (k <= q)
+
+
+def packed_documents(batch: int, length: int, device: str) -> Workload:
+    document = random_documents(batch, length, length // 8, device)
+    return Workload("packed_documents", mask_mod=causal_documents(document), mask_reads_batch=True)
+
+
+def learned_relative_bias(heads: int, length: int, device: str) -> Workload:
+    table = torch.randn(heads, 2 * length - 1, generator=torch.Generator().manual_seed(0))
+    table = table.to(device).requires_grad_()
+
+    def biased(score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return score + table[h, q - k + (length - 1)]
+
+    return Workload("learned_relative_bias", biased, parameters=(table,))

@@ -16,12 +16,14 @@ from torchkeel.bench.suites import (
     SUITES,
     Case,
     Settings,
+    Shape,
 )
 from torchkeel.cli import common
 from torchkeel.cli.bench import shared
 from torchkeel.cli.common import CommandError, Json, positive_int
 
 _SIZES = ("batch", "heads", "length", "head_dim", "repeats")
+_HEAD_DIMS = (64, 128, 256)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +40,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             type=positive_int,
             metavar="N",
             help=f"default: {on_gpu} on a GPU, {on_cpu} on the CPU",
+        )
+    for name, default in (
+        ("head-dims", " ".join(map(str, _HEAD_DIMS))),
+        ("lengths", "a quarter of the length, the length and twice it"),
+    ):
+        parser.add_argument(
+            f"--{name}",
+            type=positive_int,
+            nargs="+",
+            metavar="N",
+            help=f"for cudnn-shapes (default: {default})",
         )
     parser.add_argument(
         "--autotune", action="store_true", help="compile flex with max-autotune, which is slow"
@@ -75,12 +88,15 @@ def _settings(arguments: argparse.Namespace, device: str) -> Settings:
 
 def _selection(arguments: argparse.Namespace, settings: Settings) -> tuple[list[Case], list[str]]:
     names = dict.fromkeys(arguments.suite or DEFAULT_SUITES[settings.device])
+    lengths = arguments.lengths or [-(-settings.length // 4), settings.length, 2 * settings.length]
+    grid = dict.fromkeys(Shape(d, n) for d in arguments.head_dims or _HEAD_DIMS for n in lengths)
     cases = [
-        Case(name, workload.name)
+        Case(name, workload.name, shape)
         for name in names
         if name in SUITES
         for workload in SUITES[name].workloads
         if not arguments.workload or workload.name in arguments.workload
+        for shape in (list(grid) if SUITES[name].sweeps_shapes else [None])
     ]
     for wanted in arguments.workload or ():
         if not any(case.workload_name == wanted for case in cases):
@@ -110,8 +126,10 @@ def render(report: Json, console: Console) -> None:
     if report["suites"]:
         console.print("An error is the largest against float64, as a share of the tolerance.\n")
     for name, probe in report["probes"].items():
-        if "problem" not in probe:
+        if not probe.keys() & {"problem", "refused"}:
             console.print(f"{name}: {_probe_text(name, probe)}")
+    for refusal in attention.refusals(report):
+        console.print(f"REFUSED {refusal}", style="yellow")
     shared.print_problems(attention.problems(report), console)
 
 
@@ -128,9 +146,11 @@ def _suite_table(suite: Json, with_peer: bool) -> Table:
     for row in suite["rows"]:
         cells = [cell for side in sides for cell in _entry_cells(row[side])]
         table.add_row(row["workload"], *cells, *ratios(row["speedup"]))
-    if len(suite["rows"]) > 1 and suite["minimum"]:
+    compared, rows = suite["rows_compared"], len(suite["rows"])
+    if compared > 1 and suite["minimum"]:
+        scope = "" if compared == rows else f", {compared} of {rows} rows"
         for label, key in ("geometric mean", "geometric_mean"), ("minimum", "minimum"):
-            table.add_row(label, *[""] * 3 * len(sides), *ratios(suite[key]), style="bold")
+            table.add_row(label + scope, *[""] * 3 * len(sides), *ratios(suite[key]), style="bold")
     return table
 
 
@@ -138,17 +158,23 @@ def _entry_cells(entry: Json | None) -> list[str]:
     if entry is None:
         return ["-", "-", "-"]
     if entry["forward_ms"] is None:
-        return ["-", "-", "FAILED"]
+        return ["-", "-", "refused" if entry["refused"] else "FAILED"]
     error = "WRONG" if entry["problem"] else f"{entry['share_of_tolerance']:.2f}"
     return [f"{entry['forward_ms']:.2f}", f"{entry['backward_ms']:.2f}", error]
 
 
 def _probe_text(name: str, probe: Json) -> str:
-    if name == "cold-start":
+    if name in ("cold-start", "disk-start"):
         return (
-            "the first forward + backward of a new modification takes {seconds:.2f} s "
-            "({compiles} compiled, {disk_hits} from the cache)".format(**probe)
-        )
+            "forward + backward take {seconds:.2f} s for a process's first modification and "
+            "{next_seconds:.2f} s for its next ({compiles} compiled, {disk_hits} from the cache)"
+        ).format(**probe)
+    if name == "block-mask":
+        peaks = " and ".join(f"{size / 1e6:,.1f}" for size in probe["peak_bytes"].values())
+        times = _beside_flex(probe["milliseconds"], "ms")
+        return f"causal documents of {probe['length']:,} tokens take {times}, in {peaks} MB"
+    if name == "host-time":
+        return f"a small call takes {_beside_flex(probe['microseconds'], 'us')}"
     if name == "compiles":
         return (
             "{first_call} for the first call, then {new_lengths} for new lengths and "
@@ -160,3 +186,10 @@ def _probe_text(name: str, probe: Json) -> str:
     )
     scores = " and ".join(f"{size / 2**20:,.0f}" for size in probe["score_matrix_bytes"])
     return f"an extra {extra} (the scores would take {scores})"
+
+
+def _beside_flex(times: Json, unit: str) -> str:
+    text = f"{times['ours']:.2f} {unit}"
+    if "peer" in times:
+        text += f", and flex {times['peer']:.2f} {unit} ({times['peer'] / times['ours']:.2f}x)"
+    return text

@@ -173,8 +173,9 @@ def test_generation_matches_eager_and_longer_texts_compile_nothing(
     model = small_model(kind, device)
     options = {"cache_implementation": cache, "disable_compile": True}
     generate(model, WINDOW - 3, steps=6, **options)  # It outgrows the window.
+    generate(model, 130, steps=2, **options)  # Long caches have kernels of their own.
     before = set(programs), _native.jit_statistics()
-    generate(model, 125, steps=6, **options)
+    generate(model, 190, steps=4, **options)
     assert programs
     assert (programs, _native.jit_statistics()) == before
 
@@ -230,7 +231,6 @@ def test_four_dimensional_mask_is_obeyed(device, form):
     assert_matches_eager(run(model, form), model, run)
 
 
-@torch.no_grad()
 def test_encoder_and_decoder_with_a_position_bias_match_eager_attention(device):
     sizes = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(vocab_size=VOCABULARY, **sizes)
@@ -244,9 +244,25 @@ def test_encoder_and_decoder_with_a_position_bias_match_eager_attention(device):
         return model.to(device, DTYPES[device]).eval()
 
     def run(model):
-        return {"states": model(tokens, is_token.long(), tokens[:, :33]).last_hidden_state}
+        with torch.set_grad_enabled(device == "cpu"):  # The GPU cannot train a bias.
+            states = model(tokens, is_token.long(), tokens[:, :33]).last_hidden_state
+        return logits_and_gradients(model, states) if states.requires_grad else {"states": states}
 
     assert_matches_eager(run(build("torchkeel")), build("eager"), run)
+
+
+def test_attention_dropout_follows_the_seed_and_stops_in_evaluation():
+    tokens = random_tokens("cpu")
+    model = small_model("llama", "cpu", attention_dropout=0.5).train()
+
+    def run(model, seed=0):
+        torch.manual_seed(seed)
+        return logits_and_gradients(model, model(tokens).logits)
+
+    first = run(model)
+    torch.testing.assert_close(run(model), first)
+    assert not run(model, seed=1)["logits"].allclose(first["logits"], atol=0.1)
+    assert_matches_eager(run(model.eval()), model, run)
 
 
 @pytest.mark.parametrize("is_causal", [False, True])

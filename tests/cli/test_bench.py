@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
-from torchkeel.bench import attention, contenders, duels, race
+from torchkeel.bench import attention, contenders, decoding, duels, race
 from torchkeel.bench.oracle import Mismatch
 from torchkeel.bench.race import Entry
 from torchkeel.bench.suites import Case, Settings, Shape
@@ -98,9 +98,23 @@ def test_shapes_keep_the_number_of_tokens_and_of_features():
     assert (fitted.batch, fitted.heads, fitted.length, fitted.head_dim) == (16, 16, 2048, 256)
 
 
-def test_packed_documents_differ_by_sequence_and_are_checked():
+@pytest.mark.parametrize("workload", ["packed_documents", "learned_relative_bias"])
+def test_workloads_that_capture_tensors_are_checked(workload):
     settings = dataclasses.replace(small_settings(), length=300, peers=False)
-    assert race.race(Case("captures", "packed_documents"), settings)["ours"].share_of_tolerance > 0
+    assert race.race(Case("captures", workload), settings)["ours"].share_of_tolerance > 0
+
+
+def test_wrong_gradient_of_a_learned_bias_is_reported(monkeypatch):
+    right = race._forward_and_backward
+
+    def shifted(*arguments):
+        results, (gradient,) = right(*arguments)
+        return results, (gradient.roll(1, dims=1),)
+
+    monkeypatch.setattr(race, "_forward_and_backward", shifted)
+    settings = dataclasses.replace(small_settings(), peers=False)
+    entries = race.race(Case("captures", "learned_relative_bias"), settings)
+    assert "a learned tensor's gradient is off" in entries["ours"].problem
 
 
 def test_refused_row_is_reported_and_left_out_of_the_mean(capsys):
@@ -125,6 +139,31 @@ def test_host_time_is_shown_beside_the_peer(monkeypatch, capsys):
     render(report, common.make_console())
     times = probe["microseconds"]
     assert f"({times['peer'] / times['ours']:.2f}x)" in capsys.readouterr().out
+
+
+def test_decoding_is_a_share_of_the_bandwidth_of_a_copy(capsys):
+    probe = decoding.bandwidth(small_settings())
+    report = {**attention.describe(small_settings()), "suites": {}, "probes": {"decoding": probe}}
+    render(report, common.make_console())
+    out = capsys.readouterr().out
+    assert "batch 16, 4 query and 1 key heads, 112 keys" in out
+    for name in ("contiguous", "paged"):
+        cache = probe["caches"][name]
+        bytes_read = cache["bytes_per_second"] * cache["microseconds"] / 1e6
+        assert bytes_read == pytest.approx(2 * 16 * 112 * 16 * 4)
+        assert f"{cache['share_of_copy']:.0%} of a copy's" in out
+
+
+def test_decoding_that_reads_the_wrong_pages_is_not_timed(monkeypatch):
+    right = decoding._shuffled_pages
+
+    def wrong(key, value):
+        *pools, table = right(key, value)
+        return *pools, table.roll(1)
+
+    monkeypatch.setattr(decoding, "_shuffled_pages", wrong)
+    with pytest.raises(Mismatch, match="paged: output"):
+        decoding.bandwidth(small_settings())
 
 
 def test_wrong_block_mask_is_not_timed(monkeypatch):

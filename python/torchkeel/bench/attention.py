@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from torchkeel.attention import explain
-from torchkeel.bench import duels, probes, race
+from torchkeel.bench import decoding, duels, probes, race
 from torchkeel.bench.race import Entry
 from torchkeel.bench.report import Json, environment, is_refusal
 from torchkeel.bench.suites import PROBES, SUITES, Case, Settings
@@ -34,6 +34,7 @@ _PROBE_FUNCTIONS = {
     "disk-start": probes.cold_start,  # In a second process, with the cache that the first filled.
     "compiles": probes.compiles,
     "memory": probes.memory,
+    "decoding": decoding.bandwidth,
     "block-mask": duels.block_mask,
     "host-time": duels.host_time,
 }

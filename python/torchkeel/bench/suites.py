@@ -96,7 +96,7 @@ SUITES = {
 }
 
 # Measurements with no choice of workload, in the order in which they run.
-PROBES = ("cold-start", "disk-start", "compiles", "memory", "block-mask", "host-time")
+PROBES = ("cold-start", "disk-start", "compiles", "memory", "decoding", "block-mask", "host-time")
 
 DEFAULT_SUITES = {
     "cuda": ("cudnn", "flex", "score-form", "captures", "cudnn-shapes", *PROBES),

@@ -169,6 +169,8 @@ def _probe_text(name: str, probe: Json) -> str:
             "forward + backward take {seconds:.2f} s for a process's first modification and "
             "{next_seconds:.2f} s for its next ({compiles} compiled, {disk_hits} from the cache)"
         ).format(**probe)
+    if name == "decoding":
+        return _decoding_text(probe)
     if name == "block-mask":
         peaks = " and ".join(f"{size / 1e6:,.1f}" for size in probe["peak_bytes"].values())
         times = _beside_flex(probe["milliseconds"], "ms")
@@ -186,6 +188,18 @@ def _probe_text(name: str, probe: Json) -> str:
     )
     scores = " and ".join(f"{size / 2**20:,.0f}" for size in probe["score_matrix_bytes"])
     return f"an extra {extra} (the scores would take {scores})"
+
+
+def _decoding_text(probe: Json) -> str:
+    lines = ["batch {batch}, {heads} query and {key_heads} key heads, {keys} keys".format(**probe)]
+    for name, cache in probe["caches"].items():
+        line = (
+            f"  {name}: {cache['microseconds']:,.0f} us, {cache['bytes_per_second'] / 1e9:,.0f} "
+            f"GB/s, {cache['share_of_copy']:.0%} of a copy's bandwidth"
+        )
+        rated = cache["share_of_rated"]
+        lines.append(f"{line} and {rated:.0%} of the rated one" if rated else line)
+    return "\n".join(lines)
 
 
 def _beside_flex(times: Json, unit: str) -> str:

@@ -53,6 +53,14 @@ def synchronize(device: str) -> None:
         torch.cuda.synchronize()
 
 
+def require_working_device(culprit: str, device: str) -> None:
+    """A kernel's fault is sticky, and must not be blamed on the next contender."""
+    try:
+        synchronize(device)
+    except RuntimeError as error:
+        raise RuntimeError(f"{culprit} faulted: {error}") from None
+
+
 class Heat:
     """A contest of calls so short that, on a GPU, only CUDA graphs keep Python out of the time."""
 

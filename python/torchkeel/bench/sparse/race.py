@@ -41,7 +41,7 @@ def race(shape: Shape, tokens: int, settings: Settings) -> dict[str, Entry]:
                 heat.enter(name, problem.turn(contenders[name].calls, CALLS_PER_TURN))
             except Exception as error:
                 entries[name] = Entry(problem=describe(error))
-                _require_working_device(name, settings.device)
+                timing.require_working_device(name, settings.device)
         for name, microseconds in heat.microseconds(settings.repeats).items():
             entries[name].microseconds = microseconds
     return entries
@@ -56,11 +56,3 @@ def _check(contender: Contender) -> Entry:
     if not output.isfinite().all():
         return Entry(note=contender.note, problem="wrong: the output is not finite")
     return Entry(note=contender.note, share_of_tolerance=share)
-
-
-def _require_working_device(culprit: str, device: str) -> None:
-    """A kernel's fault is sticky, and must not be blamed on the next contender."""
-    try:
-        timing.synchronize(device)
-    except RuntimeError as error:
-        raise RuntimeError(f"{culprit} faulted: {error}") from None

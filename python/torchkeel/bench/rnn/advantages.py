@@ -1,0 +1,67 @@
+"""`gae` and its peer, a loop over steps."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchkeel import rnn
+from torchkeel.bench.oracle import BASELINE_FACTOR, ULPS, Mismatch
+from torchkeel.bench.rnn.contenders import Contender
+from torchkeel.bench.rnn.layers import Shape
+from torchkeel.bench.rnn.reference import Results
+from torchkeel.bench.rnn.workloads import RESET_RATE
+
+GAMMA, LAMBDA = 0.99, 0.95
+
+
+def gae_loop(
+    gamma: float,
+    lmbda: float,
+    value: Tensor,
+    next_value: Tensor,
+    reward: Tensor,
+    done: Tensor,
+    terminated: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """All but the recursion is outside the loop, which so has one operation a step."""
+    errors = (reward + gamma * next_value.masked_fill(terminated, 0) - value).unbind(-2)
+    decays = ((~done).to(value.dtype) * (gamma * lmbda)).unbind(-2)
+    backwards = [errors[-1]]
+    for error, decay in zip(errors[-2::-1], decays[-2::-1], strict=True):
+        backwards.append(torch.addcmul(error, decay, backwards[-1]))
+    advantage = torch.stack(backwards[::-1], -2)
+    return advantage, advantage + value
+
+
+class Problem:
+    def __init__(self, shape: Shape, device: str) -> None:
+        generator = torch.Generator().manual_seed(0)
+        size = shape.batch, shape.steps, 1
+        draw = torch.rand(size, generator=generator).to(device)
+        self._arguments = (
+            *(torch.randn(size, generator=generator).to(device) for _ in range(3)),
+            draw < RESET_RATE,
+            draw < RESET_RATE / 2,
+        )
+
+    def contender(self, name: str) -> Contender:
+        function = rnn.gae if name == "gae" else gae_loop
+
+        def run() -> Results:
+            advantage, target = function(GAMMA, LAMBDA, *self._arguments)
+            return {"advantage": advantage, "target": target}
+
+        return Contender(run, run, self._check)
+
+    def _check(self, results: Results) -> tuple[float, float]:
+        widened = (x.double() if x.is_floating_point() else x for x in self._arguments)
+        exact = torch.stack(gae_loop(GAMMA, LAMBDA, *widened))
+        baseline = torch.stack(gae_loop(GAMMA, LAMBDA, *self._arguments))
+        ulp = torch.finfo(torch.float32).eps * exact.abs().max()
+        tolerance = float(BASELINE_FACTOR * (baseline - exact).abs().max() + ULPS * ulp)
+        errors = torch.stack(list(results.values())) - exact
+        worst = float(errors.abs().nan_to_num(nan=math.inf).max())
+        if worst > tolerance:
+            raise Mismatch(f"an error of {worst:.2g} is beyond {tolerance:.2g}")
+        return worst / tolerance, float((errors.square().sum() / exact.square().sum()).sqrt())

@@ -1,0 +1,144 @@
+"""torchkeel's recurrent layers and their peers, each ready to run on one case."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchkeel import rnn
+from torchkeel.bench.rnn.layers import Runner, Shape, random_inputs
+from torchkeel.bench.rnn.oracle import Oracle
+from torchkeel.bench.rnn.reference import Inputs, Results, State, differentiate, step_loop
+from torchkeel.bench.rnn.workloads import RESET_RATE
+
+Forward = Callable[[], tuple[Tensor, State]]
+
+
+class Contender(NamedTuple):
+    forward: Callable[[], object]
+    run: Callable[[], Results]  # What is timed.
+    # The largest share of the tolerance and the largest relative error. Raises Mismatch.
+    check: Callable[[Results], tuple[float, float]]
+    tf32: bool | None = None  # torch's flags for the run. None leaves them as they are.
+
+
+@contextlib.contextmanager
+def tf32_allowed(allowed: bool | None) -> Iterator[None]:
+    if allowed is None:
+        yield
+        return
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = cudnn.allow_tf32, matmul.allow_tf32
+    cudnn.allow_tf32 = matmul.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32, matmul.allow_tf32 = before
+
+
+class Problem:
+    """One case's inputs, and the contenders on them. Peers that cannot reset run without resets."""
+
+    def __init__(self, shape: Shape, device: str) -> None:
+        self._shape = shape
+        inputs = random_inputs(shape, device, reset_rate=RESET_RATE, reset_states=False)
+        # A loss uses the outputs. After a single step, the next one uses the cell state too.
+        used = ["output", "cell"] if shape.steps == 1 else ["output"]
+        self._inputs = inputs._replace(
+            upstream={name: x for name, x in inputs.upstream.items() if name in used}
+        )
+        self._oracle = functools.cache(lambda resets: Oracle(self._with(resets)))
+
+    def contender(self, name: str) -> Contender:
+        """`name` is a kind (none for ours), a precision, and "forward" if there is no backward."""
+        words = name.split()
+        mode = next((word for word in words if word in ("ieee", "tf32x3", "tf32")), None)
+        is_peer = words[0] not in (mode, "default")
+        resets = not is_peer or "loop" in words
+        if is_peer:
+            leaves, forward = _PEERS[words[0]](self._shape, self._with(resets))
+        else:
+            ours = Runner(rnn, self._shape, self._inputs, precision=mode or "auto")
+            leaves, forward = ours.inputs, ours.forward
+
+        def train() -> Results:
+            return differentiate(leaves, *forward())
+
+        def infer() -> Results:
+            with torch.no_grad():
+                return {"output": forward()[0]}
+
+        def check(results: Results) -> tuple[float, float]:
+            oracle = self._oracle(resets)
+            results = {key: x.reshape_as(oracle.exact[key]) for key, x in results.items()}
+            # A peer need only compute the same function. Its error is reported.
+            share = oracle.check(results, "tf32" if is_peer or mode is None else mode)
+            return share, max(oracle.relative_errors(results).values())
+
+        tf32 = mode == "tf32" if is_peer and mode else None
+        return Contender(forward, infer if "forward" in words else train, check, tf32)
+
+    def _with(self, resets: bool) -> Inputs:
+        return self._inputs if resets else self._inputs._replace(resets=None)
+
+
+def _torch_layer(shape: Shape, inputs: Inputs) -> tuple[Inputs, Forward]:
+    runner = Runner(nn, shape, inputs)
+    return runner.inputs, runner.forward
+
+
+def _hoisted_loop(_: Shape, inputs: Inputs) -> tuple[Inputs, Forward]:
+    """One product for the inputs of all steps, at the cost of unfused gates."""
+    leaves = inputs.map(lambda x: x.detach().requires_grad_())._replace(upstream=inputs.upstream)
+    return leaves, lambda: step_loop(leaves)
+
+
+def _torch_cell(shape: Shape, inputs: Inputs) -> tuple[Inputs, Callable[[Tensor, State], State]]:
+    """torch.nn's fused cell, and leaves in its shapes, so that it pays for no views."""
+    kind = nn.LSTMCell if shape.cell == "LSTM" else nn.GRUCell
+    cell = kind(shape.hidden, shape.hidden, device=inputs.input.device)
+    cell.load_state_dict({name.removesuffix("_l0"): x for name, x in inputs.weights.items()})
+    leaves = inputs._replace(
+        weights={f"{name}_l0": x for name, x in cell.named_parameters()},
+        input=inputs.input.detach().requires_grad_(),
+        hx=tuple(part[0].detach().requires_grad_() for part in inputs.hx),
+    )
+    return leaves, cell if shape.cell == "LSTM" else lambda x, state: (cell(x, state[0]),)
+
+
+def _one_cell(shape: Shape, inputs: Inputs) -> tuple[Inputs, Forward]:
+    upstream = {name: x[0] for name, x in inputs.upstream.items()}
+    leaves, cell = _torch_cell(shape, inputs._replace(input=inputs.input[0], upstream=upstream))
+
+    def forward() -> tuple[Tensor, State]:
+        state = cell(leaves.input, leaves.hx)
+        return state[0], state
+
+    return leaves, forward
+
+
+def _cell_loop(shape: Shape, inputs: Inputs) -> tuple[Inputs, Forward]:
+    leaves, cell = _torch_cell(shape, inputs)
+    resets = inputs.resets
+    assert resets is not None
+
+    def forward() -> tuple[Tensor, State]:
+        state, outputs = leaves.hx, []
+        for x, keep in zip(leaves.input, (~resets).unsqueeze(-1).float(), strict=True):
+            state = cell(x, tuple(part * keep for part in state))
+            outputs.append(state[0])
+        return torch.stack(outputs), tuple(part.unsqueeze(0) for part in state)
+
+    return leaves, forward
+
+
+_PEERS = {
+    "cuDNN": _torch_layer,
+    "torch.nn": _torch_layer,
+    "cell": _one_cell,
+    "loop": _cell_loop,
+    "hoisted": _hoisted_loop,
+}

@@ -1,0 +1,93 @@
+import json
+
+import pytest
+import torch
+
+from torchkeel import rnn
+from torchkeel.bench.rnn import driver, race
+from torchkeel.bench.rnn.layers import Shape
+from torchkeel.bench.rnn.race import Entry
+from torchkeel.bench.rnn.workloads import ROWS, Case, Settings
+from torchkeel.cli import common
+from torchkeel.cli.bench.rnn import render
+
+CASES = [Case("layers", Shape(cell, 20, 9, 8)) for cell in ("LSTM", "GRU")]
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    monkeypatch.setattr(race, "CPU_THREADS", torch.get_num_threads())
+
+
+def test_one_run_gives_tables_and_json(torchkeel, device, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # Other tests are using the cores.
+    rows = ROWS if device == "cuda" else ("cpu", "step", "gae")
+    saved = tmp_path / "report.json"
+    options = ["--row", *rows, "--workload", "lstm:20x9x8", "--repeats", 1, "--output", saved]
+    status, out, _ = torchkeel("bench", "rnn", "--device", device, *options)
+    assert status == 0, out
+    report = json.loads(saved.read_text())
+
+    assert {each["row"] for each in report["comparisons"]} == set(rows)
+    fields = {case["group"]: case["contenders"] for case in report["cases"]}
+    for each in report["comparisons"]:
+        field, measure = fields[each["group"]], each["measure"]
+        ratio = min(field[peer][measure] for peer in each["peers"]) / field[each["ours"]][measure]
+        assert each["geometric_mean"] == pytest.approx(ratio)
+        assert f"{ratio:.2f}x" in out
+        assert all(0 < entry["share_of_tolerance"] <= 1 for entry in field.values())
+
+
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_layer_contenders_are_right_and_leave_torch_flags_alone(case):
+    def flags():
+        return torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+
+    before, settings = flags(), Settings("cpu", ROWS, repeats=1)
+    entries = race.race(case, settings, race.check(case, settings))
+    assert [entry.problem for entry in entries.values()] == [None] * 8
+    assert all(entry.milliseconds > 0 for entry in entries.values())
+    assert flags() == before
+
+
+@pytest.mark.usefixtures("in_process")
+def test_layer_that_ignores_resets_gets_no_time_and_its_row_no_mean(monkeypatch, capsys):
+    forward = rnn.GRU.forward
+    monkeypatch.setattr(rnn.GRU, "forward", lambda self, x, hx, resets: forward(self, x, hx))
+    settings = Settings("cpu", ("cudnn", "memory"), repeats=1)
+    entries = {case: race.race(case, settings, race.check(case, settings)) for case in CASES}
+    report = driver.make_report(settings, entries)
+
+    comparison = report["comparisons"][0]
+    assert [ratio is None for ratio in comparison["ratios"].values()] == [False, True]
+    assert comparison["geometric_mean"] is comparison["met"] is None
+    render(report, common.make_console())
+    assert "FAILED GRU 20x9, 8, tf32: wrong" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("ratios", "met"), [((1.1, 4), True), ((0.9, 9), False), ((1.5, 2), False)]
+)
+def test_target_needs_both_the_mean_and_each_ratio(ratios, met):
+    entries = {
+        case: {"tf32": Entry(milliseconds=1), "cuDNN tf32": Entry(milliseconds=ratio)}
+        for case, ratio in zip(CASES, ratios, strict=True)
+    }
+    (comparison,) = driver.make_report(Settings("cpu", ("cudnn",)), entries)["comparisons"]
+    assert comparison["met"] is met
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--workload", "rnn:1x2x3"], "must be CELL:BATCHxSTEPSxHIDDEN"),
+        (["--workload", "gru:1x0x3"], "got 'gru:1x0x3'"),
+        (["--row", "cpu", "memory"], "--row memory needs a GPU"),
+        (["--graphs"], "--graphs needs a GPU"),
+    ],
+)
+def test_wrong_usage_is_explained(torchkeel, options, message):
+    status, _, err = torchkeel("bench", "rnn", "--device", "cpu", *options)
+    assert status == 2
+    assert message in err

@@ -2,11 +2,14 @@
 // python/torchkeel/rnn/_operators.py, allocate.
 #include "keel/rnn.h"
 
+#include <fmt/ranges.h>
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
+#include <cstddef>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "base/error.h"
@@ -35,11 +38,13 @@ rnn::Precision precision_named(const std::string& name) {
 // torch's state of one layer is [1, B, size]. A view of it taken in Python would cost microseconds.
 std::optional<TensorView> without_layer_dimension(const Optional& tensor) {
   std::optional<TensorView> result = view(tensor);
-  if (result && result->rank == 3 && result->sizes[0] == 1) {
-    std::shift_left(result->sizes.begin(), result->sizes.end(), 1);
-    std::shift_left(result->strides.begin(), result->strides.end(), 1);
-    result->rank = 2;
-  }
+  if (!result) return result;
+  require(result->rank == 3 && result->sizes[0] == 1,
+          "rnn: a first or last state must have shape [1, batch, size], got {}",
+          std::span(result->sizes.data(), static_cast<size_t>(result->rank)));
+  std::shift_left(result->sizes.begin(), result->sizes.end(), 1);
+  std::shift_left(result->strides.begin(), result->strides.end(), 1);
+  result->rank = 2;
   return result;
 }
 

@@ -46,9 +46,14 @@ def is_observed(*tensors: Tensor) -> bool:
     return not _PLAIN_TYPES.issuperset(map(type, tensors))
 
 
+def are_transforms_active() -> bool:
+    """Whether a tensor could carry a tangent, or be wrapped by torch.func."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 def refuse_transformed(op: str, *tensors: Tensor) -> None:
     """The kernels would drop a tangent without a word."""
-    if forward_ad._current_level < 0 and not torch._C._are_functorch_transforms_active():
+    if not are_transforms_active():
         return
     for tensor in tensors:
         if torch._C._functorch.is_functorch_wrapped_tensor(tensor):

@@ -39,8 +39,10 @@ def test_wrong_shape_dtype_or_device(device, cell, name, change, message):
     layer = make(cell, device)
     arguments = random_arguments(layer)
     arguments[name] = each(change, arguments[name])
-    with pytest.raises(ValueError, match=f"^{cell}: .*{name}.*{re.escape(message)}$"):
-        layer(**arguments)
+    # Without reset states, the call goes straight to C++.
+    for call in arguments, {"reset_states": None, name: arguments[name]}:
+        with pytest.raises(ValueError, match=f"^{cell}: .*{name}.*{re.escape(message)}$"):
+            layer(**arguments | call)
 
 
 def test_cell_state_is_checked_apart_from_a_projected_hidden_state():
@@ -53,10 +55,12 @@ def test_cell_state_is_checked_apart_from_a_projected_hidden_state():
     ("cell", "name", "value", "message"),
     [
         ("GRU", "input", [1.0], "input must be a tensor, got list"),
-        ("GRU", "input", torch.zeros(3, INPUTS).to_sparse(), "input must be a dense tensor"),
+        ("GRU", "input", torch.zeros(4, 3, INPUTS).to_sparse(), "input must be a dense tensor"),
+        ("GRU", "hx", torch.zeros(1, 3, HIDDEN).to_sparse(), "hx must be a dense tensor"),
         ("GRU", "hx", (torch.zeros(1),) * 2, "hx must be a tensor, got tuple"),
         ("GRU", "resets", True, "resets must be a tensor, got bool"),
         ("LSTM", "hx", torch.zeros(2), "hx must be a pair of hidden and cell states, got Tensor"),
+        ("LSTM", "hx", (torch.zeros(1, 3, HIDDEN), None), "hx[1] must be a tensor, got NoneType"),
         ("LSTM", "hx", [None], "hx must be a pair of hidden and cell states, got 1 items"),
         ("LSTM", "reset_states", (None, None), "reset_states[0] must be a tensor, got NoneType"),
     ],
@@ -64,7 +68,7 @@ def test_cell_state_is_checked_apart_from_a_projected_hidden_state():
 def test_wrong_type(cell, name, value, message):
     layer = make(cell)
     with raises(TypeError, f"{cell}: {message}"):
-        layer(**random_arguments(layer) | {name: value})
+        layer(**random_arguments(layer) | {"reset_states": None, name: value})
 
 
 @both_cells

@@ -145,6 +145,14 @@ def test_reset_splits_a_sequence_into_two_calls_of_torchs_layer(device, cell):
 
 
 @both_cells
+def test_missing_reset_states_are_zeros(device, cell):
+    layer = make(cell, device)
+    arguments = random_arguments(layer)
+    zeros = each(torch.zeros_like, arguments.pop("reset_states"))
+    assert_close(evaluate(layer, arguments), evaluate(layer, arguments | {"reset_states": zeros}))
+
+
+@both_cells
 def test_all_states_are_the_last_states_of_every_prefix(device, cell):
     layer = make(cell, device, num_layers=2)
     input = random(layer, 4, 3, INPUTS)

@@ -7,29 +7,42 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from torchkeel._library import is_observed, refuse_transformed
+from torchkeel._library import are_transforms_active, is_observed, refuse_transformed
 
 from . import _operators
 from ._operators import DIFFERENTIABLE, LAYER, TENSORS
 
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _NO_GRADIENTS = (None,) * 6  # For `resets` and the options.
 
 
-def run_layer(
-    tensors: Sequence[Tensor | None], cell: str, precision: str, reverse: bool, all_states: bool
-) -> Sequence[Any]:
-    """`output`, `cells`, `h_n` and `c_n` of the operator `rnn`."""
+def run_layer(tensors: Sequence[Any], *options: Any) -> Sequence[Any]:
+    """The operator `rnn`, less `for_backward` and `gates`."""
+    if is_plain(tensors):
+        return run_plain(tensors, *options)
     given = [tensor for tensor in tensors if tensor is not None]
-    if is_dynamo_compiling():
-        run = _operators.rnn
-        for_backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
-    else:
-        refuse_transformed(cell, *given)
-        for_backward = torch.is_grad_enabled() and torch._C._any_requires_grad(*given)
-        if is_observed(*given):
-            run = _operators.rnn
-        else:
-            run = _Shortcut.apply if for_backward else _operators.run_forward
+    if not is_dynamo_compiling():
+        refuse_transformed(options[0], *given)
+    for_backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
+    results: Sequence[Any] = _operators.rnn(*tensors, *options, for_backward)
+    return results[:4]
+
+
+def is_plain(tensors: Sequence[Any]) -> bool:
+    """Whether nothing but autograd has to see a call."""
+    return (
+        not is_dynamo_compiling()
+        and _PLAIN_TYPES.issuperset(map(type, tensors))
+        and not is_observed(tensors[0])
+        and not are_transforms_active()
+    )
+
+
+def run_plain(
+    tensors: Sequence[Any], cell: str, precision: str, reverse: bool, all_states: bool
+) -> Sequence[Any]:
+    for_backward = torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+    run = _Shortcut.apply if for_backward else _operators.run_forward
     results: Sequence[Any] = run(*tensors, cell, precision, reverse, all_states, for_backward)
     return results[:4]
 

@@ -1,18 +1,18 @@
-"""What `LSTM` and `GRU` share: checks, layouts, and the loop over layers and directions."""
+"""What `LSTM` and `GRU` share: layouts, and the loop over layers and directions."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
-from ._autograd import run_layer
+from ._autocast import autocast_dtype, cast
+from ._autograd import is_plain, run_layer, run_plain
+from ._checks import check_call
 from ._packed import run_packed
 from ._precision import checked, resolve_precision
-from ._states import ZERO, State, apply, concatenate, separate
-
-_AUTOCAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+from ._states import State, apply, concatenate, separate
 
 
 class Recurrent(nn.RNNBase):
@@ -32,36 +32,44 @@ class Recurrent(nn.RNNBase):
     def _run(
         self, input: Any, hx: Any, resets: Any, reset_states: Any, all_states: bool
     ) -> tuple[Any, State]:
-        is_packed = isinstance(input, PackedSequence)
-        data = input.data if is_packed else input
-        leading = self._check_input(data, is_packed)
-        if is_packed and leading[0] != (rows := int(input.batch_sizes.sum())):
-            raise ValueError(
-                f"{self.mode}: input must have the {rows} rows of its batch_sizes, got {leading[0]}"
-            )
-        layers = len(self._all_weights)
-        initial = entering = ZERO
-        if hx is not None:
-            if is_packed:
-                batch: tuple[int, ...] = (int(input.batch_sizes[0]),)
-            else:
-                batch = leading[:-1] if self.batch_first else leading[1:]
-            initial = self._check_state("hx", hx, (layers, *batch), data)
-        if resets is not None:
-            self._check_tensor("resets", resets, leading, torch.bool, data)
-        if reset_states is not None:
-            if resets is None:
-                raise ValueError(f"{self.mode}: reset_states must come with resets, got None")
-            entering = self._check_state("reset_states", reset_states, (*leading, layers), data)
+        if reset_states is None and not all_states:
+            try:
+                if results := self._run_directly(input, hx, resets):
+                    return results
+            except (ValueError, RuntimeError):
+                check_call(self, input, hx, resets, None)  # Names a fault in the caller's terms.
+                raise
 
+        initial, entering = check_call(self, input, hx, resets, reset_states)
         arguments = input, initial, resets, entering, bool(all_states)
-        if is_packed:
+        if isinstance(input, PackedSequence):
             return run_packed(self._run_layers, self.bidirectional, *arguments)
-        if len(leading) == 1:
+        if input.dim() == 2:
             return self._run_unbatched(*arguments)
         if self.batch_first:
             return self._run_batch_first(*arguments)
         return self._run_layers(*arguments)
+
+    def _run_directly(self, input: Any, hx: Any, resets: Any) -> tuple[Tensor, State] | None:
+        """Runs a call that is already in the operator's form, and leaves its checks to C++.
+
+        A step of a rollout takes a GPU less time than the general path takes Python.
+        """
+        if type(input) is not Tensor or len(self._all_weights) > 1 or self.batch_first:
+            return None
+        if hx is None or self.mode == "GRU":
+            hx = hx, None
+        elif type(hx) is not tuple or len(hx) != 2 or hx[0] is None or hx[1] is None:
+            return None
+        if is_dynamo_compiling() or torch._C._is_any_autocast_enabled() or input.dim() != 3:
+            return None
+        tensors = input, *self._weights(self._all_weights[0]), *hx, None, None, resets
+        if not is_plain(tensors):
+            return None
+        output, _, h_n, c_n = run_plain(
+            tensors, self.mode, self._precision_for(input), False, False
+        )
+        return output, (h_n, c_n)
 
     def _run_unbatched(
         self, input: Tensor, initial: State, resets: Tensor | None, entering: State, every: bool
@@ -84,16 +92,14 @@ class Recurrent(nn.RNNBase):
     ) -> tuple[Tensor, State]:
         """Takes and gives `[steps, batch, ...]`. With `every`, gives the state after each step."""
         weights = [self._weights(names) for names in self._all_weights]
-        if dtype := _autocast_dtype(input):
-            input, *states = _cast((input, *initial, *entering), dtype)
+        if dtype := autocast_dtype(input):
+            input, *states = cast((input, *initial, *entering), dtype)
             initial, entering = (states[0], states[1]), (states[2], states[3])
-            weights = [_cast(layer, dtype) for layer in weights]
-        has_modes = input.is_cuda and input.dtype is torch.float32
-        precision = resolve_precision(self.precision) if has_modes else "ieee"
+            weights = [cast(layer, dtype) for layer in weights]
+        precision = self._precision_for(input)
 
         count = len(weights)
-        if count == 1 and entering[0] is None and not every:
-            # A step of a rollout takes microseconds, so it is spared the splitting and joining.
+        if count == 1 and entering[0] is None and not every:  # Nothing to split or join.
             tensors = input, *weights[0], *initial, None, None, resets
             output, _, h_n, c_n = run_layer(tensors, self.mode, precision, False, False)
             return output, (h_n, c_n)
@@ -123,77 +129,9 @@ class Recurrent(nn.RNNBase):
             weights[2:2] = None, None
         return weights if self.proj_size else [*weights, None]
 
-    def _check_input(self, input: Any, is_packed: bool) -> tuple[int, ...]:
-        """Returns the input's shape less its last dimension."""
-        self._check_type("input", input)
-        *leading, size = input.shape or (0,)
-        if len(leading) != 1 and (is_packed or len(leading) != 2):
-            raise ValueError(
-                f"{self.mode}: input must have {'2' if is_packed else '2 or 3'} dimensions, "
-                f"got shape {list(input.shape)}"
-            )
-        if size != self.input_size:
-            raise ValueError(
-                f"{self.mode}: the last dimension of input must be input_size, {self.input_size}, "
-                f"got shape {list(input.shape)}"
-            )
-        return tuple(leading)
-
-    def _check_state(self, name: str, state: Any, leading: tuple[int, ...], input: Tensor) -> State:
-        dtype = input.dtype
-        if self.mode == "GRU":
-            self._check_tensor(name, state, (*leading, self.hidden_size), dtype, input)
-            return state, None
-        is_sequence = isinstance(state, (tuple, list))
-        if not is_sequence or len(state) != 2:
-            got = f"{len(state)} items" if is_sequence else type(state).__name__
-            raise TypeError(f"LSTM: {name} must be a pair of hidden and cell states, got {got}")
-        hidden, cell = state
-        outputs = self.proj_size or self.hidden_size
-        self._check_tensor(f"{name}[0]", hidden, (*leading, outputs), dtype, input)
-        self._check_tensor(f"{name}[1]", cell, (*leading, self.hidden_size), dtype, input)
-        return hidden, cell
-
-    def _check_tensor(
-        self, name: str, tensor: Any, shape: tuple[int, ...], dtype: torch.dtype, input: Tensor
-    ) -> None:
-        self._check_type(name, tensor)
-        if tensor.shape != shape:
-            problem = f"have shape {list(shape)}, got {list(tensor.shape)}"
-        elif tensor.device != input.device:
-            problem = f"be on the input's device, {input.device}, got {tensor.device}"
-        elif tensor.dtype is not dtype and not _cast_alike(tensor, dtype):
-            problem = f"have dtype {dtype}, got {tensor.dtype}"
-        else:
-            return
-        raise ValueError(f"{self.mode}: {name} must {problem}")
-
-    def _check_type(self, name: str, tensor: Any) -> None:
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{self.mode}: {name} must be a tensor, got {type(tensor).__name__}")
-        if tensor.is_nested or tensor.layout is not torch.strided:
-            raise TypeError(f"{self.mode}: {name} must be a dense tensor, not sparse or nested")
-
-
-def _autocast_dtype(tensor: Tensor) -> torch.dtype | None:
-    if not torch._C._is_any_autocast_enabled():
-        return None
-    kind = tensor.device.type
-    is_enabled = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if is_enabled else None
-
-
-def _cast_alike(tensor: Tensor, dtype: torch.dtype) -> bool:
-    """Whether autocast will give `tensor` and one of `dtype` the same dtype."""
-    are_eligible = tensor.dtype in _AUTOCAST_DTYPES and dtype in _AUTOCAST_DTYPES
-    return are_eligible and _autocast_dtype(tensor) is not None
-
-
-def _cast(tensors: Sequence[Tensor | None], dtype: torch.dtype) -> list[Any]:
-    return [
-        tensor.to(dtype) if tensor is not None and tensor.dtype in _AUTOCAST_DTYPES else tensor
-        for tensor in tensors
-    ]
+    def _precision_for(self, input: Tensor) -> str:
+        has_modes = input.is_cuda and input.dtype is torch.float32
+        return resolve_precision(self.precision) if has_modes else "ieee"
 
 
 def _add_batch(tensor: Tensor) -> Tensor:

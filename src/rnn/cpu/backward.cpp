@@ -21,23 +21,27 @@ class WeightGradient {
         rows_(target_ ? target->sizes[0] : 0),
         gate_rows_(rows_ / gates),
         columns_(target_ ? target->sizes[1] : 0),
-        sums_(rows_, columns_) {}
+        is_in_place_(target_.is_real() && columns_ % kMaxLanes == 0 && schedule.windows() > 0),
+        sums_(is_in_place_ ? 0 : rows_, columns_) {}
 
   // `outputs` are the gradients of what the gate's matrix made of `inputs`.
   void add(int gate, MatrixOf<Real> outputs, MatrixOf<Real> inputs, int64_t count,
            bool is_first) const {
     schedule_.for_each_tile(gate_rows_, columns_, count, [&](Tile tile) {
-      best_kernels<Real>().multiply({.left = transposed(outputs.from(0, tile.rows.first)),
-                                     .right = inputs.from(0, tile.columns.first),
-                                     .result = sums_.at(tile.moved(gate * gate_rows_)),
-                                     .rows = tile.rows.count,
-                                     .columns = tile.columns.count,
-                                     .depth = count,
-                                     .accumulate = !is_first});
+      const Tile part = tile.moved(gate * gate_rows_);
+      best_kernels<Real>().multiply(
+          {.left = transposed(outputs.from(0, tile.rows.first)),
+           .right = inputs.from(0, tile.columns.first),
+           .result = is_in_place_ ? target_.in_place(part) : sums_.at(part),
+           .rows = tile.rows.count,
+           .columns = tile.columns.count,
+           .depth = count,
+           .accumulate = !is_first});
     });
   }
 
   void write() {
+    if (is_in_place_) return;
     if (schedule_.windows() == 0) sums_.clear();
     schedule_.for_each_tile(rows_, columns_, kCopyCost,
                             [&](Tile tile) { target_.write(sums_.at(tile), tile); });
@@ -49,6 +53,7 @@ class WeightGradient {
   int64_t rows_;
   int64_t gate_rows_;
   int64_t columns_;
+  bool is_in_place_;  // Whether the target can hold the sums, as whole vectors.
   Scratch<Real> sums_;
 };
 

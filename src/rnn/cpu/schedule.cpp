@@ -21,10 +21,6 @@ constexpr int64_t kBusyRows = 6;
 // About 20 microseconds, several times what it costs to wake threads and wait for them.
 constexpr double kLeastParallelCost = 1 << 20;
 
-Range part_of(int64_t total, int64_t size, int64_t index) {
-  return {index * size, std::min(size, total - index * size)};
-}
-
 }  // namespace
 
 Schedule::Schedule(const Problem& problem, const Context& context)

@@ -1,6 +1,7 @@
 // The order of the steps, and how threads share the work.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <vector>
@@ -16,6 +17,10 @@ struct Range {
 
   int64_t end() const { return first + count; }
 };
+
+inline Range part_of(int64_t total, int64_t size, int64_t index) {
+  return {index * size, std::min(size, total - index * size)};
+}
 
 struct Tile {
   Range rows;

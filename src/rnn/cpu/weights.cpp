@@ -6,8 +6,9 @@
 namespace keel::rnn::cpu {
 namespace {
 
-// Up to here, as in a rollout's single step, transposing a weight costs more than it saves.
-constexpr int64_t kFewRows = 8;
+// Up to here, as in a rollout's single step, transposing a weight costs more than it saves. A wide
+// weight's copy is too large for the cache, and its dot products are long enough to be efficient.
+constexpr int64_t few_rows(int64_t depth) { return std::max<int64_t>(8, depth / 16); }
 
 }  // namespace
 
@@ -19,15 +20,17 @@ Weights<Real>::Weights(const std::optional<TensorView>& weight, int gates, Use u
   depth_ = weight->sizes[0] / gates;
   columns_ = weight->sizes[1];
   if (use == Use::kTransposed) std::swap(depth_, columns_);
-  if (use == Use::kTransposed && left_rows <= kFewRows && source_.is_real()) return;
+  if (use == Use::kTransposed && left_rows <= few_rows(depth_) && source_.is_real()) return;
 
   const int64_t width = kernels_.panel_columns;
-  const int64_t panels = ceil_div(columns_, width);
-  const int64_t size = checked_product({gates, panels, depth_, width});
+  const int64_t size = checked_product({gates, round_up(columns_, width), depth_});
   panels_.emplace(size);
-  schedule.for_each(gates * panels, static_cast<double>(size) * kCopyCost, [&](int64_t task) {
-    const int64_t first = task % panels * width;
-    pack(task / panels, {first, std::min(width, columns_ - first)}, use);
+  // Either way, a task reads a few whole rows of the weight.
+  const int64_t rows = use == Use::kAsIs ? depth_ : columns_;
+  const int64_t parts = ceil_div(rows, width);
+  schedule.for_each(gates * parts, static_cast<double>(size) * kCopyCost, [&](int64_t task) {
+    const Range part = part_of(rows, width, task % parts);
+    use == Use::kAsIs ? pack(task / parts, part) : pack_transposed(task / parts, part);
   });
 }
 
@@ -38,10 +41,17 @@ MatrixOf<Real> Weights<Real>::panel(int gate, int64_t column) const {
 }
 
 template <typename Real>
-void Weights<Real>::pack(int gate, Range columns, Use use) const {
-  const MatrixOf<Real> target = panel(gate, columns.first);
-  if (use == Use::kAsIs) return source_.read({{gate * depth_, depth_}, columns}, target);
+void Weights<Real>::pack(int gate, Range rows) const {
+  for (int64_t index = 0; index * kernels_.panel_columns < columns_; ++index) {
+    const Range columns = part_of(columns_, kernels_.panel_columns, index);
+    source_.read(Tile{rows, columns}.moved(gate * depth_),
+                 panel(gate, columns.first).from(rows.first, 0));
+  }
+}
 
+template <typename Real>
+void Weights<Real>::pack_transposed(int gate, Range columns) const {
+  const MatrixOf<Real> target = panel(gate, columns.first);
   clear(target, {{0, depth_}, columns}, columns.count);
   const Tile tile{{gate * columns_ + columns.first, columns.count}, {0, depth_}};
   if (source_.is_real()) {

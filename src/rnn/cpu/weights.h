@@ -27,7 +27,8 @@ class Weights {
 
  private:
   MatrixOf<Real> panel(int gate, int64_t column) const;
-  void pack(int gate, Range columns, Use use) const;
+  void pack(int gate, Range rows) const;
+  void pack_transposed(int gate, Range columns) const;
 
   const Kernels<Real>& kernels_ = best_kernels<Real>();
   Table<Real> source_;

@@ -55,10 +55,10 @@ Case case_of(Cell cell, std::array<int64_t, 5> sizes, bool reverse) {
 std::vector<Case> cases() {
   return {case_of(Cell::kLstm, {2, 3, 21, 19, 19}, false),
           case_of(Cell::kGru, {3, 2, 5, 7, 7}, true),
-          case_of(Cell::kGru, {23, 53, 3, 18, 18}, false),
+          case_of(Cell::kGru, {23, 53, 16, 18, 18}, false),
           case_of(Cell::kLstm, {23, 53, 3, 18, 5}, true),
-          case_of(Cell::kLstm, {3, 4, 70, 330, 140}, false),
-          case_of(Cell::kGru, {3, 4, 2, 260, 260}, true),
+          case_of(Cell::kLstm, {3, 4, 70, 330, 144}, false),
+          case_of(Cell::kGru, {5, 4, 2, 260, 260}, true),
           case_of(Cell::kLstm, {3, 4, 0, 5, 5}, true),
           case_of(Cell::kLstm, {0, 4, 2, 5, 3}, false),
           case_of(Cell::kGru, {3, 0, 2, 5, 5}, false)};

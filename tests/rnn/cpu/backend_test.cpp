@@ -100,6 +100,7 @@ struct Tensors {
 
   std::vector<Values> values() const {
     std::vector<Values> tensors;
+    tensors.reserve(data.size());
     for (const auto& tensor : data) tensors.emplace_back(tensor.begin(), tensor.end());
     return tensors;
   }
@@ -280,7 +281,8 @@ template <typename Real>
 void check_activations() {
   using Limits = std::numeric_limits<Real>;
   std::vector<Real> magnitudes{0, Limits::max(), Limits::infinity()};
-  for (double x = 1e-30; x < 1e30; x *= x > 0.01 && x < 1000 ? 1.001 : 1.7) magnitudes.push_back(x);
+  for (int i = -400; i < 400; ++i) magnitudes.push_back(std::exp2(i / 4.0));
+  for (int i = -7000; i < 10000; ++i) magnitudes.push_back(std::exp2(i / 1000.0));
   for (const Real magnitude : magnitudes) {
     for (const long double x : {magnitude, -magnitude}) {
       for (const bool is_tanh : {false, true}) {

@@ -66,6 +66,9 @@ if(KEEL_BUILD_TORCH)
   install(TARGETS torchkeel LIBRARY DESTINATION torchkeel)
 endif()
 
+add_executable(peer_matrix EXCLUDE_FROM_ALL examples/topology/peer_matrix.cpp)
+target_link_libraries(peer_matrix PRIVATE keel)
+
 if(KEEL_BUILD_TESTS)
   enable_testing()
   include(cmake/tests.cmake)

@@ -13,6 +13,11 @@ std::optional<SharedLibrary> SharedLibrary::open(const std::string& name, std::s
   return std::nullopt;
 }
 
+std::optional<SharedLibrary> SharedLibrary::already_open(const char* name) {
+  if (void* handle = dlopen(name, RTLD_NOW | RTLD_NOLOAD)) return SharedLibrary(handle);
+  return std::nullopt;
+}
+
 std::filesystem::path SharedLibrary::path() const {
   link_map* map = nullptr;
   if (dlinfo(handle_, RTLD_DI_LINKMAP, static_cast<void*>(&map)) != 0) {
@@ -22,9 +27,11 @@ std::filesystem::path SharedLibrary::path() const {
 }
 
 void* SharedLibrary::address_of(const char* name) const {
-  void* address = dlsym(handle_, name);
+  void* address = address_or_null(name);
   if (address == nullptr) fail("torchkeel: {} is too old: it has no {}", path().string(), name);
   return address;
 }
+
+void* SharedLibrary::address_or_null(const char* name) const { return dlsym(handle_, name); }
 
 }  // namespace keel

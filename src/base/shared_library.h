@@ -19,10 +19,19 @@ class SharedLibrary {
   // `name` is a path or a soname. On failure the loader's reason is appended to `errors`.
   static std::optional<SharedLibrary> open(const std::string& name, std::string& errors);
 
+  // The library of that soname, if the process has loaded one.
+  static std::optional<SharedLibrary> already_open(const char* name);
+
   // Throws if the library has no such function.
   template <typename Function>
   Function* find(const char* name) const {
     return reinterpret_cast<Function*>(address_of(name));
+  }
+
+  template <typename Function>
+  Function* find_or(const char* name, Function* fallback) const {
+    void* address = address_or_null(name);
+    return address != nullptr ? reinterpret_cast<Function*>(address) : fallback;
   }
 
   // The file that the loader chose.
@@ -32,6 +41,7 @@ class SharedLibrary {
   explicit SharedLibrary(void* handle) : handle_(handle) {}
 
   void* address_of(const char* name) const;
+  void* address_or_null(const char* name) const;
 
   void* handle_;
 };

@@ -1,0 +1,259 @@
+// The driver interface over CUDA and NVML. It uses CUDA's driver API, which has no last error for a
+// harmless failure to stay in.
+#include <bit>
+#include <exception>
+#include <mutex>
+#include <string_view>
+
+#include "base/error.h"
+#include "topology/cuda_api.h"
+#include "topology/driver.h"
+#include "topology/nvml.h"
+#include "topology/sysfs.h"
+
+namespace keel::topology {
+namespace {
+
+constexpr const char* kCudaLibrary = "libcuda.so.1";
+
+struct Cuda : cuda::Api {
+  std::string describe(cuda::Result result) const {
+    const char* name = nullptr;
+    const char* meaning = nullptr;
+    const bool is_known = error_name(result, &name) == cuda::kSuccess &&
+                          error_string(result, &meaning) == cuda::kSuccess;
+    return is_known ? fmt::format("{} ({})", meaning, name) : fmt::format("CUDA error {}", result);
+  }
+
+  void check(cuda::Result result, std::string_view action) const {
+    if (result != cuda::kSuccess) fail("could not {}: {}", action, describe(result));
+  }
+
+  cuda::Ordinal ordinal(int device) const {
+    cuda::Ordinal handle = 0;
+    check(device_get(&handle, device), "find a GPU");
+    return handle;
+  }
+};
+
+class CudaGpu final : public Gpu {
+ public:
+  CudaGpu(const Cuda& api, int device) : api_(api), ordinal_(api.ordinal(device)) {
+    api_.check(api_.retain_context(&context_, ordinal_),
+               fmt::format("get a context on GPU {}", device));
+  }
+
+  ~CudaGpu() override {
+    if (stream_ != nullptr) in_context(api_.destroy_stream, stream_);
+    api_.release_context(ordinal_);
+  }
+
+  bool enable_peer_access(Gpu& peer) override {
+    const cuda::Result result = in_context(api_.enable_peer_access, context_of(peer), 0U);
+    if (result == cuda::kPeerAccessAlreadyEnabled) return false;
+    api_.check(result, "enable peer access");
+    return true;
+  }
+
+  void disable_peer_access(Gpu& peer) noexcept override {
+    in_context(api_.disable_peer_access, context_of(peer));
+  }
+
+  Memory allocate(size_t bytes) override {
+    cuda::Address address = 0;
+    api_.check(in_context(api_.allocate, &address, bytes), "allocate GPU memory");
+    return {std::bit_cast<void*>(address),
+            [this, address](void*) { in_context(api_.free, address); }};
+  }
+
+  Memory allocate_pinned(size_t bytes) override {
+    void* data = nullptr;
+    api_.check(in_context(api_.allocate_pinned, &data, bytes, 0U), "allocate pinned memory");
+    return {data, [this](void* pinned) { in_context(api_.free_pinned, pinned); }};
+  }
+
+  void copy(void* destination, const void* source, size_t bytes, int repeats) override {
+    const auto queue_and_wait = [&] {
+      cuda::Result result = cuda::kSuccess;
+      if (stream_ == nullptr) result = api_.create_stream(&stream_, cuda::kNonBlockingStream);
+      for (int i = 0; i < repeats && result == cuda::kSuccess; ++i) {
+        result = api_.copy(std::bit_cast<cuda::Address>(destination),
+                           std::bit_cast<cuda::Address>(source), bytes, stream_);
+      }
+      return result == cuda::kSuccess ? api_.await_stream(stream_) : result;
+    };
+    api_.check(in_context(queue_and_wait), "copy memory");
+  }
+
+  // Allocates memory with a fabric handle, exports it and imports it.
+  Verdict share_over_fabric() {
+    const cuda::AllocationProperties properties{.type = cuda::kPinnedAllocation,
+                                                .handle_types = cuda::kFabricHandleType,
+                                                .location_type = cuda::kDeviceLocation,
+                                                .location = ordinal_};
+    size_t bytes = 0;
+    cuda::Allocation original = 0;
+    cuda::Result result =
+        in_context(api_.granularity, &bytes, &properties, cuda::kMinimumGranularity);
+    if (result == cuda::kSuccess)
+      result = in_context(api_.create, &original, bytes, &properties, 0U);
+    if (result != cuda::kSuccess) return refusal("allocate", result);
+
+    cuda::FabricHandle handle{};
+    cuda::Allocation imported = 0;
+    std::string_view step = "export";
+    result = in_context(api_.export_handle, &handle, original, cuda::kFabricHandleType, 0U);
+    if (result == cuda::kSuccess) {
+      step = "import";
+      result = in_context(api_.import_handle, &imported, &handle, cuda::kFabricHandleType);
+    }
+    if (result == cuda::kSuccess) in_context(api_.release, imported);
+    in_context(api_.release, original);
+    return result == cuda::kSuccess ? Verdict{} : refusal(step, result);
+  }
+
+ private:
+  static cuda::Context context_of(Gpu& gpu) { return static_cast<CudaGpu&>(gpu).context_; }
+
+  template <class Function, class... Arguments>
+  cuda::Result in_context(Function function, Arguments... arguments) const {
+    if (const cuda::Result pushed = api_.push_context(context_)) return pushed;
+    const cuda::Result result = function(arguments...);
+    cuda::Context popped = nullptr;
+    api_.pop_context(&popped);
+    return result;
+  }
+
+  Verdict refusal(std::string_view step, cuda::Result result) const {
+    const bool lacks_channel = result == cuda::kNotPermitted;
+    return {fmt::format("CUDA could not {} memory with a fabric handle: {}{}", step,
+                        api_.describe(result),
+                        lacks_channel ? ". The process needs an IMEX channel, a device in "
+                                        "/dev/nvidia-caps-imex-channels"
+                                      : ""),
+            result == cuda::kOutOfMemory};
+  }
+
+  const Cuda& api_;
+  cuda::Ordinal ordinal_;
+  cuda::Context context_ = nullptr;
+  cuda::Stream stream_ = nullptr;
+};
+
+class NvidiaDriver final : public Driver {
+ public:
+  Topology survey() const override { return nvml::survey(); }
+
+  Order predict_order(const std::vector<Device>& surveyed) const override {
+    return predict_cuda_order(surveyed);
+  }
+
+  // Until someone has called cuInit, counting the devices fails and starts nothing.
+  bool is_running() const override {
+    const auto library = SharedLibrary::already_open(kCudaLibrary);
+    if (!library) return false;
+    auto* const device_count = library->find_or<cuda::Result(int*)>("cuDeviceGetCount", nullptr);
+    int count = 0;
+    return device_count != nullptr && device_count(&count) == cuda::kSuccess;
+  }
+
+  const Enumeration& start() override {
+    std::call_once(started_, [this] {
+      try {
+        enumeration_ = enumerate();
+      } catch (const std::exception& error) {
+        enumeration_ = {Enumeration::Status::kBroken, {}, error.what()};
+      }
+    });
+    return enumeration_;
+  }
+
+  Verdict claims_peer_access(int device, int peer) override {
+    int can = 0;
+    api_->check(api_->can_access_peer(&can, api_->ordinal(device), api_->ordinal(peer)),
+                "ask about peer access");
+    if (can != 0) return {};
+    const auto obstacle = nvml::peer_obstacle(address_of(device), address_of(peer));
+    return {fmt::format("CUDA offers no peer access: {}", obstacle.value_or("it gives no cause"))};
+  }
+
+  Verdict try_fabric(int device) override {
+    switch (nvml::fabric_of(address_of(device)).state) {
+      case FabricState::kAbsent:
+        return {"the GPU is not on an NVLink fabric"};
+      case FabricState::kNotStarted:
+        return {"the GPU has not joined its fabric. Is nvidia-fabricmanager running?", true};
+      case FabricState::kStarting:
+        return {"the GPU is still joining its fabric", true};
+      case FabricState::kFailed:
+        return {"the GPU failed to join its fabric. See the log of nvidia-fabricmanager"};
+      default:  // Where NVML is too old to know, the attempt alone decides.
+        return CudaGpu(*api_, device).share_over_fabric();
+    }
+  }
+
+  std::unique_ptr<Gpu> open(int device) override {
+    return std::make_unique<CudaGpu>(*api_, device);
+  }
+
+ private:
+  const std::string& address_of(int device) const {
+    return enumeration_.devices[device].pci_address;
+  }
+
+  Enumeration enumerate() {
+    using enum Enumeration::Status;
+    std::string errors;
+    const auto library = SharedLibrary::open(kCudaLibrary, errors);
+    if (!library) return {kNotInstalled, {}, "NVIDIA's driver (libcuda.so.1) was not found"};
+    const Cuda& api = api_.emplace(Cuda{{*library}});
+    const cuda::Result result = api.init(0);
+    if (result == cuda::kStubLibrary) {
+      return {
+          kNotInstalled, {}, fmt::format("{} is a stub, not a driver", library->path().c_str())};
+    }
+    int count = 0;
+    if (result != cuda::kNoDevice) {
+      api.check(result, "start CUDA");
+      api.check(api.device_count(&count), "count the GPUs");
+    }
+    Enumeration found{kRunning, {}, count == 0 ? "CUDA sees no GPU" : ""};
+    for (int device = 0; device < count; ++device) found.devices.push_back(identity_of(device));
+    return found;
+  }
+
+  Device identity_of(int index) const {
+    const cuda::Ordinal ordinal = api_->ordinal(index);
+    std::array<char, 256> name{};
+    std::array<char, 32> address{};
+    cuda::Uuid uuid{};
+    api_->check(api_->device_name(name.data(), name.size() - 1, ordinal), "read a GPU's name");
+    api_->check(api_->device_uuid(&uuid, ordinal), "read a GPU's UUID");
+    api_->device_pci_address(address.data(), address.size() - 1, ordinal);  // It may have none.
+
+    Device device;
+    device.name = name.data();
+    device.is_mig = device.name.find(" MIG ") != std::string::npos;
+    device.uuid = (device.is_mig ? "MIG-" : "GPU-") + nvml::uuid_text(uuid.bytes);
+    device.pci_address = sysfs::normal_address(address.data());
+    return device;
+  }
+
+  std::once_flag started_;
+  std::optional<Cuda> api_;
+  Enumeration enumeration_;
+};
+
+}  // namespace
+
+Driver& nvidia_driver() {
+  static auto* const instance = new NvidiaDriver;  // Other threads may outlive static objects.
+  return *instance;
+}
+
+bool cuda_is_installed() {
+  std::string errors;
+  return SharedLibrary::open(kCudaLibrary, errors).has_value();
+}
+
+}  // namespace keel::topology

@@ -17,9 +17,10 @@ unexport PYTHONDONTWRITEBYTECODE
 # Tests use the installed package. One thread a worker, so that workers do not fight for the cores.
 PYTEST := -m pytest --numprocesses $(JOBS) --timeout 600 --quiet
 PYTEST_ENV := env --unset PYTHONPATH OMP_NUM_THREADS=1 \
-	TORCHKEEL_ROCJPEG_DOUBLE=$(BUILD)/rocjpeg_double/librocjpeg.so.1
+	TORCHKEEL_ROCJPEG_DOUBLE=$(BUILD)/rocjpeg_double/librocjpeg.so.1 \
+	TORCHKEEL_TOPOLOGY_DOUBLES=$(BUILD)/topology_doubles
 
-CXX_FOLDERS := include src bindings tests
+CXX_FOLDERS := include src bindings tests examples
 
 .PHONY: demo test lint format install setup test-cpp test-python test-oldest-torch test-cpu-only \
 	setup-oldest-torch fuzz clean
@@ -70,6 +71,7 @@ install: $(VENV)/.has-build
 	rm -rf $(BUILD)/dist
 	$(VENV)/bin/python -m pip wheel . --verbose --no-deps --no-build-isolation --wheel-dir $(BUILD)/dist \
 		-C build-dir=$(BUILD) -C build.targets=torchkeel -C build.targets=rocjpeg_double \
+		-C build.targets=topology_doubles \
 		-C cmake.define.KEEL_BUILD_TESTS=ON -C cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
 	$(call install_wheel,$(VENV))
 

@@ -1,8 +1,7 @@
 // The private operators of python/torchkeel/image/_decode.py.
 //
 // Files come as the addresses of two arrays, of their own addresses and of their sizes: a tensor
-// for each would cost more than decoding it on a GPU. Text goes back as JSON in a tensor, since
-// torch 2.10 leaks the strings that an operator returns.
+// for each would cost more than decoding it on a GPU.
 #include "keel/jpeg.h"
 
 #include <fmt/format.h>
@@ -24,6 +23,7 @@
 #include "boxed.h"
 #include "convert.h"
 #include "jpeg/nvjpeg/backend.h"
+#include "text.h"
 
 namespace keel::torch_binding {
 namespace {
@@ -49,25 +49,12 @@ jpeg::Options options_of(int64_t mode, int64_t gpu, bool oriented, int64_t backe
           .limits = {max_pixels, static_cast<int>(max_scans)}};
 }
 
-std::string json_of(std::string_view text) {
-  std::string json = "\"";
-  for (const unsigned char letter : text) {
-    const bool is_plain = letter >= ' ' && letter <= '~' && letter != '"' && letter != '\\';
-    json += is_plain ? std::string(1, static_cast<char>(letter)) : fmt::format("\\u{:04x}", letter);
-  }
-  return json + '"';
-}
+using torch_binding::json_of;
 
 std::string json_of(const jpeg::Outcome& outcome) {
   return fmt::format("[{},{},{}]", static_cast<int>(outcome.backend),
                      outcome.declined.empty() ? "null" : json_of(outcome.declined),
                      outcome.error ? json_of(*outcome.error) : "null");
-}
-
-Tensor tensor_of(std::string_view text) {
-  const Tensor tensor = allocate_bytes(std::array<int64_t, 1>{std::ssize(text)}, {}, "text");
-  std::ranges::copy(text, static_cast<char*>(tensor.data_ptr()));
-  return tensor;
 }
 
 // The tensors that the library writes into, by the index of their file.

@@ -8,14 +8,17 @@ from torchkeel import _native as _native
 
 if TYPE_CHECKING:
     from torchkeel import attention as attention
+    from torchkeel import doctor as doctor
+    from torchkeel import env as env
     from torchkeel import image as image
     from torchkeel import rnn as rnn
     from torchkeel import sparse as sparse
+    from torchkeel import topology as topology
 
 __version__ = "0.1.0"
 
 # Imported on first use, so that nobody pays for a family that they do not call.
-_FAMILIES = ("attention", "image", "rnn", "sparse")
+_FAMILIES = ("attention", "doctor", "env", "image", "rnn", "sparse", "topology")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,5 +1,6 @@
 """Loads the C++ extension, which registers its operators under `torch.ops.torchkeel`."""
 
+import ctypes
 import os
 import sys
 from collections.abc import Callable
@@ -47,6 +48,11 @@ def call(operator: Callable[..., _Result], *arguments: object) -> _Result:
         if str(error).startswith(_WRONG_ARGUMENT):
             raise ValueError(str(error).removeprefix(_WRONG_ARGUMENT)) from None
         raise
+
+
+def bytes_of(text: torch.Tensor) -> bytes:
+    """Text that an operator returned through bindings/torch/text.h."""
+    return ctypes.string_at(text.data_ptr(), text.numel())
 
 
 def _nvrtc_of_torch(cuda_version: str) -> str:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import torchkeel
-from torchkeel.cli import bench, demo
+from torchkeel.cli import bench, demo, doctor, env, topology
 from torchkeel.cli.common import CommandError
 
 USAGE_ERROR = 2  # As argparse exits.
@@ -16,8 +16,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="torchkeel", description=torchkeel.__doc__)
     parser.add_argument("--version", action="version", version=torchkeel.__version__)
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    demo.add_arguments(commands.add_parser("demo", help=demo.__doc__, description=demo.__doc__))
-    bench.add_arguments(commands.add_parser("bench", help=bench.__doc__, description=bench.__doc__))
+    for command in demo, bench, doctor, topology, env:
+        name, summary = command.__name__.rpartition(".")[2], command.__doc__
+        command.add_arguments(commands.add_parser(name, help=summary, description=summary))
     arguments = parser.parse_args(argv)
     try:
         status: int = arguments.run(arguments)

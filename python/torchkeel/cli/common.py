@@ -38,9 +38,13 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="auto, the default, is the GPU if torchkeel can use it",
     )
+    add_report_arguments(parser)
+
+
+def add_report_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     parser.add_argument(
-        "--output", type=_writable_path, metavar="FILE", help="also write the JSON to this file"
+        "--output", type=writable_path, metavar="FILE", help="also write the JSON to this file"
     )
 
 
@@ -92,7 +96,7 @@ def _without_nan(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _writable_path(text: str) -> Path:
+def writable_path(text: str) -> Path:
     """Checked first, so that a long run is not lost at its end."""
     path = Path(text).expanduser()
     if not os.path.isdir(path.parent):

@@ -1,7 +1,6 @@
 """What became of each file: its back end, why it fell back, and why it failed."""
 
 import contextlib
-import ctypes
 import json
 import logging
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from torchkeel import _native
 from torchkeel.image._inputs import Files
 from torchkeel.image._options import BACKENDS
 
@@ -55,7 +55,7 @@ def record_outcomes() -> Iterator[list[Outcome]]:
 
 
 def load_json(text: Tensor) -> Any:
-    return json.loads(ctypes.string_at(text.data_ptr(), text.numel()))
+    return json.loads(_native.bytes_of(text))
 
 
 def outcome_of(files: Files, index: int, fields: list[Any]) -> Outcome:

@@ -1,0 +1,144 @@
+"""Checks of torch, the build, the libraries opened at run time, the CPU and the kernel cache."""
+
+import os
+import stat
+import tempfile
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+import torchkeel
+from torchkeel import _native, attention
+from torchkeel.doctor._finding import Finding, one_line
+from torchkeel.image import _nvjpeg
+from torchkeel.topology import Topology
+
+_OPTIONAL_PACKAGES = {
+    "transformers": "sparse checkpoints of its models, and the pruning example",
+    "matplotlib": "the examples' plots",
+    "gymnasium": "the PPO example",
+}
+
+
+def check_torch(machine: Topology) -> Iterator[Finding]:
+    built_for = "nvidia" if torch.version.cuda else "amd" if torch.version.hip else None
+    build = {"nvidia": f"CUDA {torch.version.cuda}", "amd": f"ROCm {torch.version.hip}"}
+    summary = f"{torch.__version__}, built for {build.get(built_for or '', 'the CPU')}"
+    if not machine.devices or torch.cuda.is_available():
+        yield Finding("torch", "ok", summary)
+    elif built_for != machine.vendor:
+        remedy = f"Install a {'ROCm' if machine.vendor == 'amd' else 'CUDA'} build of torch."
+        yield Finding("torch", "warning", f"{summary}, so it cannot use the GPU", remedy)
+    elif machine.cuda_version and _major(machine.cuda_version) < _major(str(torch.version.cuda)):
+        summary += f", but the driver runs CUDA only up to {machine.cuda_version}"
+        remedy = f"Update the driver, or install torch for CUDA {_major(machine.cuda_version)}."
+        yield Finding("torch", "fault", summary, remedy)
+    else:
+        remedy = (
+            "Mend any fault of the driver. `python -c 'import torch; torch.cuda.init()'` says more."
+        )
+        yield Finding("torch", "fault", f"{summary}, but it cannot start the GPU", remedy)
+
+
+def check_build(machine: Topology) -> Iterator[Finding]:
+    with_cuda = _native.build_info().with_cuda
+    summary = f"{torchkeel.__version__}, built for the CPU {'and CUDA' if with_cuda else 'only'}"
+    if with_cuda or machine.vendor != "nvidia":
+        yield Finding("torchkeel", "ok", summary)
+    else:
+        remedy = "Put nvcc 12 or later on PATH, and install torchkeel again."
+        yield Finding("torchkeel", "warning", f"{summary}, so it cannot use the GPU", remedy)
+
+
+def check_nvrtc(machine: Topology) -> Iterator[Finding]:
+    if not _native.build_info().with_cuda:
+        yield Finding("NVRTC", "ok", "not needed by this build")
+        return
+    try:
+        yield Finding("NVRTC", "ok", _text_of(_native.ops._nvrtc_identity))
+    except RuntimeError as error:
+        is_needed = machine.vendor == "nvidia" and torch.cuda.is_available()
+        remedy = "pip install nvidia-cuda-nvrtc (nvidia-cuda-nvrtc-cu12 for CUDA 12)"
+        yield Finding("NVRTC", "fault" if is_needed else "note", one_line(error), remedy)
+
+
+def check_optional_libraries() -> Iterator[Finding]:
+    if torch.version.hip:
+        yield _library("rocJPEG", _native.ops._rocjpeg_path, "Install ROCm's rocjpeg package.")
+    elif _native.build_info().with_cuda:
+        _nvjpeg.prefer_packaged_library()
+        remedy = "pip install nvidia-nvjpeg (nvidia-nvjpeg-cu12 for CUDA 12)"
+        yield _library("nvJPEG", _native.ops._nvjpeg_path, remedy)
+    for name, use in _OPTIONAL_PACKAGES.items():
+        try:
+            yield Finding(name, "ok", metadata.version(name))
+        except metadata.PackageNotFoundError:
+            yield Finding(name, "note", f"not installed. It is for {use}", f"pip install {name}")
+
+
+def check_cpu() -> Iterator[Finding]:
+    sample = torch.empty(1, 1, 1, 16)
+    backend = attention.explain(sample, sample, sample).backend
+    summary = f"back end {backend}, {torch.get_num_threads()} thread(s)"
+    cpus = len(os.sched_getaffinity(0))
+    if "sse" in backend or "scalar" in backend:
+        remedy = "Use a CPU with AVX2 or NEON. In a virtual machine, pass the host's CPU through."
+        yield Finding("CPU", "warning", f"{summary}, without wide vectors", remedy)
+    elif torch.get_num_threads() > cpus:
+        remedy = f"Set OMP_NUM_THREADS={cpus}."
+        yield Finding("CPU", "warning", f"{summary}, on only {cpus} CPU(s)", remedy)
+    else:
+        yield Finding("CPU", "ok", summary)
+
+
+def check_kernel_cache() -> Iterator[Finding]:
+    subject = "kernel cache"
+    if not _native.build_info().with_cuda:
+        yield Finding(subject, "ok", "not needed by this build")
+        return
+    name = _text_of(_native.ops._kernel_cache_folder)
+    if why := _why_not_writable(Path(name)) if name else "there is no home folder":
+        summary = f"{why}, so each process compiles its GPU kernels again"
+        yield Finding(subject, "warning", summary, "Set TORCHKEEL_CACHE_DIR to a folder of yours.")
+        return
+    entries = [path.stat() for path in Path(name).glob("*.kernel") if path.is_file()]
+    size = sum(entry.st_size for entry in entries) / 2**20
+    summary = f"{name}: {len(entries)} kernel(s), {size:.1f} MiB"
+    if shared := sum(not _is_private(entry) for entry in entries):
+        summary += f". {shared} will be compiled again, since another user could have written them"
+        yield Finding(subject, "warning", summary, "Give each user a TORCHKEEL_CACHE_DIR.")
+    else:
+        yield Finding(subject, "ok", summary)
+
+
+def _major(version: str) -> int:
+    return int(version.partition(".")[0])
+
+
+def _text_of(operator: Callable[[], torch.Tensor]) -> str:
+    return os.fsdecode(_native.bytes_of(_native.call(operator)))
+
+
+def _library(name: str, path: Callable[[], torch.Tensor], remedy: str) -> Finding:
+    try:
+        return Finding(name, "ok", _text_of(path))
+    except RuntimeError as error:
+        return Finding(name, "note", one_line(error), remedy)
+
+
+def _why_not_writable(folder: Path) -> str | None:
+    """The first compile makes the folder, so until then its nearest parent is tried."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    try:
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
+            file.write(b"\0")
+    except OSError as error:
+        return f"{folder} cannot be written ({error.strerror})"
+    return None
+
+
+def _is_private(entry: os.stat_result) -> bool:
+    """As src/jit/private_file.cpp judges."""
+    return entry.st_uid in (0, os.geteuid()) and not entry.st_mode & (stat.S_IWGRP | stat.S_IWOTH)

@@ -37,6 +37,7 @@ class MallocStatistics(ctypes.Structure):
 
 def memory_in_use(device):
     gc.collect()
+    sys._clear_type_cache()  # It keeps up to 4096 names, as they come.
     statistics = ctypes.CDLL(None).mallinfo2
     statistics.restype = MallocStatistics
     counts = statistics().counts

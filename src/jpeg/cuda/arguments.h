@@ -123,7 +123,7 @@ struct Upsampling {
 
 enum class Conversion { kGray, kGrayToRgb, kRgb, kRgbToGray, kYCbCrToRgb };
 
-struct ImageWork {
+struct alignas(16) ImageWork {
   unsigned first_task;
   Conversion conversion;
   int width;

@@ -1,5 +1,6 @@
 #include "jpeg/cuda/backend.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "base/memo.h"
@@ -30,13 +31,15 @@ Kernels kernels_on(int device) {
   });
 }
 
-// Runs of files that one thread stages and uploads, as the index of each run's first file. They are
-// long enough to hide the cost of starting a copy.
-std::vector<size_t> upload_runs(const Plan& plan) {
-  constexpr int64_t kRunBytes = 512 << 10;
+// Runs of files that one thread stages and uploads, as the index of each run's first file. Threads
+// queue for the driver, so there are few runs, but enough for the first copies to start early.
+std::vector<size_t> upload_runs(const Plan& plan, int threads) {
+  constexpr int64_t kShortest = 256 << 10;
+  constexpr int64_t kLongest = 2 << 20;
+  const int64_t bytes = std::clamp(plan.control_begin() / threads, kShortest, kLongest);
   std::vector<size_t> firsts{0};
   for (size_t file = 1; file < plan.files.size(); ++file) {
-    const bool is_long = plan.files[file].begin - plan.files[firsts.back()].begin >= kRunBytes;
+    const bool is_long = plan.files[file].begin - plan.files[firsts.back()].begin >= bytes;
     if (is_long || file + 1 == plan.files.size()) firsts.push_back(file);
   }
   return firsts;
@@ -85,7 +88,7 @@ class CudaDecoder final : public Decoder {
   }
 
   void upload_files() {
-    const std::vector<size_t> firsts = upload_runs(plan_);
+    const std::vector<size_t> firsts = upload_runs(plan_, context_.threads);
     parallel_for(context_, std::ssize(firsts) - 1, [&](int64_t run, int) {
       for (size_t file = firsts[run]; file < firsts[run + 1]; ++file) {
         stage_file(plan_, file, *jobs_[file], host_);

@@ -1,8 +1,8 @@
 #include "jpeg/cuda/plan.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
-#include <cstdlib>
 
 #include "base/arithmetic.h"
 #include "jpeg/cuda/geometry.h"
@@ -12,8 +12,6 @@ namespace {
 
 // Positions in a stream are counted in bits, in 32 of them.
 constexpr size_t kLargestFile = size_t{1} << 28;
-// libjpeg-turbo's limit, and so that of every back end.
-constexpr int kLongestSide = 65500;
 
 int64_t intervals_of(const Header& header, const Scan& scan) {
   if (scan.restart_interval == 0) return 1;
@@ -180,9 +178,6 @@ std::optional<std::string> why_not_cuda(const Job& job) {
   if (header.color_space == ColorSpace::kUnknown) {
     return fmt::format("it has {} components", header.components.size());
   }
-  if (std::max(header.width, header.height) > kLongestSide) {
-    return fmt::format("a side is longer than {} pixels", kLongestSide);
-  }
   if (job.file.size() >= kLargestFile) return fmt::format("it has {} bytes or more", kLargestFile);
   const Size finest = finest_sampling(header);
   for (const Component& component : header.components) {
@@ -205,13 +200,12 @@ File data_of(const Job& job, size_t scan) {
   return job.file.first(end).subspan(scans[scan].data_offset);
 }
 
-// Short pieces end sooner, but each is skimmed more often before the states agree. So pieces are as
-// short as leaves every warp a scheduler's attention.
+// Short pieces end sooner, but each is skimmed more often before the states agree. So they are only
+// as short as it takes to fill the GPU.
 unsigned choose_piece_bytes(std::span<Job* const> jobs, int multiprocessors) {
-  if (const char* tune = std::getenv("KEEL_TUNE")) return std::atoi(tune);
-  constexpr size_t kThreadsPerMultiprocessor = 512;
+  constexpr size_t kThreadsPerMultiprocessor = 1024;
   constexpr size_t kShortest = 64;
-  constexpr size_t kLongest = 1024;
+  constexpr size_t kLongest = 256;
   size_t bytes = 0;
   for (const Job* job : jobs) bytes += job->file.size();
   const size_t share = bytes / (kThreadsPerMultiprocessor * multiprocessors);

@@ -17,7 +17,7 @@ jit::Source decoder_source(std::string architecture) {
                               "namespace keel::jpeg::cuda {{\n{}{}{}\n}}\n",
                               kernel(kIndexKernel, "kPiecesPerTask", "Indexer"),
                               kernel(kBlocksKernel, "kBlocksPerTask", "BlockDecoder"),
-                              kernel(kColorKernel, "kColorThreads, 2", "Painter")),
+                              kernel(kColorKernel, "kColorThreads, 5", "Painter")),
           .architecture = std::move(architecture)};
 }
 

@@ -10,8 +10,6 @@
 
 namespace keel::jpeg::cuda {
 
-inline constexpr uint8_t kEndOfImage = 0xd9;
-
 // `stream` has room for all of `data` and kStreamPadding. Fills `intervals`, which has an entry for
 // each one that the header promises and one more, and returns the marker that ends the scan. Throws
 // BadFile if the markers are not the promised ones.

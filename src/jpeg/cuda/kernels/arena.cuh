@@ -32,9 +32,9 @@ KEEL_DEVICE u32 owner_of(u32 task, const Arguments& arguments, List<Work> list) 
 }
 
 template <int kThreads, class T>
-KEEL_DEVICE void copy_to_shared(T* target, const T* source, u32 count = 1) {
-  for (u32 chunk = threadIdx.x; chunk < count * (sizeof(T) / sizeof(uint4)); chunk += kThreads) {
-    reinterpret_cast<uint4*>(target)[chunk] = reinterpret_cast<const uint4*>(source)[chunk];
+KEEL_DEVICE void copy_to_shared(T& target, const T& source) {
+  for (u32 chunk = threadIdx.x; chunk < sizeof(T) / sizeof(uint4); chunk += kThreads) {
+    reinterpret_cast<uint4*>(&target)[chunk] = reinterpret_cast<const uint4*>(&source)[chunk];
   }
 }
 

@@ -61,7 +61,7 @@ class BlockDecoder {
   }
 
   KEEL_DEVICE static void prepare(Shared& shared, const PlaneWork& work, const Lookup& table) {
-    copy_to_shared<kBlocksPerTask>(&shared.table, &table);
+    copy_to_shared<kBlocksPerTask>(shared.table, table);
     auto* chunks = reinterpret_cast<uint4*>(shared.coefficients);
 #pragma unroll
     for (u32 i = 0; i < kCoefficients * sizeof(short) / sizeof(uint4); ++i) {
@@ -92,7 +92,7 @@ class BlockDecoder {
     put(0, start.dc);
     SymbolReader reader(words, start.bit);
     for (u32 next = 1; next < kCoefficients;) {
-      const Symbol symbol = reader.read(shared.table);
+      const Symbol symbol = reader.read(shared.table.entries);
       next += symbol.advance();
       if (symbol.value_bits() > 0) put(next - 1, symbol.value());
     }

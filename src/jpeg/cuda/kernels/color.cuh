@@ -11,7 +11,9 @@ class Painter {
   KEEL_DEVICE static void run(const Arguments& arguments) {
     const u32 image = owner_of(blockIdx.x, arguments, arguments.images);
     if (at(arguments, arguments.damaged)[image] != 0) return;
-    const ImageWork work = at(arguments, arguments.images.items)[image];
+    __shared__ ImageWork work;  // Too large for registers.
+    copy_to_shared<kColorThreads>(work, at(arguments, arguments.images.items)[image]);
+    __syncthreads();
 
     const u32 height = work.height;
     const u32 runs_per_row = (work.width + kRunPixels - 1) / kRunPixels;

@@ -21,8 +21,8 @@ struct Symbol {
   }
 };
 
-// One symbol's length gives the next one's bits with a single shift. Everything else, the fetch
-// included, overlaps with the next lookup.
+// A lookup has two halves, so that a caller can start the next as soon as it knows the table, and
+// do its bookkeeping while that is under way. Nothing but a shift lies between the two.
 class SymbolReader {
  public:
   KEEL_DEVICE SymbolReader(const u32* words, u32 bit)
@@ -35,23 +35,35 @@ class SymbolReader {
 
   KEEL_DEVICE u32 bit() const { return bit_; }
 
-  KEEL_DEVICE Symbol read(const Lookup& table) {
+  KEEL_DEVICE u32 look_up(const u16* root) const { return root[window_ >> (32 - kRootBits)]; }
+
+  // `links` is the table that a link in `entry` points into.
+  KEEL_DEVICE Symbol take(u32 entry, const u16* links) {
     const u32 following = __funnelshift_l(third_, second_, bit_);
-    Symbol symbol{table.entries[window_ >> (32 - kRootBits)], window_};
+    Symbol symbol{entry, window_};
     if (symbol.length() == 0) {
-      const u32 bits = (symbol.entry % (1U << kLinkTargetShift)) >> kLinkBitsShift;
-      const u32 start = (1U << kRootBits) + 2 * (symbol.entry >> kLinkTargetShift);
-      symbol.entry = table.entries[start + __funnelshift_l(window_ << kRootBits, 0, bits)];
+      const u32 bits = (entry % (1U << kLinkTargetShift)) >> kLinkBitsShift;
+      const u32 start = (1U << kRootBits) + 2 * (entry >> kLinkTargetShift);
+      symbol.entry = links[start + __funnelshift_l(window_ << kRootBits, 0, bits)];
     }
     window_ = __funnelshift_l(following, window_, symbol.entry);  // Shifts by the low 5 bits.
+    return symbol;
+  }
 
+  // Must follow each `take`.
+  KEEL_DEVICE void refill(const Symbol& taken) {
     const u32 before = bit_;
-    bit_ += symbol.length();
+    bit_ += taken.length();
     if (((before ^ bit_) & 32) != 0) {
       second_ = third_;
       third_ = in_stream_order(fetched_);
       fetched_ = fetch(3);
     }
+  }
+
+  KEEL_DEVICE Symbol read(const u16* table) {
+    const Symbol symbol = take(look_up(table), table);
+    refill(symbol);
     return symbol;
   }
 
@@ -66,5 +78,22 @@ class SymbolReader {
   u32 fetched_;
   u32 window_;
 };
+
+// Skimming needs no values, so it takes as many AC symbols at once as have their codes in the
+// root's bits. All but the last move fewer than kGroupReach coefficients, so a group that starts at
+// least so far from the end of a block cannot run into the next.
+inline constexpr u32 kGroupReach = 8;
+
+KEEL_DEVICE u16 group_entry(const Lookup& ac, u32 bits) {
+  Symbol group{ac.entries[bits], 0};
+  while (group.length() != 0 && group.length() < kRootBits && group.advance() < kGroupReach) {
+    const Symbol next{ac.entries[(bits << group.length()) % (1U << kRootBits)], 0};
+    const u32 code_end = group.length() + next.length() - next.value_bits();
+    if (next.length() == 0 || code_end > kRootBits) break;
+    group.entry =
+        (group.advance() + next.advance()) << kAdvanceShift | (group.length() + next.length());
+  }
+  return static_cast<u16>(group.entry);
+}
 
 }  // namespace keel::jpeg::cuda

@@ -57,8 +57,7 @@ class Indexer {
     const ScanWork& scan =
         at(arguments, arguments.scans.items)[owner_of(task, arguments, arguments.scans)];
     if ((task - scan.first_task) * kPiecesPerTask >= scan.piece_count) return;
-    copy_to_shared<kPiecesPerTask>(shared.tables, at(arguments, scan.tables), scan.table_count);
-    __syncthreads();
+    load_tables(shared, at(arguments, scan.tables), scan.table_count);
 
     Indexer indexer(arguments, scan, task, shared);
     indexer.settle();
@@ -68,8 +67,16 @@ class Indexer {
   }
 
  private:
+  struct Tables : LookupPair {
+    u16 groups[1 << kRootBits];
+  };
+
+  // Offsets in Tables. Choosing among numbers takes no branch, as choosing among pointers would.
+  static constexpr u32 kAc = sizeof(Lookup);
+  static constexpr u32 kGroups = sizeof(LookupPair);
+
   struct Shared {
-    LookupPair tables[kMaxComponents];
+    Tables tables[kMaxComponents];
     State entries[kPiecesPerTask + 1];  // Each piece's is the exit of the piece before.
     u64 sums[kPiecesPerTask];
     u64 warp_sums[kPiecesPerTask / kWarpSize];
@@ -99,6 +106,18 @@ class Indexer {
     interval_blocks_ = min(scan.blocks_per_interval, scan.blocks - blocks_before);
   }
 
+  KEEL_DEVICE static void load_tables(Shared& shared, const LookupPair* pairs, u32 count) {
+    for (u32 i = 0; i < count; ++i) {
+      copy_to_shared<kPiecesPerTask, LookupPair>(shared.tables[i], pairs[i]);
+    }
+    __syncthreads();
+    for (u32 i = threadIdx.x; i < count << kRootBits; i += kPiecesPerTask) {
+      Tables& tables = shared.tables[i >> kRootBits];
+      tables.groups[i % (1 << kRootBits)] = group_entry(tables.ac, i % (1 << kRootBits));
+    }
+    __syncthreads();
+  }
+
   KEEL_DEVICE static u32 after(u32 slot, u32 period) { return slot + 1 == period ? 0 : slot + 1; }
 
   KEEL_DEVICE static void post(u64& word, u64 message) {
@@ -106,27 +125,56 @@ class Indexer {
   }
   KEEL_DEVICE static u64 peek(const u64& word) { return *const_cast<const volatile u64*>(&word); }
 
+  KEEL_DEVICE u32 offset_of_tables(u32 slot) const {
+    return pick(table_pattern_, slot) * sizeof(Tables);
+  }
+
+  KEEL_DEVICE static u32 root_for(u32 coefficient) {
+    return coefficient <= kCoefficients - kGroupReach ? kGroups : kAc;
+  }
+
+  KEEL_DEVICE const u16* table_at(u32 offset) const {
+    return reinterpret_cast<const u16*>(reinterpret_cast<const u8*>(shared_.tables) + offset);
+  }
+
+  // Keeps the compiler from putting the work off until a branch shows that it is needed.
+  KEEL_DEVICE static u32 computed_here(u32 value) {
+    asm volatile("" : "+r"(value));
+    return value;
+  }
+
   KEEL_DEVICE bool ends_tile() const { return threadIdx.x == kPiecesPerTask - 1; }
   KEEL_DEVICE bool continues_tile() const { return threadIdx.x == 0 && pieces_before_ > 0; }
 
-  // Decodes the symbols that start in the piece, and counts the blocks that they end.
+  // Reads to the end of the piece or a little past it, and counts the blocks that end on the way.
+  // Every round waits for this loop, so each lookup starts before the last one's bookkeeping.
   KEEL_DEVICE State skim() {
     // Where all blocks share their tables, nothing in the stream could correct a wrong slot.
     const u32 period = table_pattern_ == 0 ? 1 : blocks_per_mcu_;
     u32 coefficient = entry_.coefficient;
-    u32 slot = entry_.slot;
+    u32 next_slot = after(entry_.slot, period);
+    u32 tables = offset_of_tables(entry_.slot);
+    u32 next_tables = offset_of_tables(next_slot);
     blocks_ = 0;
-    for (SymbolReader reader(words_, entry_.bit);;) {
-      if (reader.bit() >= end_) {
-        return {reader.bit(), static_cast<u8>(coefficient), static_cast<u8>(slot), true, false};
-      }
-      const LookupPair& tables = shared_.tables[pick(table_pattern_, slot)];
-      coefficient += reader.read(coefficient == 0 ? tables.dc : tables.ac).advance();
+
+    SymbolReader reader(words_, entry_.bit);
+    u32 entry = reader.look_up(table_at(tables + (coefficient == 0 ? 0 : root_for(coefficient))));
+    while (reader.bit() < end_) {
+      const Symbol symbol = reader.take(entry, table_at(tables + (coefficient == 0 ? 0 : kAc)));
+      coefficient += symbol.advance();
       const bool ends_block = coefficient >= kCoefficients;
+      const u32 same_block = computed_here(tables + root_for(coefficient));
+      entry = computed_here(reader.look_up(table_at(ends_block ? next_tables : same_block)));
+
+      reader.refill(symbol);
       coefficient = ends_block ? 0 : coefficient;
-      slot = ends_block ? after(slot, period) : slot;
       blocks_ += ends_block ? 1 : 0;
+      tables = ends_block ? next_tables : tables;
+      next_slot = ends_block ? after(next_slot, period) : next_slot;
+      next_tables = computed_here(offset_of_tables(next_slot));
     }
+    const u32 slot = (next_slot == 0 ? period : next_slot) - 1;
+    return {reader.bit(), static_cast<u8>(coefficient), static_cast<u8>(slot), true, false};
   }
 
   KEEL_DEVICE void settle() {
@@ -148,6 +196,7 @@ class Indexer {
       if (is_stale) entry_ = shared_.entries[threadIdx.x];
     } while (__syncthreads_or(is_stale || is_provisional) != 0);
     exit.is_final = true;
+    exit_bit_ = exit.bit;
     if (ends_tile()) post(mailbox_->exit, __builtin_bit_cast(u64, exit));
   }
 
@@ -183,9 +232,9 @@ class Indexer {
     first_recorded_ = block + (coefficient > 0 ? 1 : 0);
     u32 slot = block % blocks_per_mcu_;
     for (SymbolReader reader(words_, entry_.bit);
-         reader.bit() < end_ && block < interval_blocks_;) {
-      const LookupPair& tables = shared_.tables[pick(table_pattern_, slot)];
-      const Symbol symbol = reader.read(coefficient == 0 ? tables.dc : tables.ac);
+         reader.bit() < exit_bit_ && block < interval_blocks_;) {
+      const Symbol symbol =
+          reader.read(table_at(offset_of_tables(slot) + (coefficient == 0 ? 0 : kAc)));
       if (coefficient == 0) {
         starts_[block] = {reader.bit(), symbol.value()};
         dc_sums_ += DcSums::of(symbol.value(), pick(component_pattern_, slot));
@@ -240,6 +289,7 @@ class Indexer {
 
   // What each step leaves for the next.
   State entry_{};
+  u32 exit_bit_ = 0;
   u32 blocks_ = 0;
   u32 first_recorded_ = 0;
   u32 recorded_ = 0;

@@ -1,0 +1,173 @@
+// The GPU decoder without a GPU: its kernels run on the host, beside libjpeg-turbo.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <numeric>
+#include <random>
+
+#include "jit/full_speed.h"
+#include "jpeg/cuda/decode_on_host.h"
+#include "jpeg/cuda/lookup.h"
+#include "jpeg/cuda/source.h"
+#include "jpeg/header/examples.h"
+
+namespace keel::jpeg::cuda {
+namespace {
+
+using examples::Colors;
+using examples::Scans;
+using testing::HasSubstr;
+using testing::Optional;
+using Pixels = std::vector<uint8_t>;
+
+std::optional<Pixels> decode_on_cpu(const std::string& file, Mode mode) {
+  Pixels pixels;
+  const auto allocate = [&](size_t, const Shape& shape) {
+    pixels.resize(shape.bytes());
+    return pixels.data();
+  };
+  Options options;
+  options.mode = mode;
+  options.apply_exif_orientation = true;
+  if (decode(std::array{examples::bytes_of(file)}, options, allocate, {}).front().error) return {};
+  return pixels;
+}
+
+Job job_of(const std::string& file, Mode mode = Mode::kRgb) {
+  Job job;
+  job.file = examples::bytes_of(file);
+  job.header = parse_header(job.file, {});
+  job.shape = {mode == Mode::kGray ? 1 : 3, job.header.height, job.header.width};
+  job.orientation = job.header.orientation;
+  return job;
+}
+
+// As one batch. A file that the decoder passes on has no pixels.
+std::vector<std::optional<Pixels>> decode_by_kernels(const std::vector<std::string>& files,
+                                                     Mode mode, unsigned piece_bytes) {
+  std::vector<Job> jobs(files.size());
+  std::vector<std::optional<Pixels>> images(files.size());
+  std::vector<Job*> taken;
+  for (size_t i = 0; i < files.size(); ++i) {
+    jobs[i] = job_of(files[i], mode);
+    if (why_not_cuda(jobs[i])) continue;
+    jobs[i].image = images[i].emplace(jobs[i].shape.bytes()).data();
+    taken.push_back(&jobs[i]);
+  }
+  decode_on_host(taken, piece_bytes);
+  for (size_t i = 0; i < files.size(); ++i) {
+    if (jobs[i].failure) images[i].reset();
+  }
+  return images;
+}
+
+TEST(JpegKernelsOnHost, AMixedBatchHasLibjpegsPixels) {
+  std::vector<std::string> files;
+  for (const Colors colors : {Colors::kGray, Colors::kYCbCr, Colors::kRgb}) {
+    for (const int restart_interval : {0, 1, 7}) {
+      const int count = static_cast<int>(files.size());
+      const std::string file =
+          examples::encode({.colors = colors,
+                            .scans = count % 2 == 0 ? Scans::kOne : Scans::kOneForEachComponent,
+                            .width = 1 + 11 * count,
+                            .height = 50 - 6 * count,
+                            .restart_interval = restart_interval,
+                            .optimizes_tables = count % 4 < 2});
+      files.push_back(examples::with_segment(file, 0xe1, examples::exif(1 + count % 8)));
+    }
+  }
+  for (const Mode mode : {Mode::kRgb, Mode::kGray}) {
+    const auto images = decode_by_kernels(files, mode, 64);
+    for (size_t i = 0; i < files.size(); ++i) {
+      ASSERT_TRUE(images[i]) << i;
+      EXPECT_EQ(images[i], decode_on_cpu(files[i], mode)) << i;
+    }
+  }
+}
+
+TEST(JpegKernelsOnHost, StatesAndSumsCrossFromTileToTile) {
+  for (const int restart_interval : {0, 50}) {
+    const std::string file = examples::encode(
+        {.width = 200, .height = 150, .restart_interval = restart_interval, .quality = 95});
+    ASSERT_GT(file.size(), 2 * kPiecesPerTask * 32);
+    EXPECT_EQ(decode_by_kernels({file}, Mode::kRgb, 32).front(), decode_on_cpu(file, Mode::kRgb));
+  }
+}
+
+TEST(JpegKernelsOnHost, DamagedDataIsPassedOnOrReadAsLibjpegReadsIt) {
+  std::mt19937 random(1);
+  std::vector<std::string> files;
+  for (int i = 0; i < 120; ++i) {
+    std::string& file = files.emplace_back(examples::encode({.restart_interval = i % 3}));
+    const size_t data = job_of(file).header.scans.front().data_offset;
+    file[data + random() % (file.size() - data)] ^= static_cast<char>(1 << random() % 8);
+  }
+  const auto images = decode_by_kernels(files, Mode::kRgb, 32);
+  for (size_t i = 0; i < files.size(); ++i) {
+    if (images[i]) {
+      EXPECT_EQ(images[i], decode_on_cpu(files[i], Mode::kRgb)) << i;
+    }
+  }
+  const auto passed_on = std::ranges::count(images, std::optional<Pixels>{});
+  EXPECT_GT(passed_on, 10);
+  EXPECT_LT(passed_on, 110);
+}
+
+// Random counts that leave the code of all ones free, with as many long codes as will fit.
+HuffmanTable random_table(std::mt19937& random) {
+  HuffmanTable table;
+  int space = (1 << kLongestCode) - 1;
+  int symbols = 256;
+  for (int length = 1 + static_cast<int>(random() % 11); length <= kLongestCode; ++length) {
+    const int most = std::min({space >> (kLongestCode - length), symbols, 255});
+    const int count = random() % 3 == 0 ? most : static_cast<int>(random() % (most / 2 + 1));
+    table.counts[length - 1] = count;
+    space -= count << (kLongestCode - length);
+    symbols -= count;
+  }
+  std::iota(table.symbols.begin(), table.symbols.end(), 0);
+  return table;
+}
+
+TEST(JpegKernelsOnHost, EveryCodeOfAnyTableIsFound) {
+  std::mt19937 random(2);
+  for (int trial = 0; trial < 300; ++trial) {
+    const HuffmanTable table = random_table(random);
+    LookupPair lookups{};
+    build_lookups({.index = 0, .dc = {}, .ac = table}, lookups);
+    u32 code = 0;
+    u32 symbol = 0;
+    for (u32 length = 1; length <= kLongestCode; ++length) {
+      for (int i = 0; i < table.counts[length - 1]; ++i, ++symbol, code += 1U << (32 - length)) {
+        const std::array<u32, 5> words{
+            __builtin_bswap32(code | static_cast<u32>(random()) >> length)};
+        const Symbol found = SymbolReader(words.data(), 0).read(lookups.ac.entries);
+        ASSERT_EQ(found.value_bits(), symbol % 16);
+        ASSERT_EQ(found.length(), length + symbol % 16);
+      }
+    }
+  }
+}
+
+TEST(JpegPlanning, RefusalsGiveTheCause) {
+  const auto why_not = [](const std::string& file) { return why_not_cuda(job_of(file)); };
+  EXPECT_EQ(why_not(examples::encode()), std::nullopt);
+  EXPECT_THAT(why_not(examples::encode({.colors = Colors::kCmyk})), Optional(HasSubstr("CMYK")));
+  EXPECT_THAT(why_not(examples::encode({.scans = Scans::kProgressive})),
+              Optional(HasSubstr("progressive")));
+  const std::string many_restarts = examples::encode({.width = 999, .restart_interval = 1});
+  const size_t data = job_of(many_restarts).header.scans.front().data_offset;
+  EXPECT_THAT(why_not(many_restarts.substr(0, data + 99)), Optional(HasSubstr("too short")));
+}
+
+TEST(JpegPlanning, PiecesGrowWithTheBatch) {
+  const std::string file = examples::encode({.width = 300, .height = 200});
+  Job job = job_of(file);
+  EXPECT_LT(choose_piece_bytes(std::array{&job}, 132),
+            choose_piece_bytes(std::vector(10000, &job), 132));
+}
+
+TEST(JpegGpuKernels, CompileWithoutSpills) { jit::expect_full_speed(decoder_source("sm_90")); }
+
+}  // namespace
+}  // namespace keel::jpeg::cuda

@@ -64,6 +64,15 @@ struct Float8E5M2 {
   }
 };
 
+template <class Element>
+KEEL_DEVICE Element round_to(float value) {
+  if constexpr (kSame<Element, float>) {
+    return value;
+  } else {
+    return {static_cast<u16>(Element::pack(value, 0))};
+  }
+}
+
 // One instruction, good to 2 ulps. Results below 2^-126 become zero.
 KEEL_DEVICE float fast_exp2(float x) {
   float result;

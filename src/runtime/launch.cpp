@@ -11,7 +11,7 @@ namespace keel::runtime {
 void Kernel::launch(const LaunchShape& shape, const Stream& stream, const void* arguments) const {
   const ContextScope context(stream.device);
   std::array parameters{const_cast<void*>(arguments)};  // The driver only copies from it.
-  std::array<CUlaunchAttribute, 2> attributes{};
+  std::array<CUlaunchAttribute, 3> attributes{};
   unsigned count = 0;
   if (shape.cluster > 1) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
@@ -20,6 +20,10 @@ void Kernel::launch(const LaunchShape& shape, const Stream& stream, const void* 
   if (shape.starts_early) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cooperative) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+    attributes[count++].value.cooperative = 1;
   }
   const CUlaunchConfig config{.gridDimX = shape.blocks,
                               .gridDimY = 1,

@@ -21,6 +21,7 @@ struct LaunchShape {
   // May start before the stream's previous kernel ends. It must call await_previous_kernel() before
   // it touches global memory.
   bool starts_early = false;
+  bool cooperative = false;  // All blocks run at once, so they may wait for each other.
 };
 
 // One entry point of a loaded module. It takes a single struct, by value.

@@ -13,14 +13,7 @@ using jit::device_type;
 
 jit::Source unit(std::string_view job, std::string_view header, std::string_view bounds,
                  std::string_view arguments, std::string_view function) {
-  const std::string name = fmt::format("keel_sparse_{}", job);
-  return {.name = name,
-          .text = fmt::format(
-              "#include \"sparse/sm90/kernels/{}.cuh\"\n\n"
-              "namespace keel::sparse::sm90 {{\n{}\n}}\n",
-              header,
-              jit::entry_point(name, bounds, arguments, fmt::format("{}(arguments)", function))),
-          .architecture = "sm_90a"};
+  return jit::hopper_source("sparse", job, header, bounds, arguments, function);
 }
 
 }  // namespace

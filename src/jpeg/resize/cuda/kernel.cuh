@@ -45,12 +45,10 @@ KEEL_DEVICE Blend blend_rows(const Region& region, const Taps& rows, int column)
 
 template <class T>
 KEEL_DEVICE T rounded(float value) {
-  if constexpr (kSame<T, float>) {
-    return value;
-  } else if constexpr (kSame<T, u8>) {
+  if constexpr (kSame<T, u8>) {
     return static_cast<u8>(min(max(__float2int_rn(value), 0), 255));
   } else {
-    return {static_cast<u16>(T::pack(value, 0))};
+    return round_to<T>(value);
   }
 }
 

@@ -1,0 +1,48 @@
+// Synchronous products on the tensor cores: a warp adds a (16 x K) b (K x 8) to d.
+//
+// With g = lane / 4 and t = lane % 4, a thread holds d at rows g and g + 8, columns 2t and 2t + 1.
+// Its registers of `a` alternate between those rows, and those of `b` are of column g. In both, a
+// register holds the thread's share of the first half of the terms, and the next of the second.
+#pragma once
+
+#include "device/types.cuh"
+
+namespace keel::device {
+
+#define KEEL_MMA(shape, sums, terms, d_kind, kind, a0, a1, a2, a3, b0, b1)    \
+  asm("mma.sync.aligned." shape ".row.col." sums "." terms "." terms "." sums \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"      \
+      : d_kind(d[0]), d_kind(d[1]), d_kind(d[2]), d_kind(d[3])                \
+      : kind(a0), kind(a1), kind(a2), kind(a3), kind(b0), kind(b1))
+
+// K is 16.
+template <class Element>
+KEEL_DEVICE void mma(float (&d)[4], uint4 a, uint2 b) {
+  if constexpr (kSame<Element, BFloat16>) {
+    KEEL_MMA("m16n8k16", "f32", "bf16", "+f", "r", a.x, a.y, a.z, a.w, b.x, b.y);
+  } else {
+    KEEL_MMA("m16n8k16", "f32", "f16", "+f", "r", a.x, a.y, a.z, a.w, b.x, b.y);
+  }
+}
+
+// K is 8. The operands are float32 bits, of which the last 13 are ignored.
+KEEL_DEVICE void mma_tf32(float (&d)[4], uint4 a, uint2 b) {
+  KEEL_MMA("m16n8k8", "f32", "tf32", "+f", "r", a.x, a.y, a.z, a.w, b.x, b.y);
+}
+
+// K is 8. The operands are float32 bits, so each product is exact.
+KEEL_DEVICE void mma_float64(double (&d)[4], uint4 a, uint2 b) {
+  const auto wide = [](u32 bits) { return double{__uint_as_float(bits)}; };
+  KEEL_MMA("m16n8k8", "f64", "f64", "+d", "d", wide(a.x), wide(a.y), wide(a.z), wide(a.w),
+           wide(b.x), wide(b.y));
+}
+
+#undef KEEL_MMA
+
+KEEL_DEVICE u32 round_to_tf32(float value) {
+  u32 bits;
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bits;
+}
+
+}  // namespace keel::device

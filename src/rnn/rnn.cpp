@@ -157,7 +157,11 @@ Backend backend_for(const Layer& layer) {
   if (device.kind == Device::Kind::kCpu) return {cpu::forward, cpu::backward};
   const std::string_view op = name_of(layer.cell);
 #if KEEL_WITH_CUDA
-  throw std::invalid_argument(fmt::format("{}: tensors must be on the CPU, got a GPU", op));
+  if (const auto reason = sm90::why_not(problem_of(layer), runtime::device_info(device.index))) {
+    throw std::invalid_argument(
+        fmt::format("{}: the sm90 back end cannot run this call: {}", op, *reason));
+  }
+  return {sm90::forward, sm90::backward};
 #else
   throw std::invalid_argument(fmt::format(
       "{}: tensors must be on the CPU, since torchkeel was built without CUDA, got cuda:{}", op,

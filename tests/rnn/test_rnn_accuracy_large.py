@@ -38,8 +38,28 @@ def test_large_sizes_match(kind, format_, batch, steps, hidden, features):
 @every_kind
 @pytest.mark.parametrize("reset_rate", [None, 1], ids=["no resets", "every step"])
 def test_all_states_of_a_large_batch_match(kind, reset_rate):
-    shape = shape_of(kind, LARGE_BATCH, 4, 24, bidirectional=True)
+    shape = shape_of(kind, LARGE_BATCH, 3, 201, bidirectional=True)  # An odd number of tiles.
     check(shape, "cuda", "tf32x3", reset_rate, all_states=True)
+
+
+@pytest.mark.parametrize("cell", ["LSTM", "GRU"])
+@every_format
+@pytest.mark.parametrize(("batch", "hidden", "features"), [(1, 8, 8), (300, 104, 200)])
+def test_a_step_in_one_launch_matches(cell, format_, batch, hidden, features):
+    shape = shape_of(cell, batch, 1, hidden, features, bidirectional=True)
+    check(shape, "cuda", format_, reset_rate=0.3)
+    check(shape, "cuda", format_, reset_rate=0.3, hx=False, all_states=True)
+    check(shape._replace(bias=False), "cuda", format_, reset_rate=0.3, reset_states=False)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_an_infinite_input_saturates_the_gates_in_tf32x3(steps):
+    shape = shape_of("LSTM", SMALL_BATCH, steps, 24, 8)
+    inputs = random_inputs(shape, "cuda", reset_rate=None)
+    inputs.input[0, :, 3] = torch.inf
+    exact, split = (runner(shape, inputs, mode).forward()[0] for mode in ("ieee", "tf32x3"))
+    assert exact.isfinite().all()
+    torch.testing.assert_close(split, exact)
 
 
 @every_kind
@@ -50,7 +70,7 @@ def test_large_batch_with_large_weights_matches(kind):
 @every_kind
 @pytest.mark.parametrize("format_", ["ieee", "tf32", "bfloat16"])
 @pytest.mark.parametrize(
-    ("batch", "steps", "hidden"), [(300, 40, 256), (LARGE_BATCH, 8, 100), (SMALL_BATCH, 20, 1100)]
+    ("batch", "steps", "hidden"), [(300, 40, 256), (LARGE_BATCH, 4, 256), (SMALL_BATCH, 20, 1100)]
 )
 def test_repeats_give_the_same_bits(kind, format_, batch, steps, hidden):
     shape = shape_of(kind, batch, steps, hidden)

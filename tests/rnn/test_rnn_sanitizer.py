@@ -22,14 +22,15 @@ pytestmark = [pytest.mark.sanitizer, pytest.mark.gpu]
         ("LSTM", "tf32", SMALL_BATCH, 3, 100),
         ("LSTM", "tf32", 1, 1, 5),
         ("LSTM", "tf32", 3, 2, 1100),
-        ("LSTM", "tf32", LARGE_BATCH, 2, 24),
+        ("LSTM", "tf32", SMALL_BATCH, 1, 104),
+        ("GRU", "bfloat16", SMALL_BATCH, 1, 104),
         ("projected", "tf32x3", SMALL_BATCH, 3, 100),
         ("GRU", "ieee", SMALL_BATCH, 3, 100),
-        ("GRU", "bfloat16", LARGE_BATCH, 2, 5),
+        ("GRU", "bfloat16", LARGE_BATCH, 2, 201),
     ],
 )
 def test_ragged_tiles_in_both_directions(kind, format_, batch, steps, hidden):
-    shape = shape_of(kind, batch, steps, hidden, bidirectional=True)
+    shape = shape_of(kind, batch, steps, hidden, 8 if steps == 1 else 7, bidirectional=True)
     inputs = random_inputs(shape, "cpu", DTYPES[format_], reset_rate=0.3)
     results = runner(shape, inputs.to("cuda"), format_).forward_and_backward()
     Oracle(inputs).check({name: x.cpu() for name, x in results.items()}, format_)

@@ -1,0 +1,53 @@
+#include "rnn/sm90/products.h"
+
+#include "base/arithmetic.h"
+#include "rnn/sm90/pointers.h"
+#include "rnn/sm90/source.h"
+
+namespace keel::rnn::sm90 {
+namespace {
+
+void multiply_tf32x3(const runtime::DenseProduct& product, void* workspace,
+                     const runtime::Stream& stream) {
+  const auto& left = product.left;
+  const auto& right = product.right;
+  const int64_t lengths = left.row_stride | right.row_stride |
+                          (left.transposed ? product.rows : product.terms) |
+                          (right.transposed ? product.terms : product.columns);
+  const ProductVariant variant{left.transposed, right.transposed,
+                               lengths % 4 == 0 && are_aligned(16, {left.data, right.data})};
+
+  // With at most one split tile for each multiprocessor, the partial sums fit the workspace.
+  const int64_t tiles =
+      ceil_div(product.rows, kPanelLines) * ceil_div(product.columns, kPanelLines);
+  const ProductArguments arguments{
+      .left = {static_cast<const float*>(left.data), left.row_stride, product.rows},
+      .right = {static_cast<const float*>(right.data), right.row_stride, product.columns},
+      .terms = product.terms,
+      .result = static_cast<float*>(product.result),
+      .result_stride = product.result_stride,
+      .partial_sums = static_cast<float*>(workspace),
+      .splits = product_splits(tiles, product.terms, runtime::device_info(stream.device))};
+  kernel_of<product_source>(variant, stream.device)
+      .launch({static_cast<unsigned>(tiles * arguments.splits), kThreads, kPanelSharedBytes},
+              stream, &arguments);
+  if (arguments.splits == 1) return;
+  const auto blocks = static_cast<unsigned>(ceil_div(product.rows * product.columns, kThreads));
+  kernel_of<partial_sums_source>(variant, stream.device)
+      .launch({blocks, kThreads}, stream, &arguments);
+}
+
+}  // namespace
+
+void multiply(runtime::DenseProduct product, Precision precision, void* workspace,
+              const runtime::Stream& stream) {
+  const bool has_modes = product.dtype == DType::kFloat32;
+  if (has_modes && precision == Precision::kTf32x3) {
+    multiply_tf32x3(product, workspace, stream);
+    return;
+  }
+  product.tf32 = has_modes && precision == Precision::kTf32;
+  runtime::multiply(product, workspace, stream);
+}
+
+}  // namespace keel::rnn::sm90

@@ -136,9 +136,10 @@ class Loop {
       });
 
       const Outlet source(schedule_, phase, operand_round, row_item);
+      // Even with nothing to multiply: an early arrival would be counted for the round before.
+      source.await(static_cast<u32>(operand_round + 1) * other.unit_items);
       Patch products[kTiling.rows * kTiling.units][Step::kResults]{};
       if (step.multiplies()) {
-        source.await(static_cast<u32>(operand_round + 1) * other.unit_items);
         multiply(products, source.address(row_item * kTiling.rows, 0), weights_[kPhase],
                  item % unit_items, phase.depth, split);
         if (splits() > 1) add_splits(products[0], split);

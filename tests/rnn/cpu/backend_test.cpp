@@ -55,10 +55,10 @@ Case case_of(Cell cell, std::array<int64_t, 5> sizes, bool reverse) {
 std::vector<Case> cases() {
   return {case_of(Cell::kLstm, {2, 3, 21, 19, 19}, false),
           case_of(Cell::kGru, {3, 2, 5, 7, 7}, true),
-          case_of(Cell::kGru, {23, 53, 3, 18, 18}, false),
+          case_of(Cell::kGru, {23, 53, 16, 18, 18}, false),
           case_of(Cell::kLstm, {23, 53, 3, 18, 5}, true),
-          case_of(Cell::kLstm, {3, 4, 70, 330, 140}, false),
-          case_of(Cell::kGru, {3, 4, 2, 260, 260}, true),
+          case_of(Cell::kLstm, {3, 4, 70, 330, 144}, false),
+          case_of(Cell::kGru, {5, 4, 2, 260, 260}, true),
           case_of(Cell::kLstm, {3, 4, 0, 5, 5}, true),
           case_of(Cell::kLstm, {0, 4, 2, 5, 3}, false),
           case_of(Cell::kGru, {3, 0, 2, 5, 5}, false)};
@@ -100,6 +100,7 @@ struct Tensors {
 
   std::vector<Values> values() const {
     std::vector<Values> tensors;
+    tensors.reserve(data.size());
     for (const auto& tensor : data) tensors.emplace_back(tensor.begin(), tensor.end());
     return tensors;
   }
@@ -280,7 +281,8 @@ template <typename Real>
 void check_activations() {
   using Limits = std::numeric_limits<Real>;
   std::vector<Real> magnitudes{0, Limits::max(), Limits::infinity()};
-  for (double x = 1e-30; x < 1e30; x *= x > 0.01 && x < 1000 ? 1.001 : 1.7) magnitudes.push_back(x);
+  for (int i = -400; i < 400; ++i) magnitudes.push_back(std::exp2(i / 4.0));
+  for (int i = -7000; i < 10000; ++i) magnitudes.push_back(std::exp2(i / 1000.0));
   for (const Real magnitude : magnitudes) {
     for (const long double x : {magnitude, -magnitude}) {
       for (const bool is_tanh : {false, true}) {

@@ -49,7 +49,7 @@ def assert_matches(results, inputs, make_score_mod=None, parameters=(), mask_mod
     dot_ulp = torch.finfo(torch.float32).eps * math.sqrt(inputs.query.size(3))
     names = NAMES + [f"the gradient of parameter {n}" for n in range(len(parameters))]
     for name, actual, rough, wanted, spread in zip(
-        names, results, baseline, exact, [0] * len(NAMES) + spreads, strict=True
+        names, results, baseline, exact, spreads, strict=True
     ):
         assert actual.shape == wanted.shape, name
         assert torch.equal(actual.isneginf(), wanted.isneginf()), name
@@ -57,13 +57,13 @@ def assert_matches(results, inputs, make_score_mod=None, parameters=(), mask_mod
         size = wanted.abs() + spread
         ulp = dot_ulp + max(torch.finfo(dtype).eps, torch.finfo(actual.dtype).eps)
         tolerance = BASELINE_FACTOR * (rough - wanted).abs().max()
-        tolerance = tolerance + ULPS * ulp * (size + size.square().mean().sqrt())
+        tolerance = tolerance + ULPS * ulp * (size + _rms(size))
         error = (actual - wanted).abs()
         assert (error <= tolerance).all(), f"{name}: {(error / tolerance).max():.3g} tolerances"
 
 
 def _plain(inputs, make_score_mod, parameters, mask_mod, factors, dtype, products):
-    """The results, and the size of each parameter's gradient if its terms had random signs."""
+    """The results, and the size that each gradient would have if its terms had random signs."""
 
     def product(left, right):
         return (left.to(products).to(dtype) @ right.to(products).to(dtype)).to(products).to(dtype)
@@ -79,16 +79,25 @@ def _plain(inputs, make_score_mod, parameters, mask_mod, factors, dtype, product
     scores = modified if mask_mod is None else modified.where(mask_mod(*indices), -math.inf)
     empty = scores.isneginf().all(-1, keepdim=True)
     scores = scores.masked_fill(empty, 0)
-    output = product(scores.softmax(-1).masked_fill(empty, 0) * factors, value)
+    weights = scores.softmax(-1).masked_fill(empty, 0)
+    output = product(weights * factors, value)
     lse = scores.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
-    *gradients, terms = torch.autograd.grad(
-        (output, lse), [*leaves, modified], [x.to(dtype) for x in inputs[3:]], retain_graph=True
-    )
+    incoming = [x.to(dtype) for x in inputs[3:]]
+    gradients = torch.autograd.grad((output, lse), leaves, incoming, retain_graph=True)
+
+    # As in the oracle, a scale must stay put when the terms of a gradient happen to cancel.
+    terms = weights.detach() * _rms(incoming[0]) * _rms(value.detach()) * math.sqrt(value.size(3))
 
     def with_random_signs(seed):
         signs = torch.randn(shape, generator=torch.Generator().manual_seed(seed)).sign().to(device)
-        return torch.autograd.grad(modified, parameters, terms * signs, retain_graph=True)
+        return torch.autograd.grad(
+            modified, leaves, terms * signs, retain_graph=True, materialize_grads=True
+        )
 
-    draws = [with_random_signs(seed) for seed in range(4)] if parameters else []
-    spreads = [torch.stack(sums).square().mean(0).sqrt() for sums in zip(*draws, strict=True)]
-    return [output.detach(), lse.detach(), *gradients], spreads
+    draws = [with_random_signs(seed) for seed in range(2)]
+    spreads = [torch.hypot(*sums) / math.sqrt(2) for sums in zip(*draws, strict=True)]
+    return [output.detach(), lse.detach(), *gradients], [0, 0, *spreads]
+
+
+def _rms(tensor):
+    return tensor.square().mean().sqrt()

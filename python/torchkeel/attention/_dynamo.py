@@ -76,13 +76,13 @@ def _trains_a_capture(score: Any, leaf: Tensor) -> bool:
     """Whether the gradient of `score` reaches any tensor but the placeholder `leaf`."""
     if not isinstance(score, Tensor) or not score.requires_grad or not leaf.requires_grad:
         return False
-    pending, seen = [get_gradient_edge(score).node], {None, get_gradient_edge(leaf).node}
+    pending, seen = [get_gradient_edge(score).node], {get_gradient_edge(leaf).node}
     while pending:
         if (node := pending.pop()) not in seen:
             if not node.next_functions:
                 return True
             seen.add(node)
-            pending += [following for following, _ in node.next_functions]
+            pending += [following for following, _ in node.next_functions if following]
     return False
 
 

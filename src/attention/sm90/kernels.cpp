@@ -49,10 +49,10 @@ std::shared_ptr<const ProgramKernels> program_kernels(const std::shared_ptr<cons
 void compile_together(const std::shared_ptr<const Program>& program, const Variant& forward,
                       const Variant& backward, int device) {
   if (program_memo().contains({program, forward, device})) return;
-  // Its destructor joins the thread. An error there is left for the backward pass to meet again.
   const auto other = std::async([&] { program_kernels(program, backward, device); });
   program_kernels(program, forward, device);
   support_kernels(backward, device);
+  other.wait();  // An error there is left for the backward pass to meet again.
 }
 
 SupportKernels support_kernels(const Variant& variant, int device) {

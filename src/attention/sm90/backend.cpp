@@ -1,5 +1,7 @@
 #include "attention/sm90/backend.h"
 
+#include <algorithm>
+
 #include "attention/sm90/launcher.h"
 #include "attention/sm90/plan.h"
 #include "base/arithmetic.h"
@@ -131,7 +133,10 @@ void classify_blocks(const MaskProblem& problem, const Context& context) {
                     .queries = problem.queries,
                     .keys = problem.keys};
   const ProgramArguments arguments = launcher.bind_program(shape, problem.captures, problem.blocks);
-  launcher.launch_warps(launcher.kernels().pass, states.numel(), &arguments);
+  // A warp takes up to 32 blocks at a time, but only once there are enough warps to fill the GPU.
+  constexpr int64_t kEnoughWarps = 1 << 15;
+  const int64_t warps = std::max(std::min(states.numel(), kEnoughWarps), states.numel() / 32);
+  launcher.launch_warps(launcher.kernels().pass, warps, &arguments);
 }
 
 }  // namespace keel::attention::sm90

@@ -1,5 +1,6 @@
-// The exact state of each block of a mask. Range analysis settles most blocks at once; a warp looks
-// at the pairs of the others until it has seen one kept and one dropped.
+// The exact state of each block of a mask. Each lane runs range analysis on a block, which settles
+// most. The warp then takes the others in turn, and looks at a block's pairs until it has seen one
+// kept and one dropped.
 #pragma once
 
 #include "attention/sm90/kernels/program.cuh"
@@ -17,10 +18,7 @@ struct LonePair {
 };
 
 template <class Program>
-KEEL_DEVICE Coverage cover_exactly(const Region& region) {
-  const Coverage estimate = Program::cover(region);
-  if (!estimate.any_kept || estimate.all_kept) return estimate;
-
+KEEL_DEVICE Coverage inspect_as_warp(const Region& region) {
   Coverage seen{false, true};
   for (int query = region.query.lower; query <= region.query.upper; ++query) {
     for (int first = region.key.lower; first <= region.key.upper; first += kWarpSize) {
@@ -43,21 +41,35 @@ KEEL_DEVICE void classify_blocks(const ProgramArguments& program) {
   const int rows = (program.queries - 1) / query_block + 1;
   const int columns = (program.keys - 1) / key_block + 1;
   const i64 count = i64{program.batch} * program.heads * rows * columns;
-  for (i64 i = blockIdx.x * kWarps + warp_index(); i < count; i += gridDim.x * kWarps) {
+  const auto region_at = [&](i64 i) {
     const int column = i % columns;
     const int row = i / columns % rows;
     const int slice = i / columns / rows;
     const Position corner{slice / program.heads, slice % program.heads, row * query_block,
                           column * key_block};
-    const Coverage coverage =
-        cover_exactly<Program>(region_of<Program>(program, corner, query_block, key_block));
-    const bool whole =
-        query_block <= program.queries - corner.query && key_block <= program.keys - corner.key;
-    if (lane_index() == 0) {
-      block_state(program.blocks, corner.batch, corner.head, row, column) =
-          !coverage.any_kept           ? kEmptyBlock
-          : coverage.all_kept && whole ? kFullBlock
-                                       : kPartialBlock;
+    return region_of<Program>(program, corner, query_block, key_block);
+  };
+
+  // A warp's blocks lie a grid apart, so that undecided neighbours go to different warps.
+  const i64 warps = i64{gridDim.x} * kWarps;
+  for (i64 first = blockIdx.x * kWarps + warp_index(); first < count; first += warps * kWarpSize) {
+    const i64 own = first + lane_index() * warps;
+    const bool exists = own < count;
+    const Region region = region_at(exists ? own : first);
+    Coverage coverage = Program::cover(region);
+    u32 undecided = __ballot_sync(kAllLanes, exists && coverage.any_kept && !coverage.all_kept);
+    for (; undecided != 0; undecided &= undecided - 1) {
+      const int lane = __ffs(undecided) - 1;
+      const Coverage seen = inspect_as_warp<Program>(region_at(first + lane * warps));
+      if (lane == lane_index()) coverage = seen;
+    }
+    const bool whole = query_block <= program.queries - region.query.lower &&
+                       key_block <= program.keys - region.key.lower;
+    if (exists) {
+      block_state(program.blocks, region.batch, region.head, region.query.lower / query_block,
+                  region.key.lower / key_block) = !coverage.any_kept           ? kEmptyBlock
+                                                  : coverage.all_kept && whole ? kFullBlock
+                                                                               : kPartialBlock;
     }
   }
 }

@@ -127,6 +127,20 @@ def test_changing_numbers_in_a_closure_are_followed():
         assert torch.equal(compiled(x, window, gain), attend(x, window, gain))
 
 
+def test_a_changing_float_needs_one_more_graph():
+    def attend(x, cap, fill):
+        def score_mod(score, b, h, q, k):
+            return torch.where(k <= q, cap * torch.tanh(score / cap), fill)
+
+        return flex_attention(x, x, x, score_mod)
+
+    counter, x = CompileCounterWithBackend("aot_eager"), torch.randn(1, 2, 9, 8)
+    compiled = compile_whole(attend, backend=counter)
+    for cap in (0.3, 0.6, 0.7, 50.0):
+        torch.testing.assert_close(compiled(x, cap, -torch.inf), attend(x, cap, -torch.inf))
+    assert counter.frame_count == 2
+
+
 def test_the_tracers_expressions_mean_the_same():
     tables = {name: one_by_one(expression, 5, 5) for name, expression in EXPRESSIONS.items()}
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .arrays import Array, elements
 from .errors import TraceError, UnlocatedError, located
+from .families import generalised
 from .program import Expr, Program, version_of
 from .promotion import cast
 from .proxy import Traced, lower
@@ -21,8 +22,6 @@ __all__ = ["MaskMod", "Mods", "ScoreMod", "TraceError", "Traced", "finish", "lea
 
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-
-_LEAVES = (("score", "float"), ("batch", "int"), ("head", "int"), ("query", "int"), ("key", "int"))
 
 
 class Mods(NamedTuple):
@@ -56,7 +55,12 @@ def trace(mods: Mods, device: torch.device) -> tuple[str, list[Tensor]]:
         _require_parameters(mods.mask, "mask_mod", "b, h, q, k")
         _require_parameters(mods.extra_mask, "mask_mod", "b, h, q, k")
         raise
-    return finish(arguments[0], *results)
+    text, captures = finish(arguments[0], *results)
+    operands = arguments[0].value.program.numbers
+    if not operands or torch.compiler.is_compiling():  # A graph keeps the numbers it was made for.
+        return text, captures
+    text, numbers = generalised(mods, operands, text, len(captures), device)
+    return text, captures + numbers
 
 
 def _require_parameters(mod: Callable[..., Any] | None, name: str, parameters: str) -> None:
@@ -73,8 +77,7 @@ def _require_parameters(mod: Callable[..., Any] | None, name: str, parameters: s
 
 def leaves(device: torch.device) -> list[Traced]:
     """Starts a program, and returns its (score, b, h, q, k)."""
-    program = Program(device)
-    return [Traced(program.emit(f"{name} {kind}", kind)) for name, kind in _LEAVES]
+    return [*map(Traced, Program(device).leaves())]
 
 
 def finish(leaf: Traced, score: Any, mask: Any, extra_mask: Any) -> tuple[str, list[Tensor]]:
@@ -83,12 +86,15 @@ def finish(leaf: Traced, score: Any, mask: Any, extra_mask: Any) -> tuple[str, l
     modified = cast(_result(program, score, "score_mod"), torch.float32)
     if extra_mask is not True:
         modified = _mask_result(program, extra_mask).select(modified, -math.inf)
-    text = program.text(modified, _mask_result(program, mask))
+    keep = program.constant(True, "bool") if mask is True else _mask_result(program, mask)
+    text = program.text(modified, keep)
     return text, [_prepared(program, number, modified) for number in range(len(program.captures))]
 
 
 def _result(program: Program, result: Any, name: str) -> Expr:
     value = lower(program, result)
+    if type(value) is Expr:
+        return value
     if isinstance(value, bool | int | float):
         return program.constant(value, "bool" if isinstance(value, bool) else "float")
     if isinstance(value, Array):

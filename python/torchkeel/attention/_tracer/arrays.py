@@ -184,7 +184,9 @@ def names_an_element(tensor: Tensor, indices: Sequence[Any]) -> bool:
     for index in indices:
         if type(index) is not Expr or index.dtype is not torch.int64:
             return False
-    return len(indices) == tensor.dim() and tensor.dtype in KIND
+        if index.program is not indices[0].program:
+            return False
+    return 0 < len(indices) == tensor.dim() and tensor.dtype in KIND
 
 
 def _gathered(value: Value) -> Expr:

@@ -31,15 +31,29 @@ def version_of(tensor: Tensor) -> int:
 class Program:
     """The lines and the captured tensors of one trace."""
 
-    __slots__ = ("captures", "device", "grad_enabled", "lines", "used_without_grad", "versions")
+    __slots__ = (
+        "captures",
+        "device",
+        "grad_enabled",
+        "lines",
+        "numbers",
+        "used_without_grad",
+        "versions",
+    )
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.grad_enabled = torch.is_grad_enabled()
-        self.lines: list[str] = []
+        self.lines = ["score float", "batch int", "head int", "query int", "key int"]
+        self.numbers: list[Number] = []  # The Python numbers that operations were given.
         self.captures: list[Tensor] = []
         self.versions: list[int] = []  # Of each capture, when it was first read.
         self.used_without_grad: set[int | str] = set()  # As `gradient_sources` names them.
+
+    def leaves(self) -> tuple[Expr, ...]:
+        """The nodes that every program starts with: (score, b, h, q, k)."""
+        indices = [Expr(self, node, "int", torch.int64) for node in (1, 2, 3, 4)]
+        return Expr(self, 0, "float", torch.float32), *indices
 
     def emit(self, line: str, kind: str) -> Expr:
         self.lines.append(line)
@@ -126,7 +140,8 @@ class Expr:
 
     def binary(self, operation: str, other: Expr | Number, kind: str = "") -> Expr:
         kind = kind or self.kind
-        return self.program.emit(f"{operation} {kind} {self.node} {self.lift(other).node}", kind)
+        node = other.node if type(other) is Expr else self.lift(other).node
+        return self.program.emit(f"{operation} {kind} {self.node} {node}", kind)
 
     def select(self, then: Expr | Number, otherwise: Expr | Number) -> Expr:
         """Two numbers give a float."""

@@ -8,6 +8,8 @@ from .program import KIND, WIDEST, Expr, Operand, SymbolicNumber
 
 _RANK = {"bool": 0, "int": 1, "float": 2}
 _NUMBER_KIND = {bool: "bool", int: "int", float: "float"}
+# The kinds of tensor, and the types of number that leave their dtype as it is.
+_KEEPS_DTYPE = {("int", int), ("float", int), ("float", float)}
 _ROUNDING = {torch.float16: "round_to_float16", torch.bfloat16: "round_to_bfloat16"}
 _NARROW_INTS = {
     dtype: torch.iinfo(dtype) for dtype in (torch.uint8, torch.int8, torch.int16, torch.int32)
@@ -93,6 +95,8 @@ def unify(*operands: Operand) -> tuple[torch.dtype, Sequence[Expr]]:
         a, b = operands
         if type(a) is Expr and type(b) is Expr and a.dtype is b.dtype:
             return a.dtype, (a, b)
+        if type(a) is Expr and (a.kind, type(b)) in _KEEPS_DTYPE:
+            return a.dtype, (a, a.lift(b))
     dtype = result_type(*operands)
     return dtype, convert(dtype, *operands)
 

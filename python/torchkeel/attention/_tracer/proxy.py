@@ -32,6 +32,12 @@ _NOT_IN_THE_TABLE = (
     "before the call and capture the result"
 )
 _NO_VALUE = "one trace serves every position, so it has no single value"
+_GET_ITEM = Tensor.__getitem__
+# Custom operators whose value and derivative are those of an operation in the table.
+_CUSTOM_OPERATORS = {"torch._ops.approx.tanh": "tanh"}  # From attn-gym.
+# For `_replayed`: the lines, the numbers, and the result's node, kind and dtype.
+_STEPS: dict[tuple[Any, ...], tuple[list[str], list[Any], int, str, torch.dtype]] = {}
+_REMEMBERED_STEPS = 4096
 _CASTS = {
     "bool": torch.bool,
     "byte": torch.uint8,
@@ -86,11 +92,13 @@ class Traced:
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
+        if function is _GET_ITEM:
+            return _index(*args)
         name, kwargs = function.__name__, dict(kwargs or {})
         # Operations are found by name, and only torch's own mean what their names say.
         module = getattr(function, "__module__", None) or "torch"
         if module.partition(".")[0] != "torch" or module.startswith("torch._ops"):
-            raise unsupported(f"{module}.{name}", _NOT_IN_THE_TABLE)
+            return _call_custom(f"{module}.{name}", args)
         if name == "__getitem__":
             return _index(*args)
         if function is Tensor.where:
@@ -252,6 +260,7 @@ def lower(program: Program, argument: Any) -> Any:
             raise TypeError("an operand was kept from an earlier call of the modification")
         return argument.value
     if type(argument) in (int, float, bool):
+        program.numbers.append(argument)
         return argument
     if isinstance(argument, Tensor):
         return capture(program, argument)
@@ -261,10 +270,15 @@ def lower(program: Program, argument: Any) -> Any:
         scalar = torch.scalar_tensor(argument, dtype=dtype, device=program.device)
         loaded = program.load(scalar, ())
         return SymbolicNumber(program, loaded.node, loaded.kind, dtype)
+    if isinstance(argument, torch.SymFloat):
+        # torch.compile can keep a float symbolic only as an operand of arithmetic.
+        scalar = torch.ones((), dtype=torch.float32, device=program.device).mul(argument)
+        loaded = program.load(scalar, ())
+        return SymbolicNumber(program, loaded.node, loaded.kind, torch.float32)
     if isinstance(argument, numbers.Integral):
-        return int(argument)
-    if isinstance(argument, numbers.Real | torch.SymFloat):
-        return float(argument)
+        return lower(program, int(argument))
+    if isinstance(argument, numbers.Real):
+        return lower(program, float(argument))
     return _as_dtype(argument)
 
 
@@ -342,7 +356,59 @@ def _update(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced
     return target
 
 
+def _call_custom(name: str, args: Sequence[Any]) -> Traced:
+    known = _CUSTOM_OPERATORS.get(name.removesuffix(".default"))
+    if known is None:
+        raise unsupported(name, _NOT_IN_THE_TABLE)
+    with torch.enable_grad():  # The autograd.Function around it supplies that same derivative.
+        return _call(known, args, {})
+
+
+def _replayed(name: str, args: Sequence[Any]) -> Traced | None:
+    """Repeats what an operation on single values and numbers wrote the last time.
+
+    The lines depend only on the key made here, and working them out is most of a trace's time. All
+    other operands, and errors, are left to `_evaluate`.
+    """
+    program = None
+    key: list[Any] = [name]
+    for argument in args:
+        kind = type(argument)
+        if kind is Traced:
+            value = argument.value
+            if type(value) is not Expr or (program or value.program) is not value.program:
+                return None
+            program = value.program
+            key += value.node, value.dtype
+        elif kind is int or (kind is float and argument):  # A key cannot tell 0.0 from -0.0.
+            key += argument, kind
+        else:
+            return None
+    if program is None or (program.grad_enabled and not torch.is_grad_enabled()):
+        return None
+    lines = program.lines
+    first, known = len(lines), _STEPS.get(place := (len(lines), *key))
+    if known is None:
+        try:
+            result = ELEMENTWISE[name](*[lower(program, argument) for argument in args])
+        except TypeError:
+            return None
+        if len(_STEPS) >= _REMEMBERED_STEPS:
+            _STEPS.clear()
+        numbers = [argument for argument in args if type(argument) is not Traced]
+        _STEPS[place] = lines[first:], numbers, result.node, result.kind, result.dtype
+        return Traced(result)
+    written, numbers, node, result_kind, dtype = known
+    lines += written
+    program.numbers += numbers
+    return Traced(Expr(program, node, result_kind, dtype))
+
+
 def _call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
+    if not kwargs and name in ELEMENTWISE:
+        result = _replayed(name, args)
+        if result is not None:
+            return result
     if name[-1] != "_" or name[-2] == "_":
         return Traced(_guarded(name, _evaluate, name, args, kwargs))
     updated: Traced = _guarded(name, _update, name[:-1], args, kwargs)
@@ -351,6 +417,10 @@ def _call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
 
 def _index(source: Tensor | Traced, index: Any) -> Traced:
     indices = index if isinstance(index, tuple) else (index,)
+    if isinstance(source, Tensor):
+        positions: list[Any] = [part.value for part in indices if type(part) is Traced]
+        if len(positions) == len(indices) and names_an_element(source, positions):
+            return Traced(positions[0].program.load(source, positions))  # It needs no view.
     return Traced(_guarded("indexing", _subscript, source, indices))
 
 
@@ -360,8 +430,6 @@ def _subscript(source: Tensor | Traced, indices: tuple[Any, ...]) -> Value:
             raise _as_python_index()
     program = _program_of((*indices, source))
     positions = [lower(program, index) for index in indices]
-    if type(source) is Tensor and names_an_element(source, positions):
-        return program.load(source, positions)  # The usual case needs no view.
     return subscript(lower(program, source), positions)
 
 

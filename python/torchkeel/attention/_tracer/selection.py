@@ -54,7 +54,7 @@ def clamp(input: Expr, min: Operand | None = None, max: Operand | None = None) -
     if not bounds:
         raise TypeError("it needs a min or a max")
     dtype, (value, *limits) = unify(input, *bounds)
-    traced = any(isinstance(bound, Expr) for bound in bounds)
+    traced = any(type(bound) is Expr for bound in bounds)  # Not a symbolic number.
     if value.kind != "float" or (traced and _SHARES_TIES):
         value = value if min is None else maximum(value, limits[0])
         return cast(value if max is None else minimum(value, limits[-1]), dtype)

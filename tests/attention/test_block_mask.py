@@ -13,9 +13,11 @@ from torchkeel.attention import (
     create_block_mask,
     create_mask,
     flex_attention,
+    mods,
     noop_mask,
     or_masks,
 )
+from torchkeel.bench import probes
 
 LISTS = ["kv_num_blocks", "kv_indices", "q_num_blocks", "q_indices"]
 LISTS += [f"full_{name}" for name in LISTS]
@@ -46,7 +48,7 @@ def test_create_block_mask_equals_torchs(device, block_size):
         assert ours.mask_mod is uneven
 
 
-def test_sparsity_is_the_percentage_of_skipped_pairs():
+def test_sparsity_is_the_percentage_of_skipped_blocks():
     assert create_block_mask(causal, 2, None, 512, 512, "cpu").sparsity() == 100 * 6 / 16
 
 
@@ -60,6 +62,22 @@ def test_a_long_context_needs_no_dense_mask(device):
     mask = create_block_mask(mask_mod, None, None, length, length, device)
     assert (mask.kv_num_blocks == 1).all()
     assert torch.equal(mask.full_kv_num_blocks.flatten().cpu(), torch.arange(2048).int() % 8)
+
+
+def test_a_block_mask_for_128k_packed_tokens_takes_under_100_mb(device):
+    length, generator = 2**17, torch.Generator().manual_seed(0)
+    ids = (torch.rand(length, generator=generator) < 5e-4).cumsum(0).to(device)
+    mask_mod, masks = mods.documents(ids) & mods.causal(), []
+
+    def create():
+        masks.append(create_block_mask(mask_mod, None, None, length, length, device))
+
+    create()  # What is loaded once is not the call's.
+    assert probes.peak_bytes(create, device) < 100e6
+    first, last = ids[::128], ids[127::128]
+    below = torch.ones(1024, 1024, dtype=torch.bool, device=device).tril(-1)
+    states = (below & (first[:, None] == last)).byte() + (below & (last[:, None] == first)).byte()
+    assert torch.equal(masks[1].states[0, 0], states.fill_diagonal_(1))
 
 
 def shuffled(counts, indices):

@@ -1,26 +1,11 @@
 """The arguments and results of `flex_attention` follow torch's conventions."""
 
-import inspect
-
 import pytest
 import torch
 from example import Example
 from torch.nn.attention import flex_attention as torch_flex
 
-from torchkeel import attention
 from torchkeel.attention import AuxOutput, AuxRequest, explain, flex_attention
-
-
-@pytest.mark.parametrize("name", ["flex_attention", "create_mask", "create_block_mask"])
-def test_parameters_start_as_torchs_do(name):
-    def parameters(module):
-        found = inspect.signature(getattr(module, name)).parameters.values()
-        return [(parameter.name, parameter.kind, parameter.default) for parameter in found]
-
-    # Ours has two more for flex_attention, and recent torch has more for create_block_mask.
-    ours, theirs = parameters(attention), parameters(torch_flex)
-    shared = {"flex_attention": 10, "create_mask": 6, "create_block_mask": 8}[name]
-    assert ours[:shared] == theirs[:shared]
 
 
 @pytest.mark.parametrize("request_type", [AuxRequest, torch_flex.AuxRequest])

@@ -1,8 +1,10 @@
 """Programmable attention, with the names and signatures of `torch.nn.attention.flex_attention`."""
 
-from ._attention import AuxOutput, AuxRequest, Explanation, explain, flex_attention
+from . import mods
+from ._attention import AuxOutput, AuxRequest, FlexKernelOptions, explain, flex_attention
 from ._block_mask import BlockMask, noop_mask
 from ._decode import decode
+from ._explanation import Explanation
 from ._masks import and_masks, create_block_mask, create_mask, or_masks
 from ._paged_cache import PagedCache
 from ._tracer import TraceError
@@ -13,6 +15,7 @@ __all__ = [
     "AuxRequest",
     "BlockMask",
     "Explanation",
+    "FlexKernelOptions",
     "PagedCache",
     "TraceError",
     "and_masks",
@@ -21,6 +24,7 @@ __all__ = [
     "decode",
     "explain",
     "flex_attention",
+    "mods",
     "noop_mask",
     "or_masks",
     "varlen_attn",

@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +11,12 @@ from torchkeel import _native
 
 from ._block_mask import BlockMask
 from ._dispatch import call_traced
+from ._explanation import Call, Explanation
 from ._tracer import MaskMod, Mods, ScoreMod, trace
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+FlexKernelOptions = dict[str, Any]  # They tune torch's kernels, so any key is taken and ignored.
 
 
 class AuxRequest(NamedTuple):
@@ -29,17 +31,6 @@ class AuxOutput(NamedTuple):
 
     lse: Tensor | None = None
     max_scores: Tensor | None = None
-
-
-@dataclass(frozen=True)
-class Explanation:
-    """What a call would run."""
-
-    backend: str
-    program: str
-
-    def __str__(self) -> str:
-        return f"back end: {self.backend}\n{self.program}"
 
 
 def flex_attention(
@@ -109,7 +100,7 @@ def explain(
     mask_mod: MaskMod | None = None,
     dropout_p: float = 0.0,
 ) -> Explanation:
-    """The back end and the simplified program that `flex_attention` would run for this call."""
+    """The back end, the simplified program and the tiles that `flex_attention` would run."""
     _check_options(return_lse, return_aux, dropout_p)
     mods, arguments = _prepare(
         query, key, value, score_mod, block_mask, mask_mod, scale, enable_gqa
@@ -117,7 +108,9 @@ def explain(
     traced = trace(mods, query.device)
     seed = query.new_empty(2, dtype=torch.int64) if dropout_p > 0 else None
     arguments = *arguments, seed, float(dropout_p)
-    return Explanation(*_native.call(_native.ops._explain_attention, *traced, *arguments))
+    backend, program = _native.call(_native.ops._explain_attention, *traced, *arguments)
+    shape = query.size(0), query.size(1), query.size(2), key.size(2)
+    return Explanation(backend, program, Call(*traced, shape, arguments[4], arguments[5:7]))
 
 
 def _check_options(return_lse: bool, return_aux: AuxRequest | None, dropout_p: float) -> None:

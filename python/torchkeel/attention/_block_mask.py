@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import GetAttrKey
 
 from ._block_lists import EMPTY, FULL, PARTIAL, BlockList, block_count, list_of, states_of
+from ._pictures import as_lines, pooled
+from ._slicing import selected_mask, selected_queries, selections
 from ._tracer import MaskMod
 
 DEFAULT_BLOCK_SIZE = 128
@@ -20,10 +25,12 @@ def noop_mask(batch: Tensor, head: Tensor, token_q: Tensor, token_kv: Tensor) ->
     return batch.new_ones((), dtype=torch.bool)
 
 
-def block_size_pair(operator: str, size: int | tuple[int, int]) -> tuple[int, int]:
+def block_size_pair(
+    operator: str, size: int | tuple[int, int], name: str = "BLOCK_SIZE"
+) -> tuple[int, int]:
     pair = tuple(size) if isinstance(size, (tuple, list)) else (size, size)
     if len(pair) != 2 or not all(isinstance(x, (int, numbers.Integral)) and x > 0 for x in pair):
-        raise ValueError(f"{operator}: BLOCK_SIZE must be a positive int or two, got {size!r}")
+        raise ValueError(f"{operator}: {name} must be a positive int or two, got {size!r}")
     return int(pair[0]), int(pair[1])
 
 
@@ -67,6 +74,8 @@ class BlockMask:
     mask_mod: MaskMod
     # By (state, transposed). None stands for full blocks that were never told apart.
     _lists: dict[tuple[int, bool], BlockList | None]
+    # They order the additions of one of torch's back ends, and mean nothing to the kernels here.
+    dq_write_order = dq_write_order_full = dq_kv_order = dq_kv_order_spt = None
 
     def __init__(
         self,
@@ -79,10 +88,15 @@ class BlockMask:
         q_indices: Tensor | None = None,
         full_q_num_blocks: Tensor | None = None,
         full_q_indices: Tensor | None = None,
-        BLOCK_SIZE: int | tuple[int, int] = DEFAULT_BLOCK_SIZE,
+        BLOCK_SIZE: int | tuple[int, int] = (DEFAULT_BLOCK_SIZE, DEFAULT_BLOCK_SIZE),
         mask_mod: MaskMod = noop_mask,
+        *,
+        dq_write_order: Tensor | None = None,
+        dq_write_order_full: Tensor | None = None,
+        dq_kv_order: Tensor | None = None,
+        dq_kv_order_spt: bool | None = None,
     ) -> None:
-        """Takes torch's arguments. The `q` lists follow from the `kv` lists and are not read."""
+        """Takes torch's arguments. The `q` lists follow from the others; `dq_*` are ignored."""
         if (full_kv_num_blocks is None) != (full_kv_indices is None):
             raise ValueError("BlockMask: full_kv_num_blocks and full_kv_indices go together")
         _require_tensors(kv_num_blocks, kv_indices)
@@ -122,6 +136,10 @@ class BlockMask:
         mask_mod: MaskMod | None = None,
         seq_lengths: tuple[int, int] | None = None,
         compute_q_blocks: bool = True,
+        *,
+        dq_write_order: Tensor | None = None,
+        dq_write_order_full: Tensor | None = None,
+        dq_kv_order: Tensor | bool | None = None,
     ) -> BlockMask:
         """From the partial and the full key blocks of each row, listed in any order."""
         query_block, key_block = block_size_pair("BlockMask", BLOCK_SIZE)
@@ -145,6 +163,21 @@ class BlockMask:
         lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
         return cls.from_kv_blocks(*lists, mask.BLOCK_SIZE, mask.mask_mod, mask.seq_lengths)
 
+    def to_torch(self) -> Any:
+        """The same mask as torch's own BlockMask, with four dimensions."""
+        from torch.nn.attention import flex_attention  # It imports Dynamo, which takes seconds.
+
+        # torch's kernels need lists of a fixed dtype and width, which given ones may not have.
+        mask = self._with_states(self._four_dimensions(), self.seq_lengths, self.mask_mod)
+        lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+        return flex_attention.BlockMask.from_kv_blocks(
+            *lists, self.BLOCK_SIZE, self.mask_mod, self.seq_lengths
+        )
+
+    def as_tuple(self, flatten: bool = True) -> tuple[Any, ...]:
+        """The attributes, in the order of the installed torch."""
+        return tuple(self.to_torch().as_tuple(flatten))
+
     @classmethod
     def _from_states(
         cls,
@@ -160,6 +193,54 @@ class BlockMask:
         mask.mask_mod = mask_mod
         mask._lists = {}
         return mask
+
+    def _with_states(
+        self, states: Tensor, seq_lengths: tuple[int, int], mask_mod: MaskMod
+    ) -> BlockMask:
+        mask = self._from_states(states, seq_lengths, self.BLOCK_SIZE, mask_mod)
+        if self._lists.get((FULL, False), ()) is None:
+            mask._lists = {(FULL, False): None, (FULL, True): None}
+        return mask
+
+    def _four_dimensions(self) -> Tensor:
+        return self.states[(None,) * (4 - self.states.dim())]
+
+    def __getitem__(self, index: Any) -> BlockMask:
+        """Selects sequences, heads and rows of blocks. An int keeps its dimension.
+
+        The result's `mask_mod` shows this one's the indices from before the selection.
+        """
+        states, block = self._four_dimensions(), self.BLOCK_SIZE[0]
+        chosen = selections(index, states)
+        for dim, selection in enumerate(chosen):
+            states = states[(slice(None),) * dim + (selection.picked,)]
+        queries = selected_queries(chosen[2].picked, states.size(2), self.seq_lengths[0], block)
+        mask_mod = selected_mask(self.mask_mod, chosen, block)
+        return self._with_states(states, (queries, self.seq_lengths[1]), mask_mod)
+
+    def _adjust(self, new_q_len: int, new_kv_len: int) -> BlockMask:
+        """The upper left corner. It is right if `mask_mod` does not depend on the lengths."""
+        queries = checked_size("BlockMask", "a length", new_q_len)
+        keys = checked_size("BlockMask", "a length", new_kv_len)
+        if queries > self.seq_lengths[0] or keys > self.seq_lengths[1]:
+            raise ValueError(
+                f"BlockMask: new lengths must be at most {self.seq_lengths}, got {queries, keys}"
+            )
+        rows = block_count(queries, self.BLOCK_SIZE[0])
+        columns = block_count(keys, self.BLOCK_SIZE[1])
+        return self._with_states(self.states[..., :rows, :columns], (queries, keys), self.mask_mod)
+
+    # As in torch, these three are for callers to give to `register_pytree_node`.
+    def _flatten(self) -> tuple[tuple[Tensor], tuple[Any, ...]]:
+        return (self.states,), (self.seq_lengths, self.BLOCK_SIZE, self.mask_mod)
+
+    def _flatten_with_keys(self) -> tuple[tuple[tuple[GetAttrKey, Tensor]], tuple[Any, ...]]:
+        return ((GetAttrKey("states"), self.states),), self._flatten()[1]
+
+    @classmethod
+    def _unflatten(cls, leaves: Iterable[Tensor], context: tuple[Any, ...]) -> BlockMask:
+        (states,) = leaves
+        return cls._from_states(states, *context)
 
     def _list(self, state: int, transposed: bool, part: int) -> Any:
         if (state, transposed) not in self._lists:
@@ -185,13 +266,28 @@ class BlockMask:
         return math.prod(self.shape)
 
     def sparsity(self) -> float:
-        """The percentage of pairs skipped. As in torch, a block counts whole even at an edge."""
-        computed = int(torch.count_nonzero(self.states)) * math.prod(self.BLOCK_SIZE)
-        return 100 * (1 - computed / self.numel()) if self.numel() else 0.0
+        """The percentage of the blocks that are skipped."""
+        blocks = self.states.numel()
+        return 100 * (1 - int(torch.count_nonzero(self.states)) / blocks) if blocks else 0.0
 
     def to_dense(self) -> Tensor:
         """An int32 for each block: 0 if it is empty, and 1 if not."""
         return (self.states != EMPTY).to(torch.int32)
+
+    def to_string(self, grid_size: int | tuple[int, int] = (20, 20), limit: int = 4) -> str:
+        """Draws the first `limit` heads in at most `grid_size` cells, or -1 for one a block."""
+        kept = (self.states != EMPTY).cpu()
+        rows, columns = kept.shape[-2:]
+        if grid_size != -1:
+            rows, columns = block_size_pair("to_string", grid_size, "grid_size")
+        pictures = []
+        for count, index in enumerate(itertools.product(*map(range, kept.shape[:-2]))):
+            if count == limit:
+                pictures.append("...\nRaise limit, or index the mask, to see the others")
+                break
+            lines = as_lines(pooled(kept[index], rows, columns))
+            pictures.append("\n".join([str(index), *lines, ""]))
+        return "\n".join(pictures)
 
     def to(self, device: torch.device | str | int) -> BlockMask:
         """A copy on `device`. The tensors that `mask_mod` captures stay where they are."""
@@ -200,6 +296,10 @@ class BlockMask:
         for key, blocks in self._lists.items():
             moved._lists[key] = blocks and (blocks[0].to(device), blocks[1].to(device))
         return moved
+
+    def __str__(self) -> str:
+        picture = self.to_string().strip()
+        return f"BlockMask(shape={self.shape}, sparsity={self.sparsity():.2f}%, \n{picture}\n)"
 
     def __repr__(self) -> str:
         name = getattr(self.mask_mod, "__name__", self.mask_mod)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._block_lists import FULL
+from ._block_lists import FULL, PARTIAL
 from ._block_mask import (
     DEFAULT_BLOCK_SIZE,
     BlockMask,
@@ -29,17 +29,25 @@ def create_block_mask(
     device: DeviceLike = None,
     BLOCK_SIZE: int | tuple[int, int] = DEFAULT_BLOCK_SIZE,
     _compile: bool = False,
+    separate_full_blocks: bool = True,
+    compute_dq_write_order: bool = False,
+    dq_kv_order: bool = True,
 ) -> BlockMask:
     """Finds the empty, partial and full blocks of `mask_mod`, without building the dense mask.
 
     Pass None for `B` or `H` if the mask is the same for every batch or head. `device` defaults to
-    the current GPU if there is one. `_compile` has no effect.
+    the current GPU if there is one. Without `separate_full_blocks`, full blocks count as partial.
+    The other options have no effect.
     """
     operator = "create_block_mask"
     block_size = block_size_pair(operator, BLOCK_SIZE)
     shape = _shape(operator, B, H, Q_LEN, KV_LEN)
     states = _classify(operator, mask_mod, shape, block_size, device)
-    return BlockMask._from_states(states, (shape[2], shape[3]), block_size, mask_mod)
+    mask = BlockMask._from_states(states, (shape[2], shape[3]), block_size, mask_mod)
+    if not separate_full_blocks:
+        mask.states = states.clamp(max=PARTIAL)
+        mask._lists = {(FULL, False): None, (FULL, True): None}
+    return mask
 
 
 def create_mask(

@@ -1,4 +1,6 @@
 // The exact state of each block: range analysis first, then the pairs of the blocks it left open.
+#include "attention/cpu/classify_blocks.h"
+
 #include <algorithm>
 
 #include "attention/cpu/backend.h"
@@ -11,17 +13,24 @@ namespace {
 
 class ExactClassifier {
  public:
-  ExactClassifier(const MaskRoutines& routines, const Grid& grid, const Kernels& kernels)
-      : grid_(grid), kernels_(kernels), classifier_(routines, grid), keep_(routines.keep) {}
+  ExactClassifier(const MaskRoutines& routines, const Grid& grid, const Kernels& kernels,
+                  const ClassifyOptions& options)
+      : grid_(grid),
+        options_(options),
+        kernels_(kernels),
+        classifier_(routines, grid),
+        keep_(routines.keep) {}
 
   void classify_row(int64_t batch, int64_t head, int64_t row, BlockState* states) {
     const std::span<const BlockState> verdicts = classifier_.classify_row(batch, head, row);
     for (int64_t column = 0; column < std::ssize(verdicts); ++column) {
       const Tile corner{batch, head, row * grid_.query_block, column * grid_.key_block};
       BlockState state = verdicts[column];
-      if (state == BlockState::kPartial) state = inspect(corner);
-      states[column] =
-          state == BlockState::kFull && overhangs(corner) ? BlockState::kPartial : state;
+      if (state == BlockState::kPartial && options_.exact) state = inspect(corner);
+      if (state == BlockState::kFull && options_.overhang_is_masked && overhangs(corner)) {
+        state = BlockState::kPartial;
+      }
+      states[column] = state;
     }
   }
 
@@ -53,6 +62,7 @@ class ExactClassifier {
   }
 
   const Grid grid_;
+  const ClassifyOptions options_;
   const Kernels& kernels_;
   BlockClassifier classifier_;
   Interpreter keep_;
@@ -60,22 +70,27 @@ class ExactClassifier {
 
 }  // namespace
 
-void classify_blocks(const MaskProblem& problem, const Context& context) {
+void classify(const MaskProblem& problem, const ClassifyOptions& options, const Context& context) {
   const TensorView& states = problem.blocks.states;
   if (states.numel() == 0 || problem.queries == 0 || problem.keys == 0) return;
 
   const Kernels& kernels = best_kernels();
-  const MaskRoutines routines(*problem.program, {.captures = problem.captures}, kernels);
+  const MaskRoutines routines(
+      *problem.program, {.captures = problem.captures, .block_mask = options.block_mask}, kernels);
   const Grid grid{problem.queries, problem.keys, problem.blocks.query_block,
                   problem.blocks.key_block};
   const int64_t heads = states.sizes[1];
   const int64_t rows = grid.rows();
   PerWorker<ExactClassifier> classifiers(context);
   parallel_for(context, states.sizes[0] * heads * rows, [&](int64_t task, int worker) {
-    classifiers.get(worker, routines, grid, kernels)
+    classifiers.get(worker, routines, grid, kernels, options)
         .classify_row(task / rows / heads, task / rows % heads, task % rows,
                       static_cast<BlockState*>(states.data) + task * grid.columns());
   });
+}
+
+void classify_blocks(const MaskProblem& problem, const Context& context) {
+  classify(problem, {}, context);
 }
 
 }  // namespace keel::attention::cpu

@@ -1,0 +1,299 @@
+"""Ready-made masks and score modifications.
+
+Each is plain torch code, so it also runs in torch's FlexAttention. Each is written in terms of
+values of one axis (the query, the key or their distance), which the compiler bounds and tabulates.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._block_mask import checked_size, require_callable
+from ._tracer import MaskMod, ScoreMod
+
+__all__ = [
+    "Mask",
+    "alibi",
+    "apply_sinks",
+    "bucketed_bias",
+    "causal",
+    "chain",
+    "document_ids",
+    "documents",
+    "neighbourhood",
+    "packed_documents",
+    "prefix_lm",
+    "relative_bias",
+    "shift_mask",
+    "shift_score",
+    "sinks",
+    "sliding_window",
+    "soft_cap",
+]
+
+_INT32 = torch.iinfo(torch.int32)
+
+
+class Mask:
+    """A `mask_mod` that combines with others, and with plain functions, by `&`, `|` and `~`."""
+
+    def __init__(self, function: MaskMod) -> None:
+        require_callable("Mask", function)
+        self.function = function
+
+    def __call__(self, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return self.function(b, h, q, k)
+
+    def __and__(self, other: MaskMod) -> Mask:
+        require_callable("Mask", other)
+        return Mask(lambda b, h, q, k: self.function(b, h, q, k) & other(b, h, q, k))
+
+    def __or__(self, other: MaskMod) -> Mask:
+        require_callable("Mask", other)
+        return Mask(lambda b, h, q, k: self.function(b, h, q, k) | other(b, h, q, k))
+
+    def __invert__(self) -> Mask:
+        return Mask(lambda b, h, q, k: ~self.function(b, h, q, k))
+
+    __rand__ = __and__
+    __ror__ = __or__
+
+
+def causal() -> Mask:
+    """Each query sees its own position and those before it."""
+    return Mask(lambda b, h, q, k: k <= q)
+
+
+def sliding_window(size: int, *, causal: bool = True) -> Mask:
+    """The `size` keys that end at the query. If not `causal`, also the `size - 1` after it."""
+    size = _positive("sliding_window", "size", size)
+    if causal:
+        return Mask(lambda b, h, q, k: (k <= q) & (q - k < size))
+    return Mask(lambda b, h, q, k: (q - k).abs() < size)
+
+
+def sinks(count: int) -> Mask:
+    """The first `count` keys, causally. StreamingLLM is `sliding_window(size) | sinks(count)`."""
+    count = checked_size("sinks", "count", count)
+    return Mask(lambda b, h, q, k: (k < count) & (k <= q))
+
+
+def prefix_lm(length: int | Tensor) -> Mask:
+    """Causal, but every query sees the first `length` keys: an int, or one for each sequence."""
+    length_of = _per_sequence("prefix_lm", "length", length)
+    return Mask(lambda b, h, q, k: (k < length_of(b)) | (k <= q))
+
+
+def documents(ids: Tensor, key_ids: Tensor | None = None) -> Mask:
+    """Pairs with equal ids, which are `[length]` or `[batch, length]`. Keys may have their own."""
+    of_keys = ids if key_ids is None else key_ids
+    _require_tensor("documents", "ids", ids, (1, 2), integer=True)
+    _require_tensor("documents", "key_ids", of_keys, (1, 2), integer=True)
+    return Mask(lambda b, h, q, k: _row_at(ids, b, q) == _row_at(of_keys, b, k))
+
+
+def document_ids(offsets: Tensor, length: int) -> Tensor:
+    """The int32 id of each of `length` tokens, where document `i` starts at `offsets[..., i]`.
+
+    Tokens past the last offset form one more document. It does not synchronise.
+    """
+    _require_tensor("document_ids", "offsets", offsets, (1, 2), integer=True)
+    if offsets.size(-1) == 0:
+        raise ValueError("document_ids: offsets must start with 0, got an empty tensor")
+    tokens = torch.arange(checked_size("document_ids", "length", length), device=offsets.device)
+    tokens = tokens.expand(*offsets.shape[:-1], -1).contiguous()
+    return torch.searchsorted(offsets[..., 1:].contiguous(), tokens, right=True, out_int32=True)
+
+
+def packed_documents(offsets: Tensor, length: int, within: MaskMod | None = None) -> Mask:
+    """The documents of `document_ids`. `within` sees positions counted from a document's start."""
+    ids = document_ids(offsets, length)
+    if within is None:
+        return documents(ids)
+    require_callable("packed_documents", within)
+    positions = (torch.arange(length, device=ids.device) - offsets.gather(-1, ids.long())).int()
+
+    def inside(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return within(b, h, _row_at(positions, b, q).long(), _row_at(positions, b, k).long())
+
+    return documents(ids) & inside
+
+
+def neighbourhood(shape: tuple[int, int], window: tuple[int, int], *, inward: bool = True) -> Mask:
+    """A `window` of (rows, columns) around each pixel of an image of `shape`, in row-major order.
+
+    At a border the window moves `inward` and keeps its size, as in NATTEN, or else is cut off.
+    """
+    height, width = _pair("shape", shape)
+    rows, columns = _pair("window", window)
+    if inward and (rows > height or columns > width):
+        raise ValueError(f"neighbourhood: window must fit in the shape {shape}, got {window}")
+
+    def near(q: Tensor, k: Tensor, size: int, extent: int) -> Tensor:
+        first = q - size // 2
+        if inward:
+            first = first.clamp(0, extent - size)
+        return (first <= k) & (k < first + size)
+
+    def keep(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        in_rows = near(q // width, k // width, rows, height)
+        return in_rows & near(q % width, k % width, columns, width)
+
+    return Mask(keep)
+
+
+def shift_mask(mask_mod: MaskMod, offset: int | Tensor) -> Mask:
+    """For queries that start at position `offset`: an int, or one for each sequence."""
+    require_callable("shift_mask", mask_mod)
+    offset_of = _per_sequence("shift_mask", "offset", offset)
+    return Mask(lambda b, h, q, k: mask_mod(b, h, q + offset_of(b), k))
+
+
+def shift_score(score_mod: ScoreMod, offset: int | Tensor) -> ScoreMod:
+    """Like `shift_mask`, for a score modification."""
+    _require_score_mods("shift_score", score_mod)
+    offset_of = _per_sequence("shift_score", "offset", offset)
+    return lambda score, b, h, q, k: score_mod(score, b, h, q + offset_of(b), k)
+
+
+def chain(*score_mods: ScoreMod) -> ScoreMod:
+    """Applies `score_mods` from first to last."""
+    _require_score_mods("chain", *score_mods)
+
+    def chained(score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        for score_mod in score_mods:
+            score = score_mod(score, b, h, q, k)
+        return score
+
+    return chained
+
+
+def alibi(heads: int | Tensor) -> ScoreMod:
+    """Subtracts `slope * abs(q - k)`. Give the slopes, or the number of heads for the paper's."""
+    if isinstance(heads, Tensor):
+        slopes = heads
+        _require_tensor("alibi", "the slopes", slopes, (1,))
+        return lambda score, b, h, q, k: score - slopes[h] * (q - k).abs()
+    # Heads beyond a power of two take the slopes that lie between those of the others.
+    regular = 1 << (int(_positive("alibi", "heads", heads)).bit_length() - 1)
+
+    def biased(score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        step = torch.where(h < regular, h + 1.0, h - (regular - 0.5))
+        return score - torch.exp2(step * (-8 / regular)) * (q - k).abs()
+
+    return biased
+
+
+def soft_cap(cap: float) -> ScoreMod:
+    """`cap * tanh(score / cap)`."""
+    if not isinstance(cap, (int, float)):
+        raise TypeError(f"soft_cap: cap must be a number, got {type(cap).__name__}")
+    if not 0 < cap < math.inf:
+        raise ValueError(f"soft_cap: cap must be positive and finite, got {cap}")
+    return lambda score, b, h, q, k: cap * torch.tanh(score * (1 / cap))
+
+
+def relative_bias(table: Tensor) -> ScoreMod:
+    """Adds `table[h, k - q + reach]`, of `[heads, 2 * reach + 1]` or one row for all heads.
+
+    Keys that lie further away share the entries at the ends.
+    """
+    _require_tensor("relative_bias", "table", table, (1, 2))
+    if table.size(-1) % 2 == 0:
+        shape = tuple(table.shape)
+        raise ValueError(f"relative_bias: table must have an odd last size, got shape {shape}")
+    reach = table.size(-1) // 2
+    return lambda score, b, h, q, k: score + _row_at(table, h, _around(k - q, reach))
+
+
+def bucketed_bias(table: Tensor, max_distance: int = 128, *, causal: bool = False) -> ScoreMod:
+    """T5's relative bias. `table` is `[buckets, heads]`, like the weight of its embedding."""
+    _require_tensor("bucketed_bias", "table", table, (2,))
+    per_side = table.size(0) if causal else table.size(0) // 2
+    exact = per_side // 2
+    if not 0 < exact < _positive("bucketed_bias", "max_distance", max_distance):
+        raise ValueError(
+            "bucketed_bias: table must have from 2 to 2 * max_distance - 1 buckets for each "
+            f"direction, got {per_side} and max_distance={max_distance}"
+        )
+    ahead = torch.arange(-max_distance, max_distance + 1, device=table.device)
+    distance = (-ahead).clamp(min=0) if causal else ahead.abs()
+    growth = torch.log(distance.clamp(min=exact).float() / exact) / math.log(max_distance / exact)
+    far = (exact + (growth * (per_side - exact)).long()).clamp(max=per_side - 1)
+    buckets = torch.where(distance < exact, distance, far)
+    buckets = (buckets if causal else buckets + per_side * (ahead > 0)).int()
+    return lambda score, b, h, q, k: score + table[buckets[_around(k - q, max_distance)], h]
+
+
+def apply_sinks(output: Tensor, lse: Tensor, logits: Tensor) -> Tensor:
+    """Attention's `output` had each head one more key, with the score `logits[h]` and no value."""
+    _require_tensor("apply_sinks", "output", output, (4,))
+    _require_tensor("apply_sinks", "lse", lse, (3,))
+    _require_tensor("apply_sinks", "logits", logits, (1,))
+    if lse.shape != output.shape[:3] or logits.size(0) != output.size(1):
+        raise ValueError(
+            f"apply_sinks: lse and logits must have shapes {tuple(output.shape[:3])} and "
+            f"({output.size(1)},), got {tuple(lse.shape)} and {tuple(logits.shape)}"
+        )
+    # A row with no kept pair has an LSE of -inf, which a logit of -inf would turn into NaN.
+    share = torch.sigmoid(lse.masked_fill(lse.isneginf(), 0) - logits.float().unsqueeze(-1))
+    return (output * share.unsqueeze(-1)).to(output.dtype)
+
+
+def _around(distance: Tensor, reach: int) -> Tensor:
+    return distance.clamp(-reach, reach) + reach
+
+
+def _row_at(table: Tensor, row: Tensor, column: Tensor) -> Tensor:
+    return table[column] if table.dim() == 1 else table[row, column]
+
+
+def _per_sequence(operator: str, name: str, value: int | Tensor) -> Callable[[Tensor], Any]:
+    if not isinstance(value, Tensor):
+        number = checked_size(operator, name, value)
+        return lambda b: number
+    _require_tensor(operator, name, value, (0, 1), integer=True)
+
+    def read(b: Tensor) -> Tensor:
+        element = value[b] if value.dim() else value + torch.zeros_like(b)
+        # Known bounds let the compiler move it across a comparison, away from the distance.
+        return element.long().clamp(_INT32.min, _INT32.max)
+
+    return read
+
+
+def _positive(operator: str, name: str, size: int) -> int:
+    size = checked_size(operator, name, size)
+    if size == 0:
+        raise ValueError(f"{operator}: {name} must be positive, got 0")
+    return size
+
+
+def _pair(name: str, sizes: tuple[int, int]) -> list[int]:
+    if not isinstance(sizes, (tuple, list)) or len(sizes) != 2:
+        raise TypeError(f"neighbourhood: {name} must be two ints, got {sizes!r}")
+    return [_positive("neighbourhood", name, size) for size in sizes]
+
+
+def _require_tensor(
+    operator: str, name: str, tensor: Tensor, ranks: tuple[int, ...], *, integer: bool = False
+) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{operator}: {name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.dim() not in ranks:
+        wanted, shape = " or ".join(map(str, ranks)), tuple(tensor.shape)
+        raise ValueError(f"{operator}: {name} must have {wanted} dimensions, got shape {shape}")
+    if integer and (tensor.is_floating_point() or tensor.dtype == torch.bool):
+        raise TypeError(f"{operator}: {name} must hold integers, got {tensor.dtype}")
+
+
+def _require_score_mods(operator: str, *score_mods: object) -> None:
+    for score_mod in score_mods:
+        if isinstance(score_mod, Mask) or not callable(score_mod):
+            got = type(score_mod).__name__
+            raise TypeError(f"{operator}: a score modification must be a function, got {got}")

@@ -1,6 +1,7 @@
 """One step of generation, as a share of the memory's bandwidth."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ def bandwidth(settings: Settings) -> Json:
     query, key, value = inputs = _random_step(settings)
     lengths = torch.full((len(query),), key.size(2), dtype=torch.int32, device=settings.device)
     key_pages, value_pages, page_table = _shuffled_pages(key, value)
-    steps = {
+    steps: dict[str, Callable[[], Tensor]] = {
         "contiguous": functools.partial(decode, query, key, value, lengths),
         "paged": functools.partial(
             decode, query, key_pages, value_pages, lengths, page_table=page_table
@@ -34,7 +35,7 @@ def bandwidth(settings: Settings) -> Json:
     # In a graph, `copy_` may go to a copy engine, which is slower than a kernel.
     copies = {"copy": lambda: copy.copy_(key), "negate": lambda: torch.neg(key, out=copy)}
     heat = timing.Heat(settings.device)
-    for name, call in (*steps.items(), *copies.items()):
+    for name, call in {**steps, **copies}.items():
         heat.enter(name, [call] * LAPS)
     times = heat.microseconds(settings.repeats)
     rates = {name: 2 * key.nbytes / time * 1e6 for name, time in times.items()}

@@ -14,10 +14,11 @@ from ._operators import ForwardCall
 
 def attend(program: str, captures: list[Tensor], *arguments: Any) -> Sequence[Tensor]:
     """The output, the LSE and, if asked for, the greatest scores of `flex_attention`."""
-    refuse_transformed("flex_attention", *arguments[:3], *captures)
-    if is_observed(*arguments[:3], *captures):
+    tensors = *arguments[:3], *captures
+    refuse_transformed("flex_attention", *tensors)
+    if is_observed(*tensors):
         output, lse, saved = _operators.flex_attention(program, captures, *arguments)
-    elif torch.is_grad_enabled():
+    elif torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         trainable = [capture for capture in captures if capture.requires_grad]
         call = ForwardCall(program, captures, *arguments)
         results: Sequence[Tensor] = _Shortcut.apply(call, *arguments[:3], *trainable)

@@ -51,6 +51,38 @@ struct Accumulator {
   }
 };
 
+// An Accumulator in memory, in the order that makes a warp's accesses contiguous.
+template <int kColumns>
+using Chunks = float4[kColumns / 8][kWarpSize];
+
+template <int kColumns>
+KEEL_DEVICE void write_chunks(Chunks<kColumns>& to, const Accumulator<kColumns>& sums) {
+#pragma unroll
+  for (int i = 0; i < sums.kSize; i += 4) {
+    to[i / 4][lane_index()] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+  }
+}
+
+template <int kColumns>
+KEEL_DEVICE Accumulator<kColumns> read_chunks(const Chunks<kColumns>& from) {
+  struct {
+    float4 chunks[kColumns / 8];
+  } own;
+#pragma unroll
+  for (int i = 0; i < kColumns / 8; ++i) own.chunks[i] = from[i][lane_index()];
+  return __builtin_bit_cast(Accumulator<kColumns>, own);
+}
+
+// Atomically, in global memory.
+template <int kColumns>
+KEEL_DEVICE void add_chunks(Chunks<kColumns>& to, const Accumulator<kColumns>& sums) {
+#pragma unroll
+  for (int i = 0; i < sums.kSize; i += 4) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&to[i / 4][lane_index()]),
+                 "f"(sums[i]), "f"(sums[i + 1]), "f"(sums[i + 2]), "f"(sums[i + 3]));
+  }
+}
+
 // The same elements rounded to 16 bits, which is also how wgmma takes a left operand.
 template <int kColumns>
 struct Fragment {

@@ -93,25 +93,32 @@ class Outbox {
  public:
   // The float32 form: half as many columns, as each thread holds them.
   using Sums = Accumulator<kColumns / 2>;
-  using SumChunks = float4[Sums::kSize / 4][kWarpSize];
+  using SumChunks = Chunks<kColumns / 2>;
 
-  // Rounds and writes 16 rows. What lies past the tensor's edges is dropped.
-  template <class Element>
-  KEEL_DEVICE void store(const Accumulator<kColumns>& rows, const TensorMap& map, RowIndex to) {
-    const auto fragment = narrow<Element>(rows);
-    wait_until_sent();
-    store_fragment(tile_, 0, fragment, lane_index_here());
-    send([&] {
+  // Rounds and writes 16 rows, in several trips if they are wider than the buffer. What lies past
+  // the tensor's edges is dropped.
+  template <class Element, int kWidth>
+  KEEL_DEVICE void store(const Accumulator<kWidth>& rows, const TensorMap& map, RowIndex to) {
+    struct Parts {
+      Fragment<kColumns> parts[kWidth / kColumns];
+    };
+    const auto rounded = __builtin_bit_cast(Parts, narrow<Element>(rows));
 #pragma unroll
-      for (int panel = 0; panel < tile_.kPanels; ++panel) {
-        asm volatile(
-            "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::
-                "l"(&map),
-            "r"(panel * kPanelColumns), "r"(to.row), "r"(to.inner), "r"(to.outer),
-            "r"(shared_address(tile_.panels[panel]))
-            : "memory");
-      }
-    });
+    for (int part = 0; part < kWidth / kColumns; ++part) {
+      wait_until_sent();
+      store_fragment(tile_, 0, rounded.parts[part], lane_index_here());
+      send([&] {
+#pragma unroll
+        for (int panel = 0; panel < tile_.kPanels; ++panel) {
+          asm volatile(
+              "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::
+                  "l"(&map),
+              "r"(part * kColumns + panel * kPanelColumns), "r"(to.row), "r"(to.inner), "r"(to.outer),
+              "r"(shared_address(tile_.panels[panel]))
+              : "memory");
+        }
+      });
+    }
   }
 
   // Rounds and writes the first `rows` x `columns` of `sums` without TMA, whose boxes are too wide
@@ -138,10 +145,7 @@ class Outbox {
   // Adds atomically to global memory.
   KEEL_DEVICE void add(const Sums& sums, SumChunks& to) {
     wait_until_sent();
-#pragma unroll
-    for (int i = 0; i < Sums::kSize; i += 4) {
-      chunks_[i / 4][lane_index()] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
-    }
+    write_chunks(chunks_, sums);
     send([&] {
       asm volatile(
           "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(&to),

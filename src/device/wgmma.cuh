@@ -53,11 +53,15 @@ namespace detail {
 #define KEEL_D_N32 KEEL_D8(0), KEEL_D8(8)
 #define KEEL_D_N64 KEEL_D_N32, KEEL_D8(16), KEEL_D8(24)
 #define KEEL_D_N128 KEEL_D_N64, KEEL_D8(32), KEEL_D8(40), KEEL_D8(48), KEEL_D8(56)
+#define KEEL_D32(i) KEEL_D8(i), KEEL_D8(i + 8), KEEL_D8(i + 16), KEEL_D8(i + 24)
+#define KEEL_D_N256 KEEL_D_N128, KEEL_D32(64), KEEL_D32(96)
 #define KEEL_TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
 #define KEEL_FIRST_TEN "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9"
 #define KEEL_LIST_N32 KEEL_FIRST_TEN ",%10,%11,%12,%13,%14,%15"
 #define KEEL_LIST_N64 KEEL_FIRST_TEN KEEL_TEN(1) KEEL_TEN(2) ",%30,%31"
 #define KEEL_LIST_N128 KEEL_FIRST_TEN KEEL_TEN(1) KEEL_TEN(2) KEEL_TEN(3) KEEL_TEN(4) KEEL_TEN(5) ",%60,%61,%62,%63"
+#define KEEL_LIST_N256 KEEL_LIST_N128 ",%64,%65,%66,%67,%68,%69" KEEL_TEN(7) KEEL_TEN(8) KEEL_TEN(9) \
+  KEEL_TEN(10) KEEL_TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
 
 #define KEEL_WGMMA_TYPED(n, type, tail, ...)                                                \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {"        \
@@ -84,6 +88,7 @@ KEEL_DEVICE void wgmma(Accumulator<kColumns>& d, const Fragment<kTerms>& a, B b,
   KEEL_WGMMA(32, "{%16, %17, %18, %19}, %20, %21, 1, 1, %22", KEEL_INPUTS);
   KEEL_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", KEEL_INPUTS);
   KEEL_WGMMA(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", KEEL_INPUTS);
+  KEEL_WGMMA(256, "{%128, %129, %130, %131}, %132, %133, 1, 1, %134", KEEL_INPUTS);
 #undef KEEL_INPUTS
 }
 // clang-format on
@@ -106,7 +111,8 @@ KEEL_DEVICE void pin(SharedOperand<kRows, kColumns, kAlongRows>&) {}
 
 template <class Element, int kAdd, int kColumns, class A, class B>
 KEEL_DEVICE void start(Accumulator<kColumns>& d, A& a, B b) {
-  static_assert(kColumns == 32 || kColumns == 64 || kColumns == 128);
+  static_assert(kColumns == 32 || kColumns == 64 || kColumns == 128 ||
+                (kColumns == 256 && kSame<A, Fragment<16 * A::kSteps>>));
   static_assert(A::kSteps == B::kSteps, "the operands must have equally many terms");
   if constexpr (kAdd != 0) pin(d);
   pin(a);

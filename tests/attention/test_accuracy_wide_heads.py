@@ -5,7 +5,6 @@ from reference import Shape, assert_accurate, random_inputs
 
 from torchkeel.bench.workloads import alibi, causal
 
-pytestmark = pytest.mark.parametrize("device", ["cpu"])  # The Hopper back end declines these.
 
 
 @pytest.mark.parametrize(("head_dim", "value_dim"), [(192, 128), (256, 256), (64, 256), (136, 200)])

@@ -10,7 +10,6 @@ from torch.nn.attention import flex_attention as torch_flex
 from torchkeel.attention import AuxRequest, flex_attention
 from torchkeel.bench.workloads import alibi
 
-pytestmark = pytest.mark.parametrize("device", ["cpu"])  # The Hopper back end declines these.
 
 
 def earlier(b, h, q, k):

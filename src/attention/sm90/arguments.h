@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/compiler/axis.h"
+#include "attention/dropout.h"
 #include "device/tensor_map.h"
 
 namespace keel::attention::sm90 {
@@ -12,7 +13,19 @@ namespace keel::attention::sm90 {
 inline constexpr int kTileKeys = 128;
 inline constexpr int kForwardTileQueries = 128;
 inline constexpr int kBackwardTileQueries = 64;
+inline constexpr int kBackwardStages = 2;
 inline constexpr int kStoreRows = 16;  // Each warp stores its own rows.
+
+// The widest heads leave registers and shared memory for only half as many keys.
+inline constexpr int kWideHeadDim = 256;
+constexpr int tile_keys(int head_dim) { return head_dim == kWideHeadDim ? kTileKeys / 2 : kTileKeys; }
+
+// What a kernel does besides plain attention.
+struct Features {
+  bool drops = false;
+  bool finds_max_scores = false;
+  bool takes_turns = false;  // In adding to dQ.
+};
 
 inline constexpr int kAttentionThreads = 384;
 inline constexpr int kSupportThreads = 128;
@@ -23,7 +36,8 @@ inline constexpr int kGranule = 64;  // Indices that share one entry in a table 
 // Entries in a table of values for each batch and head. Whole tiles fit, so no read needs a check.
 constexpr long long table_length(Axis axis, long long queries, long long keys) {
   const long long query_span = (queries + kTileKeys - 1) / kTileKeys * kTileKeys;
-  const long long key_span = (keys + kTileKeys - 1) / kTileKeys * kTileKeys;
+  // A half tile of keys reads a whole tile's window.
+  const long long key_span = (keys + kTileKeys - 1) / kTileKeys * kTileKeys + kTileKeys / 2;
   if (axis == Axis::kNone) return kGranule;
   return (axis != Axis::kKey ? query_span : 0) + (axis != Axis::kQuery ? key_span : 0);
 }
@@ -70,10 +84,17 @@ struct Schedule {
   int slices_per_round;  // So many run side by side, with the operands that they share in L2.
 };
 
+struct DropoutArguments {
+  const long long* seed;
+  DropoutRule rule;
+};
+
 struct ForwardArguments {
   device::TensorMap query, key, value, output;
   float* lse;
   float* lse_residual;
+  float* max_scores;
+  DropoutArguments dropout;
   float scale;
   int heads_per_key_head;
   Schedule schedule;
@@ -98,10 +119,16 @@ struct StridedTensor {
   long long strides[4];
 };
 
-// Scratch memory of the backward pass. Both are [batch, heads, query tiles].
+inline constexpr int kTurnCounters = 8;  // One for each consumer warp.
+
+// Scratch memory of the backward pass. Each is [batch, heads, query tiles].
 struct QueryTiles {
   QueryStatistics* statistics;
   void* sums;  // QuerySums
+  // Only where tiles of keys take turns.
+  unsigned* visits;  // A bit for each of them.
+  unsigned* turns;
+  int visit_words;
 };
 
 struct PrepareArguments {
@@ -116,6 +143,7 @@ struct PrepareArguments {
 struct BackwardArguments {
   device::TensorMap query, key, value, d_output, d_key, d_value;
   StridedTensor d_query;
+  DropoutArguments dropout;
   int head_dim;
   QueryTiles query_tiles;
   float scale;

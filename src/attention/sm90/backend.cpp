@@ -24,6 +24,19 @@ Variant variant_of_sequel(Problem problem, int device) {
   return plan_backward(problem, runtime::device_info(device)).variant;
 }
 
+QueryTiles allocate_query_tiles(const Launcher& launcher, const Plan& plan, int64_t tiles) {
+  const auto for_each_tile = [&](int64_t bytes) {
+    return launcher.allocate(checked_product({tiles, bytes}));
+  };
+  const int64_t word = plan.variant.takes_turns ? sizeof(unsigned) : 0;
+  const int64_t visit_words = ceil_div(plan.schedule.tiles, 32);
+  return {.statistics = static_cast<QueryStatistics*>(for_each_tile(sizeof(QueryStatistics))),
+          .sums = for_each_tile(checked_product({kBackwardTileQueries, plan.variant.head_dim, sizeof(float)})),
+          .visits = static_cast<unsigned*>(for_each_tile(visit_words * word)),
+          .turns = static_cast<unsigned*>(for_each_tile(kTurnCounters * word)),
+          .visit_words = static_cast<int>(visit_words)};
+}
+
 }  // namespace
 
 void forward(const Problem& problem, const Outputs& outputs, const Context& context) {
@@ -39,11 +52,13 @@ void forward(const Problem& problem, const Outputs& outputs, const Context& cont
   const TensorView output = launcher.writable(outputs.output);
   const ForwardArguments arguments{
       .query = tile_map(launcher.readable(inputs.query), kForwardTileQueries),
-      .key = tile_map(launcher.readable(inputs.key), kTileKeys),
-      .value = tile_map(launcher.readable(inputs.value), kTileKeys),
+      .key = tile_map(launcher.readable(inputs.key), tile_keys(plan.variant.head_dim)),
+      .value = tile_map(launcher.readable(inputs.value), tile_keys(plan.variant.head_dim)),
       .output = tile_map(output, kStoreRows),
       .lse = static_cast<float*>(outputs.lse.data),
       .lse_residual = static_cast<float*>(outputs.lse_residual.data),
+      .max_scores = outputs.max_scores ? static_cast<float*>(outputs.max_scores->data) : nullptr,
+      .dropout = dropout_of(problem),
       .scale = inputs.scale,
       .heads_per_key_head = heads_per_key_head(problem.shape),
       .schedule = launcher.start_schedule(plan),
@@ -75,11 +90,10 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
   const TensorView d_key = launcher.writable(gradients.key);
   const TensorView d_value = launcher.writable(gradients.value);
   const int64_t tiles = shape.batch * shape.heads * ceil_div(shape.queries, kBackwardTileQueries);
-  const QueryTiles query_tiles{
-      .statistics = static_cast<QueryStatistics*>(
-          launcher.allocate(checked_product({tiles, sizeof(QueryStatistics)}))),
-      .sums = launcher.allocate(
-          checked_product({tiles, kBackwardTileQueries, plan.variant.head_dim, sizeof(float)}))};
+  const QueryTiles query_tiles = allocate_query_tiles(launcher, plan, tiles);
+  ProgramArguments program =
+      launcher.bind_program(shape, inputs.modification.captures, inputs.block_mask);
+  launcher.bind_gradients(shape, gradients.captures, program);
 
   const PrepareArguments prepare{
       .output = strided(launcher.readable(saved.output)),
@@ -89,31 +103,33 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
       .lse_residual = static_cast<const float*>(saved.lse_residual.data),
       .value_dim = static_cast<int>(shape.value_dim),
       .query_tiles = query_tiles,
-      .program = launcher.bind_program(shape, inputs.modification.captures, inputs.block_mask)};
+      .program = program};
   launcher.launch_blocks(launcher.kernels().prepare_backward, tiles, &prepare);
 
   const BackwardArguments arguments{
       .query = tile_map(launcher.readable(inputs.query), kBackwardTileQueries),
-      .key = tile_map(launcher.readable(inputs.key), kTileKeys),
-      .value = tile_map(launcher.readable(inputs.value), kTileKeys),
+      .key = tile_map(launcher.readable(inputs.key), tile_keys(plan.variant.head_dim)),
+      .value = tile_map(launcher.readable(inputs.value), tile_keys(plan.variant.head_dim)),
       .d_output = tile_map(d_output, kBackwardTileQueries),
       .d_key = tile_map(d_key, kStoreRows),
       .d_value = tile_map(d_value, kStoreRows),
       .d_query = strided(d_query),
+      .dropout = dropout_of(problem),
       .head_dim = static_cast<int>(shape.head_dim),
       .query_tiles = query_tiles,
       .scale = inputs.scale,
       .gradient_scale = gradient_scale(problem),
       .heads_per_key_head = heads_per_key_head(shape),
       .schedule = launcher.start_schedule(plan),
-      .program = prepare.program};
+      .program = program};
   launcher.launch_attention(plan, &arguments);
+  launcher.scatter_sums(shape, program);
 
   const FinishArguments finish{.d_query = tile_map(d_query, kStoreRows),
                                .query_tiles = query_tiles,
                                .gradient_scale = arguments.gradient_scale,
-                               .heads = prepare.program.heads,
-                               .queries = prepare.program.queries};
+                               .heads = program.heads,
+                               .queries = program.queries};
   launcher.launch_blocks(launcher.support().finish_backward, tiles, &finish);
   launcher.deliver(d_query, gradients.query);
   launcher.deliver(d_key, gradients.key);

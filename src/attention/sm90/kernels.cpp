@@ -35,12 +35,15 @@ std::shared_ptr<const ProgramKernels> program_kernels(const std::shared_ptr<cons
   return memo.get({program, variant, device}, [&] {
     memo.forget_if([](const ProgramKey& key) { return key.program.expired(); });
     auto kernels = std::make_shared<ProgramKernels>();
-    kernels->layout = layout_for(*program, variant.pass);
+    kernels->layout = layout_for(*program, variant);
     const auto module = jit::module_of(program_source(*program, kernels->layout, variant), device);
     kernels->pass = module.kernel(kernel_name(variant.pass));
     if (kernels->layout.has_tables()) kernels->fill_tables = module.kernel("keel_attention_tables");
     if (variant.pass == Pass::kBackward) {
       kernels->prepare_backward = module.kernel("keel_attention_prepare");
+      if (!kernels->layout.sum_tables.empty()) {
+ kernels->scatter_sums = module.kernel("keel_attention_scatter");
+}
     }
     return kernels;
   });

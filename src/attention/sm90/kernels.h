@@ -14,6 +14,7 @@ struct ProgramKernels {
   runtime::Kernel pass;
   runtime::Kernel fill_tables;       // Only if the layout has tables.
   runtime::Kernel prepare_backward;  // Only for that pass.
+  runtime::Kernel scatter_sums;      // Only there, and if the layout has tables of sums.
 };
 
 struct SupportKernels {

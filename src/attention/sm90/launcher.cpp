@@ -32,6 +32,12 @@ int64_t granules_of(const Table& table, const Shape& shape) {
                           table_length(table.axis, shape.queries, shape.keys) / kGranule});
 }
 
+void describe(const TensorView& tensor, long long* words) {
+  *words++ = std::bit_cast<int64_t>(tensor.data);
+  words = std::copy_n(tensor.sizes.begin(), tensor.rank, words);
+  std::copy_n(tensor.strides.begin(), tensor.rank, words);
+}
+
 }  // namespace
 
 Launcher::Launcher(const std::shared_ptr<const Program>& program, const Variant& variant,
@@ -85,10 +91,7 @@ ProgramArguments Launcher::bind_program(const Shape& shape, std::span<const Tens
                              .words = {}};
   const Layout& layout = kernels_->layout;
   for (size_t i = 0; i < captures.size(); ++i) {
-    auto* word = &arguments.words[layout.capture_words[i]];
-    *word++ = std::bit_cast<int64_t>(captures[i].data);
-    word = std::copy_n(captures[i].sizes.begin(), captures[i].rank, word);
-    std::copy_n(captures[i].strides.begin(), captures[i].rank, word);
+    describe(captures[i], &arguments.words[layout.capture_words[i]]);
   }
   if (!layout.has_tables() || shape.queries == 0 || shape.keys == 0) return arguments;
 
@@ -105,6 +108,30 @@ ProgramArguments Launcher::bind_program(const Shape& shape, std::span<const Tens
   return arguments;
 }
 
+void Launcher::bind_gradients(const Shape& shape, std::span<const TensorView> gradients,
+                              ProgramArguments& arguments) const {
+  const Layout& layout = kernels_->layout;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    describe(gradients[i], &arguments.words[layout.gradient_words.at(i)]);
+  }
+  for (const Table& table : layout.sum_tables) {
+    if (table.axis == Axis::kMany) continue;
+    const int64_t bytes = checked_product({granules_of(table, shape), kGranule, table.value_bytes});
+    void* sums = allocate(bytes);
+    runtime::fill_bytes(sums, 0, bytes, stream_);
+    arguments.words[table.word] = std::bit_cast<int64_t>(sums);
+  }
+}
+
+void Launcher::scatter_sums(const Shape& shape, const ProgramArguments& arguments) const {
+  if (shape.queries == 0 || shape.keys == 0) return;
+  int64_t most_granules = 0;
+  for (const Table& table : kernels_->layout.sum_tables) {
+    if (table.axis != Axis::kMany) most_granules = std::max(most_granules, granules_of(table, shape));
+  }
+  launch_warps(kernels_->scatter_sums, most_granules, &arguments);
+}
+
 Schedule Launcher::start_schedule(const Plan& plan) const {
   Schedule schedule = plan.schedule;
   if (plan.needs_counter()) {
@@ -116,7 +143,7 @@ Schedule Launcher::start_schedule(const Plan& plan) const {
 
 void Launcher::launch_attention(const Plan& plan, const void* arguments) const {
   if (plan.grid == 0) return;
-  kernels_->pass.launch({static_cast<unsigned>(plan.grid), kAttentionThreads, kSharedBytes},
+  kernels_->pass.launch({.blocks = static_cast<unsigned>(plan.grid), .threads = kAttentionThreads, .shared_bytes = kSharedBytes, .cooperative = variant_.takes_turns},
                         stream_, arguments);
 }
 
@@ -136,6 +163,11 @@ device::TensorMap tile_map(const TensorView& tensor, int rows) {
   if (tensor.numel() == 0) return {};
   return runtime::make_tensor_map(
       tensor, std::array<uint32_t, 4>{1, 1, static_cast<uint32_t>(rows), kPanelColumns});
+}
+
+DropoutArguments dropout_of(const Problem& problem) {
+  if (!problem.dropout || !problem.inputs.dropout) return {};
+  return {static_cast<const long long*>(problem.inputs.dropout->seed.data), *problem.dropout};
 }
 
 StridedTensor strided(const TensorView& tensor) {

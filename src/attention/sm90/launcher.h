@@ -28,6 +28,12 @@ class Launcher {
   ProgramArguments bind_program(const Shape& shape, std::span<const TensorView> captures,
                                 const std::optional<BlockMask>& blocks) const;
 
+  // For a backward pass: adds the captures' gradients to the arguments, with cleared tables of sums.
+  void bind_gradients(const Shape& shape, std::span<const TensorView> gradients,
+                      ProgramArguments& arguments) const;
+  // After it: adds those tables to the gradients.
+  void scatter_sums(const Shape& shape, const ProgramArguments& arguments) const;
+
   Schedule start_schedule(const Plan& plan) const;
 
   void launch_attention(const Plan& plan, const void* arguments) const;
@@ -52,6 +58,8 @@ class Launcher {
 
 // For tiles of `rows` rows. An empty tensor gets a blank map, which no kernel then uses.
 device::TensorMap tile_map(const TensorView& tensor, int rows);
+
+DropoutArguments dropout_of(const Problem& problem);
 
 StridedTensor strided(const TensorView& tensor);
 

@@ -13,6 +13,7 @@ constexpr int kMostInlineCost = 3;
 
 // What shared memory has left for the windows of one tile, four of which are in flight.
 constexpr int kWindowBytes = 6 * 1024;
+constexpr int kWideWindowBytes = 2 * 1024;
 
 int cost_of(const Node& node) {
   switch (node.op) {
@@ -60,6 +61,20 @@ Layout lay_out_essentials(const Program& program) {
     layout.capture_words.push_back(layout.words);
     layout.words += 1 + 2 * capture.rank;
   }
+  for (const CaptureType& capture : program.signature.captures) {
+    if (!capture.trainable) continue;
+    layout.gradient_words.push_back(layout.words);
+    layout.words += 1 + 2 * capture.rank;
+  }
+  for (const TrainableLoad& load : program.trainable_loads) {
+    // What all pairs share is summed for each key first, which spreads the additions.
+    const Axis axis = load.axis() == Axis::kNone ? Axis::kKey : load.axis();
+    layout.sum_tables.push_back({.axis = axis,
+                                 .per_batch = true,
+                                 .per_head = true,
+                                 .value_bytes = sizeof(float),
+                                 .word = axis == Axis::kMany ? 0 : layout.words++});
+  }
   for (const NodeId id : program.bounded) {
     const Op op = program.graph[id].op;
     if (op != Op::kQuery && op != Op::kKey && op != Op::kBlockState) {
@@ -69,20 +84,22 @@ Layout lay_out_essentials(const Program& program) {
   return layout;
 }
 
-Layout lay_out_for_tiles(const Program& program) {
+Layout lay_out_for_tiles(const Program& program, int head_dim) {
   const Graph& graph = program.graph;
   Layout layout = lay_out_essentials(program);
+  const int most_window_bytes = head_dim == kWideHeadDim ? kWideWindowBytes : kWindowBytes;
   int window_bytes = 0;
 
   // Walking from the results towards the leaves meets the largest subexpressions first.
   std::vector<bool> needed(graph.nodes.size());
   for (const NodeId root : {program.score, program.slope, program.keep}) needed[root] = true;
+  for (const TrainableLoad& load : program.trainable_loads) needed[load.slope] = true;
   for (auto id = static_cast<NodeId>(graph.nodes.size()) - 1; id >= 0; --id) {
     if (!needed[id]) continue;
     if (axis_of(graph.dependence[id]) != Axis::kMany && worth_a_table(graph, id)) {
       const Table table = table_of(program, id, layout.words);
       const int bytes = window_length(table.axis) * table.value_bytes;
-      if (window_bytes + bytes <= kWindowBytes && layout.words < kProgramWords) {
+      if (window_bytes + bytes <= most_window_bytes && layout.words < kProgramWords) {
         layout.value_tables.push_back(table);
         window_bytes += bytes;
         ++layout.words;

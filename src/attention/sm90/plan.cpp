@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "attention/sm90/backend.h"
 #include "attention/sm90/layout.h"
@@ -13,7 +14,6 @@ namespace keel::attention::sm90 {
 namespace {
 
 constexpr int kSmallHeadDim = 64;
-constexpr int kLargeHeadDim = 128;
 constexpr int kHeadDimStep = 8;  // Rows of 16 bytes, as TMA needs.
 
 // Positions, and counts of tiles, are 32-bit in the kernels. Addresses are 64-bit.
@@ -53,13 +53,16 @@ Blocks alignment_of(const Problem& problem) {
 
 Variant variant_of(const Problem& problem, Pass pass) {
   const Program& program = *problem.program;
-  const bool small = std::max(problem.shape.head_dim, problem.shape.value_dim) <= kSmallHeadDim;
+  const auto widest = static_cast<unsigned>(std::max(problem.shape.head_dim, problem.shape.value_dim));
   return {.pass = pass,
           .dtype = problem.inputs.query.dtype,
-          .head_dim = small ? kSmallHeadDim : kLargeHeadDim,
+          .head_dim = std::max(static_cast<int>(std::bit_ceil(widest)), kSmallHeadDim),
           .blocks = alignment_of(problem),
           // The greatest product is the greatest score only under a positive scale.
-          .keeps_score = program.graph[program.score].op == Op::kScore && problem.inputs.scale > 0};
+          .keeps_score = program.graph[program.score].op == Op::kScore && problem.inputs.scale > 0,
+.drops = problem.dropout.has_value(),
+.finds_max_scores = problem.writes_max_scores,
+.takes_turns = problem.deterministic};
 }
 
 // How many key heads can be swept at once, if their tiles share `bytes` for each.
@@ -87,16 +90,13 @@ std::optional<std::string> why_not(const Problem& problem, const runtime::Device
     return fmt::format("the dtype must be bfloat16 or float16, got {}", name_of(dtype));
   }
   for (const int64_t dim : {shape.head_dim, shape.value_dim}) {
-    if (dim == 0 || dim > kLargeHeadDim || dim % kHeadDimStep != 0) {
+    if (dim == 0 || dim > kWideHeadDim || dim % kHeadDimStep != 0) {
       return fmt::format("head dimensions must be multiples of {0} from {0} to {1}, got {2}",
-                         kHeadDimStep, kLargeHeadDim, dim);
+                         kHeadDimStep, kWideHeadDim, dim);
     }
   }
-  if (problem.dropout) return "dropout is not implemented";
-  if (problem.writes_max_scores) return "max_scores is not implemented";
-  if (problem.deterministic) return "a deterministic backward pass is not implemented";
-  if (!problem.program->trainable_loads.empty()) {
-    return "the gradient of a captured tensor is not implemented; capture tensor.detach()";
+  if (problem.deterministic && !problem.program->trainable_loads.empty()) {
+    return "the gradient of a captured tensor is added up atomically, so it is not deterministic";
   }
   const int64_t tiles = ceil_div(std::max(shape.queries, shape.keys), kBackwardTileQueries);
   if (shape.batch * shape.heads > kMostTiles / std::max<int64_t>(tiles, 1)) {
@@ -129,8 +129,10 @@ Plan plan_backward(const Problem& problem, const runtime::DeviceInfo& device) {
   // Q and dO, and the float32 sums for dQ.
   const int64_t query_bytes = shape.heads / shape.key_heads * shape.queries *
                               ((shape.head_dim + shape.value_dim) * 2 + shape.head_dim * 4);
-  return plan_of(variant_of(problem, Pass::kBackward), shape.batch * shape.key_heads,
-                 ceil_div(shape.keys, kTileKeys), key_heads_in_l2(query_bytes, device), device);
+  const Variant variant = variant_of(problem, Pass::kBackward);
+  return plan_of(variant, shape.batch * shape.key_heads,
+                 ceil_div(shape.keys, tile_keys(variant.head_dim)),
+                 key_heads_in_l2(query_bytes, device), device);
 }
 
 }  // namespace keel::attention::sm90

@@ -16,9 +16,12 @@ enum class Pass { kForward, kBackward, kClassify };
 struct Variant {
   Pass pass = Pass::kForward;
   DType dtype = DType::kBFloat16;
-  int head_dim = 0;  // 64 or 128. TMA pads smaller heads with zeros.
+  int head_dim = 0;  // 64, 128 or 256. TMA pads smaller heads with zeros.
   Blocks blocks = Blocks::kNone;
   bool keeps_score = false;
+  bool drops = false;
+  bool finds_max_scores = false;
+  bool takes_turns = false;
 
   auto operator<=>(const Variant&) const = default;
 };

@@ -31,8 +31,8 @@ class Renderer {
   Renderer(const Program& program, const Layout& layout)
       : program_(program), graph_(program.graph), layout_(layout) {}
 
-  // The statements of a function that returns `roots`.
-  std::string body(Site site, std::span<const NodeId> roots) const {
+  // The statements of a function that computes `roots`.
+  std::string statements(Site site, std::span<const NodeId> roots) const {
     std::string text;
     if (site == Site::kRegion) {
       for (const Table& table : layout_.bound_tables) {
@@ -43,7 +43,11 @@ class Renderer {
     for (const NodeId id : needed_by(site, roots)) {
       text += fmt::format("    const {} v{} = {};\n", type_of(id), id, expression(site, id));
     }
-    return text + fmt::format("    return {{v{}}};\n", fmt::join(roots, ", v"));
+    return text;
+  }
+
+  std::string body(Site site, std::span<const NodeId> roots) const {
+    return statements(site, roots) + fmt::format("    return {{v{}}};\n", fmt::join(roots, ", v"));
   }
 
   std::string body(Site site, NodeId root) const { return body(site, std::array{root}); }
@@ -60,6 +64,23 @@ class Renderer {
         fmt::arg("body", body(Site::kTableEntry, table.node)));
   }
 
+  std::string definition(size_t number, const TrainableLoad& load, const Table& sums) const {
+    const bool is_direct = sums.axis == Axis::kMany;
+    const std::string base =
+        is_direct ? "DirectLoad"
+                  : fmt::format("SummedLoad<Axis::{}, {}>", spell(kAxisNames, sums.axis), sums.word);
+    return fmt::format(
+        "struct Load{} : {} {{\n"
+        "  template <class Pair>\n"
+        "  KEEL_DEVICE static float slope(const Pair& at, float score) {{\n{}  }}\n"
+        "  template <class Site>\n"
+        "  KEEL_DEVICE static float* element(const Site& at) {{\n{}"
+        "    return op::Capture<float, {}>{{at.program.words + {}}}.address({});\n  }}\n}};\n\n",
+        number, base, body(Site::kPair, load.slope),
+        statements(is_direct ? Site::kPair : Site::kTableEntry, load.indices), load.indices.size(),
+        layout_.gradient_words.at(load.gradient), indices(load.indices));
+  }
+
  private:
   const Table* table_to_read(Site site, NodeId id) const {
     if (site != Site::kPair) return nullptr;
@@ -71,7 +92,7 @@ class Renderer {
     std::vector<bool> needed(graph_.nodes.size());
     for (const NodeId root : roots) needed[root] = true;
     std::vector<NodeId> ids;
-    for (NodeId id = std::ranges::max(roots); id >= 0; --id) {
+    for (auto id = static_cast<NodeId>(needed.size()) - 1; id >= 0; --id) {
       if (!needed[id]) continue;
       ids.push_back(id);
       if (table_to_read(site, id) != nullptr) continue;
@@ -114,7 +135,7 @@ class Renderer {
       case Op::kSize:
         return fmt::format("{}.size({})", capture(node.index), node.dim);
       case Op::kLoad:
-        return fmt::format("{}({}.load({}))", type_of(id), capture(node.index), indices(id));
+        return fmt::format("{}({}.load({}))", type_of(id), capture(node.index), indices(node.operands));
       case Op::kCast:
         return node.type == Type::kInt && graph_[node.operands[0]].type == Type::kFloat
                    ? fmt::format("op::truncate(v{})", node.operands[0])
@@ -158,9 +179,9 @@ class Renderer {
     }
   }
 
-  std::string indices(NodeId load) const {
+  std::string indices(std::span<const NodeId> nodes) const {
     std::vector<std::string> texts;
-    for (const NodeId index : graph_[load].operands) {
+    for (const NodeId index : nodes) {
       const bool simple = !is_wide(program_, index) && program_.ranges[index].lower >= 0;
       texts.push_back(fmt::format("{}(v{})", simple ? "u32" : "i64", index));
     }
@@ -195,6 +216,8 @@ constexpr std::string_view kTemplate = R"({tables}struct Rendered {{
   static constexpr bool kKeepsScore = {keeps_score};
   static constexpr bool kConstantSlope = {constant_slope};
   static constexpr Blocks kBlocks = Blocks::{blocks};
+  static constexpr bool kTrainsOnScores = {trains_on_scores};
+  using TrainedLoads = TableList<{trained_loads}>;
   using ValueTables = TableList<{value_tables}>;
   using BoundTables = TableList<{bound_tables}>;
 
@@ -222,8 +245,17 @@ std::string render(const Program& program, const Layout& layout, Blocks blocks, 
   std::string tables;
   for (const Table& table : layout.bound_tables) tables += renderer.definition(table);
   for (const Table& table : layout.value_tables) tables += renderer.definition(table);
-  return fmt::format(kTemplate, fmt::arg("tables", tables), fmt::arg("keeps_score", keeps_score),
-                     fmt::arg("constant_slope", program.graph[program.slope].op == Op::kConst),
+  const bool constant_slope = program.graph[program.slope].op == Op::kConst;
+  bool trains_on_scores = false;
+  std::vector<std::string> loads;
+  for (const TrainableLoad& load : program.trainable_loads) {
+    tables += renderer.definition(loads.size(), load, layout.sum_tables.at(loads.size()));
+    loads.push_back(fmt::format("Load{}", loads.size()));
+    trains_on_scores |= !constant_slope || (program.graph.dependence[load.slope] & kOnScore) != 0;
+  }
+  return fmt::format(kTemplate, fmt::arg("tables", tables), fmt::arg("trains_on_scores", trains_on_scores),
+                     fmt::arg("trained_loads", fmt::join(loads, ", ")), fmt::arg("keeps_score", keeps_score),
+                     fmt::arg("constant_slope", constant_slope),
                      fmt::arg("blocks", spell(kBlocksNames, blocks)),
                      fmt::arg("value_tables", names_of(layout.value_tables)),
                      fmt::arg("bound_tables", names_of(layout.bound_tables)),

@@ -27,8 +27,9 @@ std::string element_and_size(DType dtype, int head_dim) {
 
 }  // namespace
 
-Layout layout_for(const Program& program, Pass pass) {
-  return pass == Pass::kClassify ? lay_out_essentials(program) : lay_out_for_tiles(program);
+Layout layout_for(const Program& program, const Variant& variant) {
+  return variant.pass == Pass::kClassify ? lay_out_essentials(program)
+                                         : lay_out_for_tiles(program, variant.head_dim);
 }
 
 const char* kernel_name(Pass pass) {
@@ -50,14 +51,20 @@ jit::Source program_source(const Program& program, const Layout& layout, const V
     return unit(name, "classify", text);
   }
   const bool forward = variant.pass == Pass::kForward;
-  const char* kernel = forward ? "Forward" : "Backward";
+  const bool wide = variant.head_dim == kWideHeadDim;
+  const char* kernel = forward ? "Forward" : wide ? "WideBackward" : "Backward";
   const std::string types = element_and_size(variant.dtype, variant.head_dim) + ", Rendered";
-  text += entry_point(name, "kAttentionThreads, 1", fmt::format("{}Arguments", kernel),
-                      fmt::format("run_roles<{}<{}>>(arguments)", kernel, types));
+  text += entry_point(name, "kAttentionThreads, 1", forward ? "ForwardArguments" : "BackwardArguments",
+                      fmt::format("run_roles<{}<{}, Features{{{}, {}, {}}}>>(arguments)", kernel, types,
+                                  variant.drops, variant.finds_max_scores, variant.takes_turns));
   if (forward) return unit(name, "forward", text);
+  if (!layout.sum_tables.empty()) {
+    text += entry_point("keel_attention_scatter", "kSupportThreads", "ProgramArguments",
+                        "scatter_capture_gradients(arguments, Rendered::TrainedLoads{})");
+  }
   text += entry_point("keel_attention_prepare", "kSupportThreads", "PrepareArguments",
                       fmt::format("prepare_backward<{}>(arguments)", types));
-  return unit(name, "backward", text);
+  return unit(name, wide ? "wide_backward" : "backward", text);
 }
 
 jit::Source support_source(DType dtype, int head_dim) {

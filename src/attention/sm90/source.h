@@ -7,7 +7,7 @@
 
 namespace keel::attention::sm90 {
 
-Layout layout_for(const Program& program, Pass pass);
+Layout layout_for(const Program& program, const Variant& variant);
 
 // The name of a pass's kernel, as profilers show it.
 const char* kernel_name(Pass pass);

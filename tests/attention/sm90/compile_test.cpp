@@ -18,7 +18,7 @@ class Kernels : public testing::Test, public Tracer {
     const auto program =
         compile(text(score, mask), signature_with(24, variant.blocks != Blocks::kNone));
     variant.keeps_score = program->graph[program->score].op == Op::kScore;
-    return sm90::program_source(*program, sm90::layout_for(*program, variant.pass), variant);
+    return sm90::program_source(*program, sm90::layout_for(*program, variant), variant);
   }
 
   void expect_both_passes_at_full_speed(Value score, Value mask, Blocks blocks = Blocks::kNone,

@@ -10,16 +10,21 @@
 // start products, so that one's softmax also runs under the other's products.
 #pragma once
 
+#include "attention/sm90/kernels/capture_gradients.cuh"
+#include "attention/sm90/kernels/dropout.cuh"
 #include "attention/sm90/kernels/roles.cuh"
 #include "attention/sm90/kernels/softmax.cuh"
 #include "device/wgmma.cuh"
 
 namespace keel::attention::sm90 {
 
-template <class Element, int kHeadDim, class RenderedProgram>
+template <class Element, int kHeadDim, class RenderedProgram, Features kFeatures>
 struct Forward {
+  static constexpr int kKeys = tile_keys(kHeadDim);
+  static constexpr int kOutboxColumns = kHeadDim == kWideHeadDim ? kPanelColumns : kHeadDim;
+
   using Program = RenderedProgram;
-  using Scores = Accumulator<kTileKeys>;
+  using Scores = Accumulator<kKeys>;
   using Softmax = OnlineSoftmax<Program::kKeepsScore>;
 
   static constexpr int kStages = 2;
@@ -28,9 +33,9 @@ struct Forward {
 
   struct Shared {
     SharedTile<kForwardTileQueries, kHeadDim> query;
-    SharedTile<kTileKeys, kHeadDim> keys[kStages];
-    SharedTile<kTileKeys, kHeadDim> values[kStages];
-    Outbox<kHeadDim> outboxes[kConsumerWarps];
+    SharedTile<kKeys, kHeadDim> keys[kStages];
+    SharedTile<kKeys, kHeadDim> values[kStages];
+    Outbox<kOutboxColumns> outboxes[kConsumerWarps];
     TileNotes<Program> notes[kNotes];
     TicketQueue queue;
     Pipeline<1> query_pipe;
@@ -48,6 +53,7 @@ struct Forward {
   // they are the nearest, where position biases peak, so the softmax finds its reference early.
   struct Sweep {
     static constexpr int kTileQueries = kForwardTileQueries;
+    static constexpr int kTileKeys = kKeys;
 
     const ProgramArguments& program;
     Position origin;
@@ -57,11 +63,13 @@ struct Forward {
           origin{item.slice / program.heads, item.slice % program.heads,
                  (arguments.schedule.tiles - 1 - item.rank) * kTileQueries, 0} {}
 
-    KEEL_DEVICE int count() const { return (program.keys + kTileKeys - 1) / kTileKeys; }
+    KEEL_DEVICE int count() const { return (program.keys + kKeys - 1) / kKeys; }
 
     KEEL_DEVICE Position tile(int i) const {
-      return {origin.batch, origin.head, origin.query, (count() - 1 - i) * kTileKeys};
+      return {origin.batch, origin.head, origin.query, (count() - 1 - i) * kKeys};
     }
+
+    KEEL_DEVICE u32 turn(const Position&) const { return 0; }
   };
 
   KEEL_DEVICE static void load(const ForwardArguments& arguments, Shared& shared) {
@@ -128,7 +136,7 @@ struct Forward {
         store_output(output, softmax);
       }
       if (group() == 0) await_turn();
-      Outbox<kHeadDim>::wait_until_sent();
+      Outbox<kOutboxColumns>::wait_until_sent();
     }
 
    private:
@@ -143,11 +151,12 @@ struct Forward {
 
       // Every pass but the first starts with the previous tile's P V still running. Entering the
       // loop there keeps the program, which is most of the compile time, to a single copy.
-      Fragment<kTileKeys> weights;
+      Fragment<kKeys> weights;
       for (bool first = true;; first = false) {
         shared_.key_pipe.release_as_warp(key_use_);
         apply_program(scores);
         const auto rescale = softmax.weigh(scores);
+        if constexpr (kFeatures.drops) drop(scores, survivors());
 
         finish<0>(output, scores);
         if (!first) shared_.value_pipe.release_as_warp(value_use_ - 1);
@@ -197,11 +206,19 @@ struct Forward {
       }
     }
 
+    KEEL_DEVICE u64 survivors() const {
+      const Position& tile = notes().ticket.tile;
+      return kept_by_dropout<kKeys, false>(
+          arguments_.dropout,
+          {tile.batch, tile.head, tile.query + first_row(), tile.key + Scores::first_column()});
+    }
+
     KEEL_DEVICE void store_output(Accumulator<kHeadDim>& output, const Softmax& softmax) {
       const ProgramArguments& program = arguments_.program;
       const Position tile = notes().ticket.tile;
       const typename Softmax::Total totals[2] = {softmax.total(0), softmax.total(1)};
-      output.scale_rows(totals[0].reciprocal, totals[1].reciprocal);
+      const float scale = kFeatures.drops ? arguments_.dropout.rule.scale : 1;
+      output.scale_rows(totals[0].reciprocal * scale, totals[1].reciprocal * scale);
       shared_.outboxes[warp_].template store<Element>(
           output, arguments_.output, {tile.batch, tile.head, tile.query + warp_ * kWarpRows});
 
@@ -209,9 +226,11 @@ struct Forward {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         const int query = tile.query + first_row() + 8 * row;
+        const float greatest = kFeatures.finds_max_scores ? softmax.greatest(row) : 0;
         if (Scores::first_column() == 0 && query < program.queries) {
           arguments_.lse[slice_start + query] = totals[row].lse;
           arguments_.lse_residual[slice_start + query] = totals[row].lse_residual;
+          if (kFeatures.finds_max_scores) arguments_.max_scores[slice_start + query] = greatest;
         }
       }
     }
@@ -242,10 +261,6 @@ struct Forward {
     u32 key_use_ = 0;
     u32 value_use_ = 0;
   };
-
-  KEEL_DEVICE static void consume(const ForwardArguments& arguments, Shared& shared, int warp) {
-    Consumer(arguments, shared, warp).run();
-  }
 };
 
 }  // namespace keel::attention::sm90

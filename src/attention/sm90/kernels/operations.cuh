@@ -159,11 +159,16 @@ struct Capture {
 
   template <class... Index>
   KEEL_DEVICE Stored load(Index... indices) const {
-    const auto* element = reinterpret_cast<const Stored*>(words[0]);
+    return *address(indices...);
+  }
+
+  template <class... Index>
+  KEEL_DEVICE Stored* address(Index... indices) const {
+    auto* element = reinterpret_cast<Stored*>(words[0]);
     __builtin_assume(__isGlobal(element));
     int dim = 0;
     ((element += inside(indices, size(dim)) * words[1 + kRank + dim], ++dim), ...);
-    return *element;
+    return element;
   }
 
  private:

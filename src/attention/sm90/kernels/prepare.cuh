@@ -59,16 +59,30 @@ KEEL_DEVICE void write_statistics(const PrepareArguments& arguments, RowIndex ti
   }
 }
 
-// Asks what the backward kernel's scouts will ask, and so gets the same answers.
-template <class Program>
-KEEL_DEVICE Visitors count_visitors(const ProgramArguments& program, RowIndex tile) {
-  int count = 0;
-  for (int first = 0; first < program.keys && count < 2; first += kSupportThreads * kTileKeys) {
-    const Position corner{tile.outer, tile.inner, tile.row, first + int(threadIdx.x) * kTileKeys};
-    count += __syncthreads_count(corner.key < program.keys &&
-                                 classify<Program, kBackwardTileQueries>(program, corner) != 0);
+// Asks what the backward kernel's scouts will ask, and so gets the same answers. Where they take
+// turns, it notes every answer.
+template <class Program, int kKeys>
+KEEL_DEVICE int count_visitors(const PrepareArguments& arguments, RowIndex tile) {
+  const ProgramArguments& program = arguments.program;
+  const QueryTiles& tiles = arguments.query_tiles;
+  const bool takes_turns = tiles.turns != nullptr;
+  if (takes_turns && threadIdx.x < kTurnCounters) {
+    tiles.turns[i64{blockIdx.x} * kTurnCounters + threadIdx.x] = 0;
   }
-  return count == 0 ? Visitors::kNone : count == 1 ? Visitors::kOne : Visitors::kSeveral;
+  int count = 0;
+  for (int first = 0; first * kKeys < program.keys && (count < 2 || takes_turns);
+       first += kSupportThreads) {
+    const int key_tile = first + threadIdx.x;
+    const Position corner{tile.outer, tile.inner, tile.row, key_tile * kKeys};
+    const bool exists = corner.key < program.keys;
+    const bool visits = exists && classify<Program, kBackwardTileQueries, kKeys>(program, corner) != 0;
+    const u32 word = __ballot_sync(kAllLanes, visits);
+    if (takes_turns && exists && lane_index() == 0) {
+      tiles.visits[i64{blockIdx.x} * tiles.visit_words + key_tile / kWarpSize] = word;
+    }
+    count += __syncthreads_count(visits);
+  }
+  return count;
 }
 
 template <class Element, int kHeadDim, class Program>
@@ -77,7 +91,10 @@ KEEL_DEVICE void prepare_backward(const PrepareArguments& arguments) {
   QueryStatistics& statistics = arguments.query_tiles.statistics[blockIdx.x];
   write_statistics<Element, kHeadDim>(arguments, tile, statistics);
 
-  const Visitors visitors = count_visitors<Program>(arguments.program, tile);
+  const int count = count_visitors<Program, tile_keys(kHeadDim)>(arguments, tile);
+  const bool writes_at_once = count == 1 && kHeadDim != kWideHeadDim;
+  const Visitors visitors =
+      count == 0 ? Visitors::kNone : writes_at_once ? Visitors::kOne : Visitors::kSeveral;
   if (threadIdx.x == 0) statistics.visitors = visitors;
   if (visitors != Visitors::kSeveral) return;
   auto* sums = reinterpret_cast<float4*>(&sums_of<kHeadDim>(arguments.query_tiles, blockIdx.x));

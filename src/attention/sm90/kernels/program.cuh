@@ -3,7 +3,8 @@
 //   kKeepsScore          the score is not modified, and the scale is positive
 //   kConstantSlope       the host has folded the slope into the gradient's scale
 //   kBlocks              how the block mask lines up with the tiles
-//   ValueTables, BoundTables
+//   kTrainsOnScores      the gradients of captures need more than those of the unmodified scores
+//   ValueTables, BoundTables, TrainedLoads
 //   float score(pair, float score), float slope(pair, float score), bool keep(pair)
 //   Coverage cover(Region)
 //
@@ -73,6 +74,7 @@ struct alignas(16) Ticket {
 
   Position tile;
   u32 flags;
+  u32 turn;  // Among the tiles of keys that add to these queries' gradient.
 };
 
 // All that the consumers know about a tile besides its matrices.

@@ -51,19 +51,20 @@ KEEL_DEVICE u32 claim_next(const Schedule& schedule) {
   return gridDim.x + warp_uniform(lane_index() == 0 ? atomicAdd(schedule.claimed, 1) : 0);
 }
 
-template <class Program, int kTileQueries>
+template <class Program, int kTileQueries, int kKeys = kTileKeys>
 KEEL_DEVICE u32 classify(const ProgramArguments& program, const Position& tile) {
-  const Region region = region_of<Program>(program, tile, kTileQueries, kTileKeys);
+  const Region region = region_of<Program>(program, tile, kTileQueries, kKeys);
   const Coverage coverage = Program::cover(region);
   if (!coverage.any_kept || region.block_state.upper == kEmptyBlock) return 0;
   const bool ragged =
-      tile.query + kTileQueries > program.queries || tile.key + kTileKeys > program.keys;
+      tile.query + kTileQueries > program.queries || tile.key + kKeys > program.keys;
   return Ticket::kHasTile | (coverage.all_kept ? 0 : Ticket::kMasked) |
          (ragged ? Ticket::kRagged : 0) |
          (region.block_state.lower == kFullBlock ? Ticket::kInFullBlock : 0);
 }
 
-// `Sweep` lists the tiles of an item: it has kTileQueries, origin, count() and tile(i).
+// `Sweep` lists the tiles of an item: it has kTileQueries, kTileKeys, origin, count(), tile(i) and
+// turn(tile).
 template <class Program, class Sweep, class Arguments>
 KEEL_DEVICE void scout(const Arguments& arguments, TicketQueue& queue) {
   const Schedule& schedule = arguments.schedule;
@@ -90,7 +91,8 @@ KEEL_DEVICE void scout(const Arguments& arguments, TicketQueue& queue) {
     for (int first = 0; first < sweep.count(); first += kWarpSize) {
       Ticket ticket{sweep.tile(first + lane_index()), 0};
       if (first + lane_index() < sweep.count()) {
-        ticket.flags = classify<Program, Sweep::kTileQueries>(arguments.program, ticket.tile);
+        ticket.flags = classify<Program, Sweep::kTileQueries, Sweep::kTileKeys>(arguments.program, ticket.tile);
+        if (ticket.flags != 0) ticket.turn = sweep.turn(ticket.tile);
       }
       for (u32 lanes = __ballot_sync(kAllLanes, ticket.flags != 0); lanes; lanes &= lanes - 1) {
         if (any_written) send(0);
@@ -105,7 +107,7 @@ KEEL_DEVICE void scout(const Arguments& arguments, TicketQueue& queue) {
   send(Ticket::kEndsWork);
 }
 
-// `Kernel` has Program, Sweep, Shared (with a TicketQueue `queue` and init()), load and consume.
+// `Kernel` has Program, Sweep, Shared (with a TicketQueue `queue` and init()), load and Consumer.
 template <class Kernel, class Arguments>
 KEEL_DEVICE void run_roles(const Arguments& arguments) {
   static_assert(sizeof(typename Kernel::Shared) <= kSharedBytes);
@@ -120,7 +122,7 @@ KEEL_DEVICE void run_roles(const Arguments& arguments) {
   const int warp = warp_index();
   if (warp < kConsumerWarps) {
     grow_registers<kConsumerRegisters>();
-    Kernel::consume(arguments, shared, warp);
+    typename Kernel::Consumer(arguments, shared, warp).run();
   } else {
     shrink_registers<kProducerRegisters>();
     if (warp == kConsumerWarps) {

@@ -29,7 +29,7 @@ class OnlineSoftmax {
   };
 
   KEEL_DEVICE explicit OnlineSoftmax(float scale)
-      : to_base2_(kUnmodified ? scale * kLog2E : kLog2E) {}
+      : scale_(kUnmodified ? scale : 1), to_base2_(kUnmodified ? scale * kLog2E : kLog2E) {}
 
   // Turns scores into weights, and says what the sums over earlier tiles must be multiplied by.
   template <int kColumns>
@@ -39,6 +39,8 @@ class OnlineSoftmax {
     for (int i = 0; i < scores.kSize; ++i) {
       peak[scores.which_row(i)] = fmaxf(peak[scores.which_row(i)], scores[i]);
     }
+#pragma unroll
+    for (int row = 0; row < 2; ++row) greatest_[row] = fmaxf(greatest_[row], peak[row]);
     const Rescale rescale = raise_references(peak);
 
     const float shift[2] = {this->shift(0), this->shift(1)};
@@ -58,6 +60,11 @@ class OnlineSoftmax {
     const float log_sum = __log2f(sum) * kLn2;
     const float lse = __fadd_rn(reference, log_sum);
     return {__fdividef(1, sum), lse, __fsub_rn(reference, lse) + log_sum};
+  }
+
+  // The greatest modified score. Kernels that never ask pay nothing for it.
+  KEEL_DEVICE float greatest(int row) const {
+    return scale_ * reduce_lanes<4>(greatest_[row], [](float a, float b) { return fmaxf(a, b); });
   }
 
  private:
@@ -91,7 +98,9 @@ class OnlineSoftmax {
     return kUnmodified ? fmaf(score, to_base2_, -shift) : __fsub_rn(score, shift) * kLog2E;
   }
 
+  float scale_;
   float to_base2_;
+  float greatest_[2] = {-kInfinity, -kInfinity};
   float reference_[2] = {-kInfinity, -kInfinity};
   float sum_[2] = {0, 0};  // Of this thread's columns only.
 };

@@ -83,10 +83,10 @@ struct Table {
   }
 
   // Padding repeats the nearest index that exists.
-  KEEL_DEVICE static int index_at(const ProgramArguments& p, int entry) {
+  KEEL_DEVICE static TableSite site(const ProgramArguments& p, int batch, int head, int entry) {
     const int least = kAxis == Axis::kDistance ? 1 - p.keys : 0;
     const int greatest = (kAxis == Axis::kKey ? p.keys : p.queries) - 1;
-    return op::min(op::max(entry - origin(p), least), greatest);
+    return {p, batch, head, op::min(op::max(entry - origin(p), least), greatest)};
   }
 
   KEEL_DEVICE static Range<Value> bounds_over(const Region& region) {
@@ -155,31 +155,26 @@ struct Windows<TableList<Tables...>> : Window<Tables>... {
   }
 };
 
-// Calls `fill(compute, batch, head, granule)` in one warp of the grid for each granule.
-template <class Table, class Fill>
-KEEL_DEVICE void for_each_granule(const ProgramArguments& program, Fill fill) {
+// Calls `visit(batch, head, granule)` in one warp of the grid for each granule.
+template <class Table, class Visit>
+KEEL_DEVICE void for_each_granule(const ProgramArguments& program, Visit visit) {
   constexpr int kWarps = kSupportThreads / kWarpSize;
   const int granules = Table::granules(program);
   const int heads = Table::heads(program);
   const i64 count = i64{granules} * heads * Table::batches(program);
   for (i64 i = blockIdx.x * kWarps + warp_index(); i < count; i += gridDim.x * kWarps) {
     const int slice = i / granules;
-    const int batch = slice / heads;
-    const int head = slice % heads;
-    const auto compute = [&](int entry) -> typename Table::Value {
-      return Table::compute(TableSite{program, batch, head, Table::index_at(program, entry)});
-    };
-    fill(compute, batch, head, static_cast<int>(i - i64{slice} * granules));
+    visit(slice / heads, slice % heads, static_cast<int>(i - i64{slice} * granules));
   }
 }
 
 template <class Table>
 KEEL_DEVICE void fill_values(const ProgramArguments& program) {
-  for_each_granule<Table>(program, [&](auto compute, int batch, int head, int granule) {
+  for_each_granule<Table>(program, [&](int batch, int head, int granule) {
 #pragma unroll 1
     for (int i = lane_index(); i < kGranule; i += kWarpSize) {
       const int entry = granule * kGranule + i;
-      Table::values(program, batch, head)[entry] = compute(entry);
+      Table::values(program, batch, head)[entry] = Table::compute(Table::site(program, batch, head, entry));
     }
   });
 }
@@ -189,11 +184,11 @@ KEEL_DEVICE void fill_bounds(const ProgramArguments& program) {
   using Value = typename Table::Value;
   // The distances between a granule of queries and one of keys reach as far down as up.
   constexpr int kFirst = Table::kAxis == Axis::kDistance ? 1 - kGranule : 0;
-  for_each_granule<Table>(program, [&](auto compute, int batch, int head, int granule) {
+  for_each_granule<Table>(program, [&](int batch, int head, int granule) {
     Range<Value> range{};
 #pragma unroll 1
     for (int i = kFirst + lane_index(); i < kGranule; i += kWarpSize) {
-      const Value value = compute(granule * kGranule + i);
+      const Value value = Table::compute(Table::site(program, batch, head, granule * kGranule + i));
       range = i < kFirst + kWarpSize ? Range<Value>{value, value} : range.joined({value, value});
     }
     Table::bounds(program, batch, head)[granule] = {

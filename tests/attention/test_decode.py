@@ -326,3 +326,58 @@ def test_a_paged_cache_refuses_what_it_cannot_hold():
     with pytest.raises(ValueError, match=r"key must have shape \(3, 2, 1, 64\)"):
         cache.append(torch.ones(1, 2, 1, 64), torch.ones(3, 2, 1, 64))
     assert cache.free_pages == 2
+
+
+@pytest.mark.gpu
+def test_one_cuda_graph_appends_and_decodes_as_the_lengths_grow():
+    case = Case("cuda", [20, 20, 20])
+    cache = small_cache("cuda", pages=9)
+    new = torch.zeros_like(torch.stack([case.key, case.value])[..., :1, :])
+
+    def step():
+        cache.append(*new)
+        return attend_to(cache, case.query)
+
+    step()  # Nothing is reserved yet, so this only compiles.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step()
+    for length in range(1, 21):
+        for sequence in range(3):
+            cache.reserve(sequence, length)
+        new.copy_(torch.stack([case.key, case.value])[..., length - 1 : length, :])
+        graph.replay()
+        if length in (1, 9, 20):
+            case.lengths.fill_(length)
+            case.check(results)
+
+
+@pytest.mark.gpu
+def test_repeats_on_a_side_stream_give_the_same_bits():
+    case = Case("cuda", [4500, 700], heads=(8, 2), dims=(128, 128))
+    wanted = case.run()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(200):
+            assert_same(decode(*case.arguments, return_lse=True), wanted)
+
+
+@pytest.mark.gpu
+def test_pages_past_two_to_the_31_elements():
+    case = Case("cuda", [100], heads=(2, 1))
+    key, value, table = case.paged(16)
+    first = 2**31 // key[0].numel()
+    pool = key.new_empty(first + 2 * len(key), *key.shape[1:])
+    pool[first:] = torch.cat([key, value])
+    tensors = case.query, pool[: -len(key)], pool[len(key) :], case.lengths
+    case.check(decode(*tensors, page_table=table + first, return_lse=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"dtype": torch.float32}, "got float32"), ({"dims": (64, 20)}, "multiples of 8 up to 256")],
+)
+def test_the_gpu_says_what_it_cannot_run(options, message):
+    with pytest.raises(ValueError, match=f"decode: on a GPU .*{message}"):
+        Case("cuda", **options).run()

@@ -22,8 +22,8 @@ def _deterministic_on_several_threads():
     torch.set_num_threads(threads)
 
 
-def assert_repeats(device, make_score_mod=None, parameters=(), mask_mod=None):
-    inputs = random_inputs(SHAPES[device], device, grad_lse=True)
+def assert_repeats(device, make_score_mod=None, parameters=(), mask_mod=None, shape=None):
+    inputs = random_inputs(shape or SHAPES[device], device, grad_lse=True)
     attend = fused(make_score_mod, mask_mod=mask_mod)
     torch.use_deterministic_algorithms(True)
     first = differentiate(attend, inputs, parameters)
@@ -42,8 +42,28 @@ def test_gradients_repeat(device, mask_mod):
     assert_repeats(device, mask_mod=mask_mod)
 
 
-def test_gradient_of_a_learned_bias_repeats(device):
-    def bias(table):
-        return lambda s, b, h, q, k: s + table[(q - k) % 7]
+def bias(table):
+    return lambda s, b, h, q, k: s + table[(q - k) % 7]
 
-    assert_repeats(device, bias, [torch.linspace(-1, 1, 7, device=device)])
+
+def test_gradient_of_a_learned_bias_repeats_on_the_cpu():
+    assert_repeats("cpu", bias, [torch.linspace(-1, 1, 7)])
+
+
+@pytest.mark.gpu
+def test_gradient_of_a_learned_bias_is_refused_or_warned_of_on_the_gpu():
+    inputs = random_inputs(SHAPES["cpu"], "cuda")
+    parameters = [torch.linspace(-1, 1, 7, device="cuda")]
+    torch.use_deterministic_algorithms(True)
+    with pytest.raises(RuntimeError, match="does not have a deterministic implementation"):
+        differentiate(fused(bias), inputs, parameters)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    with pytest.warns(UserWarning, match="does not have a deterministic implementation"):
+        results = differentiate(fused(bias), inputs, parameters)
+    torch.use_deterministic_algorithms(False)
+    assert_matches(results, inputs, bias, parameters, None)
+
+
+@pytest.mark.gpu
+def test_gradients_of_wide_heads_repeat():
+    assert_repeats("cuda", mask_mod=causal, shape=Shape(300, 333, 4, 12, 6, head_dim=256))

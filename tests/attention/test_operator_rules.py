@@ -215,32 +215,6 @@ def test_double_backward_raises(example):
         (gradient.square().sum() + query.sum()).backward()
 
 
-@pytest.fixture
-def deterministic():
-    yield functools.partial(torch.use_deterministic_algorithms, True)
-    torch.use_deterministic_algorithms(False)
-
-
-def test_cpu_is_deterministic(deterministic):
-    deterministic()
-    example = Example("cpu")
-    torch.testing.assert_close(example.run(), example.run(), rtol=0, atol=0)
-
-
-@pytest.mark.gpu
-def test_gpu_backward_refuses_or_warns_in_deterministic_mode(deterministic):
-    example = Example("cuda")
-    deterministic()
-    assert torch.equal(example.attend(*example.inputs[:3]), example.attend(*example.inputs[:3]))
-    with pytest.raises(RuntimeError, match="does not have a deterministic implementation"):
-        example.run()
-    deterministic(warn_only=True)
-    with pytest.warns(UserWarning, match="does not have a deterministic implementation"):
-        results = example.run()
-    torch.use_deterministic_algorithms(False)
-    example.check(results)
-
-
 @pytest.mark.gpu
 def test_work_is_queued_on_the_current_stream():
     example = Example("cuda")

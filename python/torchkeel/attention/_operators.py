@@ -101,7 +101,7 @@ def _allocate_backward(*arguments: Any) -> list[Tensor]:
 def run_backward(*arguments: Any) -> list[Tensor]:
     call = _BackwardCall(*arguments[SHARED_ARGUMENTS:])
     deterministic = torch.are_deterministic_algorithms_enabled()
-    if deterministic and call.output.is_cuda:
+    if deterministic and call.trainable and call.output.is_cuda:
         _alert_not_deterministic()
         deterministic = False
     gradients = _allocate_backward(*arguments)
@@ -118,9 +118,8 @@ def run_backward(*arguments: Any) -> list[Tensor]:
 
 def _alert_not_deterministic() -> None:
     message = (
-        "flex_attention: the CUDA backward pass does not have a deterministic implementation, "
-        "because it adds up the query's gradient atomically, but you set "
-        "torch.use_deterministic_algorithms(True)"
+        "flex_attention: the gradient of a captured tensor does not have a deterministic "
+        "implementation on CUDA, but you set torch.use_deterministic_algorithms(True)"
     )
     if not torch.is_deterministic_algorithms_warn_only_enabled():
         raise RuntimeError(f"{message}. Pass warn_only=True to run it anyway")

@@ -5,6 +5,10 @@
 #include "base/argument.h"
 #include "base/error.h"
 
+#if KEEL_WITH_CUDA
+#include "attention/sm90/decode.h"
+#endif
+
 namespace keel::attention {
 namespace {
 
@@ -15,11 +19,22 @@ constexpr int64_t kFewestKeys = 128;
 std::optional<std::string> why_not(const DecodeProblem& problem) {
   const Device device = problem.inputs.query.device;
   if (device.kind == Device::Kind::kCpu) return std::nullopt;
-  return fmt::format("tensors must be on the CPU, got {}", name_of(device));
+#if KEEL_WITH_CUDA
+  return sm90::why_not_decode(problem, runtime::device_info(device.index));
+#else
+  return fmt::format("tensors must be on the CPU, since torchkeel was built without CUDA, got {}",
+                     name_of(device));
+#endif
 }
 
 void run(const DecodeProblem& problem, const Outputs& outputs, const Context& context) {
   if (outputs.lse.numel() == 0) return;
+#if KEEL_WITH_CUDA
+  if (problem.inputs.query.device.kind != Device::Kind::kCpu) {
+    sm90::decode(problem, outputs, context);
+    return;
+  }
+#endif
   cpu::decode(problem, outputs, context);
 }
 

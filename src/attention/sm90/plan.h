@@ -10,7 +10,7 @@
 
 namespace keel::attention::sm90 {
 
-enum class Pass { kForward, kBackward, kClassify };
+enum class Pass { kForward, kBackward, kClassify, kDecode };
 
 // All that a kernel is compiled for besides its program.
 struct Variant {

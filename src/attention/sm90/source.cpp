@@ -28,13 +28,13 @@ std::string element_and_size(DType dtype, int head_dim) {
 }  // namespace
 
 Layout layout_for(const Program& program, const Variant& variant) {
-  return variant.pass == Pass::kClassify ? lay_out_essentials(program)
-                                         : lay_out_for_tiles(program, variant.head_dim);
+  const bool has_windows = variant.pass == Pass::kForward || variant.pass == Pass::kBackward;
+  return has_windows ? lay_out_for_tiles(program, variant.head_dim) : lay_out_essentials(program);
 }
 
 const char* kernel_name(Pass pass) {
   constexpr std::array kNames{"keel_attention_forward", "keel_attention_backward",
-                              "keel_attention_classify"};
+                              "keel_attention_classify", "keel_attention_decode"};
   return kNames.at(static_cast<size_t>(pass));
 }
 
@@ -49,6 +49,12 @@ jit::Source program_source(const Program& program, const Layout& layout, const V
     text += entry_point(name, "kSupportThreads", "ProgramArguments",
                         "classify_blocks<Rendered>(arguments)");
     return unit(name, "classify", text);
+  }
+  if (variant.pass == Pass::kDecode) {
+    text += entry_point(name, "kDecodeThreads, 1", "DecodeArguments",
+                        fmt::format("Decoder<{}, Rendered>(arguments).run()",
+                                    element_and_size(variant.dtype, variant.head_dim)));
+    return unit(name, "decode", text);
   }
   const bool forward = variant.pass == Pass::kForward;
   const bool wide = variant.head_dim == kWideHeadDim;

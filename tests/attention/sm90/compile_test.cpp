@@ -15,8 +15,9 @@ using sm90::Pass;
 class Kernels : public testing::Test, public Tracer {
  protected:
   jit::Source source(Value score, Value mask, sm90::Variant variant) const {
-    const auto program =
-        compile(text(score, mask), signature_with(24, variant.blocks != Blocks::kNone));
+    Signature signature = signature_with(24, variant.blocks != Blocks::kNone);
+    signature.captures[kFloats].trainable = trains;
+    const auto program = compile(text(score, mask), signature);
     variant.keeps_score = program->graph[program->score].op == Op::kScore;
     return sm90::program_source(*program, sm90::layout_for(*program, variant), variant);
   }
@@ -28,6 +29,7 @@ class Kernels : public testing::Test, public Tracer {
     }
   }
 
+  bool trains = false;
   Value d = abs(q - k);
   Value alibi = s - to_float(d) * call(Op::kExp2, -(to_float(h) + 1));
 };
@@ -56,6 +58,30 @@ TEST_F(Kernels, TheReferenceMasksRunAtFullSpeed) {
         equal(k % 4, 0) | equal(q, k), (k <= q) | (k < 4), equal(d & (d - 1), 0)}) {
     expect_both_passes_at_full_speed(s, mask, Blocks::kWholeTiles);
   }
+}
+
+TEST_F(Kernels, WideHeadsRunAtFullSpeed) {
+  expect_both_passes_at_full_speed(s, k <= q, Blocks::kNone, DType::kBFloat16, 256);
+  expect_full_speed(sm90::support_source(DType::kBFloat16, 256));
+}
+
+TEST_F(Kernels, DropoutMaxScoresAndTurnsRunAtFullSpeed) {
+  expect_full_speed(source(s, always, {.head_dim = 128, .drops = true, .finds_max_scores = true}));
+  expect_full_speed(
+      source(s, always, {.pass = Pass::kBackward, .head_dim = 128, .takes_turns = true}));
+  expect_full_speed(source(s, always, {.pass = Pass::kBackward, .head_dim = 128, .drops = true}));
+}
+
+TEST_F(Kernels, ALearnedRelativeBiasRunsAtFullSpeed) {
+  trains = true;
+  expect_both_passes_at_full_speed(s + load(kFloats, d), always);
+}
+
+TEST_F(Kernels, EveryKindOfTrainedLoadCompiles) {
+  trains = true;
+  const Value score = s * load(kFloats, h) + load(kFloats, q) + load(kFloats, q * k);
+  EXPECT_FALSE(
+      jit::compile(source(score, k <= q, {.pass = Pass::kBackward, .head_dim = 64})).cubin.empty());
 }
 
 TEST_F(Kernels, PackedDocumentsWithAlibiRunAtFullSpeed) {

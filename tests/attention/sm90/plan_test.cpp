@@ -84,17 +84,10 @@ TEST_F(Planning, BlocksThatCutTilesAreLookedUpForEachPair) {
   EXPECT_EQ(variant().blocks, Blocks::kAnySize);
 }
 
-TEST_F(Planning, OptionsWithoutAKernelAreRefused) {
+TEST_F(Planning, DeterministicCaptureGradientsAreRefused) {
   Problem wrong = problem;
-  wrong.dropout = DropoutRule{};
-  EXPECT_THAT(why_not(wrong, device), Optional(HasSubstr("dropout")));
-  wrong = problem;
-  wrong.writes_max_scores = true;
-  EXPECT_THAT(why_not(wrong, device), Optional(HasSubstr("max_scores")));
-  wrong = problem;
   wrong.deterministic = true;
-  EXPECT_THAT(why_not(wrong, device), Optional(HasSubstr("deterministic")));
-  wrong = problem;
+  EXPECT_EQ(why_not(wrong, device), std::nullopt);
   wrong.program =
       compile("load float 0\nconst bool 1\nreturn 0 1", {.captures = {{DType::kFloat32, 0, true}}});
   EXPECT_THAT(why_not(wrong, device), Optional(HasSubstr("gradient of a captured tensor")));
@@ -107,10 +100,10 @@ TEST_F(Planning, RefusalsGiveTheRequirementAndTheValue) {
   Problem wrong = problem;
   wrong.inputs.query.dtype = DType::kFloat32;
   EXPECT_THAT(why_not(wrong, device), Optional(HasSubstr("bfloat16 or float16, got float32")));
-  for (const int dim : {0, 20, 256}) {
+  for (const int dim : {0, 20, 264}) {
     wrong = problem;
     wrong.shape.value_dim = dim;
-    EXPECT_THAT(why_not(wrong, device), Optional(HasSubstr(fmt::format("128, got {}", dim))));
+    EXPECT_THAT(why_not(wrong, device), Optional(HasSubstr(fmt::format("256, got {}", dim))));
   }
   wrong = problem;
   wrong.shape.keys = (1 << 29) + 1;

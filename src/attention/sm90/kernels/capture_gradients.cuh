@@ -12,13 +12,6 @@
 
 namespace keel::attention::sm90 {
 
-template <Axis kAxis, int kWord>
-struct SummedLoad : Table<float, kAxis, true, true, kWord> {};
-
-struct DirectLoad {
-  static constexpr Axis kAxis = Axis::kMany;
-};
-
 KEEL_DEVICE void add_atomically(float* to, float term) {
   if (term != 0) asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(term));
 }

@@ -10,7 +10,6 @@
 // start products, so that one's softmax also runs under the other's products.
 #pragma once
 
-#include "attention/sm90/kernels/capture_gradients.cuh"
 #include "attention/sm90/kernels/dropout.cuh"
 #include "attention/sm90/kernels/roles.cuh"
 #include "attention/sm90/kernels/softmax.cuh"

@@ -21,6 +21,14 @@ struct Coverage {
   bool all_kept;
 };
 
+// What each of TrainedLoads derives from. capture_gradients.cuh says what else they have.
+template <Axis kAxis, int kWord>
+struct SummedLoad : Table<float, kAxis, true, true, kWord> {};
+
+struct DirectLoad {
+  static constexpr Axis kAxis = Axis::kMany;
+};
+
 // The values of keel::attention::BlockState.
 inline constexpr int kEmptyBlock = 0;
 inline constexpr int kPartialBlock = 1;

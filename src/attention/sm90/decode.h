@@ -1,0 +1,30 @@
+// Attention for a few queries on Hopper.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "attention/decode/problem.h"
+#include "attention/sm90/plan.h"
+#include "jit/compile.h"
+
+namespace keel::attention::sm90 {
+
+struct DecodePlan {
+  Variant variant;
+  int64_t row_tiles = 0;  // For each key head.
+  int64_t splits = 0;
+  int64_t blocks = 0;
+};
+
+std::optional<std::string> why_not_decode(const DecodeProblem& problem,
+                                          const runtime::DeviceInfo& device);
+
+// Both need at least one query. The plan cannot depend on the lengths, which are on the device.
+DecodePlan plan_decode(const DecodeProblem& problem, const runtime::DeviceInfo& device);
+void decode(const DecodeProblem& problem, const Outputs& outputs, const Context& context);
+
+// The kernel that merges the splits.
+jit::Source merge_source(DType dtype);
+
+}  // namespace keel::attention::sm90

@@ -111,10 +111,10 @@ class Outbox {
 #pragma unroll
         for (int panel = 0; panel < tile_.kPanels; ++panel) {
           asm volatile(
-              "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::
-                  "l"(&map),
-              "r"(part * kColumns + panel * kPanelColumns), "r"(to.row), "r"(to.inner), "r"(to.outer),
-              "r"(shared_address(tile_.panels[panel]))
+              "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], "
+              "[%5];" ::"l"(&map),
+              "r"(part * kColumns + panel * kPanelColumns), "r"(to.row), "r"(to.inner),
+              "r"(to.outer), "r"(shared_address(tile_.panels[panel]))
               : "memory");
         }
       });

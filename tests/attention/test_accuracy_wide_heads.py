@@ -6,7 +6,6 @@ from reference import Shape, assert_accurate, random_inputs
 from torchkeel.bench.workloads import alibi, causal
 
 
-
 @pytest.mark.parametrize(("head_dim", "value_dim"), [(192, 128), (256, 256), (64, 256), (136, 200)])
 def test_head_dimensions_up_to_256(device, head_dim, value_dim):
     for queries, keys in (1, 70), (150, 203):

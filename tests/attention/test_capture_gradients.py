@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 from torchkeel.attention import TraceError, _tracer, create_block_mask, flex_attention
 from torchkeel.bench.workloads import causal
 
-
 B, H, Q, K = 2, 4, 140, 150
 
 

@@ -7,7 +7,6 @@ from reference import Shape, random_inputs
 
 from torchkeel.bench.workloads import causal, window
 
-
 # On the GPU, more work items than multiprocessors, with several key tiles for each query.
 SHAPES = {"cpu": Shape(130, 140, 1, 2, 1, head_dim=16), "cuda": Shape(777, 900, 4, 18, 6)}
 REPEATS = {"cpu": 30, "cuda": 1000}

@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 from torchkeel.attention import explain, flex_attention
 from torchkeel.bench.workloads import alibi, causal
 
-
 WORD = 2**32 - 1
 P = 0.3
 

@@ -11,7 +11,6 @@ from torchkeel.attention import AuxRequest, flex_attention
 from torchkeel.bench.workloads import alibi
 
 
-
 def earlier(b, h, q, k):
     return k < q
 

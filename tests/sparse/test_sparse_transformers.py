@@ -34,14 +34,14 @@ def causal_model(kind, seed=0):
 
 
 @pytest.mark.parametrize(("kind", "layers"), [("gpt2", 8), ("llama", 14)])
-def test_prune_save_load_and_generate(tmp_path, kind, layers):
-    batches = token_batches("cpu")
-    model = sparsify_(causal_model(kind), "sparsegpt", batches)
+def test_prune_save_load_and_generate(device, tmp_path, kind, layers):
+    batches = token_batches(device)
+    model = sparsify_(causal_model(kind).to(device), "sparsegpt", batches)
     assert len(sparse_names(model)) == layers
     assert type(model.lm_head) is torch.nn.Linear
     assert model.config.use_cache
     save(model, tmp_path)
-    loaded = load_(causal_model(kind, seed=1), tmp_path)
+    loaded = load_(causal_model(kind, seed=1).to(device), tmp_path)
     assert snapshot(loaded) == snapshot(model)
     generated = [each.generate(batches[0], max_new_tokens=3) for each in (model, loaded)]
     assert torch.equal(*generated)

@@ -18,7 +18,9 @@ inline constexpr int kStoreRows = 16;  // Each warp stores its own rows.
 
 // The widest heads leave registers and shared memory for only half as many keys.
 inline constexpr int kWideHeadDim = 256;
-constexpr int tile_keys(int head_dim) { return head_dim == kWideHeadDim ? kTileKeys / 2 : kTileKeys; }
+constexpr int tile_keys(int head_dim) {
+  return head_dim == kWideHeadDim ? kTileKeys / 2 : kTileKeys;
+}
 
 // What a kernel does besides plain attention.
 struct Features {

@@ -31,7 +31,8 @@ QueryTiles allocate_query_tiles(const Launcher& launcher, const Plan& plan, int6
   const int64_t word = plan.variant.takes_turns ? sizeof(unsigned) : 0;
   const int64_t visit_words = ceil_div(plan.schedule.tiles, 32);
   return {.statistics = static_cast<QueryStatistics*>(for_each_tile(sizeof(QueryStatistics))),
-          .sums = for_each_tile(checked_product({kBackwardTileQueries, plan.variant.head_dim, sizeof(float)})),
+          .sums = for_each_tile(
+              checked_product({kBackwardTileQueries, plan.variant.head_dim, sizeof(float)})),
           .visits = static_cast<unsigned*>(for_each_tile(visit_words * word)),
           .turns = static_cast<unsigned*>(for_each_tile(kTurnCounters * word)),
           .visit_words = static_cast<int>(visit_words)};
@@ -95,15 +96,14 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
       launcher.bind_program(shape, inputs.modification.captures, inputs.block_mask);
   launcher.bind_gradients(shape, gradients.captures, program);
 
-  const PrepareArguments prepare{
-      .output = strided(launcher.readable(saved.output)),
-      .d_output = strided(d_output),
-      .d_lse = gradients.lse ? strided(*gradients.lse) : StridedTensor{},
-      .lse = static_cast<const float*>(saved.lse.data),
-      .lse_residual = static_cast<const float*>(saved.lse_residual.data),
-      .value_dim = static_cast<int>(shape.value_dim),
-      .query_tiles = query_tiles,
-      .program = program};
+  const PrepareArguments prepare{.output = strided(launcher.readable(saved.output)),
+                                 .d_output = strided(d_output),
+                                 .d_lse = gradients.lse ? strided(*gradients.lse) : StridedTensor{},
+                                 .lse = static_cast<const float*>(saved.lse.data),
+                                 .lse_residual = static_cast<const float*>(saved.lse_residual.data),
+                                 .value_dim = static_cast<int>(shape.value_dim),
+                                 .query_tiles = query_tiles,
+                                 .program = program};
   launcher.launch_blocks(launcher.kernels().prepare_backward, tiles, &prepare);
 
   const BackwardArguments arguments{

@@ -42,8 +42,8 @@ std::shared_ptr<const ProgramKernels> program_kernels(const std::shared_ptr<cons
     if (variant.pass == Pass::kBackward) {
       kernels->prepare_backward = module.kernel("keel_attention_prepare");
       if (!kernels->layout.sum_tables.empty()) {
- kernels->scatter_sums = module.kernel("keel_attention_scatter");
-}
+        kernels->scatter_sums = module.kernel("keel_attention_scatter");
+      }
     }
     return kernels;
   });

@@ -127,7 +127,8 @@ void Launcher::scatter_sums(const Shape& shape, const ProgramArguments& argument
   if (shape.queries == 0 || shape.keys == 0) return;
   int64_t most_granules = 0;
   for (const Table& table : kernels_->layout.sum_tables) {
-    if (table.axis != Axis::kMany) most_granules = std::max(most_granules, granules_of(table, shape));
+    if (table.axis != Axis::kMany)
+      most_granules = std::max(most_granules, granules_of(table, shape));
   }
   launch_warps(kernels_->scatter_sums, most_granules, &arguments);
 }
@@ -143,7 +144,10 @@ Schedule Launcher::start_schedule(const Plan& plan) const {
 
 void Launcher::launch_attention(const Plan& plan, const void* arguments) const {
   if (plan.grid == 0) return;
-  kernels_->pass.launch({.blocks = static_cast<unsigned>(plan.grid), .threads = kAttentionThreads, .shared_bytes = kSharedBytes, .cooperative = variant_.takes_turns},
+  kernels_->pass.launch({.blocks = static_cast<unsigned>(plan.grid),
+                         .threads = kAttentionThreads,
+                         .shared_bytes = kSharedBytes,
+                         .cooperative = variant_.takes_turns},
                         stream_, arguments);
 }
 

@@ -28,7 +28,8 @@ class Launcher {
   ProgramArguments bind_program(const Shape& shape, std::span<const TensorView> captures,
                                 const std::optional<BlockMask>& blocks) const;
 
-  // For a backward pass: adds the captures' gradients to the arguments, with cleared tables of sums.
+  // For a backward pass: adds the captures' gradients to the arguments, with cleared tables of
+  // sums.
   void bind_gradients(const Shape& shape, std::span<const TensorView> gradients,
                       ProgramArguments& arguments) const;
   // After it: adds those tables to the gradients.

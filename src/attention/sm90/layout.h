@@ -33,7 +33,8 @@ struct Layout {
 // Whether an int node needs 64 bits.
 bool is_wide(const Program& program, NodeId id);
 
-// The captures, their gradients and the tables that are not optional. They may exceed kProgramWords.
+// The captures, their gradients and the tables that are not optional. They may exceed
+// kProgramWords.
 Layout lay_out_essentials(const Program& program);
 
 // Those, and as many of the worthwhile tables of values as fit.

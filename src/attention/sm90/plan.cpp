@@ -53,16 +53,17 @@ Blocks alignment_of(const Problem& problem) {
 
 Variant variant_of(const Problem& problem, Pass pass) {
   const Program& program = *problem.program;
-  const auto widest = static_cast<unsigned>(std::max(problem.shape.head_dim, problem.shape.value_dim));
+  const auto widest =
+      static_cast<unsigned>(std::max(problem.shape.head_dim, problem.shape.value_dim));
   return {.pass = pass,
           .dtype = problem.inputs.query.dtype,
           .head_dim = std::max(static_cast<int>(std::bit_ceil(widest)), kSmallHeadDim),
           .blocks = alignment_of(problem),
           // The greatest product is the greatest score only under a positive scale.
           .keeps_score = program.graph[program.score].op == Op::kScore && problem.inputs.scale > 0,
-.drops = problem.dropout.has_value(),
-.finds_max_scores = problem.writes_max_scores,
-.takes_turns = problem.deterministic};
+          .drops = problem.dropout.has_value(),
+          .finds_max_scores = problem.writes_max_scores,
+          .takes_turns = problem.deterministic};
 }
 
 // How many key heads can be swept at once, if their tiles share `bytes` for each.

@@ -66,9 +66,9 @@ class Renderer {
 
   std::string definition(size_t number, const TrainableLoad& load, const Table& sums) const {
     const bool is_direct = sums.axis == Axis::kMany;
-    const std::string base =
-        is_direct ? "DirectLoad"
-                  : fmt::format("SummedLoad<Axis::{}, {}>", spell(kAxisNames, sums.axis), sums.word);
+    const std::string base = is_direct ? "DirectLoad"
+                                       : fmt::format("SummedLoad<Axis::{}, {}>",
+                                                     spell(kAxisNames, sums.axis), sums.word);
     return fmt::format(
         "struct Load{} : {} {{\n"
         "  template <class Pair>\n"
@@ -135,7 +135,8 @@ class Renderer {
       case Op::kSize:
         return fmt::format("{}.size({})", capture(node.index), node.dim);
       case Op::kLoad:
-        return fmt::format("{}({}.load({}))", type_of(id), capture(node.index), indices(node.operands));
+        return fmt::format("{}({}.load({}))", type_of(id), capture(node.index),
+                           indices(node.operands));
       case Op::kCast:
         return node.type == Type::kInt && graph_[node.operands[0]].type == Type::kFloat
                    ? fmt::format("op::truncate(v{})", node.operands[0])
@@ -253,17 +254,17 @@ std::string render(const Program& program, const Layout& layout, Blocks blocks, 
     loads.push_back(fmt::format("Load{}", loads.size()));
     trains_on_scores |= !constant_slope || (program.graph.dependence[load.slope] & kOnScore) != 0;
   }
-  return fmt::format(kTemplate, fmt::arg("tables", tables), fmt::arg("trains_on_scores", trains_on_scores),
-                     fmt::arg("trained_loads", fmt::join(loads, ", ")), fmt::arg("keeps_score", keeps_score),
-                     fmt::arg("constant_slope", constant_slope),
-                     fmt::arg("blocks", spell(kBlocksNames, blocks)),
-                     fmt::arg("value_tables", names_of(layout.value_tables)),
-                     fmt::arg("bound_tables", names_of(layout.bound_tables)),
-                     fmt::arg("score", renderer.body(Site::kPair, program.score)),
-                     fmt::arg("slope", renderer.body(Site::kPair, program.slope)),
-                     fmt::arg("keep", renderer.body(Site::kPair, program.keep)),
-                     fmt::arg("cover", renderer.body(Site::kRegion, std::array{program.any_kept,
-                                                                               program.all_kept})));
+  return fmt::format(
+      kTemplate, fmt::arg("tables", tables), fmt::arg("trains_on_scores", trains_on_scores),
+      fmt::arg("trained_loads", fmt::join(loads, ", ")), fmt::arg("keeps_score", keeps_score),
+      fmt::arg("constant_slope", constant_slope), fmt::arg("blocks", spell(kBlocksNames, blocks)),
+      fmt::arg("value_tables", names_of(layout.value_tables)),
+      fmt::arg("bound_tables", names_of(layout.bound_tables)),
+      fmt::arg("score", renderer.body(Site::kPair, program.score)),
+      fmt::arg("slope", renderer.body(Site::kPair, program.slope)),
+      fmt::arg("keep", renderer.body(Site::kPair, program.keep)),
+      fmt::arg("cover",
+               renderer.body(Site::kRegion, std::array{program.any_kept, program.all_kept})));
 }
 
 }  // namespace keel::attention::sm90

@@ -60,9 +60,10 @@ jit::Source program_source(const Program& program, const Layout& layout, const V
   const bool wide = variant.head_dim == kWideHeadDim;
   const char* kernel = forward ? "Forward" : wide ? "WideBackward" : "Backward";
   const std::string types = element_and_size(variant.dtype, variant.head_dim) + ", Rendered";
-  text += entry_point(name, "kAttentionThreads, 1", forward ? "ForwardArguments" : "BackwardArguments",
-                      fmt::format("run_roles<{}<{}, Features{{{}, {}, {}}}>>(arguments)", kernel, types,
-                                  variant.drops, variant.finds_max_scores, variant.takes_turns));
+  text +=
+      entry_point(name, "kAttentionThreads, 1", forward ? "ForwardArguments" : "BackwardArguments",
+                  fmt::format("run_roles<{}<{}, Features{{{}, {}, {}}}>>(arguments)", kernel, types,
+                              variant.drops, variant.finds_max_scores, variant.takes_turns));
   if (forward) return unit(name, "forward", text);
   if (!layout.sum_tables.empty()) {
     text += entry_point("keel_attention_scatter", "kSupportThreads", "ProgramArguments",

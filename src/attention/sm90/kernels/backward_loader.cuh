@@ -61,8 +61,8 @@ struct BackwardLoader {
       const u32 tiles = count_query_tiles(arguments.program.queries);
       if constexpr (kFeatures.takes_turns) {
         const u32 heads = arguments.heads_per_key_head;
-        return {origin.batch, origin.head + int(i % heads), int(tiles - 1 - i / heads) * kTileQueries,
-                origin.key};
+        return {origin.batch, origin.head + int(i % heads),
+                int(tiles - 1 - i / heads) * kTileQueries, origin.key};
       }
       return {origin.batch, origin.head + int(i / tiles), int(i % tiles) * kTileQueries,
               origin.key};

@@ -40,7 +40,9 @@ KEEL_DEVICE float sum_along_diagonal(float value) {
 template <class Load, class Pair, int kColumns>
 KEEL_DEVICE void add_load_gradient(const Pair& corner, const Accumulator<kColumns>& scores,
                                    float scale, const Accumulator<kColumns>& gradients) {
-  const auto pair = [&](int i) { return corner.moved(scores.column_offset(i), scores.row_offset(i)); };
+  const auto pair = [&](int i) {
+    return corner.moved(scores.column_offset(i), scores.row_offset(i));
+  };
   // A pair that is not kept has no gradient, whatever its slope.
   const auto term = [&](int i) {
     return gradients[i] == 0 ? 0 : gradients[i] * Load::slope(pair(i), scores[i] * scale);

@@ -17,8 +17,9 @@ KEEL_DEVICE u64 kept_by_dropout(const DropoutArguments& dropout, const Position&
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
       const int column = 16 * group + odd;
-      const Draw draw = draw_for(seed, first.batch, first.head, first.query + (kRowsAreKeys ? column : 0),
-                                 first.key + (kRowsAreKeys ? 0 : column));
+      const Draw draw =
+          draw_for(seed, first.batch, first.head, first.query + (kRowsAreKeys ? column : 0),
+                   first.key + (kRowsAreKeys ? 0 : column));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const u32 down = i % 2 * kDrawStep;

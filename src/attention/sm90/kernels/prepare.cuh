@@ -75,7 +75,8 @@ KEEL_DEVICE int count_visitors(const PrepareArguments& arguments, RowIndex tile)
     const int key_tile = first + threadIdx.x;
     const Position corner{tile.outer, tile.inner, tile.row, key_tile * kKeys};
     const bool exists = corner.key < program.keys;
-    const bool visits = exists && classify<Program, kBackwardTileQueries, kKeys>(program, corner) != 0;
+    const bool visits =
+        exists && classify<Program, kBackwardTileQueries, kKeys>(program, corner) != 0;
     const u32 word = __ballot_sync(kAllLanes, visits);
     if (takes_turns && exists && lane_index() == 0) {
       tiles.visits[i64{blockIdx.x} * tiles.visit_words + key_tile / kWarpSize] = word;
@@ -93,8 +94,9 @@ KEEL_DEVICE void prepare_backward(const PrepareArguments& arguments) {
 
   const int count = count_visitors<Program, tile_keys(kHeadDim)>(arguments, tile);
   const bool writes_at_once = count == 1 && kHeadDim != kWideHeadDim;
-  const Visitors visitors =
-      count == 0 ? Visitors::kNone : writes_at_once ? Visitors::kOne : Visitors::kSeveral;
+  const Visitors visitors = count == 0       ? Visitors::kNone
+                            : writes_at_once ? Visitors::kOne
+                                             : Visitors::kSeveral;
   if (threadIdx.x == 0) statistics.visitors = visitors;
   if (visitors != Visitors::kSeveral) return;
   auto* sums = reinterpret_cast<float4*>(&sums_of<kHeadDim>(arguments.query_tiles, blockIdx.x));

@@ -91,7 +91,8 @@ KEEL_DEVICE void scout(const Arguments& arguments, TicketQueue& queue) {
     for (int first = 0; first < sweep.count(); first += kWarpSize) {
       Ticket ticket{sweep.tile(first + lane_index()), 0};
       if (first + lane_index() < sweep.count()) {
-        ticket.flags = classify<Program, Sweep::kTileQueries, Sweep::kTileKeys>(arguments.program, ticket.tile);
+        ticket.flags = classify<Program, Sweep::kTileQueries, Sweep::kTileKeys>(arguments.program,
+                                                                                ticket.tile);
         if (ticket.flags != 0) ticket.turn = sweep.turn(ticket.tile);
       }
       for (u32 lanes = __ballot_sync(kAllLanes, ticket.flags != 0); lanes; lanes &= lanes - 1) {

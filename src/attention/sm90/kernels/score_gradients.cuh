@@ -26,7 +26,8 @@ class ScoreGradients {
     }
   }
 
-  // Returns the weights that the values were summed with, and leaves in `scores` what `chain` needs.
+  // Returns the weights that the values were summed with, and leaves in `scores` what `chain`
+  // needs.
   KEEL_DEVICE Operand weigh(Scores& scores) const {
     const auto first = corner();
     Scores weights;

@@ -174,7 +174,8 @@ KEEL_DEVICE void fill_values(const ProgramArguments& program) {
 #pragma unroll 1
     for (int i = lane_index(); i < kGranule; i += kWarpSize) {
       const int entry = granule * kGranule + i;
-      Table::values(program, batch, head)[entry] = Table::compute(Table::site(program, batch, head, entry));
+      Table::values(program, batch, head)[entry] =
+          Table::compute(Table::site(program, batch, head, entry));
     }
   });
 }

@@ -82,18 +82,20 @@ struct WideBackward : Loader {
       }
       start_adding_product<Element>(sums, operand, columns_of(is_key_side() ? queries : d_outputs));
       Meeting{kPooled}.sync();
+      finish<0>(sums);  // dQ needs the operand's registers.
+      this->release_stage();
 
       Accumulator<kHeadDim / 2> d_query;
       start_product<Element>(d_query, columns_of(pooled),
                              columns_of(shared_.keys, group() * (kHeadDim / 2)));
-      finish<1>(sums);
-      this->release_stage();
       finish<0>(d_query);
       add_chunks(this->await_sums(), d_query);
     }
 
     KEEL_DEVICE bool is_key_side() const { return group() == 1; }
-    KEEL_DEVICE auto& handover() const { return shared_.workspace.handovers[this->warp_in_group()]; }
+    KEEL_DEVICE auto& handover() const {
+      return shared_.workspace.handovers[this->warp_in_group()];
+    }
   };
 };
 

@@ -19,6 +19,7 @@ def in_process(monkeypatch):
     monkeypatch.setattr(race, "CPU_THREADS", torch.get_num_threads())
 
 
+@pytest.mark.any_torch
 def test_one_run_gives_tables_and_json(torchkeel, device, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # Other tests are using the cores.
     rows = ROWS if device == "cuda" else ("cpu", "step", "gae")

@@ -43,6 +43,10 @@ target_link_libraries(keel PUBLIC keel::fmt keel::highway keel::libjpeg_turbo Th
                       ${CMAKE_DL_LIBS})
 if(KEEL_PRECOMPILE_HEADERS)
   target_precompile_headers(keel PRIVATE cmake/precompiled.h)
+  # These spend most of their time on the same templates, so a first build takes them as one unit.
+  keel_glob(topology_sources src/topology/*.cpp)
+  set_source_files_properties(${topology_sources} PROPERTIES UNITY_GROUP topology)
+  set_target_properties(keel PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 endif()
 if(KEEL_WITH_CUDA)
   target_link_libraries(keel PUBLIC keel::cuda_headers)

@@ -19,13 +19,20 @@ ROOT = Path(__file__).resolve().parents[1]
 UNWANTED_FLAGS = re.compile(r" -[oc] .*| (-Xclang )?-include(-pch)? (-Xclang )?\S*cmake_pch\S*")
 
 
+def files_of(unit):
+    """The file itself, or those that CMake joined into it."""
+    if unit.parent.name != "Unity":
+        return [unit.resolve()]
+    return [Path(name).resolve() for name in re.findall(r'#include "(.*)"', unit.read_text())]
+
+
 def host_sources(build):
     sources = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
-        path = Path(entry["file"]).resolve()
-        if path.is_relative_to(ROOT) and not path.is_relative_to(build):
-            _compiler, *flags = shlex.split(UNWANTED_FLAGS.sub("", entry["command"]))
-            sources.setdefault(path, Source(path, tuple(flags), path.read_text()))
+        for path in files_of(Path(entry["file"])):
+            if path.is_relative_to(ROOT) and not path.is_relative_to(build):
+                _compiler, *flags = shlex.split(UNWANTED_FLAGS.sub("", entry["command"]))
+                sources.setdefault(path, Source(path, tuple(flags), path.read_text()))
     return [sources[path] for path in sorted(sources)]
 
 

@@ -45,7 +45,7 @@ struct Hip : hip::Api {
   }
 };
 
-class HipGpu final : public Gpu {
+class HipGpu : public Gpu {
  public:
   HipGpu(const Hip& api, int device) : api_(api), device_(device) {}
 
@@ -108,7 +108,7 @@ class HipGpu final : public Gpu {
   hip::Stream stream_ = nullptr;
 };
 
-class AmdDriver final : public Driver {
+class AmdDriver : public Driver {
  public:
   Topology survey() const override { return sysfs::survey_kfd(); }
 

@@ -13,8 +13,8 @@ using Result = int;
 using Ordinal = int;
 using Address = unsigned long long;
 using Allocation = unsigned long long;
-using Context = struct OpaqueContext*;
-using Stream = struct OpaqueStream*;
+using Context = struct CudaContext*;
+using Stream = struct CudaStream*;
 
 inline constexpr Result kSuccess = 0;
 inline constexpr Result kOutOfMemory = 2;

@@ -11,7 +11,7 @@
 namespace keel::topology::hip {
 
 using Result = int;
-using Stream = struct OpaqueStream*;
+using Stream = struct HipStream*;
 
 inline constexpr Result kSuccess = 0;
 inline constexpr Result kNoDevice = 100;

@@ -36,7 +36,7 @@ struct Cuda : cuda::Api {
   }
 };
 
-class CudaGpu final : public Gpu {
+class CudaGpu : public Gpu {
  public:
   CudaGpu(const Cuda& api, int device) : api_(api), ordinal_(api.ordinal(device)) {
     api_.check(api_.retain_context(&context_, ordinal_),
@@ -140,7 +140,7 @@ class CudaGpu final : public Gpu {
   cuda::Stream stream_ = nullptr;
 };
 
-class NvidiaDriver final : public Driver {
+class NvidiaDriver : public Driver {
  public:
   Topology survey() const override { return nvml::survey(); }
 

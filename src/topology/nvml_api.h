@@ -9,7 +9,7 @@
 namespace keel::topology::nvml {
 
 using Result = int;
-using Handle = struct OpaqueDevice*;
+using Handle = struct NvmlDevice*;
 
 inline constexpr Result kSuccess = 0;
 inline constexpr Result kNotSupported = 3;

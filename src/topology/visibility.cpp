@@ -78,7 +78,7 @@ Order filter_by(const char* variable, const Order& all, const std::vector<Device
 Order predict_cuda_order(const std::vector<Device>& surveyed) {
   const char* list = std::getenv("CUDA_VISIBLE_DEVICES");
   const std::vector<std::string_view> entries = entries_of(list != nullptr ? list : "0");
-  const Order order = filter_by("CUDA_VISIBLE_DEVICES", every_device(surveyed), surveyed);
+  Order order = filter_by("CUDA_VISIBLE_DEVICES", every_device(surveyed), surveyed);
   if (surveyed.empty() || entries.empty()) return {};
   if (!is_uuid(entries.front()) && names_nothing(entries.front())) return {};
 
@@ -97,7 +97,7 @@ Order predict_cuda_order(const std::vector<Device>& surveyed) {
 }
 
 Order predict_hip_order(const std::vector<Device>& surveyed) {
-  const Order runtime = filter_by("ROCR_VISIBLE_DEVICES", every_device(surveyed), surveyed);
+  Order runtime = filter_by("ROCR_VISIBLE_DEVICES", every_device(surveyed), surveyed);
   for (const char* variable : {"HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"}) {
     const char* list = std::getenv(variable);
     if (list == nullptr) continue;

@@ -122,7 +122,7 @@ def test_settings_that_change_results_show_in_a_diff(site, request):
 
 def test_diff_shows_what_was_added_removed_and_changed(torchkeel, record, tmp_path):
     before, after = copy.deepcopy(record), copy.deepcopy(record)
-    before["packages"] = {"gone": {"version": "1"}, "kept": {"version": "2"}}
+    before["packages"] = {"gone": {"version": "1\N{NO-BREAK SPACE}"}, "kept": {"version": "2"}}
     after["packages"] = {"kept": {"version": "[3]"}}
     before["gpus"]["devices"], after["gpus"]["devices"] = [], [{"name": "H100"}]
     before["variables"], after["variables"] = {}, {"CUDA_VISIBLE_DEVICES": ""}
@@ -135,7 +135,7 @@ def test_diff_shows_what_was_added_removed_and_changed(torchkeel, record, tmp_pa
     assert [" ".join(line.split()) for line in out.strip().splitlines()[2:]] == [
         "gpus.devices.0 - name H100",
         'variables.CUDA_VISIBLE_DEVICES - ""',
-        "packages.gone version 1 -",
+        r'packages.gone version "1\u00a0" -',
         "packages.kept.version 2 [3]",
     ]
     for arguments in ("--json", "diff", *files), ("diff", *files, "--json"):

@@ -28,20 +28,24 @@ target_compile_options(vendor_headers INTERFACE -O0 -Wno-deprecated-declarations
 set(doubles ${PROJECT_BINARY_DIR}/topology_doubles)
 set(machines ${PROJECT_SOURCE_DIR}/tests/topology/machines)
 
+foreach(source machine cuda hip nvml)
+  add_library(topology_${source}_object OBJECT tests/topology/doubles/${source}.cpp)
+  set_target_properties(topology_${source}_object PROPERTIES CXX_VISIBILITY_PRESET default)
+  target_link_libraries(topology_${source}_object PRIVATE vendor_headers)
+endforeach()
+
 function(keel_add_topology_double name library version source)
-  keel_add_test_double(fake_${name}_for_topology ${library} ${version}
-                       tests/topology/doubles/${source}.cpp)
-  set_target_properties(fake_${name}_for_topology PROPERTIES
-                        LIBRARY_OUTPUT_DIRECTORY ${doubles}/${name})
-  target_link_libraries(fake_${name}_for_topology PRIVATE vendor_headers ${ARGN})
-  add_dependencies(topology_doubles fake_${name}_for_topology)
+  keel_add_test_double(topology_${name} ${library} ${version})
+  set_target_properties(topology_${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${doubles}/${name})
+  target_link_libraries(topology_${name} PRIVATE topology_${source}_object ${ARGN})
+  add_dependencies(topology_doubles topology_${name})
 endfunction()
 
 keel_add_topology_double(machine fake_machine 1 machine)
-keel_add_topology_double(cuda cuda 1 cuda fake_machine_for_topology)
-keel_add_topology_double(hip amdhip64 6 hip fake_machine_for_topology)
-keel_add_topology_double(nvml nvidia-ml 1 nvml fake_machine_for_topology)
-keel_add_topology_double(old_nvml nvidia-ml 1 nvml fake_machine_for_topology
+keel_add_topology_double(cuda cuda 1 cuda topology_machine)
+keel_add_topology_double(hip amdhip64 6 hip topology_machine)
+keel_add_topology_double(nvml nvidia-ml 1 nvml topology_machine)
+keel_add_topology_double(old_nvml nvidia-ml 1 nvml topology_machine
                          -Wl,--version-script=${CMAKE_CURRENT_LIST_DIR}/doubles/old_nvml.map)
 
 add_library(topology_vendor_headers OBJECT tests/topology/vendor_headers.cpp)
@@ -52,16 +56,14 @@ keel_add_tests(keel_topology_tests tests/topology/topology_test.cpp)
 add_dependencies(keel_topology_tests topology_doubles topology_vendor_headers)
 target_compile_definitions(keel_topology_tests PRIVATE KEEL_DOUBLES="${doubles}"
                            KEEL_MACHINES="${machines}")
-target_link_libraries(keel_topology_tests PRIVATE fake_machine_for_topology)
+target_link_libraries(keel_topology_tests PRIVATE topology_machine)
 # The working folder comes before LD_LIBRARY_PATH, where a real driver may be.
 target_link_options(keel_topology_tests PRIVATE LINKER:--disable-new-dtags,-rpath,.)
 
 # Only the topology's sources, as one unit, since the sanitizer needs its own copy of them.
-file(GLOB topology_sources CONFIGURE_DEPENDS src/topology/*.cpp)
-add_executable(first_query_race tests/topology/first_query_race.cpp src/base/shared_library.cpp
-               ${topology_sources})
-set_source_files_properties(tests/topology/first_query_race.cpp PROPERTIES
-                            SKIP_UNITY_BUILD_INCLUSION ON)
+keel_glob(topology_sources src/topology/*.cpp)
+add_executable(first_query_race src/base/shared_library.cpp ${topology_sources}
+               tests/topology/first_query_race.cpp)
 set_target_properties(first_query_race PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(first_query_race PRIVATE include src)
 target_compile_options(first_query_race PRIVATE -O0 -g1 -fsanitize=thread)

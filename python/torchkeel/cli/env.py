@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 from typing import Any
 
 from rich import box
@@ -57,6 +58,7 @@ def render_diff(report: Json, console: Console) -> None:
 def _shown(value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key} {_shown(item)}" for key, item in value.items())
-    if isinstance(value, str) and value and value.isprintable():
+    # Other text is quoted, so that a stray space shows and any terminal can print it.
+    if isinstance(value, str) and re.fullmatch(r"[!-~]+( [!-~]+)*", value):
         return value
     return "-" if value is None else json.dumps(value)

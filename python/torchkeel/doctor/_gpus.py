@@ -13,6 +13,7 @@ from torchkeel.topology._labels import device_label
 _DRIVER_REMEDIES = {
     "mismatch": "An update left the driver's libraries and kernel module apart. Reboot.",
     "NOT_READY": "Start nvidia-fabricmanager, in the driver's own version.",
+    "INVALID_DEVICE": "Let CUDA_VISIBLE_DEVICES name each GPU at most once.",
     "lost": "Look for an Xid error in `dmesg`, then reset the GPU or reboot.",
 }
 _OTHER_DRIVER_REMEDY = (

@@ -17,8 +17,8 @@ from torchkeel.topology import Topology
 
 _OPTIONAL_PACKAGES = {
     "transformers": "sparse checkpoints of its models, and the pruning example",
-    "matplotlib": "the examples' plots",
-    "gymnasium": "the PPO example",
+    "torchrl": "torchkeel.integrations.torchrl",
+    "matplotlib": "plots",
 }
 
 

@@ -19,6 +19,7 @@ from cartpole import STEP_LIMIT, GymnasiumCartPoles, TensorCartPoles
 from rich.console import Console
 from rich.progress import Progress
 
+from torchkeel import env
 from torchkeel.cli.common import positive_int
 
 PARTS = ["update", "advantages", "environment"]
@@ -58,10 +59,12 @@ def parse_arguments(argv):
 
 
 def save_config(arguments):
-    """Writes config.json to the run's folder, and returns what it holds."""
+    """Writes config.json and env.json to the run's folder, and returns what they hold."""
     text = json.dumps(vars(arguments), indent=2, default=str)
     (arguments.folder / "config.json").write_text(text + "\n")
-    return json.loads(text)
+    record = env.snapshot()
+    (arguments.folder / "env.json").write_text(json.dumps(record, indent=2) + "\n")
+    return json.loads(text) | {"env": record}
 
 
 def maybe_compiled(function, part, arguments):

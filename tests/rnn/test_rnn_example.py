@@ -8,6 +8,8 @@ import pytest
 import torch
 from ppo_example import cartpole, ppo, train
 
+from torchkeel import env
+
 gymnasium = pytest.importorskip("gymnasium")
 pytest.importorskip("matplotlib")
 
@@ -56,6 +58,8 @@ def test_seeded_gymnasium_run_is_saved_and_logged(tmp_path, monkeypatch):
 
     config = json.loads((tmp_path / "config.json").read_text())
     assert (config["seed"], config["hidden"]) == (1, 8)
+    config["env"] = env.load(tmp_path / "env.json")
+    assert config["env"]["packages"]["gymnasium"]["version"] == gymnasium.__version__
     wandb.init.assert_called_once_with(project="poles", config=config, dir=tmp_path)
     assert wandb.init().__enter__().log.call_args_list == [mock.call(point) for point in first]
 

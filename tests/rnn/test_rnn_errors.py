@@ -88,6 +88,9 @@ def test_packed_sequences_are_checked_too():
         layer(packed._replace(data=packed.data[:, None]))
     with raises(ValueError, "GRU: input must have the 4 rows of its batch_sizes, got 3"):
         layer(packed._replace(data=packed.data[1:]))
+    for sizes in [1, 3], []:
+        with raises(ValueError, f"GRU: batch_sizes must not be empty or increase, got {sizes}"):
+            layer(packed._replace(batch_sizes=torch.tensor(sizes, dtype=torch.int64)))
 
 
 @both_cells

@@ -69,6 +69,15 @@ def test_empty_input_leaves_the_state_as_it_was(device, cell, steps, batch):
     assert not any(weight.grad.any() for weight in layer.parameters())
 
 
+@both_cells
+def test_gradient_of_zeros_that_have_no_memory(device, cell):
+    layer = make(cell, device)
+    input = random(layer, 4, 3, INPUTS)
+    output, last, *_ = tensors_of(layer(input))
+    wanted = torch.autograd.grad(last.sum(), input, retain_graph=True)
+    assert_same(torch.autograd.grad(output.sgn().sum() + last.sum(), input), wanted)
+
+
 def test_meta_tensors_give_shapes():
     layer = make("LSTM", proj_size=4, **DEEP)
     wanted = evaluate(layer, random_arguments(layer))

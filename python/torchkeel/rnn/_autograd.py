@@ -79,6 +79,8 @@ def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, .
     layer = *tensors, *ctx.options
     if gates is None:  # A graph that was traced for inference is being trained.
         output, cells, _, _, gates = _operators.rnn(*layer, True, True)
+    # Derivatives such as sgn's are zeros with no memory behind them.
+    upstream = tuple(None if x is None or x._is_zerotensor() else x for x in upstream)
     # With grad mode on, the operator is what refuses a second derivative.
     dispatched = torch.is_grad_enabled() or is_observed(
         output, *[gradient for gradient in upstream if gradient is not None]

@@ -21,11 +21,14 @@ def check_call(
     if isinstance(input, PackedSequence):
         input, batch_sizes = input[:2]
         leading = _check_input(layer, input, (2,))
-        if leading[0] != (rows := int(batch_sizes.sum())):
+        sizes = batch_sizes.tolist()
+        if not sizes or sizes != sorted(sizes, reverse=True):
+            raise ValueError(f"{op}: batch_sizes must not be empty or increase, got {sizes}")
+        if leading[0] != (rows := sum(sizes)):
             raise ValueError(
                 f"{op}: input must have the {rows} rows of its batch_sizes, got {leading[0]}"
             )
-        batch: _Shape = (int(batch_sizes[0]),)
+        batch: _Shape = (sizes[0],)
     else:
         leading = _check_input(layer, input, (2, 3))
         batch = leading[:-1] if layer.batch_first else leading[1:]

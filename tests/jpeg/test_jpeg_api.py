@@ -16,6 +16,7 @@ from torchkeel.image import (
     JpegError,
     Outcome,
     decode_jpeg,
+    decode_resized,
     jpeg_info,
     record_outcomes,
 )
@@ -111,6 +112,7 @@ def test_default_device_is_the_cpu_whatever_torchs_is():
         ({"device": "meta"}, ValueError, "device must be the CPU or a CUDA device, got 'meta'"),
         ({"device": "gpu"}, ValueError, "device must be .* got 'gpu'"),
         ({"device": 1.5}, TypeError, "device must be .* got 1.5"),
+        ({"device": True}, TypeError, "device must be .* got True"),
         ({"apply_exif_orientation": "no"}, TypeError, "must be a bool, got 'no'"),
         ({"backend": "turbo"}, ValueError, "backend must be one of .* got 'turbo'"),
         ({"backend": "cuda"}, ValueError, "the cuda back end needs a GPU as the device"),
@@ -140,6 +142,37 @@ def test_fake_tensor_is_refused_and_not_read():
     fake = FakeTensorMode().from_tensor(as_tensor(FILE))
     with pytest.raises(ValueError, match="holds its bytes, got a FakeTensor"):
         decode_jpeg(fake)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # These layouts are prototypes.
+def test_tensors_with_no_strides_or_storage_are_named():
+    tensor = as_tensor(FILE)
+    with pytest.raises(ValueError, match="file 0 must be one file, got a nested tensor"):
+        decode_jpeg(torch.nested.nested_tensor([tensor, tensor]))
+    with pytest.raises(ValueError, match="file 1 must be a 1-dimensional uint8 tensor"):
+        decode_jpeg([tensor, tensor[None].to_sparse_csr()])
+    with pytest.raises(NotImplementedError, match=r"decode_jpeg: torch\.func transforms"):
+        torch.vmap(decode_jpeg)(tensor[None])
+
+
+@pytest.mark.gpu
+def test_capture_is_refused_and_the_graph_survives():
+    count = torch.zeros((), device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        count += 1
+        with pytest.raises(ValueError, match="decode_jpeg: cannot be captured"):
+            decode_jpeg(FILE, device="cuda")
+    graph.replay()
+    assert count == 1
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.autocast])
+def test_inference_mode_and_autocast_change_nothing(device, mode):
+    wanted = decode_resized([FILE], 8, device=device)
+    with mode(device) if mode is torch.autocast else mode():
+        assert torch.equal(decode_jpeg(FILE, device=device).cpu(), PIXELS)
+        batch = decode_resized([FILE], 8, device=device)
+    torch.testing.assert_close(batch, wanted, rtol=0, atol=0)
 
 
 def test_tensor_whose_storage_was_freed_is_refused_and_not_read():

@@ -32,19 +32,23 @@ class Files:
             if type(source) is bytes:
                 pointers.append(source)
                 sizes.append(len(source))
-            elif (
-                type(source) is Tensor
-                and source.dtype is torch.uint8
-                and source.is_cpu
-                and source.stride() == (1,)
-                and (address := source.data_ptr())
-            ):
-                pointers.append(address)
-                sizes.append(source.numel())
-            else:
-                self._owners[index], pointer, size = self._locate(op, index, source)
-                pointers.append(pointer)
-                sizes.append(size)
+                continue
+            try:
+                if (
+                    type(source) is Tensor
+                    and source.dtype is torch.uint8
+                    and source.is_cpu
+                    and source.stride() == (1,)
+                    and (address := source.data_ptr())
+                ):
+                    pointers.append(address)
+                    sizes.append(source.numel())
+                    continue
+            except RuntimeError:  # It has no strides or no storage, which `_locate` explains.
+                pass
+            self._owners[index], pointer, size = self._locate(op, index, source)
+            pointers.append(pointer)
+            sizes.append(size)
         self._sizes = array("Q", sizes)
         self._addresses = _pointer_array(self.count)()
         self._addresses[:] = pointers
@@ -81,6 +85,10 @@ def _pointer_array(count: int) -> type[ctypes.Array[ctypes.c_char_p]]:
 
 
 def _host_tensor(op: str, index: int, tensor: Tensor) -> Tensor:
+    if tensor.is_nested:
+        raise ValueError(f"{op}: file {index} must be one file, got a nested tensor: unbind it")
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        raise NotImplementedError(f"{op}: torch.func transforms are not implemented")
     if tensor.dtype is not torch.uint8 or tensor.dim() != 1:
         raise ValueError(
             f"{op}: file {index} must be a 1-dimensional uint8 tensor, "

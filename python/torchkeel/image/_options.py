@@ -91,7 +91,7 @@ def _parse_mode(op: str, mode: object) -> int:
 
 def _parse_device(op: str, device: object) -> int:
     message = f"{op}: device must be the CPU or a CUDA device, got {device!r}"
-    if not isinstance(device, Device):
+    if not isinstance(device, Device) or isinstance(device, bool):
         raise TypeError(message)
     try:
         parsed = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)

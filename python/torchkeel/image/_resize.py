@@ -106,7 +106,7 @@ def decode_resized(
         raise ValueError(f"{_OP}: on_error must be 'raise' or 'mask', got {on_error!r}")
     shape = (len(files), 3, *_sides(size))
     normalization = _normalization(mean, std, dtype)
-    mirrored = _one_for_each("flips", flips, len(files))
+    mirrored = _flags("flips", _one_for_each("flips", flips, len(files)))
     boxes = [crops] * len(files) if callable(crops) else _one_for_each("crops", crops, len(files))
 
     options = parse_options(
@@ -119,7 +119,7 @@ def decode_resized(
         if image is None:
             image, box = batch.new_zeros(3, 1, 1, dtype=torch.uint8), None
         images.append(image)
-        regions += [*_box(index, box, image), int(bool(flip))]
+        regions += [*_box(index, box, image), flip]
     if _has_kernel(batch.device):
         _native.call(_native.ops._resize_into, images, regions, normalization, batch)
     else:
@@ -157,7 +157,7 @@ def _sides(size: int | Sequence[int]) -> list[int]:
 def _normalization(mean: object, std: object, dtype: torch.dtype) -> list[float]:
     """Each channel's scale, and then each one's shift."""
     if dtype not in _DTYPES:
-        raise ValueError(f"{_OP}: dtype must be uint8, float32, bfloat16 or float16, got {dtype}")
+        raise ValueError(f"{_OP}: dtype must be uint8, float32, bfloat16 or float16, got {dtype!r}")
     if dtype == torch.uint8:
         if mean is not None or std is not None:
             raise ValueError(f"{_OP}: mean and std need a floating-point dtype, got {dtype}")
@@ -187,6 +187,15 @@ def _one_for_each(name: str, values: object, count: int) -> Sequence[Any]:
     if len(values) != count:
         raise ValueError(f"{_OP}: {name} must have {count} entries, like files, got {len(values)}")
     return values
+
+
+def _flags(name: str, values: Sequence[Any]) -> list[int]:
+    """A probability or a list would count as true."""
+    flags = [0 if value is None else _plain(value) for value in values]
+    for index, flag in enumerate(flags):
+        if flag not in (0, 1):
+            raise ValueError(f"{_OP}: {name} must hold bools, got {flag!r} for file {index}")
+    return list(map(int, flags))
 
 
 def _box(index: int, box: Any, image: Tensor) -> Box:

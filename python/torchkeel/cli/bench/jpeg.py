@@ -11,7 +11,7 @@ from rich.table import Table
 from torchkeel.bench.jpeg.settings import CASES, Settings
 from torchkeel.cli import common
 from torchkeel.cli.bench import shared
-from torchkeel.cli.common import CommandError, Json, positive_int
+from torchkeel.cli.common import CommandError, Json
 from torchkeel.image import decode_jpeg
 
 _HEADINGS = {
@@ -35,18 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     shared.add_arguments(parser)
     shared.add_selection(parser, "--case", CASES)
-    for option, default, meaning in (
+    shared.add_counts(
+        parser,
         ("--batch", Settings.batch, "photographs in a call"),
         ("--repeats", Settings.repeats, "timed rounds on the CPU; a GPU gets more"),
         ("--threads", Settings.threads, "threads for every contender, one for each core"),
-    ):
-        parser.add_argument(
-            option,
-            type=positive_int,
-            default=default,
-            metavar="N",
-            help=f"{meaning} (default: {default})",
-        )
+    )
 
 
 def _folder(text: str) -> Path:

@@ -36,13 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="CELL:BATCHxSTEPSxHIDDEN",
         help="run the rows on these, such as lstm:256x128x256, and not on their usual shapes",
     )
-    parser.add_argument(
-        "--repeats",
-        type=common.positive_int,
-        default=Settings.repeats,
-        metavar="N",
-        help="timed rounds (default: %(default)s)",
-    )
+    shared.add_counts(parser, ("--repeats", Settings.repeats, "timed rounds"))
     parser.add_argument(
         "--graphs", action="store_true", help="replay every contender on the GPU from a CUDA graph"
     )

@@ -34,6 +34,18 @@ def add_selection(parser: argparse.ArgumentParser, option: str, names: Sequence[
     )
 
 
+def add_counts(parser: argparse.ArgumentParser, *options: tuple[str, int, str]) -> None:
+    """Each option is its name, its default and its meaning."""
+    for option, default, meaning in options:
+        parser.add_argument(
+            option,
+            type=common.positive_int,
+            default=default,
+            metavar="N",
+            help=f"{meaning} (default: {default})",
+        )
+
+
 def start(
     arguments: argparse.Namespace, try_gpu: Callable[[], None] = common.try_attention
 ) -> tuple[str, Callable[[str], None]]:

@@ -42,17 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar=metavar,
             help=f"default: {usual}",
         )
-    for option, default, meaning in (
+    shared.add_counts(
+        parser,
         ("--bandwidth-size", Settings.bandwidth_size, "the side of the bandwidth suite's matrix"),
         ("--repeats", Settings.repeats, "timed rounds"),
-    ):
-        parser.add_argument(
-            option,
-            type=positive_int,
-            default=default,
-            metavar="N",
-            help=f"{meaning} (default: {default})",
-        )
+    )
 
 
 def _shape(text: str) -> Shape:

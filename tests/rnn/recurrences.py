@@ -17,7 +17,7 @@ DTYPES = {
 }
 KINDS = ["LSTM", "projected", "GRU"]
 
-# From about 200 units, the GPU tiles them differently. It compiles kernels for each kind, format and tiling.
+# From about 200 units the GPU tiles these differently, and compiles kernels for each tiling.
 SMALL_BATCH, LARGE_BATCH = 17, 4100
 
 # The CPU has one way to multiply float32, and the GPU has no float64.

@@ -102,8 +102,8 @@ class Backward {
                             const Outlet& outlet) const {
       const Patch gradient =
           this->gradient_of(site, kHidden, inputs.hidden, inputs.boundaries, product[0]);
+      outlet.publish(site, {gradient});  // The gates' phase waits for it in every round.
       if (this->step < 0) return;
-      outlet.publish(site, {gradient});
       this->save(site, gradient, this->arguments.projected_gradient);
       this->save(site, this->entering(site, kHidden, inputs.hidden, inputs.boundaries),
                  this->arguments.entering_hidden);

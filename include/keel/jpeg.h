@@ -85,6 +85,7 @@ struct Planes {
 // on the file, AllocateImage is called for it afterwards.
 using AllocatePlanes = std::function<uint8_t*(size_t index, const Planes& planes)>;
 
+// Several threads queue work, so the stream must not be cudaStreamPerThread.
 // On a GPU the images are ready in the order of the context's stream. The call waits for that
 // stream, since only the GPU can tell whether a file's entropy-coded data is sound.
 std::vector<Outcome> decode(std::span<const File> files, const Options& options,

@@ -45,6 +45,7 @@ void Event::record(const Stream& stream) {
 
 bool Event::has_passed() const {
   const RelaxedCaptureScope relaxed;  // Another thread may be capturing a graph.
+  const ContextScope context(device_);
   const CUresult result = driver().query_event(static_cast<CUevent>(event_));
   if (result == CUDA_ERROR_NOT_READY) return false;
   check(result, "query an event");
@@ -53,6 +54,7 @@ bool Event::has_passed() const {
 
 void Event::wait() const {
   const RelaxedCaptureScope relaxed;
+  const ContextScope context(device_);
   check(driver().await_event(static_cast<CUevent>(event_)), "wait for the GPU");
 }
 
@@ -104,9 +106,12 @@ class Pool {
       if (fit != idle_.end()) return remove(fit);
       while (idle_bytes_ > kMostIdleBytes) surplus.push_back(remove(idle_.begin()));
     }
-    const RelaxedCaptureScope relaxed;
-    for (const auto& block : surplus) block->last_use.wait();
-    surplus.clear();
+    for (auto& block : surplus) {
+      block->last_use.wait();
+      const RelaxedCaptureScope relaxed;
+      const ContextScope context(block->device);  // A worker thread may have none.
+      block.reset();
+    }
     return std::make_unique<Block>(bytes, device);
   }
 

@@ -202,6 +202,7 @@ CUresult cuMemHostAlloc(void** data, size_t bytes, unsigned /*flags*/) {
 }
 
 CUresult cuMemFreeHost(void* data) {
+  if (current_device() < 0) return CUDA_ERROR_INVALID_CONTEXT;
   std::free(data);
   --state().pinned_blocks;
   return CUDA_SUCCESS;

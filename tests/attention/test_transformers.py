@@ -244,9 +244,8 @@ def test_encoder_and_decoder_with_a_position_bias_match_eager_attention(device):
         return model.to(device, DTYPES[device]).eval()
 
     def run(model):
-        with torch.set_grad_enabled(device == "cpu"):  # The GPU cannot train a bias.
-            states = model(tokens, is_token.long(), tokens[:, :33]).last_hidden_state
-        return logits_and_gradients(model, states) if states.requires_grad else {"states": states}
+        states = model(tokens, is_token.long(), tokens[:, :33]).last_hidden_state
+        return logits_and_gradients(model, states)
 
     assert_matches_eager(run(build("torchkeel")), build("eager"), run)
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "attention/sm90/float32/backend.h"
 #include "attention/sm90/launcher.h"
 #include "attention/sm90/plan.h"
 #include "base/arithmetic.h"
@@ -48,6 +49,10 @@ void forward(const Problem& problem, const Outputs& outputs, const Context& cont
   if (inputs.sequel != Sequel::kNone) {
     compile_together(problem.program, plan.variant, variant_of_sequel(problem, device), device);
   }
+  if (plan.variant.dtype == DType::kFloat32) {
+    float32::forward(problem, plan.variant, outputs, context);
+    return;
+  }
   const Launcher launcher(problem.program, plan.variant, device, context);
 
   const TensorView output = launcher.writable(outputs.output);
@@ -84,6 +89,10 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
   const Shape& shape = problem.shape;
   const int device = inputs.query.device.index;
   const Plan plan = plan_backward(problem, runtime::device_info(device));
+  if (plan.variant.dtype == DType::kFloat32) {
+    float32::backward(problem, plan.variant, saved, gradients, context);
+    return;
+  }
   const Launcher launcher(problem.program, plan.variant, device, context);
 
   const TensorView d_output = launcher.readable(gradients.output);

@@ -41,6 +41,9 @@ std::shared_ptr<const ProgramKernels> program_kernels(const std::shared_ptr<cons
     if (kernels->layout.has_tables()) kernels->fill_tables = module.kernel("keel_attention_tables");
     if (variant.pass == Pass::kBackward) {
       kernels->prepare_backward = module.kernel("keel_attention_prepare");
+      if (variant.dtype == DType::kFloat32) {
+        kernels->query_gradient = module.kernel("keel_attention_query_gradient");
+      }
       if (!kernels->layout.sum_tables.empty()) {
         kernels->scatter_sums = module.kernel("keel_attention_scatter");
       }
@@ -54,7 +57,7 @@ void compile_together(const std::shared_ptr<const Program>& program, const Varia
   if (program_memo().contains({program, forward, device})) return;
   const auto other = std::async([&] { program_kernels(program, backward, device); });
   program_kernels(program, forward, device);
-  support_kernels(backward, device);
+  if (backward.dtype != DType::kFloat32) support_kernels(backward, device);
   other.wait();  // An error there is left for the backward pass to meet again.
 }
 

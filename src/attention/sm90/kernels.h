@@ -15,6 +15,7 @@ struct ProgramKernels {
   runtime::Kernel fill_tables;       // Only if the layout has tables.
   runtime::Kernel prepare_backward;  // Only for that pass.
   runtime::Kernel scatter_sums;      // Only there, and if the layout has tables of sums.
+  runtime::Kernel query_gradient;    // Only there, and in float32.
 };
 
 struct SupportKernels {

@@ -6,9 +6,9 @@
 #include <bit>
 
 #include "attention/sm90/backend.h"
+#include "attention/sm90/float32/arguments.h"
 #include "attention/sm90/layout.h"
 #include "base/arithmetic.h"
-#include "base/dtype.h"
 
 namespace keel::attention::sm90 {
 namespace {
@@ -55,6 +55,13 @@ Variant variant_of(const Problem& problem, Pass pass) {
   const Program& program = *problem.program;
   const auto widest =
       static_cast<unsigned>(std::max(problem.shape.head_dim, problem.shape.value_dim));
+  if (problem.inputs.query.dtype == DType::kFloat32) {
+    return {.pass = pass,
+            .dtype = DType::kFloat32,
+            .head_dim = float32::width_for(static_cast<int>(widest)),
+            .blocks = alignment_of(problem),
+            .drops = problem.dropout.has_value()};
+  }
   return {.pass = pass,
           .dtype = problem.inputs.query.dtype,
           .head_dim = std::max(static_cast<int>(std::bit_ceil(widest)), kSmallHeadDim),
@@ -86,12 +93,12 @@ Plan plan_of(const Variant& variant, int64_t slices, int64_t tiles, int64_t slic
 std::optional<std::string> why_not(const Problem& problem, const runtime::DeviceInfo& device) {
   const Shape& shape = problem.shape;
   if (auto reason = why_not_run(*problem.program, shape.queries, shape.keys, device)) return reason;
-  const DType dtype = problem.inputs.query.dtype;
-  if (dtype != DType::kBFloat16 && dtype != DType::kFloat16) {
-    return fmt::format("the dtype must be bfloat16 or float16, got {}", name_of(dtype));
-  }
+  const bool any_dim = problem.inputs.query.dtype == DType::kFloat32;
   for (const int64_t dim : {shape.head_dim, shape.value_dim}) {
-    if (dim == 0 || dim > kWideHeadDim || dim % kHeadDimStep != 0) {
+    if (any_dim && (dim == 0 || dim > kWideHeadDim)) {
+      return fmt::format("head dimensions must be from 1 to {}, got {}", kWideHeadDim, dim);
+    }
+    if (!any_dim && (dim == 0 || dim > kWideHeadDim || dim % kHeadDimStep != 0)) {
       return fmt::format("head dimensions must be multiples of {0} from {0} to {1}, got {2}",
                          kHeadDimStep, kWideHeadDim, dim);
     }

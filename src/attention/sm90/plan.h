@@ -16,7 +16,7 @@ enum class Pass { kForward, kBackward, kClassify, kDecode };
 struct Variant {
   Pass pass = Pass::kForward;
   DType dtype = DType::kBFloat16;
-  int head_dim = 0;  // 64, 128 or 256. TMA pads smaller heads with zeros.
+  int head_dim = 0;  // 64, 128 or 256, or float32::width_for. Smaller heads are padded with zeros.
   Blocks blocks = Blocks::kNone;
   bool keeps_score = false;
   bool drops = false;

@@ -13,16 +13,34 @@ namespace {
 
 using jit::entry_point;
 
-jit::Source unit(const char* name, std::string_view header, std::string_view definitions) {
+jit::Source unit(const char* name, std::string_view header, std::string_view definitions,
+                 std::string_view folder = "kernels") {
   return {.name = name,
-          .text = fmt::format("#include \"attention/sm90/kernels/{}.cuh\"\n\n"
+          .text = fmt::format("#include \"attention/sm90/{}/{}.cuh\"\n\n"
                               "namespace keel::attention::sm90 {{\n\n{}\n}}\n",
-                              header, definitions),
+                              folder, header, definitions),
           .architecture = "sm_90a"};
 }
 
 std::string element_and_size(DType dtype, int head_dim) {
   return fmt::format("{}, {}", jit::device_type(dtype), head_dim);
+}
+
+std::string float32_entry_points(const Variant& variant) {
+  const auto sweep = [&](const char* name, const char* arguments, const char* function) {
+    return entry_point(name,
+                       fmt::format("float32::{}_tiling({}).threads()", function, variant.head_dim),
+                       arguments,
+                       fmt::format("float32::{}<{}, {}, Rendered>(arguments)", function,
+                                   variant.head_dim, variant.drops));
+  };
+  const char* name = kernel_name(variant.pass);
+  if (variant.pass == Pass::kForward) return sweep(name, "float32::ForwardArguments", "forward");
+  const char* arguments = "float32::BackwardArguments";
+  return entry_point("keel_attention_prepare", "kSupportThreads", arguments,
+                     "float32::prepare(arguments)") +
+         sweep("keel_attention_query_gradient", arguments, "query_gradient") +
+         sweep(name, arguments, "key_gradient");
 }
 
 }  // namespace
@@ -57,6 +75,14 @@ jit::Source program_source(const Program& program, const Layout& layout, const V
     return unit(name, "decode", text);
   }
   const bool forward = variant.pass == Pass::kForward;
+  if (!forward && !layout.sum_tables.empty()) {
+    text += entry_point("keel_attention_scatter", "kSupportThreads", "ProgramArguments",
+                        "scatter_capture_gradients(arguments, Rendered::TrainedLoads{})");
+  }
+  if (variant.dtype == DType::kFloat32) {
+    return unit(name, forward ? "forward" : "backward", text + float32_entry_points(variant),
+                "float32/kernels");
+  }
   const bool wide = variant.head_dim == kWideHeadDim;
   const char* kernel = forward ? "Forward" : wide ? "WideBackward" : "Backward";
   const std::string types = element_and_size(variant.dtype, variant.head_dim) + ", Rendered";
@@ -65,10 +91,6 @@ jit::Source program_source(const Program& program, const Layout& layout, const V
                   fmt::format("run_roles<{}<{}, Features{{{}, {}, {}}}>>(arguments)", kernel, types,
                               variant.drops, variant.finds_max_scores, variant.takes_turns));
   if (forward) return unit(name, "forward", text);
-  if (!layout.sum_tables.empty()) {
-    text += entry_point("keel_attention_scatter", "kSupportThreads", "ProgramArguments",
-                        "scatter_capture_gradients(arguments, Rendered::TrainedLoads{})");
-  }
   text += entry_point("keel_attention_prepare", "kSupportThreads", "PrepareArguments",
                       fmt::format("prepare_backward<{}>(arguments)", types));
   return unit(name, wide ? "wide_backward" : "backward", text);

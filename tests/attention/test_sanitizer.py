@@ -52,6 +52,13 @@ def test_narrow_heads_in_float16_with_the_gradient_of_the_lse(device):
         check_without_captures(device, shape, torch.float16, grad_lse=True, **modification)
 
 
+def test_float32_with_aligned_and_unaligned_rows(device):
+    modification = {"score_mod": workloads.alibi, "mask_mod": workloads.causal}
+    for head_dim, value_dim in (20, 7), (128, 128), (131, 192):
+        shape = Shape(140, 70, batch=1, key_heads=1, head_dim=head_dim, value_dim=value_dim)
+        check_without_captures(device, shape, torch.float32, grad_lse=True, **modification)
+
+
 @pytest.mark.parametrize("score_mod", [workloads.sine, workloads.decay])
 def test_costly_function_of_the_distance(device, score_mod):
     for shape in RAGGED:

@@ -9,6 +9,7 @@
 #include "attention/sm90/float32/arguments.h"
 #include "attention/sm90/layout.h"
 #include "base/arithmetic.h"
+#include "base/dtype.h"
 
 namespace keel::attention::sm90 {
 namespace {
@@ -93,7 +94,11 @@ Plan plan_of(const Variant& variant, int64_t slices, int64_t tiles, int64_t slic
 std::optional<std::string> why_not(const Problem& problem, const runtime::DeviceInfo& device) {
   const Shape& shape = problem.shape;
   if (auto reason = why_not_run(*problem.program, shape.queries, shape.keys, device)) return reason;
-  const bool any_dim = problem.inputs.query.dtype == DType::kFloat32;
+  const DType dtype = problem.inputs.query.dtype;
+  const bool any_dim = dtype == DType::kFloat32;
+  if (!any_dim && dtype != DType::kBFloat16 && dtype != DType::kFloat16) {
+    return fmt::format("the dtype must be float32, bfloat16 or float16, got {}", name_of(dtype));
+  }
   for (const int64_t dim : {shape.head_dim, shape.value_dim}) {
     if (any_dim && (dim == 0 || dim > kWideHeadDim)) {
       return fmt::format("head dimensions must be from 1 to {}, got {}", kWideHeadDim, dim);

@@ -43,6 +43,11 @@ TEST_F(Kernels, EachDtypeAndHeadDimensionRunsAtFullSpeed) {
   }
 }
 
+// Wider backward kernels spill a few sums once for each tile.
+TEST_F(Kernels, NarrowFloat32RunsAtFullSpeed) {
+  expect_both_passes_at_full_speed(alibi, k <= q, Blocks::kWholeTiles, DType::kFloat32, 32);
+}
+
 TEST_F(Kernels, TheReferenceScoresRunAtFullSpeed) {
   for (const Value score : {s + to_float(d), s + to_float(d * 2), s * 2, alibi,
                             s + to_float(q + k) * 0.01, s * call(Op::kExp, to_float(d) * -0.1),

@@ -93,13 +93,25 @@ TEST_F(Planning, DeterministicCaptureGradientsAreRefused) {
   EXPECT_THAT(why_not(wrong, device), Optional(HasSubstr("gradient of a captured tensor")));
 }
 
+TEST_F(Planning, Float32TakesAnyHeadDimensionUpTo256) {
+  problem.inputs.query.dtype = DType::kFloat32;
+  problem.shape.head_dim = 1;
+  for (const auto& [dim, width] : {std::pair{1, 32}, {65, 96}, {129, 192}, {256, 256}}) {
+    problem.shape.value_dim = dim;
+    EXPECT_EQ(why_not(problem, device), std::nullopt);
+    EXPECT_EQ(variant().head_dim, width);
+  }
+  problem.shape.value_dim = 257;
+  EXPECT_THAT(why_not(problem, device), Optional(HasSubstr("from 1 to 256, got 257")));
+}
+
 TEST_F(Planning, RefusalsGiveTheRequirementAndTheValue) {
   EXPECT_EQ(why_not(problem, device), std::nullopt);
   EXPECT_THAT(why_not(problem, {"A100", 8, 0}), Optional(HasSubstr("the A100 has 8.0")));
 
   Problem wrong = problem;
-  wrong.inputs.query.dtype = DType::kFloat32;
-  EXPECT_THAT(why_not(wrong, device), Optional(HasSubstr("bfloat16 or float16, got float32")));
+  wrong.inputs.query.dtype = DType::kFloat64;
+  EXPECT_THAT(why_not(wrong, device), Optional(HasSubstr("bfloat16 or float16, got float64")));
   for (const int dim : {0, 20, 264}) {
     wrong = problem;
     wrong.shape.value_dim = dim;

@@ -7,6 +7,7 @@ import pkgutil
 import pytest
 import torch
 from reference import Shape, assert_matches, random_inputs, run
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.nn.attention import flex_attention as torch_flex
 
 from torchkeel.attention import create_block_mask, create_mask, flex_attention
@@ -116,9 +117,11 @@ def assert_as_torch(device, score_mod=None, mask_mod=None, **options):
         def apply(*arguments):
             shape = torch.broadcast_shapes(*[argument.shape for argument in arguments])
             flat = [argument.expand(shape).flatten() for argument in arguments]
-            return torch.vmap(function)(*flat).view(shape)
+            with TransformGetItemToIndex():  # Older versions of vmap cannot index without it.
+                return torch.vmap(function)(*flat).view(shape)
 
-        return function and apply
+        # Older versions of vmap cannot mix an int with its indices. This one broadcasts as it is.
+        return function if function is None or "edge_bias" in function.__name__ else apply
 
     inputs = random_inputs(SHAPE, device)
     oracle = Oracle(inputs, mapped(score_mod), mapped(mask_mod))
@@ -141,7 +144,8 @@ def test_a_mask_gives_torchs_blocks_and_results(device, name):
 def test_a_modification_gives_torchs_results(device, name):
     score_mod = FUNCTIONS[name](*SCORES[name](device))
     assert_as_torch(device, score_mod)
-    if device == "cpu":
+    torch_runs_it = "edge_bias" not in name or torch.__version__ >= "2.16"
+    if device == "cpu" and torch_runs_it:
         inputs = random_inputs(SHAPE, device)[:3]
         wanted = torch_flex.flex_attention(*inputs, score_mod)
         torch.testing.assert_close(flex_attention(*inputs, score_mod), wanted, rtol=0, atol=2e-5)

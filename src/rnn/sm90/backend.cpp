@@ -2,6 +2,9 @@
 // at once, before or after the time loop.
 #include "rnn/sm90/backend.h"
 
+#include <array>
+#include <initializer_list>
+
 #include "base/arithmetic.h"
 #include "base/dtype.h"
 #include "rnn/sm90/pointers.h"
@@ -23,10 +26,27 @@ class Call {
         context_(context),
         stream_{layer.input.device.index, context.stream} {}
 
-  // A matrix with a row for each step of each sequence.
-  void* allocate_rows(int64_t columns) const {
-    const int64_t bytes = checked_product({rows, columns, size_of(problem.dtype)});
-    return bytes == 0 ? nullptr : context_.allocate(bytes);
+  // Scratch with a row for each step of each sequence.
+  struct Matrix {
+    void*& data;
+    int64_t columns;
+    bool is_needed;
+  };
+
+  // Together with the products' workspace, since an allocation costs as much as a launch.
+  void allocate(std::initializer_list<Matrix> matrices) {
+    const auto bytes_of = [&](const Matrix& matrix) {
+      if (!matrix.is_needed) return int64_t{0};
+      return round_up(checked_product({rows, matrix.columns, size_of(problem.dtype)}), 256);
+    };
+    size_t bytes = runtime::kProductWorkspaceBytes;
+    for (const Matrix& matrix : matrices) bytes += bytes_of(matrix);
+    workspace_ = context_.allocate(bytes);
+    char* next = static_cast<char*>(workspace_) + runtime::kProductWorkspaceBytes;
+    for (const Matrix& matrix : matrices) {
+      if (matrix.is_needed) matrix.data = next;
+      next += bytes_of(matrix);
+    }
   }
 
   void* advance(void* data, int64_t elements) const {
@@ -43,7 +63,6 @@ class Call {
     const auto [result_rows, terms, columns] = rows_terms_columns;
     if (result_rows == 0 || columns == 0) return;
     if (terms == 0) return clear(result, result_rows * result_stride);
-    if (workspace_ == nullptr) workspace_ = context_.allocate(runtime::kProductWorkspaceBytes);
     sm90::multiply({.dtype = problem.dtype,
                     .rows = result_rows,
                     .columns = columns,
@@ -147,7 +166,7 @@ void forward(const Layer& layer, const Trace& trace, const State& last, const Co
         .launch({single_step_blocks(problem), kThreads, kPanelSharedBytes}, stream, &arguments);
     return;
   }
-  if (!trace.gates) arguments.gates = call.allocate_rows(call.gate_stride);
+  call.allocate({{arguments.gates, call.gate_stride, !trace.gates}});
   call.multiply(arguments.gates, call.gate_stride,
                 {call.rows, problem.inputs, problem.gates() * problem.hidden},
                 {layer.input.data, problem.inputs},
@@ -165,14 +184,12 @@ void backward(const Layer& layer, const Trace& trace, const Upstream& upstream,
   arguments.last_gradient = pointers_of(upstream.last);
   arguments.initial_gradient = pointers_of(gradients.initial);
   arguments.reset_states_gradient = pointers_of(gradients.reset_states);
-  if (gradients.input || gradients.input_weight || gradients.hidden_weight) {
-    arguments.gates_gradient = call.allocate_rows(call.gate_stride);
-  }
-  if (gradients.hidden_weight) arguments.entering_hidden = call.allocate_rows(problem.outputs);
-  if (gradients.projection) {
-    arguments.unprojected = call.allocate_rows(problem.hidden);
-    arguments.projected_gradient = call.allocate_rows(problem.outputs);
-  }
+  call.allocate(
+      {{arguments.gates_gradient, call.gate_stride,
+        gradients.input || gradients.input_weight || gradients.hidden_weight},
+       {arguments.entering_hidden, problem.outputs, gradients.hidden_weight.has_value()},
+       {arguments.unprojected, problem.hidden, gradients.projection.has_value()},
+       {arguments.projected_gradient, problem.outputs, gradients.projection.has_value()}});
 
   call.clear(gradients.reset_states.hidden);
   call.clear(gradients.reset_states.cell);

@@ -14,6 +14,8 @@ from torchkeel.bench.worker import describe
 
 # One short call would mostly time the wait for its first launch.
 CALLS_PER_TURN = {"layers": 1, "step": 20, "gae": 10, "cpu": 1}
+# A step is bound by the host, whose times scatter far more than a GPU's.
+STEP_REPEATS_FACTOR = 5
 
 
 @dataclass
@@ -59,7 +61,8 @@ def race(case: Case, settings: Settings, entries: dict[str, Entry]) -> dict[str,
         times = {name: each / 1e3 for name, each in heat.microseconds(settings.repeats).items()}
     else:
         turns = {name: functools.partial(_turn, field[name], calls, device) for name in field}
-        phases = timing.take_turns(turns, settings.repeats, device)
+        factor = STEP_REPEATS_FACTOR if case.group == "step" else 1
+        phases = timing.take_turns(turns, factor * settings.repeats, device)
         times = {name: milliseconds / calls for name, (_, milliseconds, _) in phases.items()}
     for name, contender in field.items():
         entries[name].milliseconds = times[name]

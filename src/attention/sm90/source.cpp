@@ -28,11 +28,11 @@ std::string element_and_size(DType dtype, int head_dim) {
 
 std::string float32_entry_points(const Variant& variant) {
   const auto sweep = [&](const char* name, const char* arguments, const char* function) {
-    return entry_point(name,
-                       fmt::format("float32::{}_tiling({}).threads()", function, variant.head_dim),
-                       arguments,
-                       fmt::format("float32::{}<{}, {}, Rendered>(arguments)", function,
-                                   variant.head_dim, variant.drops));
+    return entry_point(
+        name, fmt::format("float32::{}_tiling({}).threads(), 1", function, variant.head_dim),
+        arguments,
+        fmt::format("float32::{}<{}, {}, Rendered>(arguments)", function, variant.head_dim,
+                    variant.drops));
   };
   const char* name = kernel_name(variant.pass);
   if (variant.pass == Pass::kForward) return sweep(name, "float32::ForwardArguments", "forward");

@@ -43,9 +43,8 @@ TEST_F(Kernels, EachDtypeAndHeadDimensionRunsAtFullSpeed) {
   }
 }
 
-// Wider backward kernels spill a few sums once for each tile.
-TEST_F(Kernels, NarrowFloat32RunsAtFullSpeed) {
-  expect_both_passes_at_full_speed(alibi, k <= q, Blocks::kWholeTiles, DType::kFloat32, 32);
+TEST_F(Kernels, Float32RunsAtFullSpeed) {
+  expect_both_passes_at_full_speed(s, k <= q, Blocks::kWholeTiles, DType::kFloat32, 128);
 }
 
 TEST_F(Kernels, TheReferenceScoresRunAtFullSpeed) {

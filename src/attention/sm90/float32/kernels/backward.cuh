@@ -108,11 +108,13 @@ KEEL_DEVICE void query_gradient(const BackwardArguments& arguments) {
       },
       [&](const Stage& stage, const Tile& tile) {
         const Pairs<Program, kTiling.streamed, false> pairs(operands, tile, first_row);
-        const auto products = dot_rows<false>(shared.queries, first_row, stage.keys);
-        const auto d_weights = dot_rows<false>(shared.d_outputs, first_row, stage.values);
+        const auto products =
+            dot_rows<false>(shared.queries, first_row, stage.keys, operands.key.columns);
+        const auto d_weights =
+            dot_rows<false>(shared.d_outputs, first_row, stage.values, operands.value.columns);
         const auto terms = differentiate<kDrops>(
             pairs, products, d_weights, [&](int i) { return statistics[products.which_row(i)]; });
-        d_query.add(terms.d_scores, stage.keys);
+        d_query.add(terms.d_scores, stage.keys, operands.key.columns);
       });
 
   d_query.scale_rows(operands.scale, operands.scale);
@@ -167,8 +169,10 @@ KEEL_DEVICE void key_gradient(const BackwardArguments& arguments) {
       },
       [&](const Stage& stage, const Tile& tile) {
         const Pairs<Program, kTiling.streamed, true> pairs(operands, tile, first_row);
-        const auto products = dot_rows<true>(shared.held.keys, first_row, stage.queries);
-        const auto d_weights = dot_rows<true>(shared.held.values, first_row, stage.d_outputs);
+        const auto products =
+            dot_rows<true>(shared.held.keys, first_row, stage.queries, operands.key.columns);
+        const auto d_weights =
+            dot_rows<true>(shared.held.values, first_row, stage.d_outputs, operands.value.columns);
         const auto terms = differentiate<kDrops>(pairs, products, d_weights, [&](int i) {
           return stage.statistics[products.first_column() + products.column_offset(i)];
         });
@@ -176,8 +180,8 @@ KEEL_DEVICE void key_gradient(const BackwardArguments& arguments) {
           add_capture_gradients(typename Program::TrainedLoads{}, pairs[0], products,
                                 operands.scale, terms.d_modified);
         }
-        d_value.add(terms.weights, stage.d_outputs);
-        d_key.add(terms.d_scores, stage.queries);
+        d_value.add(terms.weights, stage.d_outputs, operands.value.columns);
+        d_key.add(terms.d_scores, stage.queries, operands.key.columns);
       });
 
   d_key.scale_rows(operands.scale, operands.scale);

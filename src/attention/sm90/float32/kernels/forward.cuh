@@ -81,10 +81,11 @@ KEEL_DEVICE void forward(const ForwardArguments& arguments) {
       },
       [&](const Stage& stage, const Tile& tile) {
         const Pairs<Program, kTiling.streamed, false> pairs(operands, tile, first_row);
-        auto weights = pairs.scores(dot_rows<false>(shared.queries, first_row, stage.keys));
+        auto weights = pairs.scores(
+            dot_rows<false>(shared.queries, first_row, stage.keys, operands.key.columns));
         output.scale_rows(softmax[0].weigh(weights, 0), softmax[1].weigh(weights, 1));
         if constexpr (kDrops) pairs.drop_out(weights);
-        output.add(weights, stage.values);
+        output.add(weights, stage.values, operands.value.columns);
       });
 
   const RowSoftmax::Total totals[2] = {softmax[0].total(), softmax[1].total()};

@@ -54,16 +54,18 @@ struct BlockSums {
   }
 };
 
-// The dot product of each of 16 rows of `left` with each row of `right`.
+// The dot product of each of 16 rows of `left` with each row of `right`. Rows are zero from
+// `columns` on.
 template <bool kTransposed, int kLeftRows, int kRows, int kWidth, int kThreads>
 KEEL_DEVICE Accumulator<kRows> dot_rows(const SharedRows<kLeftRows, kWidth, kThreads>& left,
                                         int first_row,
-                                        const SharedRows<kRows, kWidth, kThreads>& right) {
+                                        const SharedRows<kRows, kWidth, kThreads>& right,
+                                        int columns) {
   const int quad = lane_index() / 4;
   Accumulator<kRows> result{};
   BlockSums blocks[kRows / 8]{};
 #pragma unroll 1
-  for (int done = 0; done < kWidth; done += kWidthStep) {
+  for (int done = 0; done < columns; done += kWidthStep) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int column = done + lane_index() % 4 * 8 + half * 4;
@@ -97,11 +99,14 @@ class WeightedSums {
  public:
   KEEL_DEVICE explicit WeightedSums(int first_column = 0) : first_column_(first_column) {}
 
+  // The rows are zero from `columns` on.
   template <int kRows, int kWidth, int kThreads>
   KEEL_DEVICE void add(const Accumulator<kRows>& weights,
-                       const SharedRows<kRows, kWidth, kThreads>& rows) {
+                       const SharedRows<kRows, kWidth, kThreads>& rows, int columns) {
 #pragma unroll
     for (int done = 0; done < kColumns; done += kWidthStep) {
+      // Without this branch, ptxas also starts every step at once and runs out of registers.
+      if (done > 0 && first_column_ + done >= columns) break;
       const int column = first_column_ + done + lane_index() / 4 * 4;
       BlockSums blocks[4]{};
 #pragma unroll

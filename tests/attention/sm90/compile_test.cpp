@@ -43,9 +43,9 @@ TEST_F(Kernels, EachDtypeAndHeadDimensionRunsAtFullSpeed) {
   }
 }
 
-// Wider backward kernels spill a few sums once for each tile.
-TEST_F(Kernels, NarrowFloat32RunsAtFullSpeed) {
-  expect_both_passes_at_full_speed(alibi, k <= q, Blocks::kWholeTiles, DType::kFloat32, 32);
+// At a width of 128, dK and dV take half the registers, and most programs spill a few.
+TEST_F(Kernels, Float32OfWidth64RunsAtFullSpeed) {
+  expect_both_passes_at_full_speed(s, k <= q, Blocks::kWholeTiles, DType::kFloat32, 64);
 }
 
 TEST_F(Kernels, TheReferenceScoresRunAtFullSpeed) {

@@ -41,8 +41,8 @@ struct Layer {
 
   State initial;  // [B, ...]
   // resets[t] is a boundary between steps t - 1 and t. The state that would cross it, either way,
-  // is dropped, NaN or not, and reset_states[t] enters instead. Going forward, resets[0] so replaces
-  // `initial`. In reverse it does nothing.
+  // is dropped, NaN or not, and reset_states[t] enters instead. Going forward, resets[0] so
+  // replaces `initial`. In reverse it does nothing.
   std::optional<TensorView> resets;  // bool [T, B]
   State reset_states;                // [T, B, ...], read only at the boundaries
 };

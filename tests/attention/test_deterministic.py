@@ -51,7 +51,7 @@ def test_gradient_of_a_learned_bias_repeats_on_the_cpu():
 
 @pytest.mark.gpu
 def test_gradient_of_a_learned_bias_is_refused_or_warned_of_on_the_gpu():
-    inputs = random_inputs(SHAPES["cpu"], "cuda")
+    inputs = random_inputs(SHAPES["cpu"], "cuda", grad_lse=True)
     parameters = [torch.linspace(-1, 1, 7, device="cuda")]
     torch.use_deterministic_algorithms(True)
     with pytest.raises(RuntimeError, match="does not have a deterministic implementation"):

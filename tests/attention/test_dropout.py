@@ -126,7 +126,23 @@ def test_torch_compile_draws_as_eager_does(device, checkpointed):
     attend = fused(dropout_p=P)
     if checkpointed:
         attend = functools.partial(checkpoint, attend, use_reentrant=False)
-    check(torch.compile(attend, fullgraph=True, backend="aot_eager"), inputs_on(device))
+    # By default torch gives a recomputed draw on a GPU a generator of its own.
+    with torch._functorch.config.patch(graphsafe_rng_functionalization=False):
+        check(torch.compile(attend, fullgraph=True, backend="aot_eager"), inputs_on(device))
+
+
+def test_compiled_checkpointing_recomputes_with_the_same_mask(device):
+    torch.compiler.reset()
+    attend = functools.partial(checkpoint, fused(dropout_p=P), use_reentrant=False)
+    attend = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    query, key = inputs_on(device, queries=64, keys=64)[:2]
+    # With identities for the values and the gradient, each pass shows its weights.
+    identity = torch.eye(64, dtype=query.dtype, device=device).expand(2, 4, 64, 64)
+    value = identity.clone().requires_grad_()
+    weights, _ = attend(query, key.repeat_interleave(2, dim=1), value)
+    (recomputed,) = torch.autograd.grad(weights, value, identity)
+    assert (weights == 0).float().mean().item() == pytest.approx(P, abs=0.02)
+    assert torch.equal(weights == 0, recomputed.mT == 0)
 
 
 def replayable(function, device):

@@ -4,6 +4,7 @@
 #include <functional>
 #include <vector>
 
+#include "base/cpu/pages.h"
 #include "base/parallel.h"
 #include "jpeg/cpu/planes.h"
 #include "jpeg/cpu/reader.h"
@@ -52,6 +53,7 @@ class CpuDecoder final : public Decoder {
       return;
     }
 #endif
+    map_pages(job.image, job.shape.bytes());
     decode_into(job.image, job);
   }
 

@@ -14,7 +14,8 @@ namespace keel::jpeg::cpu::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
 void split(const uint8_t* pixels, int64_t count, int samples, uint8_t* planes, int64_t plane_step) {
-  const hn::ScalableTag<uint8_t> bytes;
+  // Wider vectors can lower the clock, and with it the pace of the Huffman decoder around this.
+  const hn::CappedTag<uint8_t, 32> bytes;
   const auto lanes = static_cast<int64_t>(hn::Lanes(bytes));
   if (samples == 3 && count >= lanes) {
     for (int64_t next = 0; next < count; next += lanes) {

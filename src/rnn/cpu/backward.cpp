@@ -82,6 +82,7 @@ class BackwardPass {
     fill_with_zeros(gradients_.reset_states.hidden);
     fill_with_zeros(gradients_.reset_states.cell);
     bias_gradient_.clear();
+    schedule_.map_pages_of(gradients_.input);
 
     std::vector<Phase> phases;
     if (problem_.projects) {

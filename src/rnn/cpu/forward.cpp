@@ -23,6 +23,9 @@ class ForwardPass {
     hidden_tables_.read_entering(timeline_, 0, all_hidden, entering(0).at(0));
     cell_tables_.read_entering(timeline_, 0, all_cells, cells_.at(0));
     read_biases();
+    schedule_.map_pages_of(trace_.output);
+    schedule_.map_pages_of(trace_.cells);
+    schedule_.map_pages_of(trace_.gates);
 
     std::vector<Phase> phases{{problem_.hidden, [&](int64_t turn, Tile t) { advance(turn, t); }}};
     if (problem_.projects) {

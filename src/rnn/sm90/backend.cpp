@@ -71,7 +71,7 @@ class Call {
                     .right = right,
                     .result = result,
                     .result_stride = result_stride},
-                   problem.precision, workspace_, stream_);
+                   problem, workspace_, stream_);
   }
 
   // A weight's gradient: the sum over all rows of left^T right.

@@ -142,6 +142,16 @@ unsigned single_step_blocks(const Problem& problem) {
   return ceil_div(problem.batch, kPanelLines) * ceil_div(problem.hidden, kStepUnits);
 }
 
+// cuBLASLt has no tf32x3. And in a modest single step, its calls take longer than its kernels.
+bool multiplies_itself(const Problem& problem) {
+  if (problem.dtype != DType::kFloat32) return false;
+  constexpr double kModest = 1LL << 32;  // Multiply-adds, for the input and the state together.
+  const double work = static_cast<double>(problem.batch) * problem.gates() * problem.hidden *
+                      (problem.inputs + problem.outputs);
+  return problem.precision == Precision::kTf32x3 ||
+         (problem.steps == 1 && problem.batch >= kPanelLines && work <= kModest);
+}
+
 int product_splits(int64_t tiles, int64_t terms, const runtime::DeviceInfo& device) {
   constexpr int kFewestTerms = 256;
   return static_cast<int>(

@@ -46,7 +46,10 @@ Plan plan_loop(const Problem& problem, Pass pass, bool aligned, const runtime::D
 bool takes_single_step(const Problem& problem, bool aligned, const runtime::DeviceInfo& device);
 unsigned single_step_blocks(const Problem& problem);
 
-// How many thread blocks share the terms of each tile of a tf32x3 product's result.
+// Whether our own kernel does the products outside the time loop, and not cuBLASLt.
+bool multiplies_itself(const Problem& problem);
+
+// How many thread blocks of that kernel share the terms of each tile of results.
 int product_splits(int64_t tiles, int64_t terms, const runtime::DeviceInfo& device);
 
 }  // namespace keel::rnn::sm90

@@ -7,14 +7,14 @@
 namespace keel::rnn::sm90 {
 namespace {
 
-void multiply_tf32x3(const runtime::DenseProduct& product, void* workspace,
-                     const runtime::Stream& stream) {
+void multiply_by_panels(const runtime::DenseProduct& product, Precision precision, void* workspace,
+                        const runtime::Stream& stream) {
   const auto& left = product.left;
   const auto& right = product.right;
   const int64_t lengths = left.row_stride | right.row_stride |
                           (left.transposed ? product.rows : product.terms) |
                           (right.transposed ? product.terms : product.columns);
-  const ProductVariant variant{left.transposed, right.transposed,
+  const ProductVariant variant{precision, left.transposed, right.transposed,
                                lengths % 4 == 0 && are_aligned(16, {left.data, right.data})};
 
   // With at most one split tile for each multiprocessor, the partial sums fit the workspace.
@@ -39,14 +39,13 @@ void multiply_tf32x3(const runtime::DenseProduct& product, void* workspace,
 
 }  // namespace
 
-void multiply(runtime::DenseProduct product, Precision precision, void* workspace,
+void multiply(runtime::DenseProduct product, const Problem& problem, void* workspace,
               const runtime::Stream& stream) {
-  const bool has_modes = product.dtype == DType::kFloat32;
-  if (has_modes && precision == Precision::kTf32x3) {
-    multiply_tf32x3(product, workspace, stream);
+  if (multiplies_itself(problem)) {
+    multiply_by_panels(product, problem.precision, workspace, stream);
     return;
   }
-  product.tf32 = has_modes && precision == Precision::kTf32;
+  product.tf32 = problem.dtype == DType::kFloat32 && problem.precision == Precision::kTf32;
   runtime::multiply(product, workspace, stream);
 }
 

@@ -8,11 +8,13 @@
 namespace keel::rnn::sm90 {
 namespace {
 
+const char* arithmetic_of(Precision precision) {
+  return std::array{"Ieee", "Tf32x3", "Tf32"}.at(static_cast<size_t>(precision));
+}
+
 std::string arithmetic_of(const Variant& variant) {
-  if (variant.dtype != DType::kFloat32) {
-    return fmt::format("Halves<{}>", jit::device_type(variant.dtype));
-  }
-  return std::array{"Ieee", "Tf32x3", "Tf32"}.at(static_cast<size_t>(variant.precision));
+  if (variant.dtype == DType::kFloat32) return arithmetic_of(variant.precision);
+  return fmt::format("Halves<{}>", jit::device_type(variant.dtype));
 }
 
 }  // namespace
@@ -47,13 +49,14 @@ jit::Source step_source(const Variant& variant) {
 
 jit::Source product_source(const ProductVariant& variant) {
   return jit::hopper_source(
-      "rnn", "product", "tf32x3", "kThreads, 1", "ProductArguments",
-      fmt::format("multiply<MatrixPanel<{0}, {2}>, MatrixPanel<{1}, {2}>>",
-                  !variant.left_transposed, variant.right_transposed, variant.aligned));
+      "rnn", "product", "product", "kThreads, 1", "ProductArguments",
+      fmt::format("multiply<{0}, MatrixPanel<{1}, {3}>, MatrixPanel<{2}, {3}>>",
+                  arithmetic_of(variant.precision), !variant.left_transposed,
+                  variant.right_transposed, variant.aligned));
 }
 
 jit::Source partial_sums_source(const ProductVariant& /*variant*/) {
-  return jit::hopper_source("rnn", "partial_sums", "tf32x3", "kThreads", "ProductArguments",
+  return jit::hopper_source("rnn", "partial_sums", "product", "kThreads", "ProductArguments",
                             "add_partial_sums");
 }
 

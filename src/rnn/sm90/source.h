@@ -15,6 +15,7 @@ jit::Source bias_source(const Variant& variant);
 jit::Source step_source(const Variant& variant);
 
 struct ProductVariant {
+  Precision precision = Precision::kTf32x3;
   bool left_transposed = false;
   bool right_transposed = false;
   bool aligned = true;

@@ -79,6 +79,17 @@ TEST(RnnPlanning, OneAlignedStepTakesOneLaunch) {
   EXPECT_FALSE(takes_single_step(lstm(4, 1, 2048), true, kH100));
 }
 
+TEST(RnnPlanning, OurOwnProductServesTf32x3AndModestSteps) {
+  Problem layer = lstm(4096, 24, 256);
+  EXPECT_FALSE(multiplies_itself(layer));
+  layer.precision = Precision::kTf32x3;
+  EXPECT_TRUE(multiplies_itself(layer));
+  layer.dtype = DType::kBFloat16;
+  EXPECT_FALSE(multiplies_itself(layer));
+  EXPECT_TRUE(multiplies_itself(lstm(512, 1, 512)));
+  EXPECT_FALSE(multiplies_itself(lstm(4096, 1, 2048)));
+}
+
 TEST(RnnPlanning, RefusalsGiveTheRequirementAndTheValue) {
   using testing::HasSubstr;
   using testing::Optional;

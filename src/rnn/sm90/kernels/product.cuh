@@ -1,4 +1,4 @@
-// The products outside the time loop in the tf32x3 mode, which cuBLASLt does not have. Where there
+// A plain float32 product, for those outside the time loop that cuBLASLt does not get. Where there
 // are few tiles of results, thread blocks share the terms, and a second kernel adds their sums.
 #pragma once
 
@@ -25,9 +25,9 @@ struct MatrixPanel<false, kAligned> : TermPanel<kAligned> {
   }
 };
 
-template <class Left, class Right>
+template <class Arithmetic, class Left, class Right>
 KEEL_DEVICE void multiply(const ProductArguments& arguments) {
-  using Product = PanelProduct<Tf32x3, Left, Right>;
+  using Product = PanelProduct<Arithmetic, Left, Right>;
   const u32 column_tiles = (arguments.right.lines + kPanelLines - 1) / kPanelLines;
   const u32 tiles = gridDim.x / arguments.splits;
   const i64 split = blockIdx.x / tiles;
@@ -55,12 +55,13 @@ KEEL_DEVICE void multiply(const ProductArguments& arguments) {
   for (int i = 0; i < Product::kRowTiles * Product::kColumnTiles * 4; ++i) {
     const int row_tile = i / 4 / Product::kColumnTiles;
     const int column_tile = i / 4 % Product::kColumnTiles;
-    const float* pair = product.sums[row_tile][column_tile].halves[i % 2] + (i & 2);
+    const auto* pair = product.sums[row_tile][column_tile].halves[i % 2] + (i & 2);
     const i64 row = first_row + (product.first_row_tile() + row_tile) * kPatchSide +
                     lane_index() / 4 + (i & 2) * 4;
     const i64 column = first_column + (product.first_column_tile() + column_tile) * kPatchSide +
                        i % 2 * 8 + lane_index() % 4 * 2;
-    const u32 words[2] = {__float_as_uint(pair[0]), __float_as_uint(pair[1])};
+    const u32 words[2] = {__float_as_uint(static_cast<float>(pair[0])),
+                          __float_as_uint(static_cast<float>(pair[1]))};
     const bool exists = row < arguments.left.lines && column < arguments.right.lines;
     float* to = result + row * stride + column;
     store_if<8>(exists && has_pairs, to, words);

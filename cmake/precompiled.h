@@ -1,6 +1,9 @@
 // The outside headers that most files need. Each file still includes those that it uses.
+// Without optimisation fmt switches GCC's options, which a precompiled header fails to switch back.
+#ifdef __OPTIMIZE__
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#endif
 
 #include <algorithm>
 #include <array>

@@ -44,13 +44,10 @@ namespace detail {
 // clang-format off
 #define KEEL_D_N16 KEEL_D8(0)
 #define KEEL_D_N192 KEEL_D_N128, KEEL_D8(64), KEEL_D8(72), KEEL_D8(80), KEEL_D8(88)
-#define KEEL_D_N256 KEEL_D_N192, KEEL_D8(96), KEEL_D8(104), KEEL_D8(112), KEEL_D8(120)
 #define KEEL_FIRST_NINETY KEEL_FIRST_TEN KEEL_TEN(1) KEEL_TEN(2) KEEL_TEN(3) KEEL_TEN(4) KEEL_TEN(5) \
                           KEEL_TEN(6) KEEL_TEN(7) KEEL_TEN(8)
 #define KEEL_LIST_N16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define KEEL_LIST_N192 KEEL_FIRST_NINETY ",%90,%91,%92,%93,%94,%95"
-#define KEEL_LIST_N256 KEEL_FIRST_NINETY KEEL_TEN(9) KEEL_TEN(10) KEEL_TEN(11) \
-                       ",%120,%121,%122,%123,%124,%125,%126,%127"
 
 #define KEEL_SPARSE_TYPED(n, TypeA, TypeB, types, tail)                                       \
   if constexpr (kColumns == (n) && kSame<A, TypeA> && kSame<B, TypeB>)                        \

@@ -4,7 +4,6 @@
 #include <functional>
 #include <vector>
 
-#include "base/cpu/pages.h"
 #include "base/parallel.h"
 #include "jpeg/cpu/planes.h"
 #include "jpeg/cpu/reader.h"
@@ -53,7 +52,6 @@ class CpuDecoder final : public Decoder {
       return;
     }
 #endif
-    map_pages(job.image, job.shape.bytes());
     decode_into(job.image, job);
   }
 

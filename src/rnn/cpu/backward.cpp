@@ -82,7 +82,6 @@ class BackwardPass {
     fill_with_zeros(gradients_.reset_states.hidden);
     fill_with_zeros(gradients_.reset_states.cell);
     bias_gradient_.clear();
-    schedule_.map_pages_of(gradients_.input);
 
     std::vector<Phase> phases;
     if (problem_.projects) {
@@ -133,13 +132,15 @@ class BackwardPass {
   void differentiate(int64_t turn, Tile tile) const {
     const int64_t row = timeline_.row_of(turn);
     const Tile in_window = tile.moved(window_row(turn));
-    CellTile<Real> cells{.rows = tile.rows.count,
-                         .units = tile.columns.count,
-                         .slot_stride = slot_stride_,
-                         .gates = gates_.at(in_window),
-                         .memory = is_lstm() ? cells_.at(tile) : entering_hidden_.at(in_window),
-                         .emitted = {}};
-    for (int slot = 0; slot < kSlots; ++slot) {
+    CellTile<Real> cells{
+        .rows = tile.rows.count,
+        .units = tile.columns.count,
+        .slot_stride = slot_stride_,
+        .sums = gates_are_in_place_ ? saved_gates_.in_place(tile.moved(row)) : gates_.at(in_window),
+        .gates = gates_.at(in_window),
+        .memory = is_lstm() ? cells_.at(tile) : entering_hidden_.at(in_window),
+        .emitted = {}};
+    for (int slot = 0; slot < kSlots && !gates_are_in_place_; ++slot) {
       saved_gates_.read(tile.moved(row, slot * problem_.hidden),
                         cells.gates.from(0, slot * slot_stride_));
     }
@@ -259,6 +260,7 @@ class BackwardPass {
   const StateTables<Real> cell_gradients_{
       {gradients_.initial.cell}, {upstream_.steps.cell}, {gradients_.reset_states.cell}};
   const Table<Real> saved_gates_{trace_.gates};
+  const bool gates_are_in_place_ = saved_gates_.is_real() && slot_stride_ == problem_.hidden;
 
   const Weights<Real> input_weights_ =
       plain_weights(layer_.input_weight, problem_.gates(), gradients_.input.has_value());

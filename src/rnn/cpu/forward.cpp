@@ -23,9 +23,6 @@ class ForwardPass {
     hidden_tables_.read_entering(timeline_, 0, all_hidden, entering(0).at(0));
     cell_tables_.read_entering(timeline_, 0, all_cells, cells_.at(0));
     read_biases();
-    schedule_.map_pages_of(trace_.output);
-    schedule_.map_pages_of(trace_.cells);
-    schedule_.map_pages_of(trace_.gates);
 
     std::vector<Phase> phases{{problem_.hidden, [&](int64_t turn, Tile t) { advance(turn, t); }}};
     if (problem_.projects) {
@@ -46,6 +43,11 @@ class ForwardPass {
   bool is_lstm() const { return problem_.cell == Cell::kLstm; }
   const Scratch<Real>& entering(int64_t turn) const { return hidden_[turn % 2]; }
 
+  // `tile` counts rows from the window's first.
+  MatrixOf<Real> gates_at(Tile tile) const {
+    return gates_are_in_place_ ? saved_gates_.in_place(tile.moved(window_.first)) : gates_.at(tile);
+  }
+
   Weights<Real> transposed_weights(const std::optional<TensorView>& weight, int gates) const {
     return {weight, gates, Use::kTransposed, problem_.steps * problem_.batch, schedule_};
   }
@@ -64,21 +66,25 @@ class ForwardPass {
 
   void multiply_inputs() const {
     const Table<Real> input(layer_.input);
-    schedule_.for_each_tile(window_.count, problem_.inputs, kCopyCost, [&](Tile tile) {
-      input.read(tile.moved(window_.first), inputs_.at(tile));
-    });
+    const bool reads_in_place = input.is_real();
+    if (!reads_in_place) {
+      schedule_.for_each_tile(window_.count, problem_.inputs, kCopyCost, [&](Tile tile) {
+        input.read(tile.moved(window_.first), inputs_.at(tile));
+      });
+    }
+    const MatrixOf<Real> inputs = reads_in_place ? input.in_place({window_, {}}) : inputs_.at(0);
     const int64_t depth = problem_.gates() * problem_.inputs;
     schedule_.for_each_tile(window_.count, problem_.hidden, depth, [&](Tile tile) {
       for (int gate = 0; gate < problem_.gates(); ++gate) {
-        input_weights_.multiply(inputs_.at(tile.rows.first), gate, tile,
-                                gates_.at(tile.moved(0, gate * slot_stride_)), false);
+        input_weights_.multiply(inputs.from(tile.rows.first, 0), gate, tile,
+                                gates_at(tile.moved(0, gate * slot_stride_)), false);
       }
     });
   }
 
   void advance(int64_t turn, Tile tile) const {
     const int64_t row = timeline_.row_of(turn);
-    const MatrixOf<Real> gates = gates_.at(tile.moved(row - window_.first));
+    const MatrixOf<Real> gates = gates_at(tile.moved(row - window_.first));
     for (int gate = 0; gate < problem_.gates(); ++gate) {
       const int slot = hidden_slot(problem_.cell, gate);
       hidden_weights_.multiply(entering(turn).at(tile.rows.first), gate, tile,
@@ -88,12 +94,13 @@ class ForwardPass {
                      {.rows = tile.rows.count,
                       .units = tile.columns.count,
                       .slot_stride = slot_stride_,
+                      .sums = gates,
                       .gates = gates,
                       .memory = (is_lstm() ? cells_ : entering(turn)).at(tile),
                       .emitted = (problem_.projects ? unprojected_ : entering(turn + 1)).at(tile)},
                      bias_.at(0, tile.columns.first).data);
 
-    for (int slot = 0; slot < kSlots; ++slot) {
+    for (int slot = 0; slot < kSlots && !gates_are_in_place_; ++slot) {
       saved_gates_.write(gates.from(0, slot * slot_stride_),
                          tile.moved(row, slot * problem_.hidden));
     }
@@ -127,6 +134,7 @@ class ForwardPass {
   const StateTables<Real> cell_tables_{
       {layer_.initial.cell}, {trace_.cells}, {layer_.reset_states.cell}};
   const Table<Real> saved_gates_{trace_.gates};
+  const bool gates_are_in_place_ = saved_gates_.is_real() && slot_stride_ == problem_.hidden;
 
   const Weights<Real> input_weights_ = transposed_weights(layer_.input_weight, problem_.gates());
   const Weights<Real> hidden_weights_ = transposed_weights(layer_.hidden_weight, problem_.gates());

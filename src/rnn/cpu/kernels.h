@@ -24,6 +24,7 @@ struct CellTile {
   int64_t rows = 0;
   int64_t units = 0;
   int64_t slot_stride = 0;
+  MatrixOf<Real> sums;  // Where the gates' sums are read. Going forward, that is `gates`.
   MatrixOf<Real> gates;
   MatrixOf<Real> memory;   // What enters the step: an LSTM's cell state, or a GRU's hidden state.
   MatrixOf<Real> emitted;  // The new hidden state, before any projection.

@@ -4,8 +4,6 @@
 
 #include "base/arithmetic.h"
 #include "base/cpu/denormals.h"
-#include "base/cpu/pages.h"
-#include "base/dtype.h"
 #include "base/parallel.h"
 
 namespace keel::rnn::cpu {
@@ -54,16 +52,6 @@ void Schedule::for_each_tile(int64_t rows, int64_t columns, int64_t depth,
   const double cost = static_cast<double>(std::max(rows, kBusyRows)) * columns * depth;
   for_each(down * ceil_div(columns, kTileColumns), cost, [&](int64_t task) {
     body({part_of(rows, kTileRows, task % down), part_of(columns, kTileColumns, task / down)});
-  });
-}
-
-void Schedule::map_pages_of(const std::optional<TensorView>& tensor) const {
-  if (!tensor) return;
-  constexpr int64_t kPartBytes = 512 << 10;
-  const int64_t bytes = tensor->numel() * size_of(tensor->dtype);
-  for_each(ceil_div(bytes, kPartBytes), static_cast<double>(bytes), [&](int64_t task) {
-    const Range part = part_of(bytes, kPartBytes, task);
-    map_pages(static_cast<char*>(tensor->data) + part.first, part.count);
   });
 }
 

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <cstdint>
 #include <functional>
-#include <optional>
 #include <vector>
 
 #include "keel/rnn.h"
@@ -92,9 +91,6 @@ class Schedule {
   // `depth` is the cost of an element.
   void for_each_tile(int64_t rows, int64_t columns, int64_t depth,
                      const std::function<void(Tile)>& body) const;
-
-  // For a result that is about to be written.
-  void map_pages_of(const std::optional<TensorView>& tensor) const;
 
   // Runs the phases of each turn, on tiles of the batch.
   void run_steps(Range turns, Order order, const std::vector<Phase>& phases) const;

@@ -21,6 +21,7 @@ struct Units {
 
   HWY_INLINE Real* in(MatrixOf<Real> matrix) const { return matrix.row(row) + first; }
   HWY_INLINE Real* slot(int index) const { return in(tile.gates) + index * tile.slot_stride; }
+  HWY_INLINE Real* sum(int index) const { return in(tile.sums) + index * tile.slot_stride; }
 };
 
 // The backward pass computes these again, from the gates' sums.
@@ -29,10 +30,10 @@ struct LstmValues {
   VectorOf<Real> input, forget, candidate, output, old_cell, cell, squashed;
 
   HWY_INLINE explicit LstmValues(const Units<Real>& units)
-      : input(sigmoid<Real>(load(units.slot(0)))),
-        forget(sigmoid<Real>(load(units.slot(1)))),
-        candidate(tanh<Real>(load(units.slot(2)))),
-        output(sigmoid<Real>(load(units.slot(3)))),
+      : input(sigmoid<Real>(load(units.sum(0)))),
+        forget(sigmoid<Real>(load(units.sum(1)))),
+        candidate(tanh<Real>(load(units.sum(2)))),
+        output(sigmoid<Real>(load(units.sum(3)))),
         old_cell(load(units.in(units.tile.memory))),
         cell(hn::MulAdd(forget, old_cell, hn::Mul(input, candidate))),
         squashed(tanh<Real>(cell)) {}
@@ -43,10 +44,10 @@ struct GruValues {
   VectorOf<Real> reset, update, recalled, candidate, gap;
 
   HWY_INLINE explicit GruValues(const Units<Real>& units)
-      : reset(sigmoid<Real>(load(units.slot(0)))),
-        update(sigmoid<Real>(load(units.slot(1)))),
-        recalled(load(units.slot(3))),
-        candidate(tanh<Real>(hn::MulAdd(reset, recalled, load(units.slot(2))))),
+      : reset(sigmoid<Real>(load(units.sum(0)))),
+        update(sigmoid<Real>(load(units.sum(1)))),
+        recalled(load(units.sum(3))),
+        candidate(tanh<Real>(hn::MulAdd(reset, recalled, load(units.sum(2))))),
         gap(hn::Sub(load(units.in(units.tile.memory)), candidate)) {}
 };
 

@@ -50,6 +50,17 @@ KEEL_DEVICE void prefetch_if(bool wanted, const void* from) {
 
 #undef KEEL_IF
 
+// A counter that other thread blocks advance. What they wrote before is visible after.
+KEEL_DEVICE u32 read_counter(const u32* counter) {
+  u32 count;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
+}
+
+KEEL_DEVICE void advance_counter(u32* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
 // Starts a copy of 4 or 16 bytes to shared memory, or of zeros in their place.
 template <int kBytes>
 KEEL_DEVICE void start_copy(bool exists, u32 to, const void* from) {

@@ -28,14 +28,14 @@ void copy_to_host(void* target, const void* source, size_t bytes, const Stream& 
         "copy from the GPU");
 }
 
-Event::Event(int device) : device_(device) {
+Event::Event(int device) : api_(driver()), device_(device) {
   const ContextScope context(device);
   CUevent event = nullptr;
   check(driver().create_event(&event, CU_EVENT_DISABLE_TIMING), "create an event");
   event_ = event;
 }
 
-Event::~Event() { driver().destroy_event(static_cast<CUevent>(event_)); }
+Event::~Event() { api_.destroy_event(static_cast<CUevent>(event_)); }
 
 void Event::record(const Stream& stream) {
   const ContextScope context(device_);
@@ -74,8 +74,9 @@ struct PinnedBuffer::Block {
   }
   Block(const Block&) = delete;
   Block& operator=(const Block&) = delete;
-  ~Block() { driver().free_pinned(data); }
+  ~Block() { api.free_pinned(data); }
 
+  const Driver& api = driver();
   size_t bytes;
   int device;
   Event last_use;

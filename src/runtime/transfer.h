@@ -9,6 +9,8 @@
 
 namespace keel::runtime {
 
+struct Driver;
+
 // Both return at once if the host's side is pinned. Any thread may call them.
 void copy_to_device(void* target, const void* source, size_t bytes, const Stream& stream);
 void copy_to_host(void* target, const void* source, size_t bytes, const Stream& stream);
@@ -26,6 +28,7 @@ class Event {
   void wait() const;
 
  private:
+  const Driver& api_;
   int device_;
   void* event_ = nullptr;
 };

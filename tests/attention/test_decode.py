@@ -145,6 +145,7 @@ def test_pages_of_any_size_give_the_bits_of_a_contiguous_cache(case, page_size):
     assert_same(paged, case.run(splits=2))
 
 
+@pytest.mark.sanitizer
 @pytest.mark.parametrize("number", [-1, 80, 2**32, -(2**62)])
 def test_a_page_outside_the_pool_has_no_keys(case, number):
     key, value, table = case.paged(16)

@@ -78,6 +78,7 @@ def test_results_and_gradients_match_the_rebuilt_mask(device, queries, keys):
     check(fused(lambda: alibi, mask_mod=causal, dropout_p=P), inputs, lambda: alibi, (), causal)
 
 
+@pytest.mark.sanitizer
 def test_with_a_learned_bias(device):
     def bias(table):
         return lambda s, b, h, q, k: s + table[q - k]

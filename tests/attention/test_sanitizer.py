@@ -52,6 +52,11 @@ def test_narrow_heads_in_float16_with_the_gradient_of_the_lse(device):
         check_without_captures(device, shape, torch.float16, grad_lse=True, **modification)
 
 
+def test_wide_heads(device):
+    shape = Shape(140, 200, batch=1, head_dim=256, value_dim=136)
+    check_without_captures(device, shape, score_mod=workloads.alibi, mask_mod=workloads.causal)
+
+
 def test_float32_with_aligned_and_unaligned_rows(device):
     modification = {"score_mod": workloads.alibi, "mask_mod": workloads.causal}
     for head_dim, value_dim in (20, 7), (128, 128), (131, 192):

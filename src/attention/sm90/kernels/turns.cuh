@@ -7,6 +7,7 @@
 #pragma once
 
 #include "attention/sm90/kernels/query_tiles.cuh"
+#include "device/memory.cuh"
 
 namespace keel::attention::sm90 {
 
@@ -24,10 +25,8 @@ class Turns {
   KEEL_DEVICE void begin(const QueryTiles& tiles, u32 query_tile, int warp, u32 turn) {
     end();
     counter_ = tiles.turns + i64{query_tile} * kTurnCounters + warp;
-    u32 now;
-    do {
-      asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(now) : "l"(counter_) : "memory");
-    } while (now != turn);
+    while (read_counter(counter_) != turn) {
+    }
     asm volatile("fence.proxy.async.global;" ::: "memory");
   }
 
@@ -35,9 +34,7 @@ class Turns {
     if (counter_ == nullptr) return;
     asm volatile("cp.async.bulk.wait_group 0;\nfence.proxy.async.global;" ::: "memory");
     __syncwarp();
-    if (elect_one()) {
-      asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter_) : "memory");
-    }
+    if (elect_one()) advance_counter(counter_);
     counter_ = nullptr;
   }
 

@@ -34,7 +34,7 @@ class Painter {
   static constexpr int kHalf = 1 << 15;
 
   KEEL_DEVICE static constexpr int weight(double value) {
-    return static_cast<int>(value * 65536 + 0.5);
+    return static_cast<int>(value * 65536 + 0.5);  // NOLINT(*-incorrect-roundings): not negative.
   }
 
   KEEL_DEVICE static void paint(const Arguments& arguments, const ImageWork& work, int x, int y) {

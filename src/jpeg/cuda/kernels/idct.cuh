@@ -13,6 +13,7 @@ inline constexpr int kConstantBits = 13;
 inline constexpr int kExtraBits = 2;  // Kept between the two passes.
 
 KEEL_DEVICE constexpr u32 fixed(double value) {
+  // NOLINTNEXTLINE(*-incorrect-roundings): not negative.
   return static_cast<u32>(value * (1 << kConstantBits) + 0.5);
 }
 

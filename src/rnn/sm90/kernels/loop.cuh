@@ -55,20 +55,13 @@ class Loop {
 
     KEEL_DEVICE void arrive() const {
       __syncwarp();
-      if (lane_index() == 0) {
-        asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(arrivals_) : "memory");
-      }
+      if (lane_index() == 0) advance_counter(arrivals_);
     }
 
     // The count may wrap.
     KEEL_DEVICE void await(u32 count) const {
-      u32 seen;
-      do {
-        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
-                     : "=r"(seen)
-                     : "l"(arrivals_)
-                     : "memory");
-      } while (static_cast<int>(seen - count) < 0);
+      while (static_cast<int>(read_counter(arrivals_) - count) < 0) {
+      }
       __syncwarp();
     }
 

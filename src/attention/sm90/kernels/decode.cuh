@@ -9,8 +9,8 @@
 
 #include "attention/sm90/kernels/decode_merge.cuh"
 #include "attention/sm90/kernels/program.cuh"
+#include "device/memory.cuh"
 #include "device/mma.cuh"
-#include "device/staging.cuh"
 #include "device/warp.cuh"
 
 namespace keel::attention::sm90 {
@@ -230,8 +230,8 @@ class Decoder {
 #pragma unroll
         for (int line = 0; line < kDim / kChunkColumns / kLineChunks; ++line) {
           const int column = (line * kLineChunks + chunk) * kChunkColumns;
-          start_copy(tile.at(row, line, chunk), source + column,
-                     page != kNoPage && column < columns);
+          start_copy<16>(page != kNoPage && column < columns,
+                         shared_address(&tile.at(row, line, chunk)), source + column);
         }
       };
       copy_row(target.keys, arguments_.key, arguments_.head_dim);

@@ -37,7 +37,7 @@ struct Stored {
     return stored;
   }
 
-  KEEL_DEVICE operator Patch() const {
+  KEEL_DEVICE operator Patch() const {  // NOLINT(google-explicit-constructor)
     Patch patch;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {

@@ -134,20 +134,23 @@ def torch_bytes_per_second(source):
     return 8 * source.nbytes / start.elapsed_time(end) * 1e3
 
 
-def test_topology_command_measures_what_torch_does(tmp_path):
-    svg, file = tmp_path / "machine.svg", tmp_path / "report.json"
+def measured_by_command(folder):
+    svg, file = folder / "machine.svg", folder / "report.json"
     shown("topology", "--verify", "--measure", "--svg", svg, "--output", file)
     assert "GPU 0" in [text.text for text in ElementTree.parse(svg).findall("{*}text")]
-    transfers = {
-        (row["source"], row["destination"]): row
-        for row in json.loads(file.read_text())["transfers"]
-    }
+    rows = json.loads(file.read_text())["transfers"]
+    return {(row["source"], row["destination"]): row for row in rows}
+
+
+def test_topology_command_measures_what_torch_does(tmp_path):
+    # Other workers share the GPU, and can only slow a copy, so each side's best counts.
+    runs = [measured_by_command(tmp_path) for _ in range(5)]
     data = torch.zeros(128 << 20, dtype=torch.uint8)
     for source, tensor in (None, data.pin_memory()), (0, data.cuda()):
-        theirs = torch_bytes_per_second(tensor)
+        theirs = max(torch_bytes_per_second(tensor) for _ in runs)
         print(f"torch, from {source}: {theirs / 1e9:.1f} GB/s")
-        assert 0.5 < transfers[source, 0]["bytes_per_second"] / theirs < 2
-        assert 1e-6 < transfers[source, 0]["latency_seconds"] < 1e-3
+        assert 0.5 < max(run[source, 0]["bytes_per_second"] for run in runs) / theirs < 2
+        assert 1e-6 < min(run[source, 0]["latency_seconds"] for run in runs) < 1e-3
 
 
 def test_doctor_runs_every_family_on_the_gpu(tmp_path):

@@ -272,7 +272,13 @@ Real activate(bool is_tanh, Real x) {
   gates[kMaxLanes] = is_tanh ? -std::numeric_limits<Real>::infinity() : x;
   gates[2 * kMaxLanes] = is_tanh ? x : 0;
   best_kernels<Real>().advance(Cell::kGru,
-                               {1, 1, kMaxLanes, {gates.data()}, {memory.data()}, {emitted.data()}},
+                               {.rows = 1,
+                                .units = 1,
+                                .slot_stride = kMaxLanes,
+                                .sums = {gates.data()},
+                                .gates = {gates.data()},
+                                .memory = {memory.data()},
+                                .emitted = {emitted.data()}},
                                bias.data());
   return emitted[0];
 }

@@ -19,8 +19,8 @@ def why_no_gpu():
         return "torchkeel was built for the CPU only"
     if not torch.cuda.is_available():
         return "there is no GPU"
-    if torch.cuda.get_device_capability() != (9, 0):
-        return f"{torch.cuda.get_device_name()} is not a Hopper GPU"
+    if torch.cuda.get_device_capability() < (8, 0):
+        return f"{torch.cuda.get_device_name()} is older than Ampere"
     return None
 
 
@@ -61,6 +61,13 @@ def pytest_make_collect_report(collector):
         stand_in.add_marker("gpu")
         return pytest.CollectReport(collector.nodeid, "passed", None, [stand_in])
     return report
+
+
+@pytest.fixture(scope="session")
+def gpu_backend():
+    """The name of the back end that serves this GPU."""
+    forced = os.environ.get("TORCHKEEL_BACKEND") in ("sm80", "sm89")
+    return "sm90" if torch.cuda.get_device_capability() == (9, 0) and not forced else "sm80"
 
 
 # Session scope lets Hypothesis tests and module-scoped fixtures take it.

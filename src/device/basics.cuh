@@ -3,7 +3,15 @@
 
 #define KEEL_DEVICE __device__ __forceinline__
 
+// The compute capability whose instructions may be used. It is below the card's own under
+// TORCHKEEL_BACKEND, so kernels ask this and never __CUDA_ARCH__.
+#ifndef KEEL_LEVEL
+#define KEEL_LEVEL 90
+#endif
+
 namespace keel::device {
+
+inline constexpr int kLevel = KEEL_LEVEL;
 
 using u8 = unsigned char;
 using u16 = unsigned short;

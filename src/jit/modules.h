@@ -1,7 +1,11 @@
 // Compiled code on a device. Only the first call for each source compiles or loads anything.
 #pragma once
 
+#include <utility>
+
+#include "base/memo.h"
 #include "jit/compile.h"
+#include "runtime/device_info.h"
 #include "runtime/launch.h"
 
 namespace keel::jit {
@@ -10,5 +14,14 @@ runtime::Module module_of(const Source& source, int device);
 
 // The kernel that is named like its source.
 runtime::Kernel kernel_of(const Source& source, int device);
+
+// The same for `source_of(variant, DeviceInfo)`, which only the first call for each variant writes.
+template <auto source_of, class Variant>
+runtime::Kernel kernel_of(const Variant& variant, int device) {
+  static Memo<std::pair<int, Variant>, runtime::Kernel> kernels;
+  return kernels.get({device, variant}, [&] {
+    return kernel_of(source_of(variant, runtime::device_info(device)), device);
+  });
+}
 
 }  // namespace keel::jit

@@ -9,6 +9,7 @@
 
 #include "jit/compile.h"
 #include "keel/tensor.h"
+#include "runtime/device_info.h"
 
 namespace keel::jit {
 
@@ -27,6 +28,31 @@ inline std::string entry_point(std::string_view name, std::string_view launch_bo
       "\nextern \"C\" __global__ void __launch_bounds__({})\n"
       "{}(const __grid_constant__ {} arguments) {{\n  {};\n}}\n",
       launch_bounds, name, arguments_type, statement);
+}
+
+// `definitions` after <backend>/kernels/<header>.cuh, in the namespace of `backend`, which is a
+// folder such as "sparse/sm80".
+inline Source unit(std::string_view name, std::string_view backend, std::string_view header,
+                   std::string_view definitions, const runtime::DeviceInfo& device) {
+  std::string scope(backend);
+  for (size_t slash = 0; (slash = scope.find('/')) != std::string::npos;) {
+    scope.replace(slash, 1, "::");
+  }
+  return {.name = std::string(name),
+          .text = fmt::format("#define KEEL_LEVEL {}\n#include \"{}/kernels/{}.cuh\"\n\n"
+                              "namespace keel::{} {{\n{}\n}}\n",
+                              device.level(), backend, header, scope, definitions),
+          .architecture = device.architecture()};
+}
+
+// A unit of one kernel, which passes its arguments to `function`.
+inline Source kernel_source(std::string_view name, std::string_view backend,
+                            std::string_view header, std::string_view launch_bounds,
+                            std::string_view arguments_type, std::string_view function,
+                            const runtime::DeviceInfo& device) {
+  const std::string call = fmt::format("{}(arguments)", function);
+  return unit(name, backend, header, entry_point(name, launch_bounds, arguments_type, call),
+              device);
 }
 
 // One kernel of a family's Hopper back end, which calls `function`, from kernels/<header>.cuh.

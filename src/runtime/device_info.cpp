@@ -2,13 +2,26 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
+#include <cstdlib>
 
+#include "base/error.h"
 #include "runtime/driver.h"
 #include "runtime/per_device.h"
 
 namespace keel::runtime {
 namespace {
+
+struct Generation {
+  std::string_view backend;
+  int level;
+  int shared_kibibytes;
+};
+
+// Ada runs the sm80 back end too, with FP8 and in the least shared memory of any card.
+constexpr std::array kGenerations{Generation{"sm80", 80, 163}, Generation{"sm89", 89, 99},
+                                  Generation{"sm90", 90, 227}};
 
 DeviceInfo query(CUdevice device) {
   const auto attribute = [device](CUdevice_attribute which) {
@@ -30,9 +43,33 @@ DeviceInfo query(CUdevice device) {
 
 }  // namespace
 
+DeviceInfo restricted_to(std::string_view backend, DeviceInfo device) {
+  if (backend.empty() || backend == "auto") return device;
+  const auto* const wanted = std::ranges::find(kGenerations, backend, &Generation::backend);
+  require(wanted != kGenerations.end(),
+          "TORCHKEEL_BACKEND must be auto, sm80, sm89 or sm90, got '{}'", backend);
+  // Hopper's own instructions are missing from later cards too.
+  require(wanted->level == 90 ? device.is_hopper() : device.level() >= wanted->level,
+          "TORCHKEEL_BACKEND={} cannot run on the {}, of compute capability {}.{}", backend,
+          device.name, device.major, device.minor);
+  device.forced_level = wanted->level;
+  device.shared_bytes_per_block =
+      std::min(device.shared_bytes_per_block, wanted->shared_kibibytes * 1024);
+  return device;
+}
+
 const DeviceInfo& device_info(int device) {
-  static PerDevice<DeviceInfo> devices(query);
+  static PerDevice<DeviceInfo> devices([](CUdevice handle) {
+    const char* backend = std::getenv("TORCHKEEL_BACKEND");
+    return restricted_to(backend != nullptr ? backend : "", query(handle));
+  });
   return devices[device];
+}
+
+std::optional<std::string> why_no_tensor_cores(const DeviceInfo& device) {
+  if (device.level() >= 80) return std::nullopt;
+  return fmt::format("it needs compute capability 8.0 or later, and the {} has {}.{}", device.name,
+                     device.major, device.minor);
 }
 
 std::optional<std::string> why_not_hopper(const DeviceInfo& device) {

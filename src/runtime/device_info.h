@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 
 namespace keel::runtime {
 
@@ -13,14 +14,28 @@ struct DeviceInfo {
   int multiprocessors = 0;
   int shared_bytes_per_block = 0;  // The opt-in limit.
   int l2_bytes = 0;
+  int forced_level = 0;
 
-  // For kernels that run on any GPU.
-  std::string architecture() const { return "sm_" + std::to_string(10 * major + minor); }
+  // The compute capability whose instructions kernels may use, as in 89.
+  int level() const { return forced_level != 0 ? forced_level : 10 * major + minor; }
+  bool is_hopper() const { return level() == 90; }
+  bool has_float8() const { return level() >= 89; }
+
+  // What kernels are compiled for.
+  std::string architecture() const {
+    return "sm_" + std::to_string(10 * major + minor) + (is_hopper() ? "a" : "");
+  }
 };
 
-// Queried once for each device. Throws when there is no driver or no such device.
+// `device` with only the instructions and the shared memory that a value of TORCHKEEL_BACKEND
+// allows. Throws for an unknown value, and for one that the device cannot run.
+DeviceInfo restricted_to(std::string_view backend, DeviceInfo device);
+
+// Queried once for each device, and restricted by TORCHKEEL_BACKEND. Throws when there is no driver
+// or no such device.
 const DeviceInfo& device_info(int device);
 
+std::optional<std::string> why_no_tensor_cores(const DeviceInfo& device);
 std::optional<std::string> why_not_hopper(const DeviceInfo& device);
 
 }  // namespace keel::runtime

@@ -1,0 +1,42 @@
+#include "runtime/device_info.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <stdexcept>
+
+#include "jit/cards.h"
+
+namespace keel::runtime {
+namespace {
+
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+TEST(ForcedBackend, LeavesAHopperCardOnlyWhatAnOlderOneHas) {
+  const DeviceInfo ampere = restricted_to("sm80", cards::kH100);
+  EXPECT_FALSE(ampere.is_hopper() || ampere.has_float8());
+  EXPECT_EQ(ampere.shared_bytes_per_block, cards::kA100.shared_bytes_per_block);
+  EXPECT_EQ(ampere.architecture(), "sm_90");
+
+  const DeviceInfo ada = restricted_to("sm89", cards::kH100);
+  EXPECT_TRUE(ada.has_float8() && !ada.is_hopper());
+  EXPECT_EQ(ada.shared_bytes_per_block, cards::kRtx4090.shared_bytes_per_block);
+
+  for (const char* backend : {"", "auto", "sm90"}) {
+    EXPECT_EQ(restricted_to(backend, cards::kH100).architecture(), "sm_90a");
+  }
+}
+
+TEST(ForcedBackend, NeverGivesACardMoreThanItHas) {
+  EXPECT_EQ(restricted_to("sm80", cards::kRtx5090).shared_bytes_per_block, 99 * 1024);
+  const auto refuses = [](const char* words) {
+    return ThrowsMessage<std::invalid_argument>(HasSubstr(words));
+  };
+  EXPECT_THAT([] { restricted_to("sm90", cards::kB200); }, refuses("cannot run on the B200"));
+  EXPECT_THAT([] { restricted_to("sm89", cards::kA100); }, refuses("capability 8.0"));
+  EXPECT_THAT([] { restricted_to("hopper", cards::kH100); }, refuses("sm90, got 'hopper'"));
+}
+
+}  // namespace
+}  // namespace keel::runtime

@@ -60,9 +60,14 @@ KEEL_DEVICE uint4 load_transposed_fragments(const uint4& row) {
   return result;
 }
 
+// To nearest. Ties go to even from Hopper on, and away from zero before it.
 KEEL_DEVICE u32 round_to_tf32(float value) {
   u32 bits;
-  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  if constexpr (kLevel >= 90) {
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  } else {
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  }
   return bits;
 }
 

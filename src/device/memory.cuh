@@ -61,6 +61,16 @@ KEEL_DEVICE void advance_counter(u32* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
+// Adds to two neighbouring floats, each atomically, without waiting.
+KEEL_DEVICE void add_pair(float* to, float first, float second) {
+  if constexpr (kLevel >= 90) {
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(first), "f"(second));
+  } else {
+    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(first));
+    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to + 1), "f"(second));
+  }
+}
+
 // Starts a copy of 4 or 16 bytes to shared memory, or of zeros in their place.
 template <int kBytes>
 KEEL_DEVICE void start_copy(bool exists, u32 to, const void* from) {

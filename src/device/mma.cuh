@@ -33,8 +33,20 @@ KEEL_DEVICE void mma_tf32(float (&d)[4], uint4 a, uint2 b) {
 // K is 8. The operands are float32 bits, so each product is exact.
 KEEL_DEVICE void mma_float64(double (&d)[4], uint4 a, uint2 b) {
   const auto wide = [](u32 bits) { return double{__uint_as_float(bits)}; };
-  KEEL_MMA("m16n8k8", "f64", "f64", "+d", "d", wide(a.x), wide(a.y), wide(a.z), wide(a.w),
-           wide(b.x), wide(b.y));
+  if constexpr (kLevel >= 90) {
+    KEEL_MMA("m16n8k8", "f64", "f64", "+d", "d", wide(a.x), wide(a.y), wide(a.z), wide(a.w),
+             wide(b.x), wide(b.y));
+  } else {
+    const auto add_quarter = [&](double* row, u32 left, u32 right) {
+      asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+          : "+d"(row[0]), "+d"(row[1])
+          : "d"(wide(left)), "d"(wide(right)));
+    };
+    add_quarter(d, a.x, b.x);
+    add_quarter(d + 2, a.y, b.x);
+    add_quarter(d, a.z, b.y);
+    add_quarter(d + 2, a.w, b.y);
+  }
 }
 
 #undef KEEL_MMA

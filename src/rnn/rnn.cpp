@@ -13,7 +13,7 @@
 #include "rnn/problem.h"
 
 #if KEEL_WITH_CUDA
-#include "rnn/sm90/backend.h"
+#include "rnn/sm80/backend.h"
 #include "runtime/device_info.h"
 #endif
 
@@ -157,11 +157,11 @@ Backend backend_for(const Layer& layer) {
   if (device.kind == Device::Kind::kCpu) return {cpu::forward, cpu::backward};
   const std::string_view op = name_of(layer.cell);
 #if KEEL_WITH_CUDA
-  if (const auto reason = sm90::why_not(problem_of(layer), runtime::device_info(device.index))) {
+  if (const auto reason = sm80::why_not(problem_of(layer), runtime::device_info(device.index))) {
     throw std::invalid_argument(
-        fmt::format("{}: the sm90 back end cannot run this call: {}", op, *reason));
+        fmt::format("{}: the sm80 back end cannot run this call: {}", op, *reason));
   }
-  return {sm90::forward, sm90::backward};
+  return {sm80::forward, sm80::backward};
 #else
   throw std::invalid_argument(fmt::format(
       "{}: tensors must be on the CPU, since torchkeel was built without CUDA, got cuda:{}", op,

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _OP = "decode_resized"
 _DTYPES = (torch.uint8, torch.float32, torch.bfloat16, torch.float16)
-_MAX_SIDE = 16384  # Matches src/jpeg/resize/axis.h.
+_MAX_SIDE = 16384  # Matches src/jpeg/resizing/axis.h.
 
 Box = Sequence[int]  # Top, left, height and width.
 

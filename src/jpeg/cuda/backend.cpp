@@ -25,7 +25,7 @@ Kernels kernels_on(int device) {
   static Memo<int, Kernels> kernels;
   return kernels.get(device, [&] {
     const runtime::Module module =
-        jit::module_of(decoder_source(runtime::device_info(device).architecture()), device);
+        jit::module_of(decoder_source(runtime::device_info(device)), device);
     return Kernels{module.kernel(kIndexKernel), module.kernel(kBlocksKernel),
                    module.kernel(kColorKernel)};
   });

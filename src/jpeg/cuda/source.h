@@ -1,9 +1,8 @@
 // The decoder's kernels as one module, for any GPU.
 #pragma once
 
-#include <string>
-
 #include "jit/compile.h"
+#include "runtime/device_info.h"
 
 namespace keel::jpeg::cuda {
 
@@ -11,6 +10,6 @@ inline constexpr const char* kIndexKernel = "keel_jpeg_index";
 inline constexpr const char* kBlocksKernel = "keel_jpeg_blocks";
 inline constexpr const char* kColorKernel = "keel_jpeg_color";
 
-jit::Source decoder_source(std::string architecture);
+jit::Source decoder_source(const runtime::DeviceInfo& device);
 
 }  // namespace keel::jpeg::cuda

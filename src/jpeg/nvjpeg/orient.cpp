@@ -1,9 +1,5 @@
 #include "jpeg/nvjpeg/orient.h"
 
-#include <fmt/format.h>
-
-#include <string>
-
 #include "base/arithmetic.h"
 #include "jit/modules.h"
 #include "jit/spelling.h"
@@ -12,13 +8,9 @@
 
 namespace keel::jpeg::nvjpeg {
 
-jit::Source orient_source(const runtime::DeviceInfo& device) {
-  const std::string name = "keel_jpeg_orient";
-  return {.name = name,
-          .text = fmt::format(
-              "#include \"jpeg/nvjpeg/orient.cuh\"\n\nnamespace keel::jpeg::nvjpeg {{\n{}\n}}\n",
-              jit::entry_point(name, "kOrientThreads", "OrientArguments", "orient(arguments)")),
-          .architecture = fmt::format("sm_{}{}", device.major, device.minor)};
+jit::Source orient_source(std::monostate /*variant*/, const runtime::DeviceInfo& device) {
+  return jit::kernel_source("keel_jpeg_orient", "jpeg/nvjpeg", "orient", "kOrientThreads",
+                            "OrientArguments", "orient", device);
 }
 
 void orient(const uint8_t* pixels, const Job& job, const runtime::Stream& stream) {
@@ -33,7 +25,7 @@ void orient(const uint8_t* pixels, const Job& job, const runtime::Stream& stream
                                   .x_step = placement.x_step,
                                   .y_step = placement.y_step};
   const int64_t blocks = ceil_div(int64_t{header.height} * header.width, kOrientThreads);
-  jit::kernel_of(orient_source(runtime::device_info(stream.device)), stream.device)
+  jit::kernel_of<orient_source>(std::monostate{}, stream.device)
       .launch({.blocks = static_cast<unsigned>(blocks), .threads = kOrientThreads}, stream,
               &arguments);
 }

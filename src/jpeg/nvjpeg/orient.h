@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <variant>
 
 #include "jit/compile.h"
 #include "jpeg/decoder.h"
@@ -10,7 +11,7 @@
 
 namespace keel::jpeg::nvjpeg {
 
-jit::Source orient_source(const runtime::DeviceInfo& device);
+jit::Source orient_source(std::monostate /*variant*/, const runtime::DeviceInfo& device);
 
 // Fills the job's image from `pixels`.
 void orient(const uint8_t* pixels, const Job& job, const runtime::Stream& stream);

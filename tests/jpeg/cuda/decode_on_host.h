@@ -3,9 +3,7 @@
 
 #include "device/host_cuda.h"
 // The kernels need the above.
-#include "jpeg/cuda/kernels/blocks.cuh"
-#include "jpeg/cuda/kernels/color.cuh"
-#include "jpeg/cuda/kernels/index.cuh"
+#include "jpeg/cuda/kernels/decoder.cuh"
 #include "jpeg/cuda/staging.h"
 
 namespace keel::jpeg::cuda {

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <random>
 
+#include "jit/every_card.h"
 #include "jit/full_speed.h"
 #include "jpeg/cuda/decode_on_host.h"
 #include "jpeg/cuda/lookup.h"
@@ -167,7 +168,11 @@ TEST(JpegPlanning, PiecesGrowWithTheBatch) {
             choose_piece_bytes(std::vector(10000, &job), 132));
 }
 
-TEST(JpegGpuKernels, CompileWithoutSpills) { jit::expect_full_speed(decoder_source("sm_90")); }
+TEST(JpegGpuKernels, CompileWithoutSpills) { jit::expect_full_speed(decoder_source(cards::kH100)); }
+
+TEST(JpegGpuKernels, CompileForTheOtherCards) {
+  for (const auto& card : cards::kBesidesHopper) jit::expect_compiles(decoder_source(card));
+}
 
 }  // namespace
 }  // namespace keel::jpeg::cuda

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <type_traits>
 
+#include "jit/cards.h"
 #include "jit/full_speed.h"
 #include "jpeg/nvjpeg/orient.h"
 
@@ -17,8 +18,9 @@ namespace keel::jpeg::nvjpeg {
 namespace {
 
 TEST(Nvjpeg, TheOrientationKernelCompilesForOldAndNewGpus) {
-  jit::expect_full_speed(orient_source({.name = "T4", .major = 7, .minor = 5}));
-  jit::expect_full_speed(orient_source({.name = "H100", .major = 9, .minor = 0}));
+  jit::expect_full_speed(orient_source({}, cards::kT4));
+  jit::expect_full_speed(orient_source({}, cards::kH100));
+  for (const auto& card : cards::kBesidesHopper) jit::expect_full_speed(orient_source({}, card));
 }
 
 #ifdef NVJPEG_VER_MAJOR

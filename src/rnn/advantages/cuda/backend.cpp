@@ -4,15 +4,11 @@
 #include <bit>
 #include <cstdint>
 #include <limits>
-#include <tuple>
-#include <utility>
 
 #include "base/arithmetic.h"
-#include "base/memo.h"
 #include "jit/modules.h"
 #include "jit/spelling.h"
 #include "rnn/advantages/layout.h"
-#include "runtime/device_info.h"
 
 namespace keel::rnn::advantages::cuda {
 namespace {
@@ -41,28 +37,19 @@ Plan plan_scan(const Scan& scan) {
   return {{scan, steps, lanes, reads_along_time, writes_along_time}, static_cast<unsigned>(blocks)};
 }
 
-jit::Source scan_source(DType dtype, bool is_vtrace, std::string architecture) {
-  const char* name = is_vtrace ? "keel_vtrace" : "keel_gae";
-  const std::string statement =
-      fmt::format("Scanner<{}, {}, {}>::run(arguments)", jit::device_type(dtype),
-                  dtype == DType::kFloat64 ? "double" : "float", is_vtrace);
-  return {.name = name,
-          .text = fmt::format("#include \"rnn/advantages/cuda/halves.cuh\"\n"
-                              "#include \"rnn/advantages/cuda/scan.cuh\"\n\n"
-                              "namespace keel::rnn::advantages::cuda {{\n{}\n}}\n",
-                              jit::entry_point(name, "kBlockThreads", "BlockArguments", statement)),
-          .architecture = std::move(architecture)};
+jit::Source scan_source(const Variant& variant, const runtime::DeviceInfo& device) {
+  const auto [dtype, is_vtrace] = variant;
+  return jit::kernel_source(is_vtrace ? "keel_vtrace" : "keel_gae", "rnn/advantages/cuda", "halves",
+                            "kBlockThreads", "BlockArguments",
+                            fmt::format("Scanner<{}, {}, {}>::run", jit::device_type(dtype),
+                                        dtype == DType::kFloat64 ? "double" : "float", is_vtrace),
+                            device);
 }
 
 void run(const Scan& scan, DType dtype, const runtime::Stream& stream) {
-  // Writing the source for each call would take a good part of the kernel's time.
-  static Memo<std::tuple<int, DType, bool>, runtime::Kernel> kernels;
-  const runtime::Kernel kernel = kernels.get({stream.device, dtype, scan.is_vtrace}, [&] {
-    const std::string architecture = runtime::device_info(stream.device).architecture();
-    return jit::kernel_of(scan_source(dtype, scan.is_vtrace, architecture), stream.device);
-  });
   const Plan plan = plan_scan(scan);
-  kernel.launch({plan.blocks, kBlockThreads}, stream, &plan.arguments);
+  jit::kernel_of<scan_source>(Variant{dtype, scan.is_vtrace}, stream.device)
+      .launch({plan.blocks, kBlockThreads}, stream, &plan.arguments);
 }
 
 }  // namespace keel::rnn::advantages::cuda

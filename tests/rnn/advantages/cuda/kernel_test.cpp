@@ -1,12 +1,14 @@
 // The GPU's scan with no GPU: its plans, its compilation, and its results when the host runs it.
+#include <array>
 #include <cmath>
 
+#include "jit/every_card.h"
 #include "jit/full_speed.h"
 #include "rnn/advantages/cuda/backend.h"
 #include "rnn/advantages/example.h"
 // These two go last, and in this order.
 #include "device/host_cuda.h"
-#include "rnn/advantages/cuda/scan.cuh"
+#include "rnn/advantages/cuda/kernels/scan.cuh"
 
 namespace keel::rnn::advantages::cuda {
 namespace {
@@ -35,10 +37,15 @@ TEST(AdvantageKernel, ThreadsFollowEachTensorsInnermostDimension) {
 }
 
 TEST(AdvantageKernel, CompilesForOldAndNewGpusWithoutSpills) {
-  jit::expect_full_speed(scan_source(DType::kFloat32, false, "sm_90"));
-  jit::expect_full_speed(scan_source(DType::kFloat64, true, "sm_90"));
-  jit::expect_full_speed(scan_source(DType::kBFloat16, true, "sm_75"));
-  jit::expect_full_speed(scan_source(DType::kFloat16, false, "sm_75"));
+  jit::expect_full_speed(scan_source({DType::kFloat32, false}, cards::kH100));
+  jit::expect_full_speed(scan_source({DType::kBFloat16, true}, cards::kT4));
+  const std::array<Variant, 4> variants{{{DType::kFloat32, true},
+                                         {DType::kFloat64, true},
+                                         {DType::kBFloat16, false},
+                                         {DType::kFloat16, false}}};
+  jit::spread_over_cards(variants, [](const Variant& variant, const runtime::DeviceInfo& card) {
+    jit::expect_full_speed(scan_source(variant, card));
+  });
 }
 
 }  // namespace

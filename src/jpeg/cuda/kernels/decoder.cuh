@@ -1,0 +1,6 @@
+// The decoder's three kernels, which are compiled as one module.
+#pragma once
+
+#include "jpeg/cuda/kernels/blocks.cuh"
+#include "jpeg/cuda/kernels/color.cuh"
+#include "jpeg/cuda/kernels/index.cuh"

@@ -1,0 +1,172 @@
+// A row of the batch is made in three steps. Source rows are blended into one line of pixels, each
+// four floats, so that blending along the line takes one vector operation for a tap and needs no
+// gather. Then the channels are parted again.
+#include "jpeg/resizing/cpu/backend.h"
+
+#include <algorithm>
+#include <array>
+#include <span>
+
+#include "base/arithmetic.h"
+#include "base/cpu/buffer.h"
+#include "base/cpu/targets.h"
+#include "base/parallel.h"
+#include "jpeg/resizing/cpu/filter.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "jpeg/resizing/cpu/backend.cpp"
+#include <hwy/foreach_target.h>  // Before any other header that is compiled for each target.
+
+#include "base/cpu/floats-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace keel::jpeg::resizing::cpu::HWY_NAMESPACE {
+namespace {
+
+using namespace keel::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
+
+constexpr int64_t kPixelFloats = 4;
+
+// As many pixels as `Tag` has lanes.
+template <class Tag>
+HWY_INLINE void blend_down(const Region& region, const uint8_t* source,
+                           std::span<const float> weights, float* pixels) {
+  const Tag tag;
+  const auto widen = [&](const uint8_t* bytes) HWY_ATTR {
+    const auto narrow = hn::LoadU(hn::Rebind<uint8_t, Tag>(), bytes);
+    return hn::ConvertTo(tag, hn::PromoteTo(hn::Rebind<int32_t, Tag>(), narrow));
+  };
+  auto red = hn::Zero(tag);
+  auto green = red;
+  auto blue = red;
+  for (size_t tap = 0; tap < weights.size(); ++tap) {
+    const uint8_t* row = source + static_cast<int64_t>(tap) * region.row_stride;
+    const auto weight = hn::Set(tag, weights[tap]);
+    red = hn::MulAdd(weight, widen(row), red);
+    green = hn::MulAdd(weight, widen(row + region.plane_stride), green);
+    blue = hn::MulAdd(weight, widen(row + 2 * region.plane_stride), blue);
+  }
+  hn::StoreInterleaved4(red, green, blue, hn::Zero(tag), tag, pixels);
+}
+
+void blend_rows(const Region& region, int first, std::span<const float> weights, float* line) {
+  const uint8_t* source = region.corner + first * region.row_stride;
+  const int64_t width = region.width;
+  if (width < kLanes) {
+    for (int64_t x = 0; x < width; ++x) {
+      blend_down<hn::CappedTag<float, 1>>(region, source + x, weights, line + x * kPixelFloats);
+    }
+    return;
+  }
+  for (int64_t start = 0; start < width; start += kLanes) {
+    const int64_t x = std::min(start, width - kLanes);  // The last vector overlaps its neighbour.
+    blend_down<FloatTag>(region, source + x, weights, line + x * kPixelFloats);
+  }
+}
+
+void blend_columns(const float* line, const Filter& filter, int width, bool flip, float* pixels) {
+  const hn::CappedTag<float, kPixelFloats> tag;
+  for (int x = 0; x < width; ++x) {
+    float* target = pixels + (flip ? width - 1 - x : x) * kPixelFloats;
+    for (size_t lane = 0; lane < kPixelFloats; lane += hn::Lanes(tag)) {
+      const float* source = line + filter.first(x) * kPixelFloats + lane;
+      auto sum = hn::Zero(tag);
+      for (const float weight : filter.weights(x)) {
+        sum = hn::MulAdd(hn::Set(tag, weight), hn::Load(tag, source), sum);
+        source += kPixelFloats;
+      }
+      hn::Store(sum, tag, target + lane);
+    }
+  }
+}
+
+template <class T>
+HWY_INLINE void store_rounded(Floats values, T* target) {
+  if constexpr (std::is_same_v<T, uint8_t>) {
+    const hn::Rebind<uint8_t, FloatTag> tag;
+    hn::StoreU(hn::DemoteTo(tag, hn::NearestInt(values)), tag, target);
+  } else if constexpr (kHasVectorForm<T>) {
+    store(values, target);
+  } else {
+    std::array<float, kLanes> lanes{};
+    store(values, lanes.data());
+    std::ranges::transform(lanes, target, [](float value) { return T(value); });
+  }
+}
+
+// `pixels` is padded to whole vectors. `row` is the red one.
+template <class T>
+void write_row(const float* pixels, const Arguments& arguments, T* row) {
+  const int64_t width = arguments.width;
+  for (int64_t x = 0; x < width; x += kLanes) {
+    const auto write = [&](int channel, Floats values) HWY_ATTR {
+      T* target = row + channel * width * arguments.height + x;
+      values = hn::MulAdd(values, splat(arguments.scale[channel]), splat(arguments.shift[channel]));
+      if (x + kLanes <= width) {
+        store_rounded(values, target);
+      } else {
+        std::array<T, kLanes> tail{};
+        store_rounded(values, tail.data());
+        std::copy_n(tail.begin(), width - x, target);
+      }
+    };
+    Floats red;
+    Floats green;
+    Floats blue;
+    Floats unused;
+    hn::LoadInterleaved4(kFloats, pixels + x * kPixelFloats, red, green, blue, unused);
+    write(0, red);
+    write(1, green);
+    write(2, blue);
+  }
+}
+
+}  // namespace
+
+void resize_band(const Arguments& arguments, DType dtype, int64_t image, int top, int count) {
+  const Region& region = arguments.regions[image];
+  const auto width = static_cast<int>(arguments.width);
+  const Filter down({region.height, arguments.height}, top, count);
+  const Filter across({region.width, arguments.width}, 0, width);
+  const Buffer<float> line(region.width * kPixelFloats);
+  Buffer<float> pixels(round_up(width, kLanes) * kPixelFloats);
+  pixels.fill(0);
+  for (int y = 0; y < count; ++y) {
+    blend_rows(region, down.first(y), down.weights(y), line.data());
+    blend_columns(line.data(), across, width, region.flip, pixels.data());
+    const int64_t offset = (image * kChannels * arguments.height + top + y) * width;
+    const auto write = [&]<class T>(T /*type*/) {
+      write_row(pixels.data(), arguments, static_cast<T*>(arguments.batch) + offset);
+    };
+    if (dtype == DType::kUInt8) write(uint8_t{});
+    if (dtype == DType::kFloat32) write(float{});
+    if (dtype == DType::kBFloat16) write(BFloat16{});
+    if (dtype == DType::kFloat16) write(Float16{});
+  }
+}
+
+}  // namespace keel::jpeg::resizing::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace keel::jpeg::resizing::cpu {
+
+HWY_EXPORT(resize_band);
+
+void resize(const Arguments& arguments, int64_t images, DType dtype, const Context& context) {
+  // Each band works out the filter across again, so images are cut up only to feed the threads.
+  constexpr int64_t kTasksPerThread = 4;
+  const int64_t height = arguments.height;
+  const int64_t tasks = kTasksPerThread * std::max(context.threads, 1);
+  const int64_t rows = ceil_div(height, ceil_div(tasks, images));
+  const int64_t bands = ceil_div(height, rows);
+  const auto run = HWY_DYNAMIC_DISPATCH(resize_band);
+  parallel_for(context, images * bands, [&](int64_t task, int /*worker*/) {
+    const int64_t top = task % bands * rows;
+    run(arguments, dtype, task / bands, static_cast<int>(top),
+        static_cast<int>(std::min(rows, height - top)));
+  });
+}
+
+}  // namespace keel::jpeg::resizing::cpu
+#endif

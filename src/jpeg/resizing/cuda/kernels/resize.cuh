@@ -1,0 +1,100 @@
+// A block makes a run of one row of the batch, a thread for each pixel. It walks the source columns
+// under the run a chunk at a time: all threads blend the chunk's rows into one line in shared
+// memory, with coalesced reads, and then each adds the taps of its pixel that lie in the chunk. So
+// at any scale a source pixel is read about twice, and shared memory has a fixed size.
+#pragma once
+
+#include "device/types.cuh"
+#include "jpeg/resizing/arguments.h"
+#include "jpeg/resizing/axis.h"
+
+namespace keel::jpeg::resizing::cuda {
+
+using namespace device;
+
+inline constexpr int kChunkColumns =
+    1024;  // 16 kB, which lets eight blocks share a multiprocessor.
+
+// Weighted sums. The weights' own sum rides along, so one division normalises both axes.
+struct alignas(16) Blend {
+  float red;
+  float green;
+  float blue;
+  float weight;
+
+  KEEL_DEVICE void add(float share, const Blend& other) {
+    red += share * other.red;
+    green += share * other.green;
+    blue += share * other.blue;
+    weight += share * other.weight;
+  }
+};
+
+KEEL_DEVICE Blend blend_rows(const Region& region, const Taps& rows, int column) {
+  const u8* source = region.corner + rows.first * region.row_stride + column;
+  const auto read = [&](int channel) {
+    return static_cast<float>(__ldg(source + channel * region.plane_stride));
+  };
+  Blend sum{};
+#pragma unroll 4
+  for (int row = rows.first; row < rows.end; ++row, source += region.row_stride) {
+    sum.add(rows.weight(row), {read(0), read(1), read(2), 1});
+  }
+  return sum;
+}
+
+template <class T>
+KEEL_DEVICE T rounded(float value) {
+  if constexpr (kSame<T, u8>) {
+    return static_cast<u8>(min(max(__float2int_rn(value), 0), 255));
+  } else {
+    return round_to<T>(value);
+  }
+}
+
+template <class T>
+KEEL_DEVICE void resize(const Arguments& arguments) {
+  __shared__ Blend line[kChunkColumns];
+
+  const unsigned runs = (arguments.width + kBlockThreads - 1) / kBlockThreads;
+  const unsigned image = blockIdx.x / runs / arguments.height;
+  const unsigned y = blockIdx.x / runs % arguments.height;
+  const unsigned first_x = blockIdx.x % runs * kBlockThreads;
+  const unsigned last_x = min(first_x + kBlockThreads, arguments.width) - 1;
+  const unsigned x = min(first_x + threadIdx.x, last_x);
+
+  const Region region = arguments.regions[image];
+  const Axis across{region.width, arguments.width};
+  const Taps rows = Axis{region.height, arguments.height}.taps(y);
+  const Taps columns = across.taps(x);
+  const int run_end = across.taps(last_x).end;
+
+  Blend sum{};
+  for (int start = across.taps(first_x).first; start < run_end; start += kChunkColumns) {
+    const int end = min(start + kChunkColumns, run_end);
+    for (int column = start + static_cast<int>(threadIdx.x); column < end;
+         column += kBlockThreads) {
+      line[column - start] = blend_rows(region, rows, column);
+    }
+    __syncthreads();
+    for (int column = max(columns.first, start); column < min(columns.end, end); ++column) {
+      sum.add(columns.weight(column), line[column - start]);
+    }
+    __syncthreads();
+  }
+  if (first_x + threadIdx.x > last_x) return;
+
+  const i64 plane = i64{arguments.height} * arguments.width;
+  T* target = static_cast<T*>(arguments.batch) + image * (kChannels * plane) +
+              i64{y} * arguments.width + (region.flip ? arguments.width - 1 - x : x);
+  const float inverse = 1 / sum.weight;
+  const auto write = [&](int channel, float value) {
+    target[channel * plane] =
+        rounded<T>(value * inverse * arguments.scale[channel] + arguments.shift[channel]);
+  };
+  write(0, sum.red);
+  write(1, sum.green);
+  write(2, sum.blue);
+}
+
+}  // namespace keel::jpeg::resizing::cuda

@@ -1,0 +1,25 @@
+// ptxas's report on the kernel, which needs no GPU.
+#include <array>
+
+#include "jit/every_card.h"
+#include "jit/full_speed.h"
+#include "jpeg/resizing/cuda/backend.h"
+
+namespace keel::jpeg::resizing::cuda {
+namespace {
+
+TEST(JpegResizeKernel, CompilesForEachDtypeFromAmpereOn) {
+  constexpr std::array kDtypes{DType::kUInt8, DType::kFloat32, DType::kBFloat16, DType::kFloat16};
+  jit::spread_over_cards(kDtypes, [](DType dtype, const runtime::DeviceInfo& card) {
+    jit::expect_full_speed(source(dtype, card));
+  });
+  jit::expect_full_speed(source(DType::kFloat32, cards::kH100));
+}
+
+TEST(JpegResizeKernel, OlderDeviceIsRefusedByName) {
+  EXPECT_THAT([] { source(DType::kUInt8, cards::kT4); },
+              testing::ThrowsMessage<std::invalid_argument>(testing::HasSubstr("the T4 has 7.5")));
+}
+
+}  // namespace
+}  // namespace keel::jpeg::resizing::cuda

@@ -1,0 +1,87 @@
+// Every kind of kernel compiles for every card, with no GPU.
+#include <vector>
+
+#include "jit/every_card.h"
+#include "jit/full_speed.h"
+#include "rnn/sm80/source.h"
+
+namespace keel::rnn::sm80 {
+namespace {
+
+using runtime::DeviceInfo;
+
+constexpr Variant kHalfGru{.cell = Cell::kGru, .dtype = DType::kBFloat16};
+
+TEST(RnnKernels, TheDefaultLoopsRunAtFullSpeedOnHopper) {
+  jit::expect_full_speed(loop_source({.precision = Precision::kTf32}, cards::kH100));
+  jit::expect_full_speed(loop_source(
+      {.pass = Pass::kBackward, .precision = Precision::kTf32, .tile_rows = 2, .tile_units = 2},
+      cards::kH100));
+}
+
+TEST(RnnKernels, OnlyCardsWithFastFloat64SumInIt) {
+  for (const auto& card : {cards::kA100, cards::kH100, cards::kB200}) {
+    EXPECT_THAT(loop_source({}, card).text, testing::HasSubstr("Doubles"));
+  }
+  for (const auto& card : {cards::kRtx4090, cards::kRtx5090}) {
+    EXPECT_THAT(loop_source({}, card).text, testing::HasSubstr("Shuffled"));
+  }
+}
+
+// The A100 and the RTX 4090, which each have their own way with `ieee`, get the first two.
+TEST(RnnKernels, ForwardLoopsCompileForTheOtherCards) {
+  const std::vector<Variant> variants{
+      {.precision = Precision::kIeee},
+      {.cell = Cell::kGru, .precision = Precision::kIeee},
+      {.dtype = DType::kFloat16, .projects = true, .aligned = false},
+      {.precision = Precision::kTf32, .tile_rows = 2}};
+  jit::spread_over_cards(variants, [](const Variant& variant, const DeviceInfo& card) {
+    jit::expect_compiles(loop_source(variant, card));
+  });
+}
+
+TEST(RnnKernels, BackwardLoopsCompileForTheOtherCards) {
+  const std::vector<Variant> variants{
+      {.cell = Cell::kGru, .precision = Precision::kTf32x3, .aligned = false},
+      {.dtype = DType::kBFloat16, .tile_rows = 2, .tile_units = 2},
+      {.precision = Precision::kIeee},
+      {.precision = Precision::kIeee, .projects = true}};
+  jit::spread_over_cards(variants, [](Variant variant, const DeviceInfo& card) {
+    variant.pass = Pass::kBackward;
+    jit::expect_compiles(loop_source(variant, card));
+  });
+}
+
+TEST(RnnKernels, SingleStepsCompileForTheOtherCards) {
+  const std::vector<Variant> variants{{.precision = Precision::kTf32},
+                                      {.precision = Precision::kIeee},
+                                      {.cell = Cell::kGru, .precision = Precision::kTf32x3},
+                                      kHalfGru};
+  jit::spread_over_cards(variants, [](const Variant& variant, const DeviceInfo& card) {
+    jit::expect_compiles(step_source(variant, card));
+  });
+}
+
+TEST(RnnKernels, ProductsCompileForTheOtherCards) {
+  const std::vector<ProductVariant> variants{
+      {.precision = Precision::kIeee, .right_transposed = true},
+      {.precision = Precision::kTf32x3, .left_transposed = true},
+      {.precision = Precision::kTf32, .aligned = false},
+      {.precision = Precision::kTf32, .right_transposed = true}};
+  jit::spread_over_cards(variants, [](const ProductVariant& variant, const DeviceInfo& card) {
+    jit::expect_compiles(product_source(variant, card));
+  });
+}
+
+TEST(RnnKernels, TheSmallKernelsRunAtFullSpeedOnEveryCard) {
+  const auto check = [](const Variant& variant, const DeviceInfo& card) {
+    jit::expect_full_speed(pack_source(variant, card));
+    jit::expect_full_speed(bias_source(variant, card));
+    jit::expect_full_speed(partial_sums_source({}, card));
+  };
+  check(kHalfGru, cards::kH100);
+  jit::spread_over_cards(std::vector<Variant>{{.precision = Precision::kTf32}, kHalfGru}, check);
+}
+
+}  // namespace
+}  // namespace keel::rnn::sm80

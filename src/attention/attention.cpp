@@ -11,6 +11,8 @@
 #include "base/error.h"
 
 #if KEEL_WITH_CUDA
+#include "attention/cuda/classify_blocks.h"
+#include "attention/cuda/limits.h"
 #include "attention/sm90/backend.h"
 #include "runtime/device_info.h"
 #endif
@@ -39,11 +41,11 @@ constexpr Backend kSm90{
     .name = [] { return std::string("sm90"); },
     .why_not =
         [](const Problem& problem) {
-          return sm90::why_not(problem, runtime::device_info(problem.inputs.query.device.index));
+          return cuda::why_not(problem, runtime::device_info(problem.inputs.query.device.index));
         },
     .forward = sm90::forward,
     .backward = sm90::backward,
-    .classify_blocks = sm90::classify_blocks,
+    .classify_blocks = cuda::classify_blocks,
 };
 #endif
 

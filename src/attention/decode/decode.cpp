@@ -6,7 +6,7 @@
 #include "base/error.h"
 
 #if KEEL_WITH_CUDA
-#include "attention/sm90/decode.h"
+#include "attention/cuda/decode.h"
 #endif
 
 namespace keel::attention {
@@ -20,7 +20,7 @@ std::optional<std::string> why_not(const DecodeProblem& problem) {
   const Device device = problem.inputs.query.device;
   if (device.kind == Device::Kind::kCpu) return std::nullopt;
 #if KEEL_WITH_CUDA
-  return sm90::why_not_decode(problem, runtime::device_info(device.index));
+  return cuda::why_not_decode(problem, runtime::device_info(device.index));
 #else
   return fmt::format("tensors must be on the CPU, since torchkeel was built without CUDA, got {}",
                      name_of(device));
@@ -31,7 +31,7 @@ void run(const DecodeProblem& problem, const Outputs& outputs, const Context& co
   if (outputs.lse.numel() == 0) return;
 #if KEEL_WITH_CUDA
   if (problem.inputs.query.device.kind != Device::Kind::kCpu) {
-    sm90::decode(problem, outputs, context);
+    cuda::decode(problem, outputs, context);
     return;
   }
 #endif

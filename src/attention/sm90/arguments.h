@@ -2,80 +2,28 @@
 // so it uses no standard header.
 #pragma once
 
-#include "attention/compiler/axis.h"
-#include "attention/dropout.h"
+#include "attention/cuda/arguments.h"
 #include "device/tensor_map.h"
 
 namespace keel::attention::sm90 {
 
+using namespace cuda;
+
 // Two warpgroups share a tile of scores, 64 rows each. The backward pass holds the tile transposed,
 // next to the sums for dK and dV, which leaves registers for only half as many queries.
-inline constexpr int kTileKeys = 128;
+inline constexpr int kTileKeys = kWidestTile;
 inline constexpr int kForwardTileQueries = 128;
 inline constexpr int kBackwardTileQueries = 64;
 inline constexpr int kBackwardStages = 2;
 inline constexpr int kStoreRows = 16;  // Each warp stores its own rows.
 
 // The widest heads leave registers and shared memory for only half as many keys.
-inline constexpr int kWideHeadDim = 256;
 constexpr int tile_keys(int head_dim) {
   return head_dim == kWideHeadDim ? kTileKeys / 2 : kTileKeys;
 }
 
-// What a kernel does besides plain attention.
-struct Features {
-  bool drops = false;
-  bool finds_max_scores = false;
-  bool takes_turns = false;  // In adding to dQ.
-};
-
 inline constexpr int kAttentionThreads = 384;
-inline constexpr int kSupportThreads = 128;
 inline constexpr int kSharedBytes = 227 * 1024;  // A block has its multiprocessor to itself.
-
-inline constexpr int kGranule = 64;  // Indices that share one entry in a table of bounds.
-
-// Entries in a table of values for each batch and head. Whole tiles fit, so no read needs a check.
-constexpr long long table_length(Axis axis, long long queries, long long keys) {
-  const long long query_span = (queries + kTileKeys - 1) / kTileKeys * kTileKeys;
-  // A half tile of keys reads a whole tile's window.
-  const long long key_span = (keys + kTileKeys - 1) / kTileKeys * kTileKeys + kTileKeys / 2;
-  if (axis == Axis::kNone) return kGranule;
-  return (axis != Axis::kKey ? query_span : 0) + (axis != Axis::kQuery ? key_span : 0);
-}
-
-// Entries that cover any one tile.
-constexpr int window_length(Axis axis) {
-  if (axis == Axis::kNone) return 4;  // The 16 bytes of the smallest copy.
-  return axis == Axis::kDistance ? 2 * kTileKeys : kTileKeys;
-}
-
-// How a block mask lines up with the tiles.
-enum class Blocks {
-  kNone,
-  kWholeTiles,  // Each tile lies in one block.
-  kAnySize,
-};
-
-struct BlockStates {
-  unsigned char* data;
-  long long strides[4];  // Zero where batch or heads are broadcast.
-  int query_block;
-  int key_block;
-};
-
-inline constexpr int kProgramWords = 160;
-
-// What a rendered program reads.
-struct ProgramArguments {
-  int batch;
-  int heads;
-  int queries;
-  int keys;
-  BlockStates blocks;
-  // For each capture its address, sizes and strides; then the address of each table.
-  long long words[kProgramWords];
-};
 
 // Hands work items to a persistent grid. An item is one tile of queries (forward) or of keys
 // (backward) in one slice, which is a batch and a head.
@@ -84,11 +32,6 @@ struct Schedule {
   int slices;
   int tiles;
   int slices_per_round;  // So many run side by side, with the operands that they share in L2.
-};
-
-struct DropoutArguments {
-  const long long* seed;
-  DropoutRule rule;
 };
 
 struct ForwardArguments {
@@ -114,11 +57,6 @@ struct alignas(16) QueryStatistics {
   float residual_base2[kBackwardTileQueries];
   float delta[kBackwardTileQueries];  // output . d_output - d_lse
   Visitors visitors;
-};
-
-struct StridedTensor {
-  void* data;
-  long long strides[4];
 };
 
 inline constexpr int kTurnCounters = 8;  // One for each consumer warp.
@@ -161,11 +99,6 @@ struct FinishArguments {
   float gradient_scale;
   int heads;
   int queries;
-};
-
-struct CopyArguments {
-  StridedTensor from, to;
-  long long sizes[4];
 };
 
 }  // namespace keel::attention::sm90

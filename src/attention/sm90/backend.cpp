@@ -1,11 +1,14 @@
 #include "attention/sm90/backend.h"
 
-#include <algorithm>
+#include <array>
 
-#include "attention/sm90/float32/backend.h"
-#include "attention/sm90/launcher.h"
+#include "attention/cuda/launcher.h"
+#include "attention/sm80/backend.h"
 #include "attention/sm90/plan.h"
+#include "attention/sm90/source.h"
 #include "base/arithmetic.h"
+#include "jit/modules.h"
+#include "runtime/tensor_map.h"
 
 namespace keel::attention::sm90 {
 namespace {
@@ -14,15 +17,34 @@ int heads_per_key_head(const Shape& shape) {
   return static_cast<int>(shape.heads / shape.key_heads);
 }
 
-float gradient_scale(const Problem& problem) {
-  const Node& slope = problem.program->graph[problem.program->slope];
-  return problem.inputs.scale * (slope.op == Op::kConst ? slope.real : 1);
+Schedule start_schedule(const Launcher& launcher, const Plan& plan) {
+  Schedule schedule = plan.schedule;
+  if (plan.needs_counter()) {
+    schedule.claimed = static_cast<unsigned*>(launcher.allocate_zeros(sizeof(unsigned)));
+  }
+  return schedule;
 }
 
-Variant variant_of_sequel(Problem problem, int device) {
-  problem.writes_max_scores = false;
-  problem.deterministic = problem.inputs.sequel == Sequel::kDeterministicBackward;
-  return plan_backward(problem, runtime::device_info(device)).variant;
+void launch_attention(const Launcher& launcher, const Plan& plan, const void* arguments) {
+  launcher.launch(launcher.kernels().pass,
+                  {.blocks = static_cast<unsigned>(plan.grid),
+                   .threads = kAttentionThreads,
+                   .shared_bytes = kSharedBytes,
+                   .cooperative = plan.variant.takes_turns},
+                  arguments);
+}
+
+// For tiles of `rows` rows. An empty tensor gets a blank map, which no kernel then uses.
+device::TensorMap tile_map(const TensorView& tensor, int rows) {
+  constexpr uint32_t kPanelColumns = 64;
+  if (tensor.numel() == 0) return {};
+  return runtime::make_tensor_map(
+      tensor, std::array<uint32_t, 4>{1, 1, static_cast<uint32_t>(rows), kPanelColumns});
+}
+
+runtime::Kernel finish_kernel(const Variant& variant, int device) {
+  return jit::kernel_of<finish_source>(
+      Variant{.dtype = variant.dtype, .head_dim = variant.head_dim}, device);
 }
 
 QueryTiles allocate_query_tiles(const Launcher& launcher, const Plan& plan, int64_t tiles) {
@@ -42,18 +64,20 @@ QueryTiles allocate_query_tiles(const Launcher& launcher, const Plan& plan, int6
 }  // namespace
 
 void forward(const Problem& problem, const Outputs& outputs, const Context& context) {
+  if (problem.inputs.query.dtype == DType::kFloat32) {
+    sm80::forward(problem, outputs, context);
+    return;
+  }
   if (outputs.output.numel() == 0) return;
   const Inputs& inputs = problem.inputs;
   const int device = inputs.query.device.index;
   const Plan plan = plan_forward(problem, runtime::device_info(device));
   if (inputs.sequel != Sequel::kNone) {
-    compile_together(problem.program, plan.variant, variant_of_sequel(problem, device), device);
+    const Variant sequel = plan_backward(sequel_of(problem), runtime::device_info(device)).variant;
+    compile_together(program_source, problem.program, plan.variant, sequel, device,
+                     [&] { finish_kernel(sequel, device); });
   }
-  if (plan.variant.dtype == DType::kFloat32) {
-    float32::forward(problem, plan.variant, outputs, context);
-    return;
-  }
-  const Launcher launcher(problem.program, plan.variant, device, context);
+  const Launcher launcher(program_source, problem.program, plan.variant, device, context);
 
   const TensorView output = launcher.writable(outputs.output);
   const ForwardArguments arguments{
@@ -67,33 +91,29 @@ void forward(const Problem& problem, const Outputs& outputs, const Context& cont
       .dropout = dropout_of(problem),
       .scale = inputs.scale,
       .heads_per_key_head = heads_per_key_head(problem.shape),
-      .schedule = launcher.start_schedule(plan),
+      .schedule = start_schedule(launcher, plan),
       .program =
           launcher.bind_program(problem.shape, inputs.modification.captures, inputs.block_mask)};
-  launcher.launch_attention(plan, &arguments);
+  launch_attention(launcher, plan, &arguments);
   launcher.deliver(output, outputs.output);
 }
 
 void backward(const Problem& problem, const Outputs& saved, const Gradients& gradients,
               const Context& context) {
+  if (problem.inputs.query.dtype == DType::kFloat32) {
+    sm80::backward(problem, saved, gradients, context);
+    return;
+  }
   if (gradients.query.numel() == 0 && gradients.key.numel() == 0) return;
   if (problem.shape.heads == 0) {
-    // The keys are unused, just as when each key head has one head with no queries.
-    Problem idle = problem;
-    idle.shape.heads = idle.shape.key_heads;
-    idle.shape.queries = 0;
-    backward(idle, saved, gradients, context);
+    backward(with_some_heads(problem), saved, gradients, context);
     return;
   }
   const Inputs& inputs = problem.inputs;
   const Shape& shape = problem.shape;
   const int device = inputs.query.device.index;
   const Plan plan = plan_backward(problem, runtime::device_info(device));
-  if (plan.variant.dtype == DType::kFloat32) {
-    float32::backward(problem, plan.variant, saved, gradients, context);
-    return;
-  }
-  const Launcher launcher(problem.program, plan.variant, device, context);
+  const Launcher launcher(program_source, problem.program, plan.variant, device, context);
 
   const TensorView d_output = launcher.readable(gradients.output);
   const TensorView d_query = launcher.writable(gradients.query);
@@ -129,9 +149,9 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
       .scale = inputs.scale,
       .gradient_scale = gradient_scale(problem),
       .heads_per_key_head = heads_per_key_head(shape),
-      .schedule = launcher.start_schedule(plan),
+      .schedule = start_schedule(launcher, plan),
       .program = program};
-  launcher.launch_attention(plan, &arguments);
+  launch_attention(launcher, plan, &arguments);
   launcher.scatter_sums(shape, program);
 
   const FinishArguments finish{.d_query = tile_map(d_query, kStoreRows),
@@ -139,29 +159,10 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
                                .gradient_scale = arguments.gradient_scale,
                                .heads = program.heads,
                                .queries = program.queries};
-  launcher.launch_blocks(launcher.support().finish_backward, tiles, &finish);
+  launcher.launch_blocks(finish_kernel(plan.variant, device), tiles, &finish);
   launcher.deliver(d_query, gradients.query);
   launcher.deliver(d_key, gradients.key);
   launcher.deliver(d_value, gradients.value);
-}
-
-void classify_blocks(const MaskProblem& problem, const Context& context) {
-  const TensorView& states = problem.blocks.states;
-  const int device = states.device.index;
-  const auto refusal = why_not(problem, runtime::device_info(device));
-  require(!refusal, "create_block_mask: the sm90 back end declines: {}", refusal.value_or(""));
-  if (states.numel() == 0) return;
-
-  const Launcher launcher(problem.program, {.pass = Pass::kClassify}, device, context);
-  const Shape shape{.batch = states.sizes[0],
-                    .heads = states.sizes[1],
-                    .queries = problem.queries,
-                    .keys = problem.keys};
-  const ProgramArguments arguments = launcher.bind_program(shape, problem.captures, problem.blocks);
-  // A warp takes up to 32 blocks at a time, but only once there are enough warps to fill the GPU.
-  constexpr int64_t kEnoughWarps = 1 << 15;
-  const int64_t warps = std::max(std::min(states.numel(), kEnoughWarps), states.numel() / 32);
-  launcher.launch_warps(launcher.kernels().pass, warps, &arguments);
 }
 
 }  // namespace keel::attention::sm90

@@ -2,7 +2,9 @@
 #include <gtest/gtest.h>
 
 #include "attention/compiler/tracer.h"
+#include "attention/sm80/source.h"
 #include "attention/sm90/source.h"
+#include "jit/cards.h"
 #include "jit/full_speed.h"
 
 namespace keel::attention::compiler_test {
@@ -19,7 +21,10 @@ class Kernels : public testing::Test, public Tracer {
     signature.captures[kFloats].trainable = trains;
     const auto program = compile(text(score, mask), signature);
     variant.keeps_score = program->graph[program->score].op == Op::kScore;
-    return sm90::program_source(*program, sm90::layout_for(*program, variant), variant);
+    const cuda::SourceOf source_of = variant.pass == Pass::kClassify    ? cuda::classify_source
+                                     : variant.dtype == DType::kFloat32 ? sm80::program_source
+                                                                        : sm90::program_source;
+    return source_of(*program, variant, cards::kH100);
   }
 
   void expect_both_passes_at_full_speed(Value score, Value mask, Blocks blocks = Blocks::kNone,
@@ -38,7 +43,7 @@ TEST_F(Kernels, EachDtypeAndHeadDimensionRunsAtFullSpeed) {
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
     for (const int head_dim : {64, 128}) {
       expect_both_passes_at_full_speed(s, always, Blocks::kNone, dtype, head_dim);
-      expect_full_speed(sm90::support_source(dtype, head_dim));
+      expect_full_speed(sm90::finish_source({.dtype = dtype, .head_dim = head_dim}, cards::kH100));
     }
   }
 }
@@ -67,7 +72,7 @@ TEST_F(Kernels, TheReferenceMasksRunAtFullSpeed) {
 
 TEST_F(Kernels, WideHeadsRunAtFullSpeed) {
   expect_both_passes_at_full_speed(s, k <= q, Blocks::kNone, DType::kBFloat16, 256);
-  expect_full_speed(sm90::support_source(DType::kBFloat16, 256));
+  expect_full_speed(sm90::finish_source({.head_dim = 256}, cards::kH100));
 }
 
 TEST_F(Kernels, ForwardDropoutMaxScoresAndTurnsRunAtFullSpeed) {

@@ -4,7 +4,8 @@
 #include <gtest/gtest.h>
 
 #include "attention/compiler/tracer.h"
-#include "attention/sm90/backend.h"
+#include "attention/cuda/limits.h"
+#include "attention/sm80/plan.h"
 
 namespace keel::attention::sm90 {
 namespace {
@@ -99,7 +100,7 @@ TEST_F(Planning, Float32TakesAnyHeadDimensionUpTo256) {
   for (const auto& [dim, width] : {std::pair{1, 32}, {65, 96}, {129, 192}, {256, 256}}) {
     problem.shape.value_dim = dim;
     EXPECT_EQ(why_not(problem, device), std::nullopt);
-    EXPECT_EQ(variant().head_dim, width);
+    EXPECT_EQ(sm80::plan(problem, Pass::kForward).head_dim, width);
   }
   problem.shape.value_dim = 257;
   EXPECT_THAT(why_not(problem, device), Optional(HasSubstr("from 1 to 256, got 257")));

@@ -10,9 +10,9 @@
 // start products, so that one's softmax also runs under the other's products.
 #pragma once
 
-#include "attention/sm90/kernels/dropout.cuh"
+#include "attention/cuda/kernels/dropout.cuh"
+#include "attention/cuda/kernels/softmax.cuh"
 #include "attention/sm90/kernels/roles.cuh"
-#include "attention/sm90/kernels/softmax.cuh"
 #include "device/wgmma.cuh"
 
 namespace keel::attention::sm90 {

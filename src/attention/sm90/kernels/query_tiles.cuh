@@ -1,6 +1,7 @@
 // The tiles of queries that the three kernels of the backward pass hand to each other.
 #pragma once
 
+#include "attention/cuda/kernels/strided.cuh"
 #include "attention/sm90/arguments.h"
 #include "device/tma.cuh"
 
@@ -24,12 +25,6 @@ KEEL_DEVICE QuerySums<kHeadDim>& sums_of(const QueryTiles& tiles, u32 index) {
 
 KEEL_DEVICE int count_query_tiles(int queries) {
   return u32(queries + kBackwardTileQueries - 1) / kBackwardTileQueries;
-}
-
-template <class T>
-KEEL_DEVICE T* row_of(const StridedTensor& tensor, i64 batch, i64 head, i64 row) {
-  return static_cast<T*>(tensor.data) + batch * tensor.strides[0] + head * tensor.strides[1] +
-         row * tensor.strides[2];
 }
 
 // The first query of the tile that this block works on.

@@ -7,7 +7,7 @@
 //   up.
 #pragma once
 
-#include "attention/sm90/kernels/program.cuh"
+#include "attention/sm90/kernels/notes.cuh"
 
 namespace keel::attention::sm90 {
 

@@ -1,8 +1,9 @@
 // From a tile's scores to their gradients, element by element. Rows are keys and columns queries.
 #pragma once
 
-#include "attention/sm90/kernels/capture_gradients.cuh"
-#include "attention/sm90/kernels/dropout.cuh"
+#include "attention/cuda/kernels/capture_gradients.cuh"
+#include "attention/cuda/kernels/dropout.cuh"
+#include "attention/sm90/kernels/notes.cuh"
 
 namespace keel::attention::sm90 {
 

@@ -1,4 +1,4 @@
-// The small kernels around attention, which no program changes.
+// The kernel that runs after the backward one, which no program changes.
 #pragma once
 
 #include "attention/sm90/kernels/query_tiles.cuh"
@@ -32,22 +32,6 @@ KEEL_DEVICE void finish_backward(const FinishArguments& arguments) {
   rows.row += warp * kWarpRows;
   outboxes[warp].template store<Element>(d_query, arguments.d_query, rows);
   outboxes[warp].wait_until_sent();
-}
-
-// Copies 16-bit elements between any two layouts, for tensors that TMA cannot address.
-KEEL_DEVICE void copy_strided(const CopyArguments& arguments) {
-  constexpr int kWarps = kSupportThreads / kWarpSize;
-  const auto [batches, heads, rows, columns] = arguments.sizes;
-  for (i64 i = blockIdx.x * kWarps + warp_index(); i < batches * heads * rows;
-       i += gridDim.x * kWarps) {
-    const i64 slice = i / rows;
-    const u16* from = row_of<u16>(arguments.from, slice / heads, slice % heads, i % rows);
-    u16* to = row_of<u16>(arguments.to, slice / heads, slice % heads, i % rows);
-#pragma unroll 1
-    for (int column = lane_index(); column < columns; column += kWarpSize) {
-      to[column * arguments.to.strides[3]] = from[column * arguments.from.strides[3]];
-    }
-  }
 }
 
 }  // namespace keel::attention::sm90

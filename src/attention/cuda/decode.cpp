@@ -1,0 +1,176 @@
+#include "attention/cuda/decode.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "attention/cuda/decode_arguments.h"
+#include "attention/cuda/launcher.h"
+#include "base/arithmetic.h"
+#include "base/dtype.h"
+#include "jit/modules.h"
+#include "jit/spelling.h"
+
+namespace keel::attention::cuda {
+namespace {
+
+constexpr int64_t kSmallestDim = 64;
+constexpr int64_t kLargestDim = 256;
+constexpr int64_t kDimStep = 8;  // Copies are of 16 bytes.
+
+// Positions and rows are 32-bit in the kernels. Addresses are 64-bit.
+constexpr int64_t kMostIndices = int64_t{1} << 29;
+
+// A split's start and end cost about as much as this many keys.
+constexpr int64_t kFewestKeysInSplit = 128;
+// Further waves of blocks even out unequal lengths, which pays only while the splits stay long.
+constexpr int64_t kWaves = 4;
+constexpr int64_t kKeysInLongSplit = 2048;
+
+int64_t choose_splits(int64_t tasks, int64_t keys, int64_t resident_blocks) {
+  const int64_t one_wave = std::min(resident_blocks / tasks, keys / kFewestKeysInSplit);
+  const int64_t several = std::min(kWaves * resident_blocks / tasks, keys / kKeysInLongSplit);
+  return std::clamp<int64_t>(std::max(one_wave, several), 1, kMostSplits);
+}
+
+IndexTensor indices(const std::optional<TensorView>& tensor) {
+  if (!tensor) return {};
+  return {.data = tensor->data,
+          .strides = {tensor->strides[0], tensor->rank > 1 ? tensor->strides[1] : 0},
+          .is_wide = tensor->dtype == DType::kInt64};
+}
+
+// A cache shared by the batch is read in place too, though TMA could not.
+StridedTensor aligned_cache(const Launcher& launcher, TensorView cache) {
+  for (int dim = 0; dim < 3; ++dim) {
+    if (cache.strides[dim] == 0) cache.sizes[dim] = std::min<int64_t>(cache.sizes[dim], 1);
+  }
+  StridedTensor result = strided(launcher.readable(cache));
+  for (int dim = 0; dim < 3; ++dim) {
+    if (cache.sizes[dim] == 1) result.strides[dim] = 0;
+  }
+  return result;
+}
+
+DecodeResults results_of(const Shape& shape, int64_t splits, const Outputs& outputs,
+                         const Launcher& launcher) {
+  const int64_t parts = splits == 1 ? 0 : checked_product({outputs.lse.numel(), splits});
+  return {.output = strided(outputs.output),
+          .lse = static_cast<float*>(outputs.lse.data),
+          .lse_residual = static_cast<float*>(outputs.lse_residual.data),
+          .heads = static_cast<int>(shape.heads),
+          .queries = static_cast<int>(shape.queries),
+          .value_dim = static_cast<int>(shape.value_dim),
+          .splits = static_cast<int>(splits),
+          .softmaxes = static_cast<PartialSoftmax*>(
+              launcher.allocate(checked_product({parts, sizeof(PartialSoftmax)}))),
+          .sums = static_cast<float*>(
+              launcher.allocate(checked_product({parts, shape.value_dim, sizeof(float)})))};
+}
+
+}  // namespace
+
+std::optional<std::string> why_not_decode(const DecodeProblem& problem,
+                                          const runtime::DeviceInfo& device) {
+  if (auto reason = runtime::why_not_hopper(device)) return reason;
+  const Shape& shape = problem.shape;
+  const DType dtype = problem.inputs.query.dtype;
+  if (dtype != DType::kBFloat16 && dtype != DType::kFloat16) {
+    return fmt::format("on a GPU the dtype must be bfloat16 or float16, got {}", name_of(dtype));
+  }
+  for (const int64_t dim : {shape.head_dim, shape.value_dim}) {
+    if (dim == 0 || dim > kLargestDim || dim % kDimStep != 0) {
+      return fmt::format("on a GPU head dimensions must be multiples of {} up to {}, got {}",
+                         kDimStep, kLargestDim, dim);
+    }
+  }
+  const int64_t parts = checked_product(
+      {shape.batch, shape.heads, shape.queries, std::max<int64_t>(problem.splits, 1)});
+  if (std::max(parts, shape.keys) > kMostIndices) {
+    return fmt::format(
+        "on a GPU the capacity, and batch x heads x queries x splits, must be at most {}, got {} "
+        "and {}",
+        kMostIndices, shape.keys, parts);
+  }
+  if (const int words = lay_out_essentials(*problem.program).words; words > kProgramWords) {
+    return fmt::format(
+        "the captured tensors must fit {} words of kernel arguments, and need {}; stack some of "
+        "them into one tensor",
+        kProgramWords, words);
+  }
+  return std::nullopt;
+}
+
+DecodePlan plan_decode(const DecodeProblem& problem, const runtime::DeviceInfo& device) {
+  const Shape& shape = problem.shape;
+  const auto dim = static_cast<int>(
+      std::bit_ceil<uint64_t>(std::max({shape.head_dim, shape.value_dim, kSmallestDim})));
+  const int64_t row_tiles = ceil_div(problem.group() * shape.queries, kDecodeTile);
+  const int64_t tasks = shape.batch * shape.key_heads * row_tiles;
+  const int64_t resident_blocks = int64_t{device.multiprocessors} * (dim == kLargestDim ? 1 : 2);
+  const int64_t splits =
+      problem.splits != 0 ? problem.splits : choose_splits(tasks, shape.keys, resident_blocks);
+  return {.variant = {.pass = Pass::kDecode,
+                      .dtype = problem.inputs.query.dtype,
+                      .head_dim = dim,
+                      .blocks = problem.inputs.block_mask ? Blocks::kAnySize : Blocks::kNone},
+          .row_tiles = row_tiles,
+          .splits = splits,
+          .blocks = tasks * splits};
+}
+
+void decode(const DecodeProblem& problem, const Outputs& outputs, const Context& context) {
+  const Inputs& inputs = problem.inputs;
+  const runtime::Stream stream{inputs.query.device.index, context.stream};
+  const DecodePlan plan = plan_decode(problem, runtime::device_info(stream.device));
+  const Launcher launcher(decode_source, problem.program, plan.variant, stream.device, context);
+
+  Shape pairs = problem.shape;
+  pairs.queries = problem.positions();
+  const DecodeArguments arguments{
+      .query = strided(inputs.query),
+      .key = aligned_cache(launcher, inputs.key),
+      .value = aligned_cache(launcher, inputs.value),
+      .lengths = indices(problem.lengths),
+      .page_table = indices(problem.page_table),
+      .pages = static_cast<unsigned>(inputs.key.sizes[0]),
+      .page_size = static_cast<int>(inputs.key.sizes[2]),
+      .key_heads = static_cast<int>(pairs.key_heads),
+      .group = static_cast<int>(problem.group()),
+      .row_tiles = static_cast<int>(plan.row_tiles),
+      .head_dim = static_cast<int>(pairs.head_dim),
+      .scale = inputs.scale,
+      .results = results_of(problem.shape, plan.splits, outputs, launcher),
+      .program = launcher.bind_program(pairs, inputs.modification.captures, inputs.block_mask)};
+  launcher.kernels().pass.launch(
+      {.blocks = static_cast<unsigned>(plan.blocks),
+       .threads = kDecodeThreads,
+       .shared_bytes = static_cast<unsigned>(decode_shared_bytes(plan.variant.head_dim))},
+      stream, &arguments);
+  if (plan.splits == 1) return;
+  jit::kernel_of<merge_source>(inputs.query.dtype, stream.device)
+      .launch({.blocks = static_cast<unsigned>(outputs.lse.numel()),
+               .threads = kDecodeThreads,
+               .starts_early = true},
+              stream, &arguments.results);
+}
+
+jit::Source decode_source(const Program& program, const Variant& variant,
+                          const runtime::DeviceInfo& device) {
+  const char* name = kernel_name(variant.pass);
+  const std::string kernel =
+      jit::entry_point(name, "kDecodeThreads, 1", "DecodeArguments",
+                       fmt::format("Decoder<{}, {}, Rendered>(arguments).run()",
+                                   jit::device_type(variant.dtype), variant.head_dim));
+  return jit::unit(name, "attention/cuda", "decode", program_text(program, variant) + kernel,
+                   device);
+}
+
+jit::Source merge_source(DType dtype, const runtime::DeviceInfo& device) {
+  return jit::kernel_source("keel_attention_merge", "attention/cuda", "decode_merge",
+                            "kDecodeThreads", "DecodeResults",
+                            fmt::format("merge_splits<{}>", jit::device_type(dtype)), device);
+}
+
+}  // namespace keel::attention::cuda

@@ -1,0 +1,34 @@
+// Attention for a few queries on a GPU.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "attention/cuda/variant.h"
+#include "attention/decode/problem.h"
+#include "jit/compile.h"
+#include "runtime/device_info.h"
+
+namespace keel::attention::cuda {
+
+struct DecodePlan {
+  Variant variant;
+  int64_t row_tiles = 0;  // For each key head.
+  int64_t splits = 0;
+  int64_t blocks = 0;
+};
+
+std::optional<std::string> why_not_decode(const DecodeProblem& problem,
+                                          const runtime::DeviceInfo& device);
+
+// Both need at least one query. The plan cannot depend on the lengths, which are on the device.
+DecodePlan plan_decode(const DecodeProblem& problem, const runtime::DeviceInfo& device);
+void decode(const DecodeProblem& problem, const Outputs& outputs, const Context& context);
+
+jit::Source decode_source(const Program& program, const Variant& variant,
+                          const runtime::DeviceInfo& device);
+
+// The kernel that merges the splits.
+jit::Source merge_source(DType dtype, const runtime::DeviceInfo& device);
+
+}  // namespace keel::attention::cuda

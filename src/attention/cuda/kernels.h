@@ -1,0 +1,33 @@
+// Kernels ready to launch. The first call for each compiles it, or reads it from the kernel cache.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "attention/cuda/source.h"
+#include "runtime/launch.h"
+
+namespace keel::attention::cuda {
+
+// A kernel that the pass's unit does not define is null.
+struct ProgramKernels {
+  Layout layout;
+  runtime::Kernel pass;
+  runtime::Kernel fill_tables;
+  runtime::Kernel prepare_backward;
+  runtime::Kernel scatter_sums;
+  runtime::Kernel query_gradient;
+};
+
+// A variant has only one `source_of` on a device.
+std::shared_ptr<const ProgramKernels> program_kernels(SourceOf source_of,
+                                                      const std::shared_ptr<const Program>& program,
+                                                      const Variant& variant, int device);
+
+// Readies the kernels of both passes, on two threads, unless the forward pass has its own already.
+// The forward pass's thread, which is done sooner, then calls `compile_more`.
+void compile_together(
+    SourceOf source_of, const std::shared_ptr<const Program>& program, const Variant& forward,
+    const Variant& backward, int device, const std::function<void()>& compile_more = [] {});
+
+}  // namespace keel::attention::cuda

@@ -1,0 +1,112 @@
+// The gradients of captured tensors.
+//
+// A rendered program has a type for each load that is trained, with
+//   float slope(pair, float score)   the modified score's derivative by the loaded value
+//   float* element(site)             where that value's gradient lies
+// Where many pairs load the same element, as under a relative bias, atomic additions would queue on
+// it. So a warp first sums along the axis that names the element, and adds to a table with an entry
+// for each batch, head and index. A small kernel then adds the table's entries to their elements.
+#pragma once
+
+#include "attention/cuda/kernels/program.cuh"
+
+namespace keel::attention::cuda {
+
+KEEL_DEVICE void add_atomically(float* to, float term) {
+  if (term != 0) asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(term));
+}
+
+// The sum over the lanes that differ only in the bits from `kFirst` up to `kEnd`.
+template <int kFirst, int kEnd>
+KEEL_DEVICE float sum_across(float value) {
+#pragma unroll
+  for (int step = kFirst; step < kEnd; step *= 2) value += __shfl_xor_sync(kAllLanes, value, step);
+  return value;
+}
+
+// Two rows down and two columns on, nine lanes further, the distance is the same. Only the first
+// lane of such a chain gets its sum.
+KEEL_DEVICE float sum_along_diagonal(float value) {
+  const int row = lane_index() / 4;
+  const int column = lane_index() % 4;
+#pragma unroll
+  for (int step = 1; step <= 2; ++step) {
+    const float further = __shfl_down_sync(kAllLanes, value, 9 * step);
+    value += column + step < 4 && row + 2 * step < 8 ? further : 0;
+  }
+  return column == 0 || row < 2 ? value : 0;
+}
+
+template <class Load, class Pair, int kColumns>
+KEEL_DEVICE void add_load_gradient(const Pair& corner, const Accumulator<kColumns>& scores,
+                                   float scale, const Accumulator<kColumns>& gradients) {
+  const auto pair = [&](int i) {
+    return corner.moved(scores.column_offset(i), scores.row_offset(i));
+  };
+  // A pair that is not kept has no gradient, whatever its slope.
+  const auto term = [&](int i) {
+    return gradients[i] == 0 ? 0 : gradients[i] * Load::slope(pair(i), scores[i] * scale);
+  };
+  if constexpr (Load::kAxis == Axis::kMany) {
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) add_atomically(Load::element(pair(i)), term(i));
+  } else {
+    float* sums = Load::values(corner.program, corner.batch, corner.head);
+    if constexpr (Load::kAxis == Axis::kKey) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        float sum = 0;
+#pragma unroll
+        for (int i = 2 * row; i < scores.kSize; i += 4) sum += term(i) + term(i + 1);
+        sum = sum_across<1, 4>(sum);
+        if (lane_index() % 4 == 0) add_atomically(sums + pair(2 * row).key, sum);
+      }
+    } else if constexpr (Load::kAxis == Axis::kQuery) {
+#pragma unroll
+      for (int i = 0; i < scores.kSize; i += i % 2 == 0 ? 1 : 3) {
+        const float sum = sum_across<4, kWarpSize>(term(i) + term(i + 2));
+        if (lane_index() < 4) add_atomically(sums + pair(i).query, sum);
+      }
+    } else {
+      // The lower row's elements share their diagonals with the upper row's 8 columns before.
+      sums += Load::origin(corner.program) + corner.distance;
+#pragma unroll
+      for (int step = -2; step < kColumns / 4; ++step) {
+        const int upper = (step >> 1) * 4 + (step & 1);
+        const int lower = upper + 6;
+        const float sum = (upper >= 0 ? term(upper) : 0) + (lower < scores.kSize ? term(lower) : 0);
+        add_atomically(sums + (step >> 1) * 8 + (step & 1), sum_along_diagonal(sum));
+      }
+    }
+  }
+}
+
+// Rows are keys and columns are queries, from the pair `corner` on. `scores` times `scale` are the
+// unmodified scores, and `gradients` are those of the modified ones, zero where no pair is kept.
+template <class... Loads, class Pair, int kColumns>
+KEEL_DEVICE void add_capture_gradients(TableList<Loads...>, const Pair& corner,
+                                       const Accumulator<kColumns>& scores, float scale,
+                                       const Accumulator<kColumns>& gradients) {
+  (add_load_gradient<Loads>(corner, scores, scale, gradients), ...);
+}
+
+template <class Load>
+KEEL_DEVICE void scatter_sums(const ProgramArguments& program) {
+  if constexpr (Load::kAxis != Axis::kMany) {
+    for_each_granule<Load>(program, [&](int batch, int head, int granule) {
+#pragma unroll 1
+      for (int i = lane_index(); i < kGranule; i += kWarpSize) {
+        const int entry = granule * kGranule + i;
+        add_atomically(Load::element(Load::site(program, batch, head, entry)),
+                       Load::values(program, batch, head)[entry]);
+      }
+    });
+  }
+}
+
+template <class... Loads>
+KEEL_DEVICE void scatter_capture_gradients(const ProgramArguments& program, TableList<Loads...>) {
+  (scatter_sums<Loads>(program), ...);
+}
+
+}  // namespace keel::attention::cuda

@@ -1,0 +1,370 @@
+// Attention for a few queries, which is bound by reading the keys and values once.
+//
+// A block holds one tile of rows and takes one split of a sequence's keys. The tiles of keys are
+// dealt in turn to all the warps of all the splits, so that any length, and any window of it,
+// spreads evenly. Each warp is a pipeline of its own: it copies the tiles that range analysis
+// cannot rule out into a ring of stages, and multiplies the oldest. The warps meet twice, once the
+// queries are in shared memory and once their results are.
+#pragma once
+
+#include "attention/cuda/kernels/decode_merge.cuh"
+#include "attention/cuda/kernels/program.cuh"
+#include "device/memory.cuh"
+#include "device/mma.cuh"
+#include "device/warp.cuh"
+
+namespace keel::attention::cuda {
+
+inline constexpr int kChunkColumns = 8;  // 16 bytes.
+inline constexpr int kLineChunks = 8;    // 128 bytes: a cache line, and all the banks.
+inline constexpr int kNoKey = -1;
+inline constexpr int kNoPage = -1;
+
+// 16-bit elements. The chunks of a line are permuted, so that eight rows use all the banks.
+template <int kDim>
+struct StagedTile {
+  uint4 chunks[kDecodeTile][kDim / kChunkColumns];
+
+  KEEL_DEVICE uint4& at(int row, int line, int chunk) {
+    return chunks[row][line * kLineChunks + (chunk ^ (row % kLineChunks))];
+  }
+
+  // What this lane names to load the square at `column`: its left half, top then bottom, and its
+  // right half.
+  KEEL_DEVICE const uint4& square(int column) {
+    const int chunk = column / kChunkColumns;
+    return at(lane_index() % kDecodeTile, chunk / kLineChunks,
+              chunk % kLineChunks + lane_index() / kDecodeTile);
+  }
+};
+
+struct DecodePair {
+  const ProgramArguments& program;
+  int batch;
+  int head;
+  int query;
+  int key;
+  int distance = query - key;
+
+  KEEL_DEVICE int block_state() const {
+    return cuda::block_state(program.blocks, batch, head, u32(query) / program.blocks.query_block,
+                             u32(key) / program.blocks.key_block);
+  }
+};
+
+// An element's 32-bit words, the lowest first.
+KEEL_DEVICE const u32* words_of(const IndexTensor& tensor, int row, int column) {
+  const i64 offset = row * tensor.strides[0] + column * tensor.strides[1];
+  return static_cast<const u32*>(tensor.data) + (tensor.is_wide ? 2 * offset : offset);
+}
+
+template <class Element, int kDim, class Program>
+class Decoder {
+ public:
+  KEEL_DEVICE explicit Decoder(const DecodeArguments& arguments)
+      : arguments_(arguments), results_(arguments.results) {
+    u32 rest = blockIdx.x;
+    const auto take = [&](u32 count) {
+      const int digit = rest % count;
+      rest /= count;
+      return digit;
+    };
+    first_row_ = take(arguments.row_tiles) * kDecodeTile;
+    key_head_ = take(arguments.key_heads);
+    split_ = take(results_.splits);
+    batch_ = rest;
+    rows_ = op::min(kDecodeTile, arguments.group * results_.queries - first_row_);
+    length_ = arguments.program.keys;
+    if (arguments.lengths.data != nullptr) {
+      const u32* words = words_of(arguments.lengths, batch_, 0);
+      const i64 length =
+          arguments.lengths.is_wide ? i64(u64{words[1]} << 32 | words[0]) : int(words[0]);
+      length_ = op::min(op::max(length, i64{0}), i64{length_});
+      first_position_ = length_ - results_.queries;
+    }
+    unseen_key_ = (split_ * kDecodeWarps + warp_) * kDecodeTile;
+  }
+
+  KEEL_DEVICE void run() {
+    admit_next_kernel();
+    look_ahead();
+    int staged = 0;
+#pragma unroll 1
+    for (int stage = 0; stage < kDecodeStages - 1; ++stage) staged += fetch(stage);
+    load_queries();
+    __syncthreads();
+
+    const DecodeRow rows[2] = {row_at(lane_index() / 4), row_at(lane_index() / 4 + 8)};
+#pragma unroll 1
+    for (int stage = 0; staged > 0; --staged, stage = (stage + 1) % kDecodeStages) {
+      staged += fetch((stage + kDecodeStages - 1) % kDecodeStages);
+      await_copies<kDecodeStages - 1>();
+      __syncwarp();
+      attend(rows, stage);
+      __syncwarp();
+    }
+    publish();
+    __syncthreads();
+    merge_warps();
+  }
+
+ private:
+  struct Stage {
+    StagedTile<kDim> keys, values;
+  };
+
+  struct WarpResult {
+    float sums[kDecodeTile][kDim + 8];  // Padded against bank conflicts.
+    PartialSoftmax softmaxes[kDecodeTile];
+  };
+
+  struct Storage {
+    union {
+      Stage stages[kDecodeStages];
+      WarpResult result;
+    } warps[kDecodeWarps];
+    StagedTile<kDim> queries;
+    int keys[kDecodeWarps][kDecodeStages][kDecodeTile];  // Each row's number, or kNoKey.
+  };
+  static_assert(sizeof(Storage) <= decode_shared_bytes(kDim));
+
+  // Two fragments of mma.cuh, for eight keys each.
+  using Scores = float[2][4];
+
+  // Rows past the last repeat it.
+  KEEL_DEVICE DecodeRow row_at(int row) const {
+    const int index = first_row_ + op::min(row, rows_ - 1);
+    return {batch_, key_head_ * arguments_.group + index % arguments_.group,
+            index / arguments_.group};
+  }
+
+  KEEL_DEVICE void load_queries() {
+    constexpr int kRowChunks = kDim / kChunkColumns;
+#pragma unroll
+    for (int first = 0; first < kDecodeTile * kRowChunks; first += kDecodeThreads) {
+      const int row = (first + threadIdx.x) / kRowChunks;
+      const int chunk = (first + threadIdx.x) % kRowChunks;
+      uint4 elements{};
+      if (row < rows_ && chunk * kChunkColumns < arguments_.head_dim) {
+        const u16* source = &row_at(row).element(arguments_.query, chunk * kChunkColumns);
+        const i64 step = arguments_.query.strides[3];
+        const auto pair = [&](int i) {
+          return source[i * step] | u32{source[(i + 1) * step]} << 16;
+        };
+        elements = {pair(0), pair(2), pair(4), pair(6)};
+      }
+      storage_.queries.at(row, chunk / kLineChunks, chunk % kLineChunks) = elements;
+    }
+  }
+
+  KEEL_DEVICE bool may_keep(int first_key) const {
+    const int first = op::max(first_position_ + row_at(0).query, 0);
+    const int last = first_position_ + row_at(rows_ - 1).query;
+    if (first_key >= length_ || last < 0) return false;
+#pragma unroll 1
+    for (int row = 0; row < op::min(rows_, arguments_.group); ++row) {
+      const Region region =
+          region_of<Program>(arguments_.program, {batch_, row_at(row).head, first, first_key},
+                             last - first + 1, op::min(kDecodeTile, length_ - first_key));
+      if (Program::cover(region).any_kept) return true;
+    }
+    return false;
+  }
+
+  // The first key of this warp's next tile, or kNoKey. Each lane judges one tile of a round.
+  KEEL_DEVICE int next_tile() {
+    const int step = results_.splits * kDecodeWarps * kDecodeTile;
+    while (wanted_ == 0) {
+      if (unseen_key_ >= length_) return kNoKey;
+      wanted_ = __ballot_sync(kAllLanes, may_keep(unseen_key_ + lane_index() * step));
+      unseen_key_ += kWarpSize * step;
+    }
+    const int lane = __ffs(wanted_) - 1;
+    wanted_ &= wanted_ - 1;
+    return unseen_key_ - (kWarpSize - lane) * step;
+  }
+
+  // Picks the next tile, and starts to read the page number of one of its keys in each lane.
+  KEEL_DEVICE void look_ahead() {
+    ahead_ = {next_tile(), 0, {u32(batch_), 0}};
+    if (ahead_.first_key == kNoKey) return;
+    ahead_.slot = op::min(ahead_.first_key + lane_index() % kDecodeTile, length_ - 1);
+    if (arguments_.page_table.data == nullptr) return;
+    const u32* words = words_of(arguments_.page_table, batch_, ahead_.slot / arguments_.page_size);
+    ahead_.slot %= arguments_.page_size;
+    ahead_.page[0] = words[0];
+    if (arguments_.page_table.is_wide) ahead_.page[1] = words[1];
+  }
+
+  // Starts to copy a tile, if one is left. It always commits one group of copies.
+  KEEL_DEVICE bool fetch(int stage) {
+    const bool has_tile = ahead_.first_key != kNoKey;
+    if (has_tile) {
+      const int key = ahead_.first_key + lane_index() % kDecodeTile;
+      const bool exists = key < length_ && ahead_.page[1] == 0 && ahead_.page[0] < arguments_.pages;
+      if (lane_index() < kDecodeTile) {
+        storage_.keys[warp_][stage][lane_index()] = exists ? key : kNoKey;
+      }
+      const int page = exists ? int(ahead_.page[0]) : kNoPage;
+      const u32 slot = ahead_.slot;
+      // Loads return in order, so a page number asked for after the copies would wait for them.
+      look_ahead();
+      copy_tile(storage_.warps[warp_].stages[stage], page, slot);
+    }
+    commit_copies();
+    return has_tile;
+  }
+
+  // Lane i says where row i is. Eight lanes copy a row, a line at a time, or write zeros.
+  KEEL_DEVICE void copy_tile(Stage& target, int lane_page, u32 lane_slot) const {
+    const int chunk = lane_index() % kLineChunks;
+#pragma unroll
+    for (int first = 0; first < kDecodeTile; first += kWarpSize / kLineChunks) {
+      const int row = first + lane_index() / kLineChunks;
+      const int page = __shfl_sync(kAllLanes, lane_page, row);
+      const u32 slot = __shfl_sync(kAllLanes, lane_slot, row);
+      const auto copy_row = [&](StagedTile<kDim>& tile, const StridedTensor& from, int columns) {
+        const u16* source = static_cast<const u16*>(from.data) +
+                            u32(op::max(page, 0)) * from.strides[0] + key_head_ * from.strides[1] +
+                            slot * from.strides[2];
+#pragma unroll
+        for (int line = 0; line < kDim / kChunkColumns / kLineChunks; ++line) {
+          const int column = (line * kLineChunks + chunk) * kChunkColumns;
+          start_copy<16>(page != kNoPage && column < columns,
+                         shared_address(&tile.at(row, line, chunk)), source + column);
+        }
+      };
+      copy_row(target.keys, arguments_.key, arguments_.head_dim);
+      copy_row(target.values, arguments_.value, results_.value_dim);
+    }
+  }
+
+  KEEL_DEVICE void attend(const DecodeRow (&rows)[2], int stage) {
+    Stage& tiles = storage_.warps[warp_].stages[stage];
+    Scores scores = {};
+#pragma unroll
+    for (int column = 0; column < kDim; column += kDecodeTile) {
+      const uint4 queries = load_fragments(storage_.queries.square(column));
+      const uint4 keys = load_fragments(tiles.keys.square(column));
+      mma<Element>(scores[0], queries, {keys.x, keys.z});
+      mma<Element>(scores[1], queries, {keys.y, keys.w});
+    }
+    modify(scores, rows, storage_.keys[warp_][stage]);
+    const uint4 weights = weigh(scores);
+#pragma unroll
+    for (int column = 0; column < kDim; column += kDecodeTile) {
+      const uint4 values = load_transposed_fragments(tiles.values.square(column));
+      mma<Element>(sums_[column / 8], weights, {values.x, values.y});
+      mma<Element>(sums_[column / 8 + 1], weights, {values.z, values.w});
+    }
+  }
+
+  KEEL_DEVICE void modify(Scores& scores, const DecodeRow (&rows)[2],
+                          const int (&keys)[kDecodeTile]) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const DecodeRow& row = rows[i / 2 % 2];
+      const int position = first_position_ + row.query;
+      const int key = keys[i / 4 * 8 + lane_index() % 4 * 2 + i % 2];
+      const DecodePair pair{arguments_.program, batch_, row.head, op::max(position, 0),
+                            op::max(key, 0)};
+      float& score = scores[i / 4][i % 4];
+      score = Program::score(pair, __fmul_rn(score, arguments_.scale));
+      if (!(Program::keep(pair) & (position >= 0) & (key != kNoKey))) score = -kInfinity;
+    }
+  }
+
+  // Advances the softmax and rescales the sums. Returns the weights as a left operand.
+  KEEL_DEVICE uint4 weigh(const Scores& scores) {
+    u32 weights[2][2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      PartialSoftmax& softmax = softmaxes_[row];
+      float max = softmax.max;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) max = fmaxf(max, scores[i / 2][2 * row + i % 2]);
+      max = reduce_lanes<4>(max, [](float a, float b) { return fmaxf(a, b); });
+      const float rescale = relative_weight(softmax.max, max);
+      softmax = {max, softmax.sum * rescale};
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float low = relative_weight(scores[half][2 * row], max);
+        const float high = relative_weight(scores[half][2 * row + 1], max);
+        softmax.sum += low + high;
+        weights[half][row] = Element::pack(low, high);
+      }
+#pragma unroll
+      for (auto& sums : sums_) {
+        sums[2 * row] *= rescale;
+        sums[2 * row + 1] *= rescale;
+      }
+    }
+    return {weights[0][0], weights[0][1], weights[1][0], weights[1][1]};
+  }
+
+  // The warp's result takes the place of its stages, whose copies have all landed.
+  KEEL_DEVICE void publish() {
+    WarpResult& result = storage_.warps[warp_].result;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = lane_index() / 4 + 8 * half;
+      const float sum = sum_lanes<4>(softmaxes_[half].sum);
+      if (lane_index() % 4 == 0) result.softmaxes[row] = {softmaxes_[half].max, sum};
+#pragma unroll
+      for (int i = 0; i < kDim / 4; ++i) {
+        result.sums[row][i / 2 * 8 + lane_index() % 4 * 2 + i % 2] = sums_[i / 2][2 * half + i % 2];
+      }
+    }
+  }
+
+  KEEL_DEVICE void merge_warps() const {
+#pragma unroll 1
+    for (int index = warp_; index < rows_; index += kDecodeWarps) {
+      const DecodeRow row = row_at(index);
+      const i64 part = row.number(results_) * results_.splits + split_;
+#pragma unroll
+      for (int first = 0; first < kDim; first += kWarpSize) {
+        const int column = first + lane_index();
+        if (column >= results_.value_dim) break;
+        const PartialOutput total = merge<kDecodeWarps>(kDecodeWarps, [&](int warp) {
+          const WarpResult& result = storage_.warps[warp].result;
+          return PartialOutput{result.softmaxes[index], result.sums[index][column]};
+        });
+        if (results_.splits == 1) {
+          write_output<Element>(results_, row, column, total);
+        } else {
+          results_.sums[part * results_.value_dim + column] = total.value;
+          if (column == 0) results_.softmaxes[part] = total.softmax;
+        }
+      }
+    }
+  }
+
+  const DecodeArguments& arguments_;
+  const DecodeResults& results_;
+  Storage& storage_ = shared_storage<Storage>();
+  const int warp_ = warp_index();
+
+  int batch_;
+  int key_head_;
+  int split_;
+  int first_row_;
+  int rows_;
+  int length_;
+  int first_position_ = 0;  // Of the sequence's first query. It may be negative.
+
+  int unseen_key_;  // The first of the warp's tiles that range analysis has yet to judge.
+  u32 wanted_ = 0;  // The tiles of the last round that are still to be fetched.
+
+  // The next tile to fetch. Nothing touches its page's words until then, so nothing waits for them.
+  struct {
+    int first_key;
+    u32 slot;
+    u32 page[2];
+  } ahead_;
+
+  PartialSoftmax softmaxes_[2] = {{-kInfinity, 0}, {-kInfinity, 0}};  // Sums of this lane's keys.
+  float sums_[kDim / 8][4] = {};
+};
+
+}  // namespace keel::attention::cuda

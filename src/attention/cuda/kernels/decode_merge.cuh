@@ -1,0 +1,98 @@
+// Joins the softmaxes of one row over separate keys: those of a block's warps, and in a kernel of
+// its own those of the splits. The order is fixed, so the bits are too.
+#pragma once
+
+#include "attention/cuda/decode_arguments.h"
+#include "device/grid.cuh"
+
+namespace keel::attention::cuda {
+
+using namespace device;
+
+// One column of a row's output, not yet divided by the softmax's sum.
+struct PartialOutput {
+  PartialSoftmax softmax{-kInfinity, 0};
+  float value = 0;
+};
+
+// exp(score - max). A row with no score yet must not compute -inf - -inf.
+KEEL_DEVICE float relative_weight(float score, float max) {
+  return fast_exp2(__fsub_rn(score, max == -kInfinity ? 0 : max) * kLog2E);
+}
+
+// Joins `read(i)` for each i below `count`, with `kAtOnce` reads in flight.
+template <int kAtOnce, class Read>
+KEEL_DEVICE PartialOutput merge(int count, Read read) {
+  PartialOutput total;
+#pragma unroll 1
+  for (int first = 0; first < count; first += kAtOnce) {
+    PartialOutput parts[kAtOnce + 1] = {total};
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i < count) parts[i + 1] = read(first + i);
+    }
+    total = {};
+#pragma unroll
+    for (const PartialOutput& part : parts) {
+      total.softmax.max = fmaxf(total.softmax.max, part.softmax.max);
+    }
+#pragma unroll
+    for (const PartialOutput& part : parts) {
+      const float weight = relative_weight(part.softmax.max, total.softmax.max);
+      total.softmax.sum += weight * part.softmax.sum;
+      total.value += weight * part.value;
+    }
+  }
+  return total;
+}
+
+struct DecodeRow {
+  int batch;
+  int head;
+  int query;
+
+  KEEL_DEVICE i64 number(const DecodeResults& results) const {
+    return (i64{batch} * results.heads + head) * results.queries + query;
+  }
+
+  KEEL_DEVICE u16& element(const StridedTensor& tensor, int column) const {
+    const auto& strides = tensor.strides;
+    return static_cast<u16*>(tensor.data)[batch * strides[0] + head * strides[1] +
+                                          query * strides[2] + column * strides[3]];
+  }
+};
+
+template <class Element>
+KEEL_DEVICE void write_output(const DecodeResults& results, const DecodeRow& row, int column,
+                              const PartialOutput& total) {
+  const auto [max, sum] = total.softmax;
+  row.element(results.output, column) = u16(Element::pack(sum == 0 ? 0 : total.value / sum, 0));
+  if (column != 0) return;
+  const float log_sum = logf(sum);
+  const float lse = __fadd_rn(max, log_sum);
+  results.lse[row.number(results)] = lse;
+  if (results.lse_residual != nullptr) {
+    results.lse_residual[row.number(results)] = sum == 0 ? 0 : __fsub_rn(max, lse) + log_sum;
+  }
+}
+
+// A block for each row.
+template <class Element>
+KEEL_DEVICE void merge_splits(const DecodeResults& results) {
+  constexpr int kAtOnce =
+      18;  // Two rounds for a split on each multiprocessor twice, at 8 key heads.
+  const int number = blockIdx.x;
+  const int slice = number / results.queries;
+  const DecodeRow row{slice / results.heads, slice % results.heads, number % results.queries};
+  const i64 first = i64{number} * results.splits;
+  await_previous_kernel();
+  for (int column = threadIdx.x; column < results.value_dim; column += kDecodeThreads) {
+    const PartialOutput total = merge<kAtOnce>(results.splits, [&](int split) {
+      return PartialOutput{results.softmaxes[first + split],
+                           results.sums[(first + split) * results.value_dim + column]};
+    });
+    write_output<Element>(results, row, column, total);
+  }
+}
+
+}  // namespace keel::attention::cuda

@@ -1,0 +1,72 @@
+// The contract between a rendered program and the kernels. A program is a struct with:
+//
+//   kKeepsScore          the score is not modified, and the scale is positive
+//   kConstantSlope       the host has folded the slope into the gradient's scale
+//   kBlocks              how the block mask lines up with the tiles
+//   kTrainsOnScores      the gradients of captures need more than those of the unmodified scores
+//   ValueTables, BoundTables, TrainedLoads
+//   float score(pair, float score), float slope(pair, float score), bool keep(pair)
+//   Coverage cover(Region)
+//
+// Kernels call these for one pair at a time in unrolled loops. The compiler then shares whatever
+// depends only on a row, a column or a diagonal of the thread's elements.
+#pragma once
+
+#include "attention/cuda/kernels/tables.cuh"
+
+namespace keel::attention::cuda {
+
+struct Coverage {
+  bool any_kept;
+  bool all_kept;
+};
+
+// What each of TrainedLoads derives from. capture_gradients.cuh says what else they have.
+template <Axis kAxis, int kWord>
+struct SummedLoad : Table<float, kAxis, true, true, kWord> {};
+
+struct DirectLoad {
+  static constexpr Axis kAxis = Axis::kMany;
+};
+
+// The values of keel::attention::BlockState.
+inline constexpr int kEmptyBlock = 0;
+inline constexpr int kPartialBlock = 1;
+inline constexpr int kFullBlock = 2;
+
+KEEL_DEVICE u8& block_state(const BlockStates& blocks, int batch, int head, u32 row, u32 column) {
+  return blocks.data[batch * blocks.strides[0] + head * blocks.strides[1] +
+                     row * blocks.strides[2] + column * blocks.strides[3]];
+}
+
+// The pairs of a tile that exist, with the states of the blocks that they touch.
+template <class Program>
+KEEL_DEVICE Region region_of(const ProgramArguments& program, const Position& tile, int queries,
+                             int keys) {
+  Region region{program,
+                tile.batch,
+                tile.head,
+                {tile.query, tile.query + op::min(queries, program.queries - tile.query) - 1},
+                {tile.key, tile.key + op::min(keys, program.keys - tile.key) - 1},
+                {kPartialBlock, kPartialBlock}};
+  if constexpr (Program::kBlocks != Blocks::kNone) {
+    const BlockStates& blocks = program.blocks;
+    const u32 first_row = u32(region.query.lower) / blocks.query_block;
+    const u32 first_column = u32(region.key.lower) / blocks.key_block;
+    const int first = block_state(blocks, tile.batch, tile.head, first_row, first_column);
+    region.block_state = {first, first};
+    if constexpr (Program::kBlocks == Blocks::kAnySize) {
+#pragma unroll 1
+      for (u32 row = first_row; row * blocks.query_block <= region.query.upper; ++row) {
+#pragma unroll 1
+        for (u32 column = first_column; column * blocks.key_block <= region.key.upper; ++column) {
+          const int state = block_state(blocks, tile.batch, tile.head, row, column);
+          region.block_state = region.block_state.joined({state, state});
+        }
+      }
+    }
+  }
+  return region;
+}
+
+}  // namespace keel::attention::cuda

@@ -1,0 +1,108 @@
+// A softmax over tiles that arrive one at a time, for the two rows that a thread holds.
+#pragma once
+
+#include "device/tile.cuh"
+
+namespace keel::attention::cuda {
+
+using namespace device;
+
+// Weights are exp(score - reference). The reference trails the row's maximum until a weight would
+// exceed 2^kHeadroom, so that after the first few tiles the output seldom needs rescaling.
+//
+// With `kUnmodified`, scores are raw products, and one fused multiply-add scales and shifts them.
+// Modified scores can be huge (-1e9 is a popular mask), so they are shifted first, which is exact.
+template <bool kUnmodified>
+class OnlineSoftmax {
+  static constexpr float kHeadroom = 8;  // Well inside float16's range.
+
+ public:
+  struct Rescale {
+    bool needed;  // The same in the whole warp.
+    float factors[2];
+  };
+
+  struct Total {
+    float reciprocal;
+    float lse;
+    float lse_residual;
+  };
+
+  KEEL_DEVICE explicit OnlineSoftmax(float scale)
+      : scale_(kUnmodified ? scale : 1), to_base2_(kUnmodified ? scale * kLog2E : kLog2E) {}
+
+  // Turns scores into weights, and says what the sums over earlier tiles must be multiplied by.
+  template <int kColumns>
+  KEEL_DEVICE Rescale weigh(Accumulator<kColumns>& scores) {
+    float peak[2] = {scores[0], scores[2]};
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) {
+      peak[scores.which_row(i)] = fmaxf(peak[scores.which_row(i)], scores[i]);
+    }
+#pragma unroll
+    for (int row = 0; row < 2; ++row) greatest_[row] = fmaxf(greatest_[row], peak[row]);
+    const Rescale rescale = raise_references(peak);
+
+    const float shift[2] = {this->shift(0), this->shift(1)};
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) {
+      const int row = scores.which_row(i);
+      scores[i] = fast_exp2(exponent(scores[i], shift[row]));
+      sum_[row] += scores[i];
+    }
+    return rescale;
+  }
+
+  KEEL_DEVICE Total total(int row) const {
+    const float sum = sum_lanes<4>(sum_[row]);
+    if (sum == 0) return {0, -kInfinity, 0};
+    const float reference = kUnmodified ? shift(row) * kLn2 : shift(row);
+    const float log_sum = __log2f(sum) * kLn2;
+    const float lse = __fadd_rn(reference, log_sum);
+    return {__fdividef(1, sum), lse, __fsub_rn(reference, lse) + log_sum};
+  }
+
+  // The greatest modified score. Kernels that never ask pay nothing for it.
+  KEEL_DEVICE float greatest(int row) const {
+    return scale_ * reduce_lanes<4>(greatest_[row], [](float a, float b) { return fmaxf(a, b); });
+  }
+
+ private:
+  KEEL_DEVICE Rescale raise_references(const float (&peak)[2]) {
+    const float growth = fmaxf(peak[0] - reference_[0], peak[1] - reference_[1]);
+    Rescale rescale{__any_sync(kAllLanes, growth * to_base2_ > kHeadroom) != 0, {1, 1}};
+    if (rescale.needed) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const float before = scaled(reference_[row]);
+        reference_[row] = reduce_lanes<4>(fmaxf(reference_[row], peak[row]),
+                                          [](float a, float b) { return fmaxf(a, b); });
+        const float drop = before - shift(row);
+        rescale.factors[row] = fast_exp2(kUnmodified ? drop : drop * kLog2E);
+        sum_[row] *= rescale.factors[row];
+      }
+    }
+    return rescale;
+  }
+
+  KEEL_DEVICE float scaled(float score) const {
+    return kUnmodified ? __fmul_rn(score, to_base2_) : score;
+  }
+
+  // A row with no score yet must not compute -inf - -inf.
+  KEEL_DEVICE float shift(int row) const {
+    return reference_[row] == -kInfinity ? 0 : scaled(reference_[row]);
+  }
+
+  KEEL_DEVICE float exponent(float score, float shift) const {
+    return kUnmodified ? fmaf(score, to_base2_, -shift) : __fsub_rn(score, shift) * kLog2E;
+  }
+
+  float scale_;
+  float to_base2_;
+  float greatest_[2] = {-kInfinity, -kInfinity};
+  float reference_[2] = {-kInfinity, -kInfinity};
+  float sum_[2] = {0, 0};  // Of this thread's columns only.
+};
+
+}  // namespace keel::attention::cuda

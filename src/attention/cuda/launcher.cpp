@@ -1,0 +1,166 @@
+#include "attention/cuda/launcher.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/arithmetic.h"
+#include "base/dtype.h"
+#include "jit/modules.h"
+#include "runtime/tensor_map.h"
+
+namespace keel::attention::cuda {
+namespace {
+
+constexpr int kSupportWarps = kSupportThreads / 32;
+constexpr int kMostLoopingBlocks = 1 << 16;  // Many waves, yet far from the limits of a grid.
+
+BlockStates block_states(const BlockMask& mask, const Shape& shape) {
+  // One past the length is as good as any larger size, and fits in an int.
+  BlockStates states{.data = static_cast<unsigned char*>(mask.states.data),
+                     .strides = {},
+                     .query_block = static_cast<int>(std::min(mask.query_block, shape.queries + 1)),
+                     .key_block = static_cast<int>(std::min(mask.key_block, shape.keys + 1))};
+  for (int dim = 0; dim < 4; ++dim) {
+    states.strides[dim] = mask.states.sizes[dim] == 1 ? 0 : mask.states.strides[dim];
+  }
+  return states;
+}
+
+int64_t granules_of(const Table& table, const Shape& shape) {
+  return checked_product({table.per_batch ? shape.batch : 1, table.per_head ? shape.heads : 1,
+                          table_length(table.axis, shape.queries, shape.keys) / kGranule});
+}
+
+void describe(const TensorView& tensor, long long* words) {
+  *words++ = std::bit_cast<int64_t>(tensor.data);
+  words = std::copy_n(tensor.sizes.begin(), tensor.rank, words);
+  std::copy_n(tensor.strides.begin(), tensor.rank, words);
+}
+
+}  // namespace
+
+Launcher::Launcher(SourceOf source_of, const std::shared_ptr<const Program>& program,
+                   const Variant& variant, int device, const Context& context)
+    : context_(context),
+      stream_{device, context.stream},
+      kernels_(program_kernels(source_of, program, variant, device)) {
+  require(context.allocate != nullptr, "flex_attention: a call on a GPU needs Context::allocate");
+}
+
+void* Launcher::allocate(int64_t bytes) const {
+  return bytes == 0 ? nullptr : context_.allocate(static_cast<size_t>(bytes));
+}
+
+void* Launcher::allocate_zeros(int64_t bytes) const {
+  void* data = allocate(bytes);
+  if (bytes != 0) runtime::fill_bytes(data, 0, bytes, stream_);
+  return data;
+}
+
+TensorView Launcher::readable(const TensorView& tensor) const {
+  const TensorView result = writable(tensor);
+  if (result.data != tensor.data) copy(tensor, result);
+  return result;
+}
+
+TensorView Launcher::writable(const TensorView& tensor) const {
+  if (tensor.numel() == 0 || runtime::tma_can_address(tensor)) return tensor;
+  TensorView contiguous = tensor;
+  int64_t elements = 1;
+  for (int dim = tensor.rank - 1; dim >= 0; --dim) {
+    contiguous.strides[dim] = elements;
+    elements = checked_product({elements, tensor.sizes[dim]});
+  }
+  contiguous.data = allocate(checked_product({elements, size_of(tensor.dtype)}));
+  return contiguous;
+}
+
+void Launcher::deliver(const TensorView& written, const TensorView& tensor) const {
+  if (written.data != tensor.data) copy(written, tensor);
+}
+
+void Launcher::copy(const TensorView& from, const TensorView& to) const {
+  CopyArguments arguments{.from = strided(from), .to = strided(to), .sizes = {}};
+  std::copy_n(from.sizes.begin(), 4, std::begin(arguments.sizes));
+  launch_warps(jit::kernel_of<copy_source>(from.dtype, stream_.device),
+               from.numel() / from.sizes[3], &arguments);
+}
+
+ProgramArguments Launcher::bind_program(const Shape& shape, std::span<const TensorView> captures,
+                                        const std::optional<BlockMask>& blocks) const {
+  ProgramArguments arguments{.batch = static_cast<int>(shape.batch),
+                             .heads = static_cast<int>(shape.heads),
+                             .queries = static_cast<int>(shape.queries),
+                             .keys = static_cast<int>(shape.keys),
+                             .blocks = blocks ? block_states(*blocks, shape) : BlockStates{},
+                             .words = {}};
+  const Layout& layout = kernels_->layout;
+  for (size_t i = 0; i < captures.size(); ++i) {
+    describe(captures[i], &arguments.words[layout.capture_words[i]]);
+  }
+  if (!layout.has_tables() || shape.queries == 0 || shape.keys == 0) return arguments;
+
+  int64_t most_granules = 0;
+  const auto place = [&](const Table& table, int values_per_granule) {
+    const int64_t granules = granules_of(table, shape);
+    most_granules = std::max(most_granules, granules);
+    arguments.words[table.word] = std::bit_cast<int64_t>(
+        allocate(checked_product({granules, values_per_granule, table.value_bytes})));
+  };
+  for (const Table& table : layout.value_tables) place(table, kGranule);
+  for (const Table& table : layout.bound_tables) place(table, 2);
+  launch_warps(kernels_->fill_tables, most_granules, &arguments);
+  return arguments;
+}
+
+void Launcher::bind_gradients(const Shape& shape, std::span<const TensorView> gradients,
+                              ProgramArguments& arguments) const {
+  const Layout& layout = kernels_->layout;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    describe(gradients[i], &arguments.words[layout.gradient_words.at(i)]);
+  }
+  for (const Table& table : layout.sum_tables) {
+    if (table.axis == Axis::kMany) continue;
+    const int64_t bytes = checked_product({granules_of(table, shape), kGranule, table.value_bytes});
+    arguments.words[table.word] = std::bit_cast<int64_t>(allocate_zeros(bytes));
+  }
+}
+
+void Launcher::scatter_sums(const Shape& shape, const ProgramArguments& arguments) const {
+  if (shape.queries == 0 || shape.keys == 0) return;
+  int64_t most_granules = 0;
+  for (const Table& table : kernels_->layout.sum_tables) {
+    if (table.axis != Axis::kMany)
+      most_granules = std::max(most_granules, granules_of(table, shape));
+  }
+  launch_warps(kernels_->scatter_sums, most_granules, &arguments);
+}
+
+void Launcher::launch(const runtime::Kernel& kernel, const runtime::LaunchShape& shape,
+                      const void* arguments) const {
+  if (shape.blocks != 0) kernel.launch(shape, stream_, arguments);
+}
+
+void Launcher::launch_blocks(const runtime::Kernel& kernel, int64_t tasks,
+                             const void* arguments) const {
+  launch(kernel, {.blocks = static_cast<unsigned>(tasks), .threads = kSupportThreads}, arguments);
+}
+
+void Launcher::launch_warps(const runtime::Kernel& kernel, int64_t tasks,
+                            const void* arguments) const {
+  launch_blocks(kernel, std::min<int64_t>(ceil_div(tasks, kSupportWarps), kMostLoopingBlocks),
+                arguments);
+}
+
+DropoutArguments dropout_of(const Problem& problem) {
+  if (!problem.dropout || !problem.inputs.dropout) return {};
+  return {static_cast<const long long*>(problem.inputs.dropout->seed.data), *problem.dropout};
+}
+
+StridedTensor strided(const TensorView& tensor) {
+  StridedTensor result{.data = tensor.data, .strides = {}};
+  std::copy_n(tensor.strides.begin(), tensor.rank, std::begin(result.strides));
+  return result;
+}
+
+}  // namespace keel::attention::cuda

@@ -1,0 +1,270 @@
+#include "attention/cuda/render.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "jit/spelling.h"
+
+namespace keel::attention::cuda {
+namespace {
+
+constexpr std::array kAxisNames{"kNone", "kQuery", "kKey", "kDistance"};
+constexpr std::array kBlocksNames{"kNone", "kWholeTiles", "kAnySize"};
+
+template <class Enum, size_t kCount>
+const char* spell(const std::array<const char*, kCount>& names, Enum value) {
+  return names.at(static_cast<size_t>(value));
+}
+
+// What a rendered function's argument `at` is.
+enum class Site { kTableEntry, kRegion, kPair };
+
+class Renderer {
+ public:
+  Renderer(const Program& program, const Layout& layout)
+      : program_(program), graph_(program.graph), layout_(layout) {}
+
+  // The statements of a function that computes `roots`.
+  std::string statements(Site site, std::span<const NodeId> roots) const {
+    std::string text;
+    if (site == Site::kRegion) {
+      for (const Table& table : layout_.bound_tables) {
+        text += fmt::format("    const auto bounds{} = Table{}::bounds_over(at);\n", table.node,
+                            table.word);
+      }
+    }
+    for (const NodeId id : needed_by(site, roots)) {
+      text += fmt::format("    const {} v{} = {};\n", type_of(id), id, expression(site, id));
+    }
+    return text;
+  }
+
+  std::string body(Site site, std::span<const NodeId> roots) const {
+    return statements(site, roots) + fmt::format("    return {{v{}}};\n", fmt::join(roots, ", v"));
+  }
+
+  std::string body(Site site, NodeId root) const { return body(site, std::array{root}); }
+
+  std::string definition(const Table& table) const {
+    const std::string_view type =
+        graph_[table.node].type == Type::kBool ? "int" : type_of(table.node);
+    return fmt::format(
+        "struct Table{word} : Table<{type}, Axis::{axis}, {per_batch}, {per_head}, {word}> {{\n"
+        "  KEEL_DEVICE static Value compute(const TableSite& at) {{\n{body}  }}\n}};\n\n",
+        fmt::arg("word", table.word), fmt::arg("type", type),
+        fmt::arg("axis", spell(kAxisNames, table.axis)), fmt::arg("per_batch", table.per_batch),
+        fmt::arg("per_head", table.per_head),
+        fmt::arg("body", body(Site::kTableEntry, table.node)));
+  }
+
+  std::string definition(size_t number, const TrainableLoad& load, const Table& sums) const {
+    const bool is_direct = sums.axis == Axis::kMany;
+    const std::string base = is_direct ? "DirectLoad"
+                                       : fmt::format("SummedLoad<Axis::{}, {}>",
+                                                     spell(kAxisNames, sums.axis), sums.word);
+    return fmt::format(
+        "struct Load{} : {} {{\n"
+        "  template <class Pair>\n"
+        "  KEEL_DEVICE static float slope(const Pair& at, float score) {{\n{}  }}\n"
+        "  template <class Site>\n"
+        "  KEEL_DEVICE static float* element(const Site& at) {{\n{}"
+        "    return op::Capture<float, {}>{{at.program.words + {}}}.address({});\n  }}\n}};\n\n",
+        number, base, body(Site::kPair, load.slope),
+        statements(is_direct ? Site::kPair : Site::kTableEntry, load.indices), load.indices.size(),
+        layout_.gradient_words.at(load.gradient), indices(load.indices));
+  }
+
+ private:
+  const Table* table_to_read(Site site, NodeId id) const {
+    if (site != Site::kPair) return nullptr;
+    const auto found = std::ranges::find(layout_.value_tables, id, &Table::node);
+    return found == layout_.value_tables.end() ? nullptr : &*found;
+  }
+
+  std::vector<NodeId> needed_by(Site site, std::span<const NodeId> roots) const {
+    std::vector<bool> needed(graph_.nodes.size());
+    for (const NodeId root : roots) needed[root] = true;
+    std::vector<NodeId> ids;
+    for (auto id = static_cast<NodeId>(needed.size()) - 1; id >= 0; --id) {
+      if (!needed[id]) continue;
+      ids.push_back(id);
+      if (table_to_read(site, id) != nullptr) continue;
+      for (const NodeId operand : graph_[id].operands) needed[operand] = true;
+    }
+    std::ranges::reverse(ids);
+    return ids;
+  }
+
+  std::string_view type_of(NodeId id) const {
+    if (graph_[id].type == Type::kInt) return is_wide(program_, id) ? "i64" : "int";
+    return graph_[id].type == Type::kBool ? "bool" : "float";
+  }
+
+  std::string expression(Site site, NodeId id) const {
+    if (const Table* table = table_to_read(site, id)) {
+      return fmt::format("at.template read<Table{}>()", table->word);
+    }
+    const Node& node = graph_[id];
+    switch (node.op) {
+      case Op::kConst:
+        return node.type == Type::kFloat
+                   ? fmt::format("__uint_as_float({:#x}U)", std::bit_cast<uint32_t>(node.real))
+                   : fmt::format("{}({:#x}ULL)", type_of(id), static_cast<uint64_t>(node.integer));
+      case Op::kScore:
+        return "score";
+      case Op::kQuery:
+      case Op::kKey:
+      case Op::kDistance:
+        if (site == Site::kTableEntry) return "at.index";
+        [[fallthrough]];
+      case Op::kBatch:
+      case Op::kHead:
+        return fmt::format("at.{}", name_of(node.op));
+      case Op::kBlockState:
+        return "at.block_state()";
+      case Op::kLower:
+      case Op::kUpper:
+        return fmt::format("{}.{}", range_of(program_.bounded.at(node.index)), name_of(node.op));
+      case Op::kSize:
+        return fmt::format("{}.size({})", capture(node.index), node.dim);
+      case Op::kLoad:
+        return fmt::format("{}({}.load({}))", type_of(id), capture(node.index),
+                           indices(node.operands));
+      case Op::kCast:
+        return node.type == Type::kInt && graph_[node.operands[0]].type == Type::kFloat
+                   ? fmt::format("op::truncate(v{})", node.operands[0])
+                   : fmt::format("{}(v{})", type_of(id), node.operands[0]);
+      default:
+        return fmt::format("op::{}({})", function(id), operands(id));
+    }
+  }
+
+  std::string range_of(NodeId id) const {
+    return std::ranges::count(layout_.bound_tables, id, &Table::node) != 0
+               ? fmt::format("bounds{}", id)
+               : fmt::format("at.{}", name_of(graph_[id].op));
+  }
+
+  std::string capture(int index) const {
+    const CaptureType& type = program_.signature.captures.at(index);
+    return fmt::format("op::Capture<{}, {}>{{at.program.words + {}}}", jit::device_type(type.dtype),
+                       type.rank, layout_.capture_words.at(index));
+  }
+
+  std::string function(NodeId id) const {
+    const Node& node = graph_[id];
+    const bool on_score = (graph_.dependence[id] & kOnScore) != 0;
+    std::string name(name_of(node.op));
+    switch (node.op) {
+      case Op::kNot:
+      case Op::kAnd:
+      case Op::kOr:
+      case Op::kXor:
+        return "bit_" + name;
+      case Op::kMul:
+        return node.type == Type::kFloat && !on_score ? "unfused_mul" : name;
+      case Op::kDiv:
+      case Op::kSqrt:
+      case Op::kSin:
+      case Op::kCos:
+        return on_score ? "quick::" + name : name;
+      default:
+        return name;
+    }
+  }
+
+  std::string indices(std::span<const NodeId> nodes) const {
+    std::vector<std::string> texts;
+    for (const NodeId index : nodes) {
+      const bool simple = !is_wide(program_, index) && program_.ranges[index].lower >= 0;
+      texts.push_back(fmt::format("{}(v{})", simple ? "u32" : "i64", index));
+    }
+    return fmt::to_string(fmt::join(texts, ", "));
+  }
+
+  // An operation runs in 64 bits if its result or any operand needs them.
+  std::string operands(NodeId id) const {
+    const auto wide = [&](NodeId node) { return is_wide(program_, node); };
+    const bool widen = wide(id) || std::ranges::any_of(graph_[id].operands, wide);
+    std::vector<std::string> texts;
+    for (const NodeId operand : graph_[id].operands) {
+      const bool cast = widen && graph_[operand].type == Type::kInt;
+      texts.push_back(cast ? fmt::format("i64(v{})", operand) : fmt::format("v{}", operand));
+    }
+    return fmt::to_string(fmt::join(texts, ", "));
+  }
+
+  const Program& program_;
+  const Graph& graph_;
+  const Layout& layout_;
+};
+
+std::string names_of(const std::vector<Table>& tables) {
+  std::vector<std::string> names;
+  names.reserve(tables.size());
+  for (const Table& table : tables) names.push_back(fmt::format("Table{}", table.word));
+  return fmt::to_string(fmt::join(names, ", "));
+}
+
+constexpr std::string_view kTemplate = R"({tables}struct Rendered {{
+  static constexpr bool kKeepsScore = {keeps_score};
+  static constexpr bool kConstantSlope = {constant_slope};
+  static constexpr Blocks kBlocks = Blocks::{blocks};
+  static constexpr bool kTrainsOnScores = {trains_on_scores};
+  using TrainedLoads = TableList<{trained_loads}>;
+  using ValueTables = TableList<{value_tables}>;
+  using BoundTables = TableList<{bound_tables}>;
+
+  template <class Pair>
+  KEEL_DEVICE static float score(const Pair& at, float score) {{
+{score}  }}
+
+  template <class Pair>
+  KEEL_DEVICE static float slope(const Pair& at, float score) {{
+{slope}  }}
+
+  template <class Pair>
+  KEEL_DEVICE static bool keep(const Pair& at) {{
+{keep}  }}
+
+  KEEL_DEVICE static Coverage cover(const Region& at) {{
+{cover}  }}
+}};
+)";
+
+}  // namespace
+
+std::string render(const Program& program, const Layout& layout, Blocks blocks, bool keeps_score) {
+  const Renderer renderer(program, layout);
+  std::string tables;
+  for (const Table& table : layout.bound_tables) tables += renderer.definition(table);
+  for (const Table& table : layout.value_tables) tables += renderer.definition(table);
+  const bool constant_slope = program.graph[program.slope].op == Op::kConst;
+  bool trains_on_scores = false;
+  std::vector<std::string> loads;
+  for (const TrainableLoad& load : program.trainable_loads) {
+    tables += renderer.definition(loads.size(), load, layout.sum_tables.at(loads.size()));
+    loads.push_back(fmt::format("Load{}", loads.size()));
+    trains_on_scores |= !constant_slope || (program.graph.dependence[load.slope] & kOnScore) != 0;
+  }
+  return fmt::format(
+      kTemplate, fmt::arg("tables", tables), fmt::arg("trains_on_scores", trains_on_scores),
+      fmt::arg("trained_loads", fmt::join(loads, ", ")), fmt::arg("keeps_score", keeps_score),
+      fmt::arg("constant_slope", constant_slope), fmt::arg("blocks", spell(kBlocksNames, blocks)),
+      fmt::arg("value_tables", names_of(layout.value_tables)),
+      fmt::arg("bound_tables", names_of(layout.bound_tables)),
+      fmt::arg("score", renderer.body(Site::kPair, program.score)),
+      fmt::arg("slope", renderer.body(Site::kPair, program.slope)),
+      fmt::arg("keep", renderer.body(Site::kPair, program.keep)),
+      fmt::arg("cover",
+               renderer.body(Site::kRegion, std::array{program.any_kept, program.all_kept})));
+}
+
+}  // namespace keel::attention::cuda

@@ -1,0 +1,14 @@
+// A program as CUDA source.
+#pragma once
+
+#include <string>
+
+#include "attention/compiler/program.h"
+#include "attention/cuda/layout.h"
+
+namespace keel::attention::cuda {
+
+// Defines `struct Rendered`, which meets the contract in kernels/program.cuh.
+std::string render(const Program& program, const Layout& layout, Blocks blocks, bool keeps_score);
+
+}  // namespace keel::attention::cuda

@@ -1,0 +1,52 @@
+#include "attention/cuda/source.h"
+
+#include <array>
+
+#include "attention/cuda/render.h"
+#include "jit/spelling.h"
+
+namespace keel::attention::cuda {
+
+using jit::entry_point;
+
+Layout layout_for(const Program& program, const Variant& variant) {
+  const bool has_windows = variant.pass == Pass::kForward || variant.pass == Pass::kBackward;
+  return has_windows ? lay_out_for_tiles(program, variant.head_dim) : lay_out_essentials(program);
+}
+
+const char* kernel_name(Pass pass) {
+  constexpr std::array kNames{"keel_attention_forward", "keel_attention_backward",
+                              "keel_attention_classify", "keel_attention_decode"};
+  return kNames.at(static_cast<size_t>(pass));
+}
+
+std::string program_text(const Program& program, const Variant& variant) {
+  const Layout layout = layout_for(program, variant);
+  std::string text = render(program, layout, variant.blocks, variant.keeps_score);
+  if (layout.has_tables()) {
+    text += entry_point("keel_attention_tables", "kSupportThreads", "ProgramArguments",
+                        "fill_tables(arguments, Rendered::ValueTables{}, Rendered::BoundTables{})");
+  }
+  if (variant.pass == Pass::kBackward && !layout.sum_tables.empty()) {
+    text += entry_point("keel_attention_scatter", "kSupportThreads", "ProgramArguments",
+                        "scatter_capture_gradients(arguments, Rendered::TrainedLoads{})");
+  }
+  return text;
+}
+
+jit::Source classify_source(const Program& program, const Variant& variant,
+                            const runtime::DeviceInfo& device) {
+  const char* name = kernel_name(variant.pass);
+  const std::string kernel = entry_point(name, "kSupportThreads", "ProgramArguments",
+                                         "classify_blocks<Rendered>(arguments)");
+  return jit::unit(name, "attention/cuda", "classify", program_text(program, variant) + kernel,
+                   device);
+}
+
+jit::Source copy_source(DType dtype, const runtime::DeviceInfo& device) {
+  return jit::kernel_source("keel_attention_copy", "attention/cuda", "strided", "kSupportThreads",
+                            "CopyArguments",
+                            fmt::format("copy_strided<{}>", jit::device_type(dtype)), device);
+}
+
+}  // namespace keel::attention::cuda

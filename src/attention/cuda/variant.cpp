@@ -1,0 +1,59 @@
+#include "attention/cuda/variant.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace keel::attention::cuda {
+namespace {
+
+constexpr int kSmallHeadDim = 64;
+
+Blocks alignment_of(const Problem& problem) {
+  const std::optional<BlockMask>& mask = problem.inputs.block_mask;
+  if (!mask) return Blocks::kNone;
+  const auto holds_tiles = [](int64_t block, int64_t length) {
+    return block % kWidestTile == 0 || block >= length;
+  };
+  return holds_tiles(mask->query_block, problem.shape.queries) &&
+                 holds_tiles(mask->key_block, problem.shape.keys)
+             ? Blocks::kWholeTiles
+             : Blocks::kAnySize;
+}
+
+}  // namespace
+
+Variant variant_of(const Problem& problem, Pass pass) {
+  const Program& program = *problem.program;
+  const auto widest =
+      static_cast<unsigned>(std::max(problem.shape.head_dim, problem.shape.value_dim));
+  return {.pass = pass,
+          .dtype = problem.inputs.query.dtype,
+          .head_dim = std::max(static_cast<int>(std::bit_ceil(widest)), kSmallHeadDim),
+          .blocks = alignment_of(problem),
+          // The greatest product is the greatest score only under a positive scale.
+          .keeps_score = program.graph[program.score].op == Op::kScore && problem.inputs.scale > 0,
+          .drops = problem.dropout.has_value(),
+          .finds_max_scores = problem.writes_max_scores,
+          .takes_turns = problem.deterministic};
+}
+
+Problem sequel_of(Problem problem) {
+  problem.writes_max_scores = false;
+  problem.deterministic = problem.inputs.sequel == Sequel::kDeterministicBackward;
+  return problem;
+}
+
+Problem with_some_heads(Problem problem) {
+  if (problem.shape.heads == 0) {
+    problem.shape.heads = problem.shape.key_heads;
+    problem.shape.queries = 0;
+  }
+  return problem;
+}
+
+float gradient_scale(const Problem& problem) {
+  const Node& slope = problem.program->graph[problem.program->slope];
+  return problem.inputs.scale * (slope.op == Op::kConst ? slope.real : 1);
+}
+
+}  // namespace keel::attention::cuda

@@ -1,0 +1,38 @@
+// Which kernel serves a problem.
+#pragma once
+
+#include "attention/cuda/arguments.h"
+#include "attention/problem.h"
+
+namespace keel::attention::cuda {
+
+enum class Pass { kForward, kBackward, kClassify, kDecode };
+
+// All that a kernel is compiled for besides its program.
+struct Variant {
+  Pass pass = Pass::kForward;
+  DType dtype = DType::kBFloat16;
+  int head_dim =
+      0;  // 64, 128 or 256, or any width in float32. Smaller heads are padded with zeros.
+  Blocks blocks = Blocks::kNone;
+  bool keeps_score = false;
+  bool drops = false;
+  bool finds_max_scores = false;
+  bool takes_turns = false;
+
+  auto operator<=>(const Variant&) const = default;
+};
+
+// For 16-bit elements.
+Variant variant_of(const Problem& problem, Pass pass);
+
+// The backward pass that the caller has announced with a forward one.
+Problem sequel_of(Problem problem);
+
+// With no heads the keys are unused, just as when each key head has one head with no queries.
+Problem with_some_heads(Problem problem);
+
+// The scale, times the modification's slope if that is a constant.
+float gradient_scale(const Problem& problem);
+
+}  // namespace keel::attention::cuda

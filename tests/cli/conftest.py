@@ -1,7 +1,9 @@
 from typing import NamedTuple
 
 import pytest
+import torch
 
+from torchkeel.bench import worker
 from torchkeel.cli import main
 
 
@@ -23,3 +25,36 @@ def torchkeel(capsys):
         return Outcome(status, *capsys.readouterr())
 
     return run
+
+
+class SameProcess(worker.Worker):
+    """In a worker's place, so that it sees what a test has patched and imports nothing."""
+
+    def __init__(self, *arguments):
+        self.threads = torch.get_num_threads()
+
+    def submit(self, function, *arguments):
+        self.job = function, arguments
+
+    def result(self):
+        function, arguments = self.job
+        try:
+            return function(*arguments)
+        except Exception as error:
+            raise worker.WorkerError(worker.describe(error)) from error
+        finally:
+            torch.set_num_threads(self.threads)
+
+    def kill(self):
+        pass
+
+    close = kill
+
+    @staticmethod
+    def first_finished(workers):
+        return next(iter(workers))
+
+
+@pytest.fixture
+def same_process(monkeypatch):
+    monkeypatch.setattr(worker, "Worker", SameProcess)

@@ -9,30 +9,13 @@ from torchkeel.bench.jpeg import contenders, driver, pictures, race
 from torchkeel.bench.jpeg.contenders import Contender
 from torchkeel.bench.jpeg.race import Case, Entry
 from torchkeel.bench.jpeg.settings import CASES, Settings
+from torchkeel.bench.worker import Crew
 from torchkeel.cli import common
 from torchkeel.cli.bench.jpeg import render
 from torchkeel.image import decode_jpeg
 
 pytest.importorskip("torchvision")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torchvision")
-
-
-class SameProcess:
-    """In a worker's place, so that it sees what a test has patched."""
-
-    def __init__(self, *arguments):
-        self.threads = torch.get_num_threads()
-
-    def call(self, function, *arguments):
-        return function(*arguments)
-
-    def close(self):
-        torch.set_num_threads(self.threads)
-
-
-@pytest.fixture
-def same_process(monkeypatch):
-    monkeypatch.setattr(driver, "Worker", SameProcess)
 
 
 @pytest.fixture
@@ -69,7 +52,7 @@ def test_gpu_report_shows_ratios_and_falls_back_to_the_cpu(monkeypatch, folder, 
     ):
         monkeypatch.setitem(contenders.CONTENDERS, name, contenders.CONTENDERS[stand_in])
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
-    report = driver.run(Settings("cuda", folder, batch=3, repeats=1), timeout=1, log=print)
+    report = driver.run(Settings("cuda", folder, batch=3, repeats=1), Crew(1, print))
     assert ["torchvision_gpu" in row["speedup"] for row in report["rows"]] == [True] * 4 + [False]
     render(report, common.make_console())
     text = capsys.readouterr().out

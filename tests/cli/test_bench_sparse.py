@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torchkeel.bench import timing
 from torchkeel.bench.sparse import contenders, driver, race, workloads
 from torchkeel.bench.sparse.race import Entry
 from torchkeel.bench.sparse.workloads import REFERENCE_SETTINGS, Shape
+from torchkeel.bench.worker import Crew
 from torchkeel.cli import common
 from torchkeel.cli.bench.sparse import render
 
@@ -135,3 +137,14 @@ def test_time_is_that_of_one_call_whatever_the_length_of_a_turn(monkeypatch):
     heat.enter("short", [five_microseconds])
     heat.enter("long", [five_microseconds] * 7)
     assert heat.microseconds(repeats=2) == pytest.approx({"short": 5, "long": 5})
+
+
+@pytest.mark.usefixtures("gpu_contenders", "same_process")
+def test_cases_prepared_by_many_workers_try_cusparselt_once_each(monkeypatch):
+    trials = mock.Mock(wraps=contenders._cusparselt_trial)
+    monkeypatch.setattr(contenders, "_cusparselt_trial", trials)
+    monkeypatch.setattr(driver, "_worker_count", lambda settings, cases: 2)
+    settings = dataclasses.replace(SETTINGS, shapes=(SHAPE,), tokens=(1, 16), suites=("linear",))
+    report = driver.run(settings, Crew(1, print))
+    assert driver.problems(report) == []
+    assert (trials.call_count, contenders._prepared_trials) == (2, {})

@@ -4,14 +4,10 @@ Compiling a peer takes far longer than timing it. So the cases are dealt out to 
 which all compile at once. Then each in turn has the device to itself, to check and time its cases.
 """
 
-import contextlib
 import dataclasses
 import functools
-import math
-import os
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 
 import torch
@@ -19,9 +15,9 @@ import torch
 from torchkeel.attention import explain
 from torchkeel.bench import decoding, duels, probes, race
 from torchkeel.bench.race import Entry
-from torchkeel.bench.report import Json, environment, is_refusal
+from torchkeel.bench.report import Json, as_json, brief, environment, failed_probe, is_refusal
 from torchkeel.bench.suites import PROBES, SUITES, Case, Settings
-from torchkeel.bench.worker import Worker, WorkerError
+from torchkeel.bench.worker import Crew, Worker, cores, deal
 
 MAX_WORKERS = 16  # Each takes some gigabytes of host memory.
 PHASES = {
@@ -47,43 +43,35 @@ def run(
     settings: Settings,
     cases: Sequence[Case],
     probe_names: Sequence[str],
-    *,
-    workers: int | None,
-    timeout: float,
-    log: Callable[[str], None],
+    crew: Crew,
+    workers: int | None = None,
 ) -> Json:
-    start = time.perf_counter()
     report = describe(settings)
-    with contextlib.ExitStack() as stack:
+    with tempfile.TemporaryDirectory(prefix="torchkeel-") as folder:
+        probers = _start_probers(probe_names, settings, crew, folder)
+        count = min(workers or _default_workers(settings), len(cases))
+        pool = [crew.hire(_ONE_COMPILE_THREAD) for _ in range(count)]
+        owners, failures = {}, {}
+        # FlexAttention compiles slowest, and with captured tensors most of all, so it goes first.
+        order = sorted(cases, key=lambda c: (c.suite.peer != "flex", c.suite_name != "captures"))
+        for case, worker in deal(pool, race.prepare, order, settings):
+            owners[case], failures[case] = worker, worker.result_or(_failed)
+            if len(owners) % count == 0 or len(owners) == len(cases):
+                crew.log(f"Prepared {len(owners)} of {len(cases)} cases")
+        report["probes"] = _run_probes(probers, settings, crew.log)
 
-        def start_worker(variables: dict[str, str]) -> Worker:
-            return stack.enter_context(contextlib.closing(Worker(timeout, variables)))
-
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="torchkeel-"))
-        probers = _start_probers(probe_names, settings, start_worker, folder)
-        count = min(workers or _default_workers(settings, len(cases)), len(cases))
-        pool = [start_worker(_ONE_COMPILE_THREAD) for _ in range(count)]
-        owners = {case: pool[i % count] for i, case in enumerate(cases)}
-        failures = _prepare_all(owners, settings, log)
-
-        report["probes"] = _run_probes(probers, settings, log)
-
-        rows: dict[str, list[Json]] = {}
-        for case, worker in owners.items():
-            entries = failures.get(case) or _race(worker, case, settings)
-            rows.setdefault(case.suite_name, []).append(make_row(case.label, entries))
-            log(f"{case.suite_name}/{case.label}: {_brief(entries)}")
-        for worker in (*pool, *probers.values()):
-            worker.kill()
-
+    rows: dict[str, list[Json]] = {}
+    for case in cases:
+        entries = failures[case] or owners[case].call_or(_failed, race.race, case, settings)
+        rows.setdefault(case.suite_name, []).append(make_row(case.label, entries))
+        crew.log(f"{case.suite_name}/{case.label}: {brief(entries, _times)}")
     report["suites"] = {name: summarize(name, suite_rows) for name, suite_rows in rows.items()}
-    report["seconds"] = time.perf_counter() - start
     return report
 
 
 def make_row(workload: str, entries: dict[str, Entry]) -> Json:
     """A speed-up is the peer's time over ours. Wrong results of ours earn none."""
-    sides = {side: dataclasses.asdict(entry) for side, entry in entries.items()}
+    sides = as_json(entries)
     ours, peer = sides["ours"], sides.get("peer")
     speedup = None
     if ours["problem"] is None and peer is not None and peer["forward_ms"] is not None:
@@ -145,77 +133,42 @@ def describe(settings: Settings) -> Json:
     }
 
 
-def _default_workers(settings: Settings, cases: int) -> int:
-    if settings.device != "cuda" or cases == 0:
+def _default_workers(settings: Settings) -> int:
+    if settings.device != "cuda":
         return 1
     # The context, a dozen tensors like the query, and PyTorch's dense mask of one head.
     bytes_each = 2**30 + 12 * settings.tensor_bytes + 16 * settings.length**2
     fitting = torch.cuda.mem_get_info()[0] // bytes_each
-    limit = max(1, min(fitting, len(os.sched_getaffinity(0)), MAX_WORKERS))
-    return math.ceil(cases / math.ceil(cases / limit))  # More would not finish sooner.
+    return max(1, min(fitting, cores(), MAX_WORKERS) - len(_PROBE_PREPARATIONS))
 
 
-def _prepare_all(
-    owners: dict[Case, Worker], settings: Settings, log: Callable[[str], None]
-) -> dict[Case, dict[str, Entry]]:
-    """Returns the entries of the cases that failed."""
-    failures = {}
-    waiting = list(owners)
-    while waiting:
-        # The first waiting case of each worker.
-        batch = {owners[case]: case for case in reversed(waiting)}
-        done = len(owners) - len(waiting)
-        log(f"Preparing: {done} of {len(owners)} cases done")
-        for worker, case in batch.items():
-            worker.submit(race.prepare, case, settings)
-        for worker, case in batch.items():
-            try:
-                worker.result()
-            except WorkerError as error:
-                failures[case] = {"ours": Entry(problem=str(error))}
-            waiting.remove(case)
-    return failures
-
-
-def _race(worker: Worker, case: Case, settings: Settings) -> dict[str, Entry]:
-    try:
-        return worker.call(race.race, case, settings)
-    except WorkerError as error:
-        return {"ours": Entry(problem=str(error))}
+def _failed(problem: str) -> dict[str, Entry]:
+    return {"ours": Entry(problem=problem)}
 
 
 def _start_probers(
-    names: Sequence[str],
-    settings: Settings,
-    start_worker: Callable[[dict[str, str]], Worker],
-    cache_folder: str,
+    names: Sequence[str], settings: Settings, crew: Crew, cache_folder: str
 ) -> dict[str, Worker]:
     """Starts them all now, so that they have imported torch by the time they are needed."""
     fresh = probes.fresh_environment(cache_folder)
-    shared = functools.cache(lambda: start_worker(fresh))
+    shared = functools.cache(lambda: crew.hire(fresh))
     wanted = {*names, "cold-start"} if "disk-start" in names else set(names)
     probers = {}
     for name in (name for name in PROBES if name in wanted):
         if name in _PROBE_PREPARATIONS:
-            probers[name] = start_worker(_ONE_COMPILE_THREAD)
+            probers[name] = crew.hire(_ONE_COMPILE_THREAD)
             probers[name].submit(_prepare_probe, name, settings)
         else:
-            probers[name] = start_worker(fresh) if name == "disk-start" else shared()
+            probers[name] = crew.hire(fresh) if name == "disk-start" else shared()
     return probers
 
 
 def _run_probes(probers: dict[str, Worker], settings: Settings, log: Callable[[str], None]) -> Json:
     results: Json = {}
     for name in probers.keys() & _PROBE_PREPARATIONS:  # Nothing is timed while these still compile.
-        try:
-            probers[name].result()
-        except WorkerError as error:
-            results[name] = {"problem": str(error)}
+        results[name] = probers[name].result_or(failed_probe)
     for name, worker in probers.items():
-        try:
-            results[name] = results.get(name) or worker.call(_probe, name, settings)
-        except WorkerError as error:
-            results[name] = {"problem": str(error)}
+        results[name] = results.get(name) or worker.call_or(failed_probe, _probe, name, settings)
         log(f"{name}: {results[name].get('problem') or results[name].get('refused') or 'done'}")
     return {name: results[name] for name in probers}
 
@@ -235,10 +188,5 @@ def _probe(name: str, settings: Settings) -> Json:
         torch.cuda.empty_cache()
 
 
-def _brief(entries: dict[str, Entry]) -> str:
-    def outcome(entry: Entry) -> str:
-        if entry.problem or entry.refused:
-            return "failed" if entry.problem else "refused"
-        return f"{entry.forward_ms:.2f} + {entry.backward_ms:.2f} ms"
-
-    return ", ".join(f"{side} {outcome(entry)}" for side, entry in entries.items())
+def _times(entry: Entry) -> str:
+    return "refused" if entry.refused else f"{entry.forward_ms:.2f} + {entry.backward_ms:.2f} ms"

@@ -78,13 +78,16 @@ def make_console(*, stderr: bool = False) -> Console:
 def emit(
     report: Json, arguments: argparse.Namespace, render: Callable[[Json, Console], None]
 ) -> None:
-    text = json.dumps(_without_nan(report), indent=2)
     if arguments.output is not None:
-        arguments.output.write_text(text + "\n")
+        arguments.output.write_text(to_json(report))
     if arguments.json:
-        print(text)
+        print(to_json(report), end="")
     else:
         render(report, make_console())
+
+
+def to_json(report: Json) -> str:
+    return json.dumps(_without_nan(report), indent=2) + "\n"
 
 
 def _without_nan(value: Any) -> Any:

@@ -3,17 +3,16 @@
 The cases run in a worker process, so that one which faults or hangs does not take the rest along.
 """
 
-import contextlib
-import dataclasses
-import time
+import functools
 from collections.abc import Callable, Iterator
 
+from torchkeel.bench import report
 from torchkeel.bench.jpeg import pictures, race
 from torchkeel.bench.jpeg.contenders import RIVALS
 from torchkeel.bench.jpeg.race import Case, Entry
 from torchkeel.bench.jpeg.settings import Settings
-from torchkeel.bench.report import Json, environment
-from torchkeel.bench.worker import Worker, WorkerError
+from torchkeel.bench.report import Json
+from torchkeel.bench.worker import Crew
 
 LARGE_BATCH = 8
 SINGLE_CALLS = 25  # In a turn, each with another photograph.
@@ -21,26 +20,28 @@ SINGLE_CALLS = 25  # In a turn, each with another photograph.
 GPU_REPEATS_FACTOR = 5
 
 
-def run(settings: Settings, *, timeout: float, log: Callable[[str], None]) -> Json:
-    start = time.perf_counter()
-    rows = []
-    with contextlib.closing(Worker(timeout, {})) as worker:
-        with_nvjpeg = settings.device == "cuda" and _has_nvjpeg(worker, log)
-        for name, case in _cases(settings, log):
-            entries: dict[str, Entry] = {}
-            for names, repeats in _heats(name, settings, with_nvjpeg=with_nvjpeg):
-                try:
-                    entries |= worker.call(race.race, case, names, repeats)
-                except WorkerError as error:
-                    entries |= {contender: Entry(problem=str(error)) for contender in names}
-            rows.append(make_row(name, case, entries))
-            log(f"{name}: {_brief(entries)}")
+def run(settings: Settings, crew: Crew) -> Json:
+    def failed(names: list[str], problem: str) -> dict[str, Entry]:
+        return {name: Entry(problem=problem) for name in names}
+
+    worker, rows = crew.hire(), []
+    cases = dict(_cases(settings, crew.log))  # While the worker starts.
+    with_nvjpeg = settings.device == "cuda"
+    if with_nvjpeg and (reason := worker.call_or(str, race.why_no_nvjpeg)):
+        crew.log(f"nvjpeg: left out: {reason}")
+        with_nvjpeg = False
+    for name, case in cases.items():
+        entries: dict[str, Entry] = {}
+        for names, repeats in _heats(name, settings, with_nvjpeg=with_nvjpeg):
+            on_failure = functools.partial(failed, names)
+            entries |= worker.call_or(on_failure, race.race, case, names, repeats)
+        rows.append(make_row(name, case, entries))
+        crew.log(f"{name}: {report.brief(entries, '{0.milliseconds:.2f} ms'.format)}")
     return {
-        **environment(settings.device),
+        **report.environment(settings.device),
         "settings": {**vars(settings), "folder": settings.folder and str(settings.folder)},
         "rows": rows,
-        "problems": _problems(rows),
-        "seconds": time.perf_counter() - start,
+        "problems": report.failures((row["case"], row["contenders"]) for row in rows),
     }
 
 
@@ -78,24 +79,8 @@ def _heats(case: str, settings: Settings, *, with_nvjpeg: bool) -> list[tuple[li
     ]
 
 
-def _has_nvjpeg(worker: Worker, log: Callable[[str], None]) -> bool:
-    try:
-        reason = worker.call(race.why_no_nvjpeg)
-    except WorkerError as error:
-        reason = str(error)
-    if reason:
-        log(f"nvjpeg: left out: {reason}")
-    return not reason
-
-
 def make_row(name: str, case: Case, entries: dict[str, Entry]) -> Json:
     """A speed-up is a peer's time over ours on the same device. A wrong output is not timed."""
-
-    def speedup(ours: Entry, peer: Entry) -> float | None:
-        if ours.milliseconds is None or peer.milliseconds is None:
-            return None
-        return peer.milliseconds / ours.milliseconds
-
     return {
         "case": name,
         "distinct_files": len(case.files),
@@ -103,27 +88,10 @@ def make_row(name: str, case: Case, entries: dict[str, Entry]) -> Json:
         "images": case.images,
         "batch": case.batch,
         "threads": case.threads,
-        "contenders": {name: dataclasses.asdict(entry) for name, entry in entries.items()},
+        "contenders": report.as_json(entries),
         "speedup": {
-            peer: speedup(entries[ours], entries[peer])
+            peer: report.ratio(entries[peer].milliseconds, entries[ours].milliseconds)
             for peer, ours in RIVALS.items()
             if peer in entries
         },
     }
-
-
-def _problems(rows: list[Json]) -> list[str]:
-    """Everything that failed or gave a wrong result."""
-    return [
-        f"{row['case']}, {name}: {entry['problem']}"
-        for row in rows
-        for name, entry in row["contenders"].items()
-        if entry["problem"]
-    ]
-
-
-def _brief(entries: dict[str, Entry]) -> str:
-    return ", ".join(
-        f"{name} " + ("failed" if entry.problem else f"{entry.milliseconds:.2f} ms")
-        for name, entry in entries.items()
-    )

@@ -1,8 +1,9 @@
 """What a run of the JPEG benchmark is asked to do."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
+
+from torchkeel.bench.worker import cores
 
 CASES = ("photos", "444", "large", "single", "two-cores")
 
@@ -15,4 +16,4 @@ class Settings:
     batch: int = 256
     repeats: int = 5
     peers: bool = True
-    threads: int = len(os.sched_getaffinity(0))
+    threads: int = cores()

@@ -35,6 +35,7 @@ class Problem:
     """One case's tensors, which all the contenders share."""
 
     def __init__(self, shape: Shape, tokens: int, settings: Settings) -> None:
+        self.case = shape, tokens, settings
         self.device, self.dtype = settings.device, settings.dtype
         self.input = workloads.random_input(tokens, shape.in_features, settings)
         self.weight = workloads.random_weight(shape, settings)
@@ -106,13 +107,33 @@ def _dense_fp8(problem: Problem, fast_accum: bool) -> Contender:
     return Contender(calls, check)
 
 
+class _Trial(NamedTuple):
+    """cuSPARSELt's variants on one case, entered in a heat that has not been run."""
+
+    variants: dict[str, list[Apply]]
+    heat: timing.Heat
+
+
+_prepared_trials: dict[tuple[Shape, int, Settings], _Trial] = {}
+
+
+def prepare_cusparselt(problem: Problem) -> None:
+    """Keeps the case's trial for the contender, which is made later from an equal problem."""
+    _prepared_trials[problem.case] = _cusparselt_trial(problem)
+
+
+def _cusparselt_trial(problem: Problem) -> _Trial:
+    trial = _Trial(dict(_cusparselt_variants(problem)), timing.Heat(problem.device))
+    for name, calls in trial.variants.items():
+        trial.heat.enter(name, problem.turn(calls, most=8))
+    return trial
+
+
 def _cusparselt(problem: Problem) -> Contender:
     """The fastest of its variants that gives the right output."""
     check = problem.check_unscaled(problem.quantized.input, problem.quantized.weight)
-    variants = dict(_cusparselt_variants(problem))
-    heat = timing.Heat(problem.device)
-    for name, calls in variants.items():
-        heat.enter(name, problem.turn(calls, most=8))
+    prepared = _prepared_trials.pop(problem.case, None)
+    variants, heat = _cusparselt_trial(problem) if prepared is None else prepared
     times = heat.microseconds(repeats=2)
 
     def is_right(name: str) -> bool:
@@ -128,7 +149,7 @@ def _cusparselt(problem: Problem) -> Contender:
 
 def _cusparselt_variants(problem: Problem) -> Iterator[tuple[str, list[Apply]]]:
     """Every algorithm, with the output stored either way round. Raises if none of them runs."""
-    x, tokens = problem.quantized.input, len(problem.input)
+    x, tokens, dtype = problem.quantized.input, len(problem.input), problem.dtype
     padded = x.new_zeros(tokens + -tokens % CUSPARSELT_TOKENS, x.shape[1])
     padded[:tokens] = x
     packed = torch._cslt_compress(problem.quantized.weight)
@@ -136,7 +157,7 @@ def _cusparselt_variants(problem: Problem) -> Iterator[tuple[str, list[Apply]]]:
 
     def apply(weight: Tensor, algorithm: int, by_token: bool) -> Tensor:
         output = torch._cslt_sparse_mm(
-            weight, padded.t(), out_dtype=problem.dtype, transpose_result=by_token, alg_id=algorithm
+            weight, padded.t(), out_dtype=dtype, transpose_result=by_token, alg_id=algorithm
         )
         return (output if by_token else output.t())[:tokens]
 
@@ -147,6 +168,8 @@ def _cusparselt_variants(problem: Problem) -> Iterator[tuple[str, list[Apply]]]:
             calls: list[Apply] = [functools.partial(apply, w, algorithm, by_token) for w in weights]
             try:
                 calls[0]()
+            except torch.OutOfMemoryError:
+                raise  # It says nothing about the algorithm, which may be the best.
             except RuntimeError as refusal:
                 refusals.append(refusal)
                 if len(refusals) == MAX_REFUSALS:

@@ -1,58 +1,72 @@
 """Runs the sparse benchmark and gathers its report.
 
-The cases run in a worker process, so that one which faults or hangs does not take the rest along.
+Compiling, and capturing a graph of each of cuSPARSELt's algorithms, take longer than timing. So
+worker processes prepare their cases all at once, and then each in turn has the device to itself.
 """
 
-import contextlib
-import dataclasses
 import itertools
-import statistics
-import time
-from collections.abc import Callable
 
-from torchkeel.bench.report import Json, environment
+import torch
+
+from torchkeel.bench import report
+from torchkeel.bench.report import Json
 from torchkeel.bench.sparse import probes, race
 from torchkeel.bench.sparse.contenders import RIVALS
 from torchkeel.bench.sparse.race import Entry
 from torchkeel.bench.sparse.workloads import Settings, Shape
-from torchkeel.bench.worker import Worker, WorkerError
+from torchkeel.bench.worker import Crew, cores, deal
+
+# The float64 reference of the largest usual weight takes about 5 GiB.
+BYTES_PER_WORKER = 8 * 2**30
 
 _PROBES = {"bandwidth": probes.bandwidth, "memory": probes.memory}
 
 
-def run(settings: Settings, *, timeout: float, log: Callable[[str], None]) -> Json:
-    start = time.perf_counter()
-    cases = itertools.product(settings.shapes, settings.tokens)
+def run(settings: Settings, crew: Crew) -> Json:
+    def failed(problem: str) -> dict[str, Entry]:
+        return {name: Entry(problem=problem) for name in race.names(settings)}
+
+    wanted = "linear" in settings.suites
+    cases = list(itertools.product(settings.shapes, settings.tokens)) if wanted else []
+    pool = [crew.hire() for _ in range(_worker_count(settings, len(cases)))]
+    owners = dict.fromkeys(cases, pool[0])
+    if len(pool) > 1:
+        for case, worker in deal(pool, _prepare, cases, settings):
+            owners[case] = worker
+            worker.result_or(failed)  # Alone on the device, a case may yet succeed.
+        crew.log(f"Prepared {len(cases)} cases")
+
     rows, measured = [], {}
-    with contextlib.closing(Worker(timeout, {})) as worker:
-        for shape, tokens in cases if "linear" in settings.suites else ():
-            try:
-                entries = worker.call(race.race, shape, tokens, settings)
-            except WorkerError as error:
-                entries = {name: Entry(problem=str(error)) for name in race.names(settings)}
-            rows.append(make_row(shape, tokens, entries, settings))
-            log(f"{label(rows[-1])}: {_brief(entries)}")
-        for name in (name for name in _PROBES if name in settings.suites):
-            try:
-                measured[name] = worker.call(_PROBES[name], settings)
-            except WorkerError as error:
-                measured[name] = {"problem": str(error)}
-            log(f"{name}: {measured[name].get('problem', 'done')}")
-    return {**make_report(settings, rows, measured), "seconds": time.perf_counter() - start}
+    for case, worker in owners.items():
+        entries = worker.call_or(failed, race.race, *case, settings)
+        rows.append(make_row(*case, entries, settings))
+        crew.log(f"{label(rows[-1])}: {report.brief(entries, '{0.microseconds:.1f}'.format)}")
+    for name in (name for name in _PROBES if name in settings.suites):
+        measured[name] = pool[0].call_or(report.failed_probe, _PROBES[name], settings)
+        crew.log(f"{name}: {measured[name].get('problem', 'done')}")
+    return make_report(settings, rows, measured)
+
+
+def _worker_count(settings: Settings, cases: int) -> int:
+    if settings.device != "cuda":
+        return 1
+    return max(1, min(cases, cores(), torch.cuda.mem_get_info()[0] // BYTES_PER_WORKER))
+
+
+def _prepare(case: tuple[Shape, int], settings: Settings) -> None:
+    race.prepare(*case, settings)
 
 
 def make_row(shape: Shape, tokens: int, entries: dict[str, Entry], settings: Settings) -> Json:
     """A speed-up is a peer's time over that of its rival of ours. A wrong output earns none."""
 
     def speedup(ours: Entry, peer: Entry) -> float | None:
-        if ours.problem or ours.microseconds is None or peer.microseconds is None:
-            return None
-        return peer.microseconds / ours.microseconds
+        return None if ours.problem else report.ratio(peer.microseconds, ours.microseconds)
 
     return {
         **shape._asdict(),
         "tokens": tokens,
-        "contenders": {name: dataclasses.asdict(entry) for name, entry in entries.items()},
+        "contenders": report.as_json(entries),
         "speedup": {
             peer: speedup(entries[ours], entries[peer])
             for peer, ours in RIVALS[settings.device].items()
@@ -67,7 +81,7 @@ def make_report(settings: Settings, rows: list[Json], measured: Json) -> Json:
         "one_token": [row for row in rows if row["tokens"] == 1],
     }
     return {
-        **environment(settings.device),
+        **report.environment(settings.device),
         "settings": {**vars(settings), "dtype": str(settings.dtype).removeprefix("torch.")},
         "groups": {name: _summarize(group) for name, group in groups.items() if group},
         "probes": measured,
@@ -75,38 +89,26 @@ def make_report(settings: Settings, rows: list[Json], measured: Json) -> Json:
 
 
 def _summarize(rows: list[Json]) -> Json:
-    """A peer with a speed-up missing gets no mean and no minimum, which might flatter us."""
-    columns = {peer: [row["speedup"][peer] for row in rows] for peer in rows[0]["speedup"]}
-
-    def over_rows(reduce: Callable[[list[float]], float]) -> Json:
-        return {peer: None if None in c else reduce(c) for peer, c in columns.items()}
-
+    peers = rows[0]["speedup"]
+    summaries = {peer: report.summary([row["speedup"][peer] for row in rows]) for peer in peers}
     return {
         "rows": rows,
-        "geometric_mean": over_rows(statistics.geometric_mean),
-        "minimum": over_rows(min),
+        **{
+            statistic: {peer: summaries[peer][statistic] for peer in peers}
+            for statistic in ("geometric_mean", "minimum")
+        },
     }
 
 
-def problems(report: Json) -> list[str]:
+def problems(results: Json) -> list[str]:
     """Everything that failed or gave a wrong result."""
-    found = []
-    for row in (row for group in report["groups"].values() for row in group["rows"]):
-        sufferers: dict[str, list[str]] = {}
-        for name, entry in row["contenders"].items():
-            if entry["problem"]:
-                sufferers.setdefault(entry["problem"], []).append(name)
-        found += [f"{label(row)}, {', '.join(names)}: {text}" for text, names in sufferers.items()]
-    found += [f"{name}: {p['problem']}" for name, p in report["probes"].items() if "problem" in p]
-    return found
+    rows = (row for group in results["groups"].values() for row in group["rows"])
+    return report.failures((label(row), row["contenders"]) for row in rows) + [
+        f"{name}: {probe['problem']}"
+        for name, probe in results["probes"].items()
+        if "problem" in probe
+    ]
 
 
 def label(row: Json) -> str:
     return "{out_features}x{in_features}, {tokens}".format(**row)
-
-
-def _brief(entries: dict[str, Entry]) -> str:
-    return ", ".join(
-        f"{name} " + ("failed" if entry.problem else f"{entry.microseconds:.1f}")
-        for name, entry in entries.items()
-    )

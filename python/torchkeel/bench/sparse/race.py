@@ -1,12 +1,20 @@
 """Checks every contender on one case, then times them in turns."""
 
+import contextlib
 from dataclasses import dataclass
 
 import torch
 
 from torchkeel.bench import timing
 from torchkeel.bench.oracle import Mismatch
-from torchkeel.bench.sparse.contenders import OURS, PEERS, RIVALS, Contender, Problem
+from torchkeel.bench.sparse.contenders import (
+    OURS,
+    PEERS,
+    RIVALS,
+    Contender,
+    Problem,
+    prepare_cusparselt,
+)
 from torchkeel.bench.sparse.workloads import Settings, Shape
 from torchkeel.bench.worker import describe
 
@@ -28,8 +36,28 @@ def names(settings: Settings) -> list[str]:
     return [*dict.fromkeys(rivals.values()), *(rivals if settings.peers else ())]
 
 
+def prepare(shape: Shape, tokens: int, settings: Settings) -> None:
+    """Compiles and loads what `race` needs, and times nothing. Many processes may do so at once."""
+    with torch.no_grad():
+        problem = Problem(shape, tokens, settings)
+        for name in names(settings):
+            with contextlib.suppress(Exception):  # `race` meets it again, and reports it.
+                if name == "cusparselt":
+                    prepare_cusparselt(problem)
+                else:
+                    (OURS | PEERS)[name](problem).calls[0]()
+    del problem
+    timing.synchronize(settings.device)
+    torch.cuda.empty_cache()
+
+
 def race(shape: Shape, tokens: int, settings: Settings) -> dict[str, Entry]:
-    torch.cuda.empty_cache()  # Of the last case's graphs.
+    entries = _check_and_time(shape, tokens, settings)
+    torch.cuda.empty_cache()  # Of the case's graphs, so that the next worker has the memory.
+    return entries
+
+
+def _check_and_time(shape: Shape, tokens: int, settings: Settings) -> dict[str, Entry]:
     with torch.no_grad():
         problem = Problem(shape, tokens, settings)
         heat = timing.Heat(settings.device)

@@ -18,7 +18,7 @@ from torchkeel.bench.suites import (
     Settings,
     Shape,
 )
-from torchkeel.cli import common
+from torchkeel.bench.worker import Crew
 from torchkeel.cli.bench import shared
 from torchkeel.cli.common import CommandError, Json, positive_int
 
@@ -61,17 +61,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device, log = shared.start(arguments)
+    return shared.run_family(arguments, measure, render, attention.problems)
+
+
+def measure(arguments: argparse.Namespace, device: str, crew: Crew) -> Json:
     settings = _settings(arguments, device)
     cases, probes = _selection(arguments, settings)
     try:
-        report = attention.run(
-            settings, cases, probes, workers=arguments.workers, timeout=arguments.timeout, log=log
-        )
+        return attention.run(settings, cases, probes, crew, arguments.workers)
     except (TypeError, ValueError) as error:  # The back end declined these settings.
         raise CommandError(error) from error
-    common.emit(report, arguments, render)
-    return 1 if attention.problems(report) else 0
 
 
 def _settings(arguments: argparse.Namespace, device: str) -> Settings:

@@ -3,13 +3,13 @@
 import argparse
 import importlib.util
 from collections.abc import Callable
-from pathlib import Path
+from operator import itemgetter
 
 from rich.console import Console
 from rich.table import Table
 
 from torchkeel.bench.jpeg.settings import CASES, Settings
-from torchkeel.cli import common
+from torchkeel.bench.worker import Crew
 from torchkeel.cli.bench import shared
 from torchkeel.cli.common import CommandError, Json
 from torchkeel.image import decode_jpeg
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "folder",
         nargs="?",
-        type=_folder,
+        type=shared.folder,
         metavar="FOLDER",
         help="read to any depth (default: generated pictures)",
     )
@@ -43,21 +43,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _folder(text: str) -> Path:
-    if not (path := Path(text).expanduser()).is_dir():
-        raise argparse.ArgumentTypeError(f"there is no folder {path}")
-    return path
-
-
 def run(arguments: argparse.Namespace) -> int:
     if not importlib.util.find_spec("PIL"):
         raise CommandError("bench jpeg checks pixels against Pillow: pip install pillow")
-    from torchkeel.bench.jpeg import driver
+    return shared.run_family(arguments, measure, render, itemgetter("problems"), _try_gpu)
 
-    device, log = shared.start(arguments, _try_gpu)
+
+def measure(arguments: argparse.Namespace, device: str, crew: Crew) -> Json:
+    from torchkeel.bench.jpeg import driver  # It needs Pillow.
+
     peers = not arguments.no_peers
     if peers and not importlib.util.find_spec("torchvision"):
-        log("The peers are left out, since torchvision is not installed.")
+        crew.log("The peers are left out, since torchvision is not installed.")
         peers = False
     cases = tuple(dict.fromkeys(arguments.case or CASES))
     settings = Settings(
@@ -69,15 +66,14 @@ def run(arguments: argparse.Namespace) -> int:
         peers,
         arguments.threads,
     )
-    report = driver.run(settings, timeout=arguments.timeout, log=log)
+    report = driver.run(settings, crew)
     if not report["rows"]:
         raise CommandError(f"{arguments.folder} has no JPEG file for {', '.join(cases)}")
-    common.emit(report, arguments, render)
-    return 1 if report["problems"] else 0
+    return report
 
 
 def _try_gpu() -> None:
-    """The decoder needs no Hopper GPU."""
+    """The decoder also runs on GPUs that attention does not."""
     decode_jpeg([], device="cuda")
 
 

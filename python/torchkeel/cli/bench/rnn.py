@@ -11,7 +11,7 @@ from rich.table import Table
 from torchkeel.bench.rnn import driver
 from torchkeel.bench.rnn.layers import Shape
 from torchkeel.bench.rnn.workloads import CPU_THREADS, ROWS, Settings
-from torchkeel.cli import common
+from torchkeel.bench.worker import Crew
 from torchkeel.cli.bench import shared
 from torchkeel.cli.common import CommandError, Json
 
@@ -52,7 +52,10 @@ def _shape(text: str) -> Shape:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device, log = shared.start(arguments)
+    return shared.run_family(arguments, measure, render, driver.problems)
+
+
+def measure(arguments: argparse.Namespace, device: str, crew: Crew) -> Json:
     rows = tuple(dict.fromkeys(arguments.row or (ROWS if device == "cuda" else ["cpu"])))
     if device == "cpu" and (wanting := [row for row in rows if row not in _CPU_ROWS]):
         raise CommandError(
@@ -68,9 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
         peers=not arguments.no_peers,
         graphs=arguments.graphs,
     )
-    report = driver.run(settings, timeout=arguments.timeout, log=log)
-    common.emit(report, arguments, render)
-    return 1 if driver.problems(report) else 0
+    return driver.run(settings, crew)
 
 
 def render(report: Json, console: Console) -> None:

@@ -3,12 +3,17 @@
 import argparse
 import time
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from torchkeel.bench.worker import Crew
 from torchkeel.cli import common
+from torchkeel.cli.common import CommandError, Json
+
+DEFAULT_TIMEOUT = 300
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,9 +22,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timeout",
         type=common.positive_int,
-        default=300,
+        default=DEFAULT_TIMEOUT,
         metavar="SECONDS",
-        help="give up on a case that takes longer to compile or to run (default: %(default)s)",
+        help=f"give up on a case that takes longer to compile or run (default: {DEFAULT_TIMEOUT})",
+    )
+    parser.add_argument(
+        "--time-limit",
+        type=common.positive_int,
+        metavar="SECONDS",
+        help="stop after this long in all, and report what has been measured",
     )
 
 
@@ -44,6 +55,29 @@ def add_counts(parser: argparse.ArgumentParser, *options: tuple[str, int, str]) 
             metavar="N",
             help=f"{meaning} (default: {default})",
         )
+
+
+def folder(text: str) -> Path:
+    if not (path := Path(text).expanduser()).is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {path}")
+    return path
+
+
+def run_family(
+    arguments: argparse.Namespace,
+    measure: Callable[[argparse.Namespace, str, Crew], Json],
+    render: Callable[[Json, Console], None],
+    problems: Callable[[Json], list[str]],
+    try_gpu: Callable[[], None] = common.try_attention,
+) -> int:
+    if arguments.part or arguments.pictures:
+        raise CommandError(f"--part and --pictures do not go with `bench {arguments.family}`")
+    device, log = start(arguments, try_gpu)
+    began = time.monotonic()
+    with Crew(arguments.timeout, log, arguments.time_limit) as crew:
+        report = measure(arguments, device, crew)
+    common.emit({**report, "seconds": time.monotonic() - began}, arguments, render)
+    return 1 if problems(report) else 0
 
 
 def start(

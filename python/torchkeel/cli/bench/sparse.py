@@ -10,7 +10,7 @@ from rich.table import Table
 from torchkeel.bench.sparse import driver
 from torchkeel.bench.sparse.contenders import OURS
 from torchkeel.bench.sparse.workloads import REFERENCE_SETTINGS, SUITES, Settings, Shape
-from torchkeel.cli import common
+from torchkeel.bench.worker import Crew
 from torchkeel.cli.bench import shared
 from torchkeel.cli.common import Json, positive_int
 
@@ -56,7 +56,10 @@ def _shape(text: str) -> Shape:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device, log = shared.start(arguments)
+    return shared.run_family(arguments, measure, render, driver.problems)
+
+
+def measure(arguments: argparse.Namespace, device: str, crew: Crew) -> Json:
     reference = REFERENCE_SETTINGS[device]
     settings = dataclasses.replace(
         reference,
@@ -67,9 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
         repeats=arguments.repeats,
         peers=not arguments.no_peers,
     )
-    report = driver.run(settings, timeout=arguments.timeout, log=log)
-    common.emit(report, arguments, render)
-    return 1 if driver.problems(report) else 0
+    return driver.run(settings, crew)
 
 
 def render(report: Json, console: Console) -> None:

@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torchkeel.bench import attention, contenders, decoding, duels, race
 from torchkeel.bench.oracle import Mismatch
 from torchkeel.bench.race import Entry
-from torchkeel.bench.suites import Case, Settings, Shape
+from torchkeel.bench.suites import FLEX_TUNINGS, Case, Settings, Shape
 from torchkeel.bench.worker import Worker, WorkerError
 from torchkeel.bench.workloads import even_heads_causal
 from torchkeel.cli import common
@@ -102,6 +102,36 @@ def test_shapes_keep_the_number_of_tokens_and_of_features():
 def test_workloads_that_capture_tensors_are_checked(workload):
     settings = dataclasses.replace(small_settings(), length=300, peers=False)
     assert race.race(Case("captures", workload), settings)["ours"].share_of_tolerance > 0
+
+
+def test_flex_gets_each_tuning_for_the_learned_bias_alone(monkeypatch):
+    monkeypatch.setattr(contenders, "compiled_flex", lambda *_: lambda **options: options)
+    settings, learned = small_settings(), Case("captures", "learned_relative_bias")
+    given = [contenders.peer(trial, settings)() for trial in learned.trials(settings)]
+    assert [options.get("kernel_options", {}) for options in given] == list(FLEX_TUNINGS)
+    assert learned.trials(dataclasses.replace(settings, autotune=True)) == [learned]
+    assert CASE.trials(settings) == [CASE]
+
+
+def test_row_has_the_fastest_tuning_of_the_peer_that_is_right(capsys):
+    trials = Case("captures", "learned_relative_bias").trials(small_settings())
+    failed, wrong = Entry(problem="no room"), Entry(1, 1, problem="wrong")
+    peers = failed, Entry(2, 9, 0.5), Entry(3, 5, 0.5), wrong, Entry(1, 8, 0.5)
+    outcomes = {
+        trial: {"ours": Entry(1, 3, 0.5), "peer": peer}
+        for trial, peer in zip(trials, peers, strict=True)
+    }
+    row = attention.row_of_best_peer(outcomes)
+    assert (row["speedup"]["total"], row["peer_kernel_options"]) == (2, FLEX_TUNINGS[2])
+    suites = {"captures": attention.summarize("captures", [row])}
+    report = {**attention.describe(small_settings()), "suites": suites, "probes": {}}
+    assert attention.problems(report) == []
+    render(report, common.make_console())
+    out = " ".join(capsys.readouterr().out.split())
+    assert f"{FLEX_TUNINGS[2]}, the fastest of 3 working settings. Its defaults fail." in out
+
+    outcomes[trials[-1]] = {"ours": Entry(problem="it crashed")}
+    assert attention.row_of_best_peer(outcomes)["speedup"] is None
 
 
 def test_wrong_gradient_of_a_learned_bias_is_reported(monkeypatch):

@@ -6,6 +6,7 @@ which all compile at once. Then each in turn has the device to itself, to check 
 
 import dataclasses
 import functools
+import math
 import statistics
 import tempfile
 from collections.abc import Callable, Sequence
@@ -47,24 +48,28 @@ def run(
     workers: int | None = None,
 ) -> Json:
     report = describe(settings)
+    trials = [trial for case in cases for trial in case.trials(settings)]
     with tempfile.TemporaryDirectory(prefix="torchkeel-") as folder:
         probers = _start_probers(probe_names, settings, crew, folder)
-        count = min(workers or _default_workers(settings), len(cases))
+        count = min(workers or _default_workers(settings), len(trials))
         pool = [crew.hire(_ONE_COMPILE_THREAD) for _ in range(count)]
         owners, failures = {}, {}
         # FlexAttention compiles slowest, and with captured tensors most of all, so it goes first.
-        order = sorted(cases, key=lambda c: (c.suite.peer != "flex", c.suite_name != "captures"))
+        order = sorted(trials, key=lambda c: (c.suite.peer != "flex", c.suite_name != "captures"))
         for case, worker in deal(pool, race.prepare, order, settings):
             owners[case], failures[case] = worker, worker.result_or(_failed)
-            if len(owners) % count == 0 or len(owners) == len(cases):
-                crew.log(f"Prepared {len(owners)} of {len(cases)} cases")
+            if len(owners) % count == 0 or len(owners) == len(trials):
+                crew.log(f"Prepared {len(owners)} of {len(trials)} cases")
         report["probes"] = _run_probes(probers, settings, crew.log)
 
     rows: dict[str, list[Json]] = {}
     for case in cases:
-        entries = failures[case] or owners[case].call_or(_failed, race.race, case, settings)
-        rows.setdefault(case.suite_name, []).append(make_row(case.label, entries))
-        crew.log(f"{case.suite_name}/{case.label}: {brief(entries, _times)}")
+        outcomes = {}
+        for trial in case.trials(settings):
+            entries = failures[trial] or owners[trial].call_or(_failed, race.race, trial, settings)
+            outcomes[trial] = entries
+            crew.log(f"{case.suite_name}/{case.label}: {brief(entries, _times)}")
+        rows.setdefault(case.suite_name, []).append(row_of_best_peer(outcomes))
     report["suites"] = {name: summarize(name, suite_rows) for name, suite_rows in rows.items()}
     return report
 
@@ -80,6 +85,30 @@ def make_row(workload: str, entries: dict[str, Entry]) -> Json:
             for phase, parts in PHASES.items()
         }
     return {"workload": workload, "ours": ours, "peer": peer, "speedup": speedup}
+
+
+def row_of_best_peer(outcomes: dict[Case, dict[str, Entry]]) -> Json:
+    """The row of the trial whose peer was right and fastest. A failure of ours comes before it."""
+    rows = {trial: make_row(trial.label, entries) for trial, entries in outcomes.items()}
+    if len(rows) == 1:
+        return next(iter(rows.values()))
+
+    def rank(trial: Case) -> float:
+        ours, peer = rows[trial]["ours"], rows[trial]["peer"]
+        if ours["problem"]:
+            return -math.inf
+        return sum(peer[p] for p in PHASES["total"]) if peer and not peer["problem"] else math.inf
+
+    best = min(rows, key=rank)
+    return {
+        **rows[best],
+        "peer_kernel_options": dict(best.kernel_options),
+        "peer_trials": [
+            {"kernel_options": dict(trial.kernel_options), **row["peer"]}
+            for trial, row in rows.items()
+            if row["peer"]
+        ],
+    }
 
 
 def summarize(suite_name: str, rows: list[Json]) -> Json:

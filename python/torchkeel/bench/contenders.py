@@ -31,7 +31,11 @@ def ours(case: Case, settings: Settings) -> Attend:
 
 def peer(case: Case, settings: Settings) -> Attend:
     make = {"cuDNN": _cudnn, "flex": compiled_flex, "SDPA": _sdpa_with_bias}[case.suite.peer]
-    return make(workload_of(case, settings), settings)
+    attend = make(workload_of(case, settings), settings)
+    if not case.kernel_options:
+        return attend
+    tuned: Callable[..., Tensor] = attend
+    return functools.partial(tuned, kernel_options=dict(case.kernel_options))
 
 
 def _cudnn(workload: Workload, settings: Settings) -> Attend:

@@ -64,6 +64,26 @@ class Suite:
     peer_needs_gpu: bool = True
     # Whether each workload runs at several head dimensions and lengths.
     sweeps_shapes: bool = False
+    # The workloads for which the peer gets the fastest of `FLEX_TUNINGS`.
+    tuned: tuple[str, ...] = ()
+
+
+def _backward_tiles(streamed: int, held: int, stages: int, warps: int) -> dict[str, int]:
+    """Flex's block holds keys and streams queries for dK and dV, and does the reverse for dQ."""
+    sizes = {"BLOCK_M1": streamed, "BLOCK_N1": held, "BLOCK_M2": held, "BLOCK_N2": streamed}
+    options = {**sizes, "num_stages": stages, "num_warps": warps}
+    return {f"bwd_{name}": value for name, value in options.items()}
+
+
+# Flex's `kernel_options`. It stages a tile of a bias in shared memory, which its default backward
+# pass on Hopper has no room for. The others need less, from the nearest to that default onwards.
+FLEX_TUNINGS: tuple[dict[str, int], ...] = (
+    {},
+    _backward_tiles(64, 128, stages=2, warps=8),
+    _backward_tiles(32, 128, stages=3, warps=8),
+    _backward_tiles(64, 64, stages=1, warps=4),
+    _backward_tiles(32, 64, stages=3, warps=4),
+)
 
 
 _PLAIN = (Workload("no_mask"), Workload("causal", mask_mod=causal))
@@ -83,7 +103,13 @@ SUITES = {
         peer="flex",
         workloads=tuple(Workload(w.name, score_form(w.mask_mod)) for w in MASKS if w.mask_mod),
     ),
-    "captures": Suite("Captured tensors, with block masks", "flex", _CAPTURING, block_masks=True),
+    "captures": Suite(
+        "Captured tensors, with block masks",
+        peer="flex",
+        workloads=_CAPTURING,
+        block_masks=True,
+        tuned=("learned_relative_bias",),
+    ),
     "cudnn-shapes": Suite(
         "No mask and causal, by head dimension and length", "cuDNN", _PLAIN, sweeps_shapes=True
     ),
@@ -116,6 +142,7 @@ class Case:
     suite_name: str
     workload_name: str
     shape: Shape | None = None
+    kernel_options: tuple[tuple[str, int], ...] = ()  # The peer's.
 
     @property
     def suite(self) -> Suite:
@@ -126,6 +153,12 @@ class Case:
         if self.shape is None:
             return self.workload_name
         return f"{self.workload_name} {self.shape.head_dim} x {self.shape.length}"
+
+    def trials(self, settings: Settings) -> list["Case"]:
+        """This case for each of the peer's tunings. As cases of their own, they compile at once."""
+        if self.workload_name not in self.suite.tuned or not settings.peers or settings.autotune:
+            return [self]
+        return [replace(self, kernel_options=tuple(tuning.items())) for tuning in FLEX_TUNINGS]
 
     def fit(self, settings: Settings) -> Settings:
         """The settings at this case's shape, with as many tokens and as many features of each."""

@@ -122,6 +122,9 @@ def render(report: Json, console: Console) -> None:
     for name, suite in report["suites"].items():
         console.print(f"\n{name}: {SUITES[name].title}", style="bold")
         console.print(_suite_table(suite, report["settings"]["peers"]))
+        for row in suite["rows"]:
+            if row["speedup"] and "peer_trials" in row:
+                console.print(_tuning_text(row, suite["peer"]), markup=False)
     if report["suites"]:
         console.print("An error is the largest against float64, as a share of the tolerance.\n")
     for name, probe in report["probes"].items():
@@ -151,6 +154,15 @@ def _suite_table(suite: Json, with_peer: bool) -> Table:
         for label, key in ("geometric mean", "geometric_mean"), ("minimum", "minimum"):
             table.add_row(label + scope, *[""] * 3 * len(sides), *ratios(suite[key]), style="bold")
     return table
+
+
+def _tuning_text(row: Json, peer: str) -> str:
+    trials, options = row["peer_trials"], row["peer_kernel_options"]
+    working = sum(not trial["problem"] for trial in trials)
+    chosen = f"kernel_options={options}" if options else "its defaults"
+    text = f"{row['workload']}: {peer} has {chosen}, the fastest of {working} working settings"
+    default_fails = any(trial["problem"] for trial in trials if not trial["kernel_options"])
+    return f"{text}. Its defaults fail." if default_fails else f"{text}."
 
 
 def _entry_cells(entry: Json | None) -> list[str]:

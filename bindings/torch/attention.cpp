@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -61,6 +62,34 @@ void forward(const std::string& program, const std::vector<Tensor>& captures, co
                      CallScope(query).context());
 }
 
+// For a caller who wants only the output. The rows' statistics go to scratch space.
+void forward_for_output(const std::string& program, const std::vector<Tensor>& captures,
+                        const Tensor& query, const Tensor& key, const Tensor& value, double scale,
+                        const std::optional<Tensor>& block_states, int64_t query_block,
+                        int64_t key_block, const std::optional<Tensor>& dropout_seed,
+                        double dropout_p, const Tensor& output) {
+  const std::vector<TensorView> captured = views(captures);
+  const TensorView result = view(output);
+  const int64_t batch = result.sizes[0];
+  const int64_t heads = result.sizes[1];
+  const int64_t queries = result.sizes[2];
+  const Tensor scratch =
+      allocate_bytes(std::array<int64_t, 5>{2, batch, heads, queries, sizeof(float)}, result.device,
+                     "scratch space");
+  const auto statistic = [&](int64_t number) {
+    return TensorView{
+        .data = static_cast<float*>(scratch.data_ptr()) + number * batch * heads * queries,
+        .dtype = DType::kFloat32,
+        .device = result.device,
+        .rank = 3,
+        .sizes = {batch, heads, queries},
+        .strides = {heads * queries, queries, 1}};
+  };
+  attention::forward(inputs_of({program, captured}, query, key, value, scale, block_states,
+                               query_block, key_block, dropout_seed, dropout_p),
+                     {result, statistic(0), statistic(1)}, CallScope(result.device).context());
+}
+
 void backward(const std::string& program, const std::vector<Tensor>& captures, const Tensor& query,
               const Tensor& key, const Tensor& value, double scale,
               const std::optional<Tensor>& block_states, int64_t query_block, int64_t key_block,
@@ -95,7 +124,7 @@ void classify_blocks(const std::string& program, const std::vector<Tensor>& capt
                              {view(states), query_block, key_block}, CallScope(states).context());
 }
 
-std::tuple<std::string, std::string> explain(
+std::tuple<std::string, std::string, bool> explain(
     const std::string& program, const std::vector<Tensor>& captures, const Tensor& query,
     const Tensor& key, const Tensor& value, double scale, const std::optional<Tensor>& block_states,
     int64_t query_block, int64_t key_block, const std::optional<Tensor>& dropout_seed,
@@ -104,7 +133,7 @@ std::tuple<std::string, std::string> explain(
   attention::Explanation explanation =
       attention::explain(inputs_of({program, captured}, query, key, value, scale, block_states,
                                    query_block, key_block, dropout_seed, dropout_p));
-  return {std::move(explanation.backend), std::move(explanation.program)};
+  return {std::move(explanation.backend), std::move(explanation.program), explanation.decodes};
 }
 
 }  // namespace
@@ -117,6 +146,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torchkeel, library) {
                ", int[] trainable, bool deterministic, bool expects_backward, Tensor(a!) output, "
                "Tensor(b!) lse, Tensor(c!) lse_residual, Tensor(d!)? max_scores) -> ()")
                   .c_str());
+  library.def(("_flex_attention_output_into(" + inputs + ", Tensor(a!) output) -> ()").c_str());
   library.def(("_flex_attention_backward_into(" + inputs +
                ", int[] trainable, bool deterministic, Tensor output, Tensor lse, "
                "Tensor lse_residual, Tensor grad_output, Tensor? grad_lse, Tensor(a!) grad_query, "
@@ -125,11 +155,12 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torchkeel, library) {
   library.def(
       "_classify_blocks_into(str program, Tensor[] captures, int queries, int keys, "
       "int query_block, int key_block, Tensor(a!) states) -> ()");
-  library.def(("_explain_attention(" + inputs + ") -> (str, str)").c_str());
+  library.def(("_explain_attention(" + inputs + ") -> (str, str, bool)").c_str());
 }
 
 STABLE_TORCH_LIBRARY_IMPL(torchkeel, CompositeExplicitAutograd, library) {
   library.impl("_flex_attention_into", KEEL_BOX(&forward));
+  library.impl("_flex_attention_output_into", KEEL_BOX(&forward_for_output));
   library.impl("_flex_attention_backward_into", KEEL_BOX(&backward));
   library.impl("_classify_blocks_into", KEEL_BOX(&classify_blocks));
   library.impl("_explain_attention", KEEL_BOX(&explain));

@@ -96,7 +96,9 @@ void classify_blocks(const Modification& mask, int64_t queries, int64_t keys,
 
 Explanation explain(const Inputs& inputs) {
   const Problem problem = validate(inputs);
-  return {.backend = backend_for(problem).name(), .program = to_string(*problem.program)};
+  return {.backend = backend_for(problem).name(),
+          .program = to_string(*problem.program),
+          .decodes = suits_decoding(problem)};
 }
 
 }  // namespace keel::attention

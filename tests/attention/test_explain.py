@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from reference import default_dtype
 
-from torchkeel.attention import BlockMask, create_block_mask, create_mask, explain, mods
+from torchkeel.attention import AuxRequest, BlockMask, create_block_mask, create_mask, explain, mods
 from torchkeel.bench.workloads import causal, checkerboard, even_heads_causal, score_form
 
 
@@ -32,6 +32,23 @@ def test_each_form_of_a_mask_keeps_the_same_tiles(device):
             [[[1, 0, 0, 0], [2, 1, 0, 0], [0, 0, 1, 0], [0, 0, 2, 1]]]
         ]
         assert explanation.tiles_kept == 6 / 16
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "options", "decodes"),
+    [
+        (8, 128, {}, True),
+        (9, 128, {}, False),
+        (8, 127, {}, False),
+        (1, 128, {"dropout_p": 0.1}, False),
+        (1, 128, {"return_aux": AuxRequest(lse=True)}, True),
+        (1, 128, {"return_aux": AuxRequest(max_scores=True)}, False),
+    ],
+)
+def test_it_says_when_the_decoding_kernels_serve_the_call(device, queries, keys, options, decodes):
+    explanation = explained(queries, keys, device, **options)
+    assert explanation.decodes is decodes
+    assert ("decoding kernels" in str(explanation)) is decodes
 
 
 def test_the_share_is_over_all_heads():

@@ -126,6 +126,15 @@ def test_any_strides_and_storage_offset(example, layout):
         assert dense.is_contiguous()
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("queries", "value_dim"), [(150, 64), (150, 40), (2, 64)])
+def test_asking_for_the_output_alone_changes_nothing_in_it(device, layout, queries, value_dim):
+    shape = Shape(queries, 150, head_dim=64, value_dim=value_dim)
+    inputs = [LAYOUTS[layout](tensor) for tensor in random_inputs(shape, device)[:3]]
+    wanted, _ = flex_attention(*inputs, return_lse=True)
+    torch.testing.assert_close(flex_attention(*inputs), wanted, rtol=0, atol=0, check_stride=True)
+
+
 def test_output_gradient_that_is_one_expanded_element(example):
     one = example.inputs.query.new_ones(()).expand_as(example.inputs.grad_output)
     inputs = example.inputs._replace(grad_output=one)

@@ -12,6 +12,7 @@ from torchkeel import _native
 from ._block_mask import BlockMask
 from ._dispatch import call_traced
 from ._explanation import Call, Explanation
+from ._torch_masks import converted
 from ._tracer import MaskMod, Mods, ScoreMod, trace
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -78,11 +79,12 @@ def flex_attention(
     # The kernels read the seed from memory, so each replay of a CUDA graph gets a new one.
     seed = torch.randint(2**32, (2,), device=query.device) if dropout_p > 0 else None
     wants_max = return_aux is not None and bool(return_aux.max_scores)
-    arguments = *arguments, seed, float(dropout_p), wants_max
-    output, lse, *max_scores = call_traced("attend", mods, query.device, *arguments)
+    arguments += seed, float(dropout_p), wants_max, return_aux is None and not return_lse
+    results = call_traced("attend", mods, query.device, arguments)
     if return_aux is not None:
+        output, lse, *max_scores = results
         return output, AuxOutput(lse if return_aux.lse else None, *max_scores)
-    return (output, lse) if return_lse else output
+    return (results[0], results[1]) if return_lse else results[0]
 
 
 def explain(
@@ -108,9 +110,11 @@ def explain(
     traced = trace(mods, query.device)
     seed = query.new_empty(2, dtype=torch.int64) if dropout_p > 0 else None
     arguments = *arguments, seed, float(dropout_p)
-    backend, program = _native.call(_native.ops._explain_attention, *traced, *arguments)
+    backend, program, decodes = _native.call(_native.ops._explain_attention, *traced, *arguments)
     shape = query.size(0), query.size(1), query.size(2), key.size(2)
-    return Explanation(backend, program, Call(*traced, shape, arguments[4], arguments[5:7]))
+    call = Call(*traced, shape, arguments[4], arguments[5:7])
+    wants_max = return_aux is not None and return_aux.max_scores
+    return Explanation(backend, program, call, decodes and not wants_max)
 
 
 def _check_options(return_lse: bool, return_aux: AuxRequest | None, dropout_p: float) -> None:
@@ -138,13 +142,31 @@ def _prepare(
     enable_gqa: bool,
 ) -> tuple[Mods, tuple[Any, ...]]:
     """What to trace, and the operator's arguments after the program and its captures."""
-    for name, function in (("score_mod", score_mod), ("mask_mod", mask_mod)):
-        if function is not None and not callable(function):
-            got = type(function).__name__
-            raise TypeError(f"flex_attention: {name} must be a function, got {got}")
-    query, key, value = _prepare_tensors(query, key, value, enable_gqa)
+    if score_mod is not None and not callable(score_mod):
+        raise _not_a_function("score_mod", score_mod)
+    if mask_mod is not None and not callable(mask_mod):
+        raise _not_a_function("mask_mod", mask_mod)
+    batch, heads, queries, head_dim = _checked_shape("query", query)
+    key_batch, key_heads, keys, _ = _checked_shape("key", key)
+    value_batch = _checked_shape("value", value)[0]
+    device = query.device
+    if key.device != device or value.device != device:
+        name, tensor = ("key", key) if key.device != device else ("value", value)
+        raise _on_another_device(name, tensor, device)
+    if not enable_gqa and heads != key_heads:
+        raise ValueError(
+            f"flex_attention: query heads ({heads}) must equal key heads ({key_heads}), "
+            "unless enable_gqa=True"
+        )
+    device_type = "cuda" if query.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    if key_batch == 1 and value_batch == 1 and batch != 1:
+        key, value = key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)
+
     if scale is None:
-        scale = max(query.size(3), 1) ** -0.5
+        scale = max(head_dim, 1) ** -0.5
     elif not isinstance(scale, (float, int, torch.SymFloat)):
         if not isinstance(scale, numbers.Real):
             raise TypeError(f"flex_attention: scale must be a number, got {type(scale).__name__}")
@@ -152,68 +174,55 @@ def _prepare(
     if block_mask is None:
         return Mods(score_mod, mask_mod, None), (query, key, value, scale, None, 0, 0)
 
-    blocks = _prepare_block_mask(block_mask, query, key)
-    states = blocks.states
-    while states.dim() < 4:
+    blocks = block_mask if isinstance(block_mask, BlockMask) else _from_torch(block_mask)
+    states, (mask_queries, mask_keys) = blocks.states, blocks.seq_lengths
+    if mask_queries != queries or mask_keys != keys:
+        raise ValueError(
+            f"flex_attention: block_mask was made for {mask_queries} queries and {mask_keys} keys, "
+            f"got {queries} and {keys}. Make a new one, or pass mask_mod= instead"
+        )
+    if states.device != device:
+        raise _on_another_device("block_mask", states, device)
+    while states.ndim < 4:
         states = states.unsqueeze(0)
+    query_block, key_block = blocks.BLOCK_SIZE
     mods = Mods(score_mod, blocks.mask_mod, mask_mod)
-    return mods, (query, key, value, scale, states, *blocks.BLOCK_SIZE)
+    return mods, (query, key, value, scale, states, query_block, key_block)
 
 
-def _prepare_tensors(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> list[Tensor]:
-    """Checks what C++ cannot see or what allocation relies on, then autocasts and broadcasts."""
-    tensors = [query, key, value]
-    for name, tensor in zip(("query", "key", "value"), tensors, strict=True):
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"flex_attention: {name} must be a tensor, got {type(tensor).__name__}")
-        if tensor.is_nested or tensor.layout != torch.strided:
-            raise TypeError(f"flex_attention: {name} must be a dense tensor, not sparse or nested")
-        if tensor.dim() != 4:
-            raise ValueError(
-                f"flex_attention: {name} must be [batch, heads, length, dimension], "
-                f"got shape {tuple(tensor.shape)}"
-            )
-        if tensor.dtype not in _DTYPES:
-            raise ValueError(
-                f"flex_attention: {name} must be float32, bfloat16 or float16, got {tensor.dtype}"
-            )
-        if tensor.device != query.device:
-            raise ValueError(
-                f"flex_attention: {name} must be on the query's device, {query.device}, "
-                f"got {tensor.device}"
-            )
-    if not enable_gqa and query.size(1) != key.size(1):
+def _checked_shape(name: str, tensor: Tensor) -> torch.Size:
+    """Checks what C++ cannot see, and what allocation relies on."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"flex_attention: {name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        raise TypeError(f"flex_attention: {name} must be a dense tensor, not sparse or nested")
+    shape = tensor.shape
+    if len(shape) != 4:
         raise ValueError(
-            f"flex_attention: query heads ({query.size(1)}) must equal key heads ({key.size(1)}), "
-            "unless enable_gqa=True"
+            f"flex_attention: {name} must be [batch, heads, length, dimension], "
+            f"got shape {tuple(shape)}"
         )
-    device_type = "cuda" if query.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device_type):
-        dtype = torch.get_autocast_dtype(device_type)
-        tensors = [tensor.to(dtype) for tensor in tensors]
-    if key.size(0) == 1 and value.size(0) == 1 and query.size(0) != 1:
-        tensors[1:] = [tensor.expand(query.size(0), -1, -1, -1) for tensor in tensors[1:]]
-    return tensors
+    if tensor.dtype not in _DTYPES:
+        raise ValueError(
+            f"flex_attention: {name} must be float32, bfloat16 or float16, got {tensor.dtype}"
+        )
+    return shape
 
 
-def _prepare_block_mask(block_mask: Any, query: Tensor, key: Tensor) -> BlockMask:
-    if not isinstance(block_mask, BlockMask):
-        if not hasattr(block_mask, "kv_indices"):
-            raise TypeError(
-                f"flex_attention: block_mask must be a BlockMask, got {type(block_mask).__name__}. "
-                "Pass a function as mask_mod=, and index a mask tensor inside it"
-            )
-        block_mask = BlockMask.from_torch(block_mask)
-    queries, keys = block_mask.seq_lengths
-    if queries != query.size(2) or keys != key.size(2):
-        raise ValueError(
-            f"flex_attention: block_mask was made for {queries} queries and {keys} keys, got "
-            f"{query.size(2)} and {key.size(2)}. Make a new one, or pass mask_mod= instead"
+def _from_torch(block_mask: Any) -> BlockMask:
+    if not hasattr(block_mask, "kv_indices"):
+        raise TypeError(
+            f"flex_attention: block_mask must be a BlockMask, got {type(block_mask).__name__}. "
+            "Pass a function as mask_mod=, and index a mask tensor inside it"
         )
-    if block_mask.states.device != query.device:
-        raise ValueError(
-            f"flex_attention: block_mask must be on the query's device, {query.device}, "
-            f"got {block_mask.states.device}"
-        )
-    result: BlockMask = block_mask
-    return result
+    return converted(block_mask)
+
+
+def _not_a_function(name: str, argument: object) -> TypeError:
+    return TypeError(f"flex_attention: {name} must be a function, got {type(argument).__name__}")
+
+
+def _on_another_device(name: str, tensor: Tensor, device: torch.device) -> ValueError:
+    return ValueError(
+        f"flex_attention: {name} must be on the query's device, {device}, got {tensor.device}"
+    )

@@ -1,5 +1,6 @@
 """Attention's derivative, registered with its operator, and a shortcut for plain eager calls."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -11,20 +12,28 @@ from torchkeel._library import is_observed, refuse_transformed
 from . import _operators
 from ._operators import ForwardCall
 
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
-def attend(program: str, captures: list[Tensor], *arguments: Any) -> Sequence[Tensor]:
-    """The output, the LSE and, if asked for, the greatest scores of `flex_attention`."""
-    tensors = *arguments[:3], *captures
+
+def attend(*arguments: Any) -> Sequence[Tensor]:
+    """The output, the LSE and, if asked for, the greatest scores of `flex_attention`.
+
+    It takes a `ForwardCall`'s fields, and then whether the output alone will do.
+    """
+    inputs, output_suffices = arguments[:-1], arguments[-1]
+    captures = inputs[1]
+    tensors = *inputs[2:5], *captures
     refuse_transformed("flex_attention", *tensors)
     if is_observed(*tensors):
-        output, lse, saved = _operators.flex_attention(program, captures, *arguments)
-    elif torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        trainable = [capture for capture in captures if capture.requires_grad]
-        call = ForwardCall(program, captures, *arguments)
-        results: Sequence[Tensor] = _Shortcut.apply(call, *arguments[:3], *trainable)
+        output, lse, saved = _operators.flex_attention(*inputs)
+    elif torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, tensors)):
+        trainable = filter(_REQUIRES_GRAD, captures)
+        results: Sequence[Tensor] = _Shortcut.apply(ForwardCall(*inputs), *tensors[:3], *trainable)
         return results
+    elif output_suffices:
+        return (_operators.run_for_output(inputs[:-1]),)
     else:
-        output, lse, saved = _operators.run_forward(program, captures, *arguments)
+        output, lse, saved = _operators.run_forward(ForwardCall(*inputs))
     return output, lse, *saved[1:]
 
 
@@ -34,7 +43,7 @@ class _Shortcut(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: ForwardCall, *differentiable: Tensor) -> tuple[Tensor, ...]:
         expects_backward = any(ctx.needs_input_grad)
-        output, lse, saved = _operators.run_forward(*call, expects_backward=expects_backward)
+        output, lse, saved = _operators.run_forward(call, expects_backward)
         if expects_backward:
             _save(ctx, call, (output, lse, saved))
         return output, lse, *saved[1:]

@@ -159,7 +159,7 @@ class BlockMask:
 
     @classmethod
     def from_torch(cls, mask: Any) -> BlockMask:
-        """From torch's own BlockMask, which `flex_attention` otherwise converts on every call."""
+        """From torch's own BlockMask. Later changes to its lists are not followed."""
         lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
         return cls.from_kv_blocks(*lists, mask.BLOCK_SIZE, mask.mask_mod, mask.seq_lengths)
 

@@ -69,7 +69,7 @@ def decode(
 
     mods = Mods(score_mod, _is_causal if causal and query.size(2) > 1 else None, mask_mod)
     arguments = query, key, value, lengths, page_table, scale, splits
-    output, lse = call_traced("decode", mods, query.device, *arguments)
+    output, lse = call_traced("decode", mods, query.device, arguments)
     return (output, lse) if return_lse else output
 
 

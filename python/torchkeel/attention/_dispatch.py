@@ -13,7 +13,7 @@ from ._tracer import Mods, trace
 OPERATORS: dict[str, Callable[..., Any]] = {"attend": attend, "classify_blocks": classify_blocks}
 
 
-def call_traced(name: str, mods: Mods, device: torch.device, *arguments: Any) -> Any:
+def call_traced(name: str, mods: Mods, device: torch.device, arguments: tuple[Any, ...]) -> Any:
     """`OPERATORS[name](program, captures, *arguments)`."""
     if torch.compiler.is_dynamo_compiling():
         from . import _dynamo  # Importing Dynamo takes seconds, so eager users never do.

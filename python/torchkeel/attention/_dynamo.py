@@ -45,8 +45,15 @@ def call_traced(name: str, mods: Mods, device: torch.device, arguments: tuple[An
 
 
 def _run(mods: Mods, placeholders: Sequence[Tensor]) -> tuple[Any, Any, Any]:
+    def run(mod: Callable[..., Any], arguments: Sequence[Tensor]) -> Any:
+        return mod(*[argument.clone() for argument in arguments])  # It may change them in place.
+
     with _IndexWithoutReading():
-        return mods.run(placeholders)
+        return (
+            placeholders[0] if mods.score is None else run(mods.score, placeholders),
+            True if mods.mask is None else run(mods.mask, placeholders[1:]),
+            True if mods.extra_mask is None else run(mods.extra_mask, placeholders[1:]),
+        )
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -67,7 +74,7 @@ def _leaves(score: Tensor) -> tuple[Any, ...]:
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _finish(name: str, leaf: Any, score: Any, mask: Any, extra_mask: Any, *rest: Any) -> Any:
     if type(leaf) is Traced:
-        return OPERATORS[name](*finish(leaf, score, mask, extra_mask), *rest)
+        return OPERATORS[name](*finish(leaf.value.program, score, mask, extra_mask), *rest)
     # Dynamo must see that the results require grad even if only a capture does.
     return OPERATORS[name](_SHAPES_ONLY, [score] if _trains_a_capture(score, leaf) else [], *rest)
 

@@ -54,6 +54,7 @@ class Explanation:
     backend: str
     program: str
     _call: Call = field(default=Call("", [], (0, 0, 0, 0), None, (0, 0)), compare=False, repr=False)
+    decodes: bool = False  # Whether the kernels of `decode` run the forward pass.
 
     @property
     def tile_size(self) -> tuple[int, int]:
@@ -89,7 +90,8 @@ class Explanation:
         Path(path).write_bytes(as_png(cells.repeat_interleave(zoom, 0).repeat_interleave(zoom, 1)))
 
     def __str__(self) -> str:
-        text = f"back end: {self.backend}\n{self.program}"
+        kernels = ", with the decoding kernels for the forward pass" if self.decodes else ""
+        text = f"back end: {self.backend}{kernels}\n{self.program}"
         if 0 in self._call.shape:
             return text
         masked = int(torch.count_nonzero(self.tiles == PARTIAL)) / self.tiles.numel()

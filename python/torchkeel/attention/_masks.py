@@ -129,5 +129,5 @@ def _classify(
         device = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.empty(0, device=device).device  # "cuda" gets its index.
     mods = Mods(mask=mask_mod)
-    states: Tensor = call_traced("classify_blocks", mods, device, shape, *block_size, device)
+    states: Tensor = call_traced("classify_blocks", mods, device, (shape, *block_size, device))
     return states

@@ -20,6 +20,8 @@ _INPUTS = (
 )
 _DROPOUT = "Tensor? dropout_seed=None, float dropout_p=0.0"
 _STRIDES = torch.Tag.needs_exact_strides  # The results' strides follow those of the arguments.
+_FORWARD_INTO = _native.ops._flex_attention_into.default
+_OUTPUT_INTO = _native.ops._flex_attention_output_into.default
 
 
 def _empty_in_layout_of(tensor: Tensor, last_size: int) -> Tensor:
@@ -70,23 +72,42 @@ SHARED_ARGUMENTS = ForwardCall._fields.index("dropout_seed")
 
 
 def _allocate_forward(*arguments: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
-    call = ForwardCall(*arguments)
+    return _results_of(ForwardCall(*arguments))
+
+
+def _results_of(call: ForwardCall) -> tuple[Tensor, Tensor, list[Tensor]]:
     batch, heads, queries, _ = call.query.shape
     lse = call.query.new_empty((batch, heads, queries), dtype=torch.float32)
-    saved = [torch.empty_like(lse) for _ in range(2 if call.max_scores else 1)]
-    return _empty_in_layout_of(call.query, call.value.size(-1)), lse, saved
+    saved = [torch.empty_like(lse)]
+    if call.max_scores:
+        saved.append(torch.empty_like(lse))
+    return _empty_in_layout_of(call.query, call.value.shape[-1]), lse, saved
+
+
+def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
+    return run_forward(ForwardCall(*arguments))
 
 
 def run_forward(
-    *arguments: Any, expects_backward: bool = False
+    call: ForwardCall, expects_backward: bool = False
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
-    call = ForwardCall(*arguments)
-    output, lse, saved = _allocate_forward(*call)
+    output, lse, saved = _results_of(call)
     trainable = call.trainable() if expects_backward else []
     sequel = trainable, torch.are_deterministic_algorithms_enabled(), expects_backward
     results = output, lse, saved[0], saved[1] if call.max_scores else None
-    _native.call(_native.ops._flex_attention_into.default, *call[:-1], *sequel, *results)
+    _native.call(_FORWARD_INTO, *call[:-1], *sequel, *results)
     return output, lse, saved
+
+
+def run_for_output(inputs: tuple[Any, ...]) -> Tensor:
+    """Takes a `ForwardCall`'s fields but the last. It saves two allocations and six arguments."""
+    query, value_dim = inputs[2], inputs[4].shape[3]
+    if query.is_contiguous() and query.shape[3] == value_dim:
+        output = torch.empty_like(query)
+    else:
+        output = _empty_in_layout_of(query, value_dim)
+    _native.call(_OUTPUT_INTO, *inputs, output)
+    return output
 
 
 def _allocate_backward(*arguments: Any) -> list[Tensor]:
@@ -153,7 +174,7 @@ flex_attention = define(
     f"({_INPUTS}, {_DROPOUT}, bool max_scores=False)"
     " -> (Tensor output, Tensor lse, Tensor[] saved)",
     _allocate_forward,
-    run_forward,
+    _run_forward,
     _STRIDES,
 )
 flex_attention_backward = define(

@@ -5,7 +5,7 @@ Every call traces afresh: a function's closure can change, and C++ caches by the
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -29,37 +29,37 @@ class Mods(NamedTuple):
     mask: MaskMod | None = None  # A block mask overrides it, except in partial blocks.
     extra_mask: MaskMod | None = None  # Holds in every block.
 
-    def run(self, arguments: Sequence[Any]) -> tuple[Any, Any, Any]:
-        """Calls each on its own copies of (score, b, h, q, k), which it may change in place."""
-        return (
-            arguments[0] if self.score is None else _run(self.score, arguments),
-            True if self.mask is None else _run(self.mask, arguments[1:]),
-            True if self.extra_mask is None else _run(self.extra_mask, arguments[1:]),
-        )
-
-
-def _run(mod: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-    return mod(*[Traced(x.value) if type(x) is Traced else x.clone() for x in arguments])
-
 
 def trace(mods: Mods, device: torch.device) -> tuple[str, list[Tensor]]:
-    if mods == (None, None, None):
+    score_mod, mask_mod, extra_mask_mod = mods
+    if score_mod is None and mask_mod is None and extra_mask_mod is None:
         return "", []
-    arguments = leaves(device)
+    program = Program(device)
+    score, b, h, q, k = program.leaves()
+    # Each function gets its own stand-ins, which it may change in place.
+    stand_in: Any = Traced
+    modified = stand_in(score)
+    keep: Tensor | bool = True
+    extra_keep: Tensor | bool = True
     try:
-        results = mods.run(arguments)
+        if score_mod is not None:
+            modified = score_mod(modified, stand_in(b), stand_in(h), stand_in(q), stand_in(k))
+        if mask_mod is not None:
+            keep = mask_mod(stand_in(b), stand_in(h), stand_in(q), stand_in(k))
+        if extra_mask_mod is not None:
+            extra_keep = extra_mask_mod(stand_in(b), stand_in(h), stand_in(q), stand_in(k))
     except UnlocatedError as error:
         raise TraceError(located(str(error), error.__traceback__)) from None
     except TypeError:
-        _require_parameters(mods.score, "score_mod", "score, b, h, q, k")
-        _require_parameters(mods.mask, "mask_mod", "b, h, q, k")
-        _require_parameters(mods.extra_mask, "mask_mod", "b, h, q, k")
+        _require_parameters(score_mod, "score_mod", "score, b, h, q, k")
+        _require_parameters(mask_mod, "mask_mod", "b, h, q, k")
+        _require_parameters(extra_mask_mod, "mask_mod", "b, h, q, k")
         raise
-    text, captures = finish(arguments[0], *results)
-    operands = arguments[0].value.program.numbers
-    if not operands or torch.compiler.is_compiling():  # A graph keeps the numbers it was made for.
+    text, captures = finish(program, modified, keep, extra_keep)
+    # A graph keeps the numbers that it was made for.
+    if not program.numbers or torch.compiler.is_compiling():
         return text, captures
-    text, numbers = generalised(mods, operands, text, len(captures), device)
+    text, numbers = generalised(mods, program.numbers, text, len(captures), device)
     return text, captures + numbers
 
 
@@ -80,15 +80,16 @@ def leaves(device: torch.device) -> list[Traced]:
     return [*map(Traced, Program(device).leaves())]
 
 
-def finish(leaf: Traced, score: Any, mask: Any, extra_mask: Any) -> tuple[str, list[Tensor]]:
-    """The text and the captures of the program of `leaf`, given the results of `Mods.run`."""
-    program = leaf.value.program
+def finish(program: Program, score: Any, mask: Any, extra_mask: Any) -> tuple[str, list[Tensor]]:
+    """The text and the captures, given what each of the `Mods` returned, or True for no mask."""
     modified = cast(_result(program, score, "score_mod"), torch.float32)
     if extra_mask is not True:
         modified = _mask_result(program, extra_mask).select(modified, -math.inf)
     keep = program.constant(True, "bool") if mask is True else _mask_result(program, mask)
-    text = program.text(modified, keep)
-    return text, [_prepared(program, number, modified) for number in range(len(program.captures))]
+    captures = []
+    for number, tensor in enumerate(program.captures):
+        captures.append(_prepared(program, number, tensor, modified))
+    return program.text(modified, keep), captures
 
 
 def _result(program: Program, result: Any, name: str) -> Expr:
@@ -117,8 +118,7 @@ def _mask_result(program: Program, result: Any) -> Expr:
     return keep
 
 
-def _prepared(program: Program, number: int, score: Expr) -> Tensor:
-    tensor = program.captures[number]
+def _prepared(program: Program, number: int, tensor: Tensor, score: Expr) -> Tensor:
     if version_of(tensor) != program.versions[number]:
         raise TraceError(
             f"flex_attention: a modification changed a tensor of shape {tuple(tensor.shape)} in "

@@ -180,15 +180,6 @@ def subscript(value: Value, indices: Sequence[Any]) -> Value:
     return value
 
 
-def names_an_element(tensor: Tensor, indices: Sequence[Any]) -> bool:
-    for index in indices:
-        if type(index) is not Expr or index.dtype is not torch.int64:
-            return False
-        if index.program is not indices[0].program:
-            return False
-    return 0 < len(indices) == tensor.dim() and tensor.dtype in KIND
-
-
 def _gathered(value: Value) -> Expr:
     if isinstance(value, Array):
         raise TypeError("with a row as an index, every dimension needs an index")

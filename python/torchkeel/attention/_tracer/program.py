@@ -52,8 +52,13 @@ class Program:
 
     def leaves(self) -> tuple[Expr, ...]:
         """The nodes that every program starts with: (score, b, h, q, k)."""
-        indices = [Expr(self, node, "int", torch.int64) for node in (1, 2, 3, 4)]
-        return Expr(self, 0, "float", torch.float32), *indices
+        return (
+            Expr(self, 0, "float", torch.float32),
+            Expr(self, 1, "int", torch.int64),
+            Expr(self, 2, "int", torch.int64),
+            Expr(self, 3, "int", torch.int64),
+            Expr(self, 4, "int", torch.int64),
+        )
 
     def emit(self, line: str, kind: str) -> Expr:
         self.lines.append(line)
@@ -75,17 +80,18 @@ class Program:
         return self.emit(f"const {kind} {value}", kind)
 
     def load(self, tensor: Tensor, indices: Sequence[Expr]) -> Expr:
-        kind = KIND[tensor.dtype]
-        operands = "".join([f" {index.node}" for index in indices])
+        kind = KIND[dtype := tensor.dtype]
         number = self._capture(tensor)
         if tensor.requires_grad and not torch.is_grad_enabled():
             self.used_without_grad.add(number)
-        element = self.emit(f"load {kind} {number}{operands}", kind)
-        element.dtype = tensor.dtype
-        return element
+        line = f"load {kind} {number}"
+        for index in indices:
+            line = f"{line} {index.node}"
+        self.lines.append(line)
+        return Expr(self, len(self.lines) - 1, kind, dtype)
 
     def text(self, score: Expr, mask: Expr) -> str:
-        return "\n".join([*self.lines, f"return {score.node} {mask.node}\n"])
+        return "\n".join(self.lines) + f"\nreturn {score.node} {mask.node}\n"
 
     def gradient_sources(self, root: Expr) -> set[int | str]:
         """What `root` has a derivative by: "score", and the numbers of captures."""

@@ -17,12 +17,11 @@ from .arrays import (
     converted,
     elementwise,
     first_element,
-    names_an_element,
     shape_of,
     subscript,
 )
 from .errors import TraceError, UnlocatedError, located, unsupported
-from .program import Expr, Program, SymbolicNumber
+from .program import KIND, Expr, Program, SymbolicNumber
 from .promotion import can_store, constant_like
 from .reductions import SHAPE_CHANGING
 from .registry import ELEMENTWISE
@@ -67,11 +66,8 @@ _ARITHMETIC_OPERATORS = {
     "rshift": "bitwise_right_shift",
     "matmul": "matmul",
 }
-_OTHER_OPERATORS = {
-    **{name: name for name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "abs")},
-    "pos": "positive",
-    "invert": "bitwise_not",
-}
+_COMPARISONS = "lt", "le", "gt", "ge", "eq", "ne"
+_UNARY_OPERATORS = {"neg": "neg", "abs": "abs", "pos": "positive", "invert": "bitwise_not"}
 
 
 class Traced:
@@ -256,9 +252,10 @@ def _as_python_index() -> TraceError:
 def lower(program: Program, argument: Any) -> Any:
     """An argument as operations take it: a `Value` for a tensor, and plain Python otherwise."""
     if type(argument) is Traced:
-        if argument.value.program is not program:
+        value = argument.value
+        if value.program is not program:
             raise TypeError("an operand was kept from an earlier call of the modification")
-        return argument.value
+        return value
     if type(argument) in (int, float, bool):
         program.numbers.append(argument)
         return argument
@@ -417,11 +414,24 @@ def _call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
 
 def _index(source: Tensor | Traced, index: Any) -> Traced:
     indices = index if isinstance(index, tuple) else (index,)
-    if isinstance(source, Tensor):
-        positions: list[Any] = [part.value for part in indices if type(part) is Traced]
-        if len(positions) == len(indices) and names_an_element(source, positions):
-            return Traced(positions[0].program.load(source, positions))  # It needs no view.
+    if type(source) is not Traced and (element := _element(source, indices)) is not None:
+        return Traced(element)
     return Traced(_guarded("indexing", _subscript, source, indices))
+
+
+def _element(tensor: Any, indices: tuple[Any, ...]) -> Expr | None:
+    """The load, if there is a single int64 for each dimension. That needs no view."""
+    positions: list[Expr] = []
+    for index in indices:
+        position = index.value if type(index) is Traced else None
+        if type(position) is not Expr or position.dtype is not torch.int64:
+            return None
+        positions.append(position)
+        if position.program is not positions[0].program:
+            return None
+    if not positions or len(positions) != tensor.ndim or tensor.dtype not in KIND:
+        return None
+    return positions[0].program.load(tensor, positions)
 
 
 def _subscript(source: Tensor | Traced, indices: tuple[Any, ...]) -> Value:
@@ -433,6 +443,28 @@ def _subscript(source: Tensor | Traced, indices: tuple[Any, ...]) -> Value:
     return subscript(lower(program, source), positions)
 
 
+def _binary_method(name: str) -> Callable[[Any, Any], Traced]:
+    """`_call`, with `_replayed` written out for two operands, which most operations have."""
+
+    def method(self: Any, other: Any) -> Traced:
+        if type(self) is Traced and type(a := self.value) is Expr:
+            program, kind, known = a.program, type(other), None
+            lines = program.lines
+            if kind is Traced:
+                if type(b := other.value) is Expr and b.program is program:
+                    known = _STEPS.get((len(lines), name, a.node, a.dtype, b.node, b.dtype))
+            elif kind is int or kind is float:
+                known = _STEPS.get((len(lines), name, a.node, a.dtype, other, kind))
+            if known is not None and program.grad_enabled is torch.is_grad_enabled():
+                written, numbers, node, result_kind, dtype = known
+                lines += written
+                program.numbers += numbers
+                return Traced(Expr(program, node, result_kind, dtype))
+        return _call(name, (self, other), {})
+
+    return method
+
+
 def _operator_methods() -> dict[str, Callable[..., Traced]]:
     def forward(name: str) -> Callable[..., Traced]:
         return lambda *operands: _call(name, operands, {})
@@ -440,9 +472,10 @@ def _operator_methods() -> dict[str, Callable[..., Traced]]:
     def reflected(name: str) -> Callable[..., Traced]:
         return lambda self, other: _call(name, (other, self), {})
 
-    methods = {f"__{operator}__": forward(name) for operator, name in _OTHER_OPERATORS.items()}
+    methods = {f"__{operator}__": forward(name) for operator, name in _UNARY_OPERATORS.items()}
+    methods |= {f"__{name}__": _binary_method(name) for name in _COMPARISONS}
     for operator, name in _ARITHMETIC_OPERATORS.items():
-        methods[f"__{operator}__"] = forward(name)
+        methods[f"__{operator}__"] = _binary_method(name)
         methods[f"__r{operator}__"] = reflected(name)
         methods[f"__i{operator}__"] = forward(f"{name}_")
     del methods["__imatmul__"]  # As on tensors, `a @= b` makes a new value.

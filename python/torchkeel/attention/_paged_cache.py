@@ -1,9 +1,15 @@
 """A pool of pages for one layer's keys and values, with the tables that `decode` reads."""
 
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from torchkeel._library import require_tensors
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class PagedCache:
@@ -27,16 +33,22 @@ class PagedCache:
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        sizes = {"batch": batch, "max_length": max_length, "pages": pages, "page_size": page_size}
-        for name, size in sizes.items():
-            if size < 1:
-                raise ValueError(f"PagedCache: {name} must be positive, got {size}")
+        value_dim = head_dim if value_dim is None else value_dim
+        batch = _positive("batch", batch)
+        max_length = _positive("max_length", max_length)
+        pages = _positive("pages", pages)
+        key_heads = _positive("key_heads", key_heads)
+        page_size = _positive("page_size", page_size)
+        if dtype is not None and dtype not in _DTYPES:
+            raise ValueError(
+                f"PagedCache: dtype must be float32, bfloat16 or float16, got {dtype!r}"
+            )
         # One more page, which `decode` never sees, takes the tokens that have none.
         self._keys, self._values = (
             torch.zeros((pages + 1, key_heads, page_size, dim), dtype=dtype, device=device)
-            for dim in (head_dim, head_dim if value_dim is None else value_dim)
+            for dim in (_positive("head_dim", head_dim), _positive("value_dim", value_dim))
         )
-        self.key, self.value = self._keys[:pages], self._values[:pages]
+        self.key, self.value = self._keys[:-1], self._values[:-1]
         self.lengths = torch.zeros(batch, dtype=torch.int32, device=device)
         self.page_table = self.lengths.new_full((batch, -(-max_length // page_size)), -1)
         self.max_length = max_length
@@ -44,13 +56,18 @@ class PagedCache:
         self._free = list(reversed(range(pages)))
         self._owned: list[list[int]] = [[] for _ in range(batch)]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickling parts a view from its base."""
+        vars(self).update(state)
+        self.key, self.value = self._keys[:-1], self._values[:-1]
+
     @property
     def free_pages(self) -> int:
         return len(self._free)
 
     def reserve(self, sequence: int, length: int) -> None:
         """Gives a sequence the pages for `length` tokens in all."""
-        owned = self._pages_of(sequence)
+        owned, length = self._pages_of(sequence), _integer("length", length)
         if not 0 <= length <= self.max_length:
             raise ValueError(
                 f"PagedCache: length must be from 0 to {self.max_length}, got {length}"
@@ -62,8 +79,11 @@ class PagedCache:
                 "free. Release a sequence, or make a larger pool"
             )
         if wanted > 0:
+            # Only the new entries, since the caller may have evicted earlier ones.
+            entries = self.page_table[sequence, len(owned) : len(owned) + wanted]
             owned += [self._free.pop() for _ in range(wanted)]
-            self.page_table[sequence, : len(owned)] = torch.tensor(owned, dtype=torch.int32)
+            pages = torch.tensor(owned[-wanted:], dtype=torch.int32, device="cpu")
+            entries.copy_(pages, non_blocking=True)
 
     def release(self, sequence: int) -> None:
         """Empties a sequence, and returns its pages to the pool."""
@@ -78,6 +98,7 @@ class PagedCache:
 
         Tokens past a sequence's reserved pages are dropped, so an idle one stays empty.
         """
+        require_tensors("PagedCache", ("key", "value"), key, value)
         if sequence is not None:
             self._pages_of(sequence)
         rows = slice(None) if sequence is None else slice(sequence, sequence + 1)
@@ -85,6 +106,8 @@ class PagedCache:
         tokens = key.size(2) if key.dim() == 4 else 1
         for name, new, pool in (("key", key, self.key), ("value", value, self.value)):
             _require_shape(name, new.shape, (len(lengths), pool.size(1), tokens, pool.size(3)))
+            if new.device != pool.device:
+                raise ValueError(f"PagedCache: {name} must be on {pool.device}, got {new.device}")
 
         positions = lengths[:, None] + torch.arange(tokens, device=lengths.device)
         columns = positions // self.page_size
@@ -96,10 +119,26 @@ class PagedCache:
         lengths += stored.sum(1, dtype=torch.int32)
 
     def _pages_of(self, sequence: int) -> list[int]:
-        if not 0 <= sequence < len(self._owned):
+        if not 0 <= _integer("sequence", sequence) < len(self._owned):
             last = len(self._owned) - 1
             raise IndexError(f"PagedCache: sequence must be from 0 to {last}, got {sequence}")
         return self._owned[sequence]
+
+
+def _integer(name: str, value: Any) -> int:
+    if isinstance(value, int):
+        return value
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"PagedCache: {name} must be an int, got {value!r}") from None
+
+
+def _positive(name: str, value: Any) -> int:
+    size = _integer(name, value)
+    if size < 1:
+        raise ValueError(f"PagedCache: {name} must be positive, got {size}")
+    return size
 
 
 def _require_shape(name: str, shape: Sequence[int], wanted: tuple[int, ...]) -> None:

@@ -1,7 +1,6 @@
 """Runs `flex_attention` on seeded inputs and holds it to the float64 oracle."""
 
 import dataclasses
-import math
 
 import torch
 from poison import poison_free_memory
@@ -93,17 +92,6 @@ def assert_accurate(inputs, score_mod=None, *, mask_mod=None, scale=None):
     results = run(inputs, score_mod, mask_mod=mask_mod, scale=scale)
     assert_matches(Oracle(inputs, score_mod, mask_mod, scale), results)
     return results
-
-
-def heads_interleaved(tensor):
-    return tensor.transpose(1, 2).contiguous().transpose(1, 2)
-
-
-def surrounded(tensor, poison=math.nan, margin=16):
-    """A view of equal values with `margin` elements of `poison` on every side."""
-    padded = tensor.new_full([size + 2 * margin for size in tensor.shape], poison)
-    view = padded[tuple(slice(margin, margin + size) for size in tensor.shape)]
-    return view.copy_(tensor)
 
 
 def document_ids(batch, length, device, seed=0):

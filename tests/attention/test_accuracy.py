@@ -10,13 +10,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+from layouts import broadcast, heads_interleaved, misaligned, rows_of_a_longer_cache, transposed
 from reference import (
     FORMS,
     Shape,
     assert_accurate,
     assert_matches,
     dense_bias,
-    heads_interleaved,
     mask_options,
     random_inputs,
     run,
@@ -153,26 +153,6 @@ def test_rows_and_columns_of_many_tiles(device):
         inputs = random_inputs(Shape(queries, keys, batch=1, heads=1), device)
         for mask_mod in None, causal, workloads.dilated:
             assert_accurate(inputs, mask_mod=mask_mod)
-
-
-def transposed(tensor):
-    return tensor.mT.contiguous().mT
-
-
-def misaligned(tensor):
-    padded = tensor.new_full((*tensor.shape[:3], tensor.shape[3] + 3), math.nan)
-    return padded[..., 1:-2].copy_(tensor)
-
-
-def rows_of_a_longer_cache(tensor):
-    batch, heads, length, width = tensor.shape
-    return tensor.new_full((batch, heads, length + 300, width), math.nan)[:, :, :length].copy_(
-        tensor
-    )
-
-
-def broadcast(tensor):
-    return tensor[:1, :1].expand_as(tensor)
 
 
 @pytest.mark.parametrize(

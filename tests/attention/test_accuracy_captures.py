@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from layouts import surrounded
 from reference import (
     FORMS,
     Shape,
@@ -15,7 +16,6 @@ from reference import (
     random_inputs,
     run,
     same_document,
-    surrounded,
 )
 
 from torchkeel.bench.oracle import Oracle

@@ -3,29 +3,25 @@
 The tests start with the fewest moving parts, so the first that fails is the one to look into.
 """
 
-import itertools
 import math
 
 import autograd_reference
 import pytest
 import torch
 from autograd_reference import differentiate, fused
+from dropout_reference import next_mask
+from layouts import broadcast, heads_interleaved, misaligned, spread, surrounded, transposed
 from reference import (
     Shape,
     assert_accurate,
     assert_matches,
     dense_bias,
     document_ids,
-    heads_interleaved,
     mask_options,
     random_inputs,
     run,
     same_document,
-    surrounded,
 )
-from test_accuracy import broadcast, misaligned, transposed
-from test_accuracy_large import spread
-from test_dropout import next_mask
 
 from torchkeel.attention import AuxRequest, create_block_mask, flex_attention
 from torchkeel.bench.oracle import Inputs, Oracle
@@ -197,11 +193,12 @@ def test_gradients_of_captures_along_each_axis(device, head_dim):
 def test_many_blocks_give_the_same_bits_every_time(head_dim):
     inputs = inputs_on("cuda", 777, 900, head_dim, heads=12, key_heads=6, batch=4)
     first = assert_accurate(inputs, alibi, mask_mod=causal)
+    differing = torch.zeros(len(first), dtype=torch.int64, device="cuda")
     torch.use_deterministic_algorithms(True)
     try:
-        repeats = (run(inputs, alibi, mask_mod=causal, poison=False) for _ in range(30))
-        pairs = itertools.chain.from_iterable(zip(first, x, strict=True) for x in repeats)
-        differing = torch.stack([(a != b).sum() for a, b in pairs]).view(-1, len(first)).sum(0)
+        for _ in range(1000):
+            again = run(inputs, alibi, mask_mod=causal, poison=False)
+            differing += torch.stack([(a != b).any() for a, b in zip(first, again, strict=True)])
     finally:
         torch.use_deterministic_algorithms(False)
     assert not differing.any(), dict(zip(first._fields, differing.tolist(), strict=True))

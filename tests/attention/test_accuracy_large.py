@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from layouts import spread
 from reference import Shape, assert_accurate, assert_matches, dense_bias, random_inputs, run
 
 from torchkeel.bench.oracle import Inputs, Oracle
@@ -13,28 +14,6 @@ def _return_gpu_memory():
     """Other workers share the GPU."""
     yield
     torch.cuda.empty_cache()
-
-
-def spread(tensors, dim):
-    """Equal tensors in one storage, whose last index along `dim` lies past 2^31 elements.
-
-    On the CPU, the pages between are never touched and so take no memory.
-    """
-    size = tensors[0].shape[dim]
-    stride = (2**31 // (size - 1) // 64 + 1) * 64
-    each = tensors[0].numel() // size
-    try:
-        storage = tensors[0].new_empty(stride * (size - 1) + each * len(tensors))
-    except RuntimeError:
-        if tensors[0].is_cuda:
-            raise
-        pytest.skip("the system refuses 4 GB of address space")
-    strides = list(tensors[0].select(dim, 0).contiguous().stride())
-    strides.insert(dim, stride)
-    return [
-        storage.as_strided(tensor.shape, strides, each * i).copy_(tensor)
-        for i, tensor in enumerate(tensors)
-    ]
 
 
 def test_strides_that_reach_past_two_to_the_31(device):

@@ -5,8 +5,9 @@ import math
 
 import pytest
 import torch
+from layouts import surrounded
 from poison import poison_free_memory
-from reference import Shape, assert_accurate, default_dtype, random_inputs, surrounded
+from reference import Shape, assert_accurate, default_dtype, random_inputs
 from torch.utils.checkpoint import checkpoint
 
 from torchkeel.attention import PagedCache, _tracer, create_block_mask, decode, flex_attention

@@ -5,34 +5,14 @@ import functools
 import pytest
 import torch
 from autograd_reference import assert_matches, differentiate, fused
+from dropout_reference import WORD, next_mask, philox
 from reference import Shape, default_dtype, random_inputs
 from torch.utils.checkpoint import checkpoint
 
 from torchkeel.attention import explain, flex_attention
 from torchkeel.bench.workloads import alibi, causal
 
-WORD = 2**32 - 1
 P = 0.3
-
-
-def philox(counter, key):
-    """Philox4x32-7 on Python ints or int64 tensors, whose products may wrap."""
-    a, b, c, d = counter
-    for step in range(7):
-        first, second = a * 0xD2511F53, c * 0xCD9E8D57
-        a = (second >> 32) ^ b ^ (key[0] + step * 0x9E3779B9)
-        c = (first >> 32) ^ d ^ (key[1] + step * 0xBB67AE85)
-        a, b, c, d = a & WORD, second & WORD, c & WORD, first & WORD
-    return a, b, c, d
-
-
-def next_mask(shape, p, device):
-    """What the next call would keep. It advances the generator as that call would."""
-    seed = torch.randint(2**32, (2,), device=device).tolist()
-    b, h, q, k = torch.meshgrid(*[torch.arange(size) for size in shape], indexing="ij")
-    words = torch.stack(philox((q & ~8, k & ~8, h, b), seed))
-    word = words.gather(0, (2 * (q >> 3 & 1) + (k >> 3 & 1))[None])[0]
-    return (word >= round(p * 2**32)).to(device)
 
 
 def inputs_on(device, queries=150, keys=203):

@@ -141,6 +141,30 @@ def test_output_gradient_that_is_one_expanded_element(example):
     example.check(example.run(inputs=inputs), inputs)
 
 
+@pytest.mark.parametrize("unused", ["output", "lse"])
+def test_upstream_gradient_with_no_memory_counts_as_zeros(example, unused):
+    """That is what `sgn` sends back."""
+    leaves = [tensor.requires_grad_() for tensor in example.inputs[:3]]
+    results = dict(zip(("output", "lse"), example.attend(*leaves, return_lse=True), strict=True))
+    nothing = results.pop(unused).sgn().sum()
+    loss = results.popitem()[1].sum()
+    wanted = torch.autograd.grad(loss, leaves, retain_graph=True)
+    torch.testing.assert_close(
+        torch.autograd.grad(loss + nothing, leaves, retain_graph=True), wanted
+    )
+    assert not any(gradient.any() for gradient in torch.autograd.grad(nothing, leaves))
+
+
+def test_batched_upstream_gradients_are_refused(example):
+    query, key, value, grad_output, _ = example.inputs
+    output = example.attend(query.requires_grad_(), key, value)
+    backward = functools.partial(torch.autograd.grad, output, query, retain_graph=True)
+    with pytest.raises(NotImplementedError, match="flex_attention: batched gradients"):
+        backward(grad_output[None], is_grads_batched=True)
+    with pytest.raises(NotImplementedError, match=r"flex_attention: torch\.func transforms"):
+        torch.vmap(backward)(grad_output[None])
+
+
 @pytest.mark.parametrize(
     ("batch", "heads", "queries", "keys"), [(0, 2, 5, 5), (2, 0, 5, 5), (2, 2, 0, 5), (2, 2, 5, 0)]
 )

@@ -2,12 +2,20 @@
 
 import functools
 import math
+import types
 
 import pytest
 import torch
 from probes import assert_as_torch, assert_tables
 
-from torchkeel.attention import create_block_mask, create_mask, explain, flex_attention
+from torchkeel.attention import (
+    create_block_mask,
+    create_mask,
+    decode,
+    explain,
+    flex_attention,
+    mods,
+)
 
 generator = torch.Generator().manual_seed(0)
 DOC = torch.tensor([0, 0, 1, 2, 2])
@@ -164,6 +172,31 @@ def test_a_changed_closure_changes_the_result():
         assert create_mask(mask_mod, 1, 1, 1, 8, "cpu").sum() == limit + extra[0]
 
 
+WIDTH = 1
+
+
+@pytest.mark.parametrize("changed", ["global", "attribute", "element", "tensor", "branch"])
+def test_one_function_follows_whatever_changes_between_its_calls(device, changed, monkeypatch):
+    options = types.SimpleNamespace(extra=0, table=torch.zeros(1, device=device), flipped=False)
+
+    def mask_mod(b, h, q, k):
+        distance = k - q if options.flipped else q - k
+        return distance < WIDTH + options.extra + options.table[b]
+
+    change = {
+        "global": lambda n: monkeypatch.setitem(globals(), "WIDTH", n),
+        "attribute": lambda n: setattr(options, "extra", n),
+        "element": lambda n: options.table.fill_(n),
+        "tensor": lambda n: setattr(options, "table", options.table + n),
+        "branch": lambda n: setattr(options, "flipped", n % 2),
+    }[changed]
+    positions = torch.arange(9, device=device)
+    for number in (1, 2, 3, 1):
+        change(number)
+        wanted = mask_mod(0, 0, positions[:, None], positions)
+        assert torch.equal(create_mask(mask_mod, 1, 1, 9, 9, device)[0, 0], wanted)
+
+
 def test_a_long_chain_of_operations_is_traced():
     def expression(q, k):
         for step in range(2000):
@@ -185,6 +218,13 @@ def test_numpy_scalars_are_sizes_and_scales():
     mask = create_block_mask(window, one, one, six, six, "cpu", BLOCK_SIZE=numpy.int64(2))
     output = flex_attention(x, x, x, block_mask=mask, scale=numpy.float32(0.5))
     assert torch.equal(output, flex_attention(x, x, x, mask_mod=window, scale=0.5))
+
+
+def test_numpy_scalars_are_caps_and_splits():
+    numpy = pytest.importorskip("numpy")
+    x, lengths = TABLE[None, None], torch.tensor([3])
+    actual = decode(x, x, x, lengths, mods.soft_cap(numpy.float32(2)), splits=numpy.int64(2))
+    assert torch.equal(actual, decode(x, x, x, lengths, mods.soft_cap(2.0), splits=2))
 
 
 def test_create_mask_takes_a_module_that_modifies_the_score():

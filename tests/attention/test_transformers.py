@@ -7,6 +7,8 @@ from unittest import mock
 
 import pytest
 import torch
+from dropout_reference import next_mask
+from torch._dynamo.utils import counters
 
 from torchkeel import _native
 from torchkeel.attention import _dispatch
@@ -205,6 +207,19 @@ def test_compiled_generation_needs_one_graph(device):
     assert len(graphs) == 1
 
 
+@pytest.mark.gpu
+def test_generation_with_the_default_compile_runs_in_a_cuda_graph():
+    """On a GPU, a static cache alone makes transformers use Inductor and CUDA graphs."""
+    torch.compiler.reset()
+    counters.clear()
+    model = small_model("llama", "cuda", num_hidden_layers=1)
+    with torch._inductor.config.patch(compile_threads=1):  # A pool takes longer to start.
+        generate(model, 130, steps=6, cache_implementation="static")
+    assert counters["stats"]["unique_graphs"] == 1
+    assert not counters["graph_break"]
+    assert counters["inductor"]["cudagraph_skips"] == 0
+
+
 def test_gradient_checkpointing_changes_nothing(device):
     tokens, is_token = random_tokens(device), padding_mask(device, "right")
 
@@ -250,17 +265,32 @@ def test_encoder_and_decoder_with_a_position_bias_match_eager_attention(device):
     assert_matches_eager(run(build("torchkeel")), build("eager"), run)
 
 
-def test_attention_dropout_follows_the_seed_and_stops_in_evaluation():
-    tokens = random_tokens("cpu")
-    model = small_model("llama", "cpu", attention_dropout=0.5).train()
+def test_attention_dropout_matches_eager_attention_with_the_same_mask(device):
+    tokens = random_tokens(device)
+
+    def drop(weights, p, training):
+        return weights * next_mask(weights.shape, p, weights.device) / (1 - p)
+
+    def run(model):
+        torch.manual_seed(0)
+        with mock.patch("torch.nn.functional.dropout", drop):
+            return logits_and_gradients(model, model(tokens).logits)
+
+    model = small_model("llama", device, attention_dropout=0.5).train()
+    assert_matches_eager(run(model), model, run)
+
+
+def test_attention_dropout_follows_the_seed_and_stops_in_evaluation(device):
+    tokens = random_tokens(device)
+    model = small_model("llama", device, attention_dropout=0.5).train()
 
     def run(model, seed=0):
         torch.manual_seed(seed)
         return logits_and_gradients(model, model(tokens).logits)
 
-    first = run(model)
-    torch.testing.assert_close(run(model), first)
-    assert not run(model, seed=1)["logits"].allclose(first["logits"], atol=0.1)
+    first = run(model)["logits"]
+    assert torch.equal(run(model)["logits"], first)
+    assert not run(model, seed=1)["logits"].allclose(first, atol=0.1)
     assert_matches_eager(run(model.eval()), model, run)
 
 

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from reference import Shape, assert_matches, random_inputs
+from torch.utils.checkpoint import checkpoint
 
 from torchkeel.attention import AuxRequest, explain, varlen_attn
 from torchkeel.bench.oracle import Inputs, Oracle, Results
@@ -104,7 +105,7 @@ def test_the_compiler_still_sees_a_distance(monkeypatch):
 
     def explaining(query, *arguments, **options):
         programs.append(explain(query, *arguments, **options).program)
-        return query, query
+        return query
 
     monkeypatch.setattr("torchkeel.attention._varlen.flex_attention", explaining)
     x, starts = torch.zeros(9, 2, 8), cumulative([4, 5], "cpu", torch.int64)
@@ -127,6 +128,24 @@ def test_one_compiled_graph_serves_every_packing(device):
         with torch.compiler.set_stance(stance):
             results = run(inputs, starts, attend=compiled, mask_mod=causal)
         assert_each_sequence_matches(results, inputs, lengths, lengths, mask_mod=causal)
+
+
+def test_inference_mode_autocast_checkpoints_and_strides_change_nothing(device):
+    inputs = random_inputs(Shape(160, 160, batch=1, head_dim=64), device, torch.bfloat16)
+    strided = [tensor[0].transpose(0, 1) for tensor in inputs[:3]]
+    starts = cumulative([100, 60], device)
+    wanted, _ = varlen_attn(*[x.contiguous() for x in strided], starts, return_aux=AuxRequest(True))
+    assert torch.equal(varlen_attn(*strided, starts.repeat_interleave(2)[::2]), wanted)
+    with torch.inference_mode():
+        assert torch.equal(varlen_attn(*strided, starts), wanted)
+    with torch.autocast(device, torch.bfloat16):
+        assert torch.equal(varlen_attn(*[x.float() for x in strided], starts), wanted)
+    value = strided[2].requires_grad_()
+    outputs = (
+        checkpoint(varlen_attn, *strided, starts, use_reentrant=False),
+        varlen_attn(*strided, starts),
+    )
+    assert torch.equal(*[torch.autograd.grad(output, value, wanted)[0] for output in outputs])
 
 
 def test_dropout_and_learned_biases_reach_packed_sequences():
@@ -170,6 +189,8 @@ WRONG_CALLS = [
     ({"cu_seq_k": STARTS[:2]}, ValueError, r"cu_seq_k must have shape \[3\], got \[2\]"),
     ({"seqused_k": STARTS}, ValueError, r"seqused_k must have shape \[2\], got \[3\]"),
     ({"window_size": (-2, 0)}, ValueError, r"at least -1, got \(-2, 0\)"),
+    ({"window_size": (None, 0)}, ValueError, r"two ints of at least -1, got \(None, 0\)"),
+    ({"window_size": (1.5, 0)}, ValueError, r"two ints of at least -1, got \(1\.5, 0\)"),
     ({"mask_mod": X}, TypeError, "mask_mod must be a function, got Tensor"),
     ({"return_aux": True}, TypeError, "must be an AuxRequest, got True"),
     ({"return_aux": AuxRequest(max_scores=True)}, ValueError, "only for the LSE"),

@@ -72,6 +72,10 @@ def _saveable(tensor: Tensor | None) -> Tensor | None:
 def _differentiate(ctx: Any, grad_output: Tensor | None, grad_lse: Tensor | None) -> list[Tensor]:
     """The gradients of the query, the key, the value and the trainable captures."""
     query, key, value, output, lse, residual, states, seed, *captures = ctx.saved_tensors
+    upstream = [gradient for gradient in (grad_output, grad_lse) if gradient is not None]
+    refuse_transformed("flex_attention", *upstream)
+    if any(map(torch._C._functorch.is_legacy_batchedtensor, upstream)):
+        raise NotImplementedError("flex_attention: batched gradients are not implemented")
     if grad_output is None:
         grad_output = torch.zeros_like(output)
     # With grad mode on, the operator is what refuses a second derivative.

@@ -55,7 +55,7 @@ def decode(
     for name, function in (("score_mod", score_mod), ("mask_mod", mask_mod)):
         if function is not None and not callable(function):
             raise TypeError(f"decode: {name} must be a function, got {type(function).__name__}")
-    if not isinstance(splits, int):
+    if not isinstance(splits, (int, numbers.Integral)):
         raise TypeError(f"decode: splits must be an int, got {type(splits).__name__}")
     if scale is None:
         scale = max(query.size(3), 1) ** -0.5
@@ -68,7 +68,7 @@ def decode(
         query = query.to(key.dtype)
 
     mods = Mods(score_mod, _is_causal if causal and query.size(2) > 1 else None, mask_mod)
-    arguments = query, key, value, lengths, page_table, scale, splits
+    arguments = query, key, value, lengths, page_table, scale, int(splits)
     output, lse = call_traced("decode", mods, query.device, arguments)
     return (output, lse) if return_lse else output
 

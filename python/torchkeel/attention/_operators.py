@@ -93,7 +93,9 @@ def run_forward(
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
     output, lse, saved = _results_of(call)
     trainable = call.trainable() if expects_backward else []
-    sequel = trainable, torch.are_deterministic_algorithms_enabled(), expects_backward
+    # As in `run_backward`, a GPU that trains a capture falls back on its usual kernel.
+    deterministic = torch.are_deterministic_algorithms_enabled() and not trainable
+    sequel = trainable, deterministic, expects_backward
     results = output, lse, saved[0], saved[1] if call.max_scores else None
     _native.call(_FORWARD_INTO, *call[:-1], *sequel, *results)
     return output, lse, saved

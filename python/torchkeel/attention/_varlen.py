@@ -1,5 +1,6 @@
 """Sequences of many lengths packed end to end, as one long sequence under a mask."""
 
+import numbers
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,8 @@ from torchkeel._library import require_tensors
 
 from ._attention import flex_attention
 from ._tracer import MaskMod, ScoreMod
+
+_INTS = int, torch.SymInt, numbers.Integral
 
 
 class _Packing(NamedTuple):
@@ -98,19 +101,21 @@ def varlen_attn(
         keep = packing.keeps(q, k, *window_size)
         return keep if mask_mod is None else keep & mask_mod(*packing.indices(h, q, k))
 
-    output, lse = flex_attention(
+    wants_lse = return_aux is not None and bool(return_aux.lse)
+    results = flex_attention(
         query.transpose(0, 1).unsqueeze(0),
         key.transpose(0, 1).unsqueeze(0),
         value.transpose(0, 1).unsqueeze(0),
         packed_score,
         scale=scale,
         enable_gqa=enable_gqa,
-        return_lse=True,
+        return_lse=wants_lse,
         mask_mod=packed_mask,
         dropout_p=dropout_p,
     )
-    output = output.squeeze(0).transpose(0, 1)
-    return (output, lse.squeeze(0)) if return_aux is not None and return_aux.lse else output
+    if not wants_lse:
+        return results.squeeze(0).transpose(0, 1)
+    return results[0].squeeze(0).transpose(0, 1), results[1].squeeze(0)
 
 
 def _check_tensors(*tensors: Tensor) -> None:
@@ -130,7 +135,7 @@ def _check_options(return_aux: Any, window_size: Any, score_mod: Any, mask_mod: 
     if getattr(return_aux, "max_scores", False):
         raise ValueError("varlen_attn: return_aux may ask only for the LSE, got max_scores=True")
     is_pair = isinstance(window_size, (tuple, list)) and len(window_size) == 2
-    if not is_pair or window_size[0] < -1 or window_size[1] < -1:
+    if not is_pair or not all(isinstance(side, _INTS) and side >= -1 for side in window_size):
         raise ValueError(
             f"varlen_attn: window_size must be two ints of at least -1, got {window_size!r}"
         )

@@ -7,6 +7,7 @@ values of one axis (the query, the key or their distance), which the compiler bo
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -191,7 +192,7 @@ def alibi(heads: int | Tensor) -> ScoreMod:
 
 def soft_cap(cap: float) -> ScoreMod:
     """`cap * tanh(score / cap)`."""
-    if not isinstance(cap, (int, float)):
+    if not isinstance(cap, (int, float, numbers.Real)):
         raise TypeError(f"soft_cap: cap must be a number, got {type(cap).__name__}")
     if not 0 < cap < math.inf:
         raise ValueError(f"soft_cap: cap must be positive and finite, got {cap}")

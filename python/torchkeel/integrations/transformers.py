@@ -149,7 +149,7 @@ def _attend(
     if cu_seq_lens_q is not None:
         masks.append(_same_sequence(cu_seq_lens_q, shape))
 
-    output, lse = flex_attention(
+    results = flex_attention(
         query,
         key,
         value,
@@ -157,11 +157,14 @@ def _attend(
         block_mask,
         scale=scaling,
         enable_gqa=True,
-        return_lse=True,
+        return_lse=s_aux is not None,
         mask_mod=and_masks(*masks) if masks else None,
         dropout_p=dropout,
     )
-    if s_aux is not None:
+    if s_aux is None:
+        output = results
+    else:
+        output, lse = results
         # A sink is one more score in each row, for a value of zero. The keys get what it leaves.
         share_of_keys = torch.sigmoid(lse - s_aux.view(-1, 1))
         output = (output * share_of_keys.unsqueeze(-1)).to(output.dtype)

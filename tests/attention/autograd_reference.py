@@ -9,7 +9,7 @@ import torch
 from poison import poison_free_memory
 
 from torchkeel.attention import flex_attention
-from torchkeel.bench.oracle import BASELINE_FACTOR, ULPS
+from torchkeel.bench.tolerance import BASELINE_FACTOR, ULPS, rms
 
 NAMES = ["output", "lse", "grad_query", "grad_key", "grad_value"]
 
@@ -57,7 +57,7 @@ def assert_matches(results, inputs, make_score_mod=None, parameters=(), mask_mod
         size = wanted.abs() + spread
         ulp = dot_ulp + max(torch.finfo(dtype).eps, torch.finfo(actual.dtype).eps)
         tolerance = BASELINE_FACTOR * (rough - wanted).abs().max()
-        tolerance = tolerance + ULPS * ulp * (size + _rms(size))
+        tolerance = tolerance + ULPS * ulp * (size + rms(size))
         error = (actual - wanted).abs()
         assert (error <= tolerance).all(), f"{name}: {(error / tolerance).max():.3g} tolerances"
 
@@ -86,7 +86,7 @@ def _plain(inputs, make_score_mod, parameters, mask_mod, factors, dtype, product
     gradients = torch.autograd.grad((output, lse), leaves, incoming, retain_graph=True)
 
     # As in the oracle, a scale must stay put when the terms of a gradient happen to cancel.
-    terms = weights.detach() * _rms(incoming[0]) * _rms(value.detach()) * math.sqrt(value.size(3))
+    terms = weights.detach() * rms(incoming[0]) * rms(value.detach()) * math.sqrt(value.size(3))
 
     def with_random_signs(seed):
         signs = torch.randn(shape, generator=torch.Generator().manual_seed(seed)).sign().to(device)
@@ -97,7 +97,3 @@ def _plain(inputs, make_score_mod, parameters, mask_mod, factors, dtype, product
     draws = [with_random_signs(seed) for seed in range(2)]
     spreads = [torch.hypot(*sums) / math.sqrt(2) for sums in zip(*draws, strict=True)]
     return [output.detach(), lse.detach(), *gradients], [0, 0, *spreads]
-
-
-def _rms(tensor):
-    return tensor.square().mean().sqrt()

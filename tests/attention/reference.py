@@ -6,7 +6,8 @@ import torch
 from poison import poison_free_memory
 
 from torchkeel.attention import create_block_mask, flex_attention
-from torchkeel.bench.oracle import Inputs, Mismatch, Oracle, Results
+from torchkeel.bench.oracle import Inputs, Oracle, Results
+from torchkeel.bench.tolerance import Mismatch
 from torchkeel.bench.workloads import score_form
 
 FORMS = ["block_mask", "mask_mod", "score_form"]

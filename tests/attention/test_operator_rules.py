@@ -1,14 +1,19 @@
 """What holds for every operator of the library. torch.compile has a file of its own."""
 
-import concurrent.futures
 import functools
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
 from example import Example
+from operator_rules import (
+    assert_same_after_fork,
+    fill,
+    in_many_threads,
+    on_a_busy_side_stream,
+    torch_must_not_synchronise,
+    without_waiting,
+)
 from reference import Shape, poison_free_memory, random_inputs
 from torch.utils.checkpoint import (
     CheckpointPolicy,
@@ -203,32 +208,26 @@ def test_many_threads_at_once(device):
         example = Example(device, length=130 + seed, seed=seed)
         return example, [example.run() for _ in range(3)]
 
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        finished = list(pool.map(work, range(8)))
-    for example, runs in finished:
+    for _, (example, runs) in in_many_threads(work, range(8)):
         for results in runs:
             example.check(results)
 
 
 AFTER_FORK = """
-import os, signal, torch
+import torch
 from torchkeel.attention import flex_attention
 
-def attend():
-    return flex_attention(x, x, x, mask_mod=lambda b, h, q, k: k <= q)
+def run():
+    return flex_attention(x, x, x, mask_mod=lambda b, h, q, k: k <= q).tolist()
 
 torch.set_num_threads(2)
 x = torch.randn(1, 4, 300, 16)
-wanted = attend()
-if os.fork() == 0:
-    signal.alarm(30)
-    os._exit(0 if torch.equal(attend(), wanted) else 1)
-assert os.wait()[1] == 0
+wanted = run()
 """
 
 
 def test_cpu_works_after_fork():
-    subprocess.run([sys.executable, "-c", AFTER_FORK], check=True, timeout=120)
+    assert_same_after_fork(AFTER_FORK)
 
 
 @pytest.mark.parametrize("changed", ["slopes", "documents"])
@@ -251,17 +250,9 @@ def test_double_backward_raises(example):
 @pytest.mark.gpu
 def test_work_is_queued_on_the_current_stream():
     example = Example("cuda")
-    example.run()  # Compiles, which would outlast the delay below.
-    late = Inputs(*[torch.full_like(tensor, math.nan) for tensor in example.inputs[:4]])
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        # A kernel on any other stream would run during the delay, and read NaN.
-        torch.cuda._sleep(200_000_000)
-        for tensor, source in zip(late[:4], example.inputs[:4], strict=True):
-            tensor.copy_(source)
-        results = example.run(inputs=late)
-    torch.cuda.synchronize()
-    example.check(results)
+    inputs = Inputs(*example.inputs[:4])
+    stale = Inputs(*[torch.full_like(tensor, math.nan) for tensor in inputs[:4]])
+    example.check(on_a_busy_side_stream(lambda each: example.run(inputs=each), stale, inputs))
 
 
 def with_new_block_mask(example):
@@ -287,8 +278,7 @@ def test_cuda_graph_replays_with_new_inputs_and_captures():
     def tensors(of):
         return *of.inputs[:4], of.slopes, of.documents
 
-    for tensor, source in zip(tensors(example), tensors(later), strict=True):
-        tensor.copy_(source)
+    fill(tensors(example), tensors(later))
     for _ in range(2):  # The second finds whatever the first left in its scratch memory.
         graph.replay()
         later.check(results)
@@ -299,13 +289,10 @@ def test_cuda_graph_replays_with_new_inputs_and_captures():
 def test_nothing_synchronises():
     example, cpu_scalar = Example("cuda"), torch.tensor(3)
     lists = example.block_mask.kv_num_blocks, example.block_mask.kv_indices
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with torch_must_not_synchronise():
         results = example.run(with_new_block_mask(example))
         type(example.block_mask).from_kv_blocks(*lists)
         create_block_mask(lambda b, h, q, k: abs(q - k) <= cpu_scalar, 1, 1, 7, 7, "cuda")
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     example.check(results)
 
 
@@ -313,10 +300,6 @@ def test_nothing_synchronises():
 def test_the_host_does_not_wait_for_the_gpu():
     example = Example("cuda")
     attend = with_new_block_mask(example)
-    example.run(attend)  # Compiling and growing the allocator's pool may wait.
-    torch.cuda.synchronize()
-    delay_is_over = torch.cuda.Event()
-    torch.cuda._sleep(1_000_000_000)
-    delay_is_over.record()
     example.run(attend)
-    assert not delay_is_over.query()
+    with without_waiting():
+        example.run(attend)

@@ -7,7 +7,8 @@ import torch
 from reference import Shape, random_inputs
 from torch.nn.functional import scaled_dot_product_attention
 
-from torchkeel.bench.oracle import Mismatch, Oracle, Results
+from torchkeel.bench.oracle import Oracle, Results
+from torchkeel.bench.tolerance import Mismatch
 from torchkeel.bench.workloads import WORKLOADS, alibi, causal, even_heads_causal
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

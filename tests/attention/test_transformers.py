@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 
 from torchkeel import _native
 from torchkeel.attention import _dispatch
-from torchkeel.bench.oracle import BASELINE_FACTOR, ULPS
+from torchkeel.bench.tolerance import BASELINE_FACTOR, ULPS
 
 transformers = pytest.importorskip("transformers")
 

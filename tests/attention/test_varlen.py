@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from operator_rules import torch_must_not_synchronise
 from reference import Shape, assert_matches, random_inputs
 from torch.utils.checkpoint import checkpoint
 
@@ -165,12 +166,8 @@ def test_a_cuda_graph_replays_with_new_lengths_and_nothing_synchronises():
     inputs, starts = packed_inputs(300, 300, "cuda"), cumulative([100, 60, 140], "cuda")
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with torch.cuda.stream(stream):
-            run(inputs, starts)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    with torch_must_not_synchronise(), torch.cuda.stream(stream):
+        run(inputs, starts)
     with torch.cuda.graph(graph, stream=stream):
         results = run(inputs, starts)
     lengths = [7, 290, 3]

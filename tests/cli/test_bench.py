@@ -9,9 +9,9 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 from torchkeel.bench import attention, contenders, decoding, duels, race
-from torchkeel.bench.oracle import Mismatch
 from torchkeel.bench.race import Entry
 from torchkeel.bench.suites import FLEX_TUNINGS, Case, Settings, Shape
+from torchkeel.bench.tolerance import Mismatch
 from torchkeel.bench.worker import Worker, WorkerError
 from torchkeel.bench.workloads import even_heads_causal
 from torchkeel.cli import common
@@ -144,7 +144,7 @@ def test_wrong_gradient_of_a_learned_bias_is_reported(monkeypatch):
     monkeypatch.setattr(race, "_forward_and_backward", shifted)
     settings = dataclasses.replace(small_settings(), peers=False)
     entries = race.race(Case("captures", "learned_relative_bias"), settings)
-    assert "a learned tensor's gradient is off" in entries["ours"].problem
+    assert "of a learned tensor's gradient are wrong" in entries["ours"].problem
 
 
 def test_refused_row_is_reported_and_left_out_of_the_mean(capsys):

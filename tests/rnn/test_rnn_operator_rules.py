@@ -1,14 +1,18 @@
 """What holds for every operator of the library, for `LSTM` and `GRU`."""
 
-import concurrent.futures
 import copy
 import functools
-import subprocess
-import sys
 
 import pytest
 import torch
-from torch.autograd import forward_ad
+from operator_rules import (
+    assert_refuses_transforms,
+    assert_same_after_fork,
+    compiled_once,
+    in_many_threads,
+    on_a_busy_side_stream,
+    replays,
+)
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -134,15 +138,12 @@ def test_checkpointing_gives_the_same_gradients(device, cell, reentrant):
 
 
 def test_compiles_whole_and_once_for_any_batch_and_steps(device):
-    torch.compiler.reset()
     layer = make("LSTM", device, precision="auto")
-    options = {"cpp.vec_isa_ok": True}  # Skips ten seconds of probing the C++ compiler.
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, options=options)
-    for steps, batch, stance in (4, 3, "default"), (7, 5, "fail_on_recompile"):
+    compiled = compiled_once(layer)
+    for steps, batch in (4, 3), (7, 5):
         arguments = random_arguments(layer, steps, batch)
         del arguments["reset_states"]
-        with torch.compiler.set_stance(stance):
-            assert_same(evaluate(layer, arguments, compiled), evaluate(layer, arguments))
+        assert_same(evaluate(layer, arguments, compiled), evaluate(layer, arguments))
 
 
 @pytest.mark.parametrize(
@@ -279,50 +280,32 @@ def test_backward_pass_can_be_repeated_but_not_differentiated(device, cell):
 
 def test_tangents_and_transforms_are_refused_instead_of_dropped(device):
     layer, input = make("GRU", device), torch.ones(2, 3, INPUTS, device=device)
-    with pytest.raises(NotImplementedError, match=r"GRU: torch\.func transforms"):
-        torch.vmap(layer)(input)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="GRU: forward-mode"):
-        layer(forward_ad.make_dual(input, input.clone()))
+    assert_refuses_transforms("GRU", layer, input)
 
 
 def test_many_threads_share_one_layer(device):
     layer = make("LSTM", device, **DEEP)
     calls = [random_arguments(layer, batch=batch) for batch in range(1, 9)]
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        finished = list(pool.map(functools.partial(evaluate, layer), calls * 2))
-    for arguments, results in zip(calls * 2, finished, strict=True):
+    for arguments, results in in_many_threads(functools.partial(evaluate, layer), calls * 2):
         assert_close(results, evaluate(layer, arguments))
 
 
 EAGER_AND_AFTER_FORK = """
-import os, signal, sys, torch
+import sys, torch
 from torchkeel.rnn import LSTM
-
-def run():
-    output, _ = layer(x)
-    return output.tolist(), torch.autograd.grad(output[0, 0, 0], layer.weight_hh_l0)[0].tolist()
 
 torch.set_num_threads(3)
 layer, x = LSTM(32, 32), torch.randn(8, 96, 32)
-wanted = run()
+output, _ = layer(x)
+torch.autograd.grad(output[0, 0, 0], layer.weight_hh_l0)
 assert not {"torch._dynamo", "torch._inductor"} & sys.modules.keys()
 assert not torch.cuda.is_initialized()
-if os.fork() == 0:
-    signal.alarm(30)
-    with torch.no_grad():
-        os._exit(0 if layer(x)[0].tolist() == wanted[0] else 1)
-assert os.wait()[1] == 0
+run, wanted = torch.no_grad()(lambda: layer(x)[0].tolist()), output.tolist()
 """
 
 
 def test_cpu_needs_no_compiler_and_works_after_fork():
-    subprocess.run([sys.executable, "-c", EAGER_AND_AFTER_FORK], check=True, timeout=120)
-
-
-def fill(targets, sources):
-    with torch.no_grad():
-        for target, source in zip(tensors_of(targets), tensors_of(sources), strict=True):
-            target.copy_(source)
+    assert_same_after_fork(EAGER_AND_AFTER_FORK)
 
 
 def detached_evaluation(layer, arguments):
@@ -334,33 +317,24 @@ def detached_evaluation(layer, arguments):
 @pytest.mark.parametrize("steps", [1, 4])
 def test_work_is_queued_on_the_current_stream_without_waiting(steps):
     layer = make("LSTM", "cuda")
-    arguments, late = random_arguments(layer, steps), random_arguments(layer, steps)
-    wanted = detached_evaluation(layer, arguments)  # Compiles, which would outlast the delay below.
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        detached_evaluation(layer, late)  # Growing this stream's pool of memory may wait.
-        # A kernel on any other stream would run during the delay, and read the old values.
-        torch.cuda._sleep(1_000_000_000)
-        delay_is_over = torch.cuda.current_stream().record_event()
-        fill(late, arguments)
-        results = detached_evaluation(layer, late)
-        assert not delay_is_over.query()
-    torch.cuda.synchronize()
-    assert_close(results, wanted)
+    run = functools.partial(detached_evaluation, layer)
+    arguments, stale = random_arguments(layer, steps), random_arguments(layer, steps)
+    wanted = run(arguments)
+    assert_close(on_a_busy_side_stream(run, stale, arguments), wanted)
 
 
 @pytest.mark.gpu
 @both_cells
 @pytest.mark.parametrize("steps", [1, 4])
 def test_cuda_graph_replays_with_new_inputs_and_weights(cell, steps):
-    layer, graph = make(cell, "cuda", **DEEP), torch.cuda.CUDAGraph()
-    arguments = random_arguments(layer, steps)
-    detached_evaluation(layer, arguments)
-    with torch.cuda.graph(graph):
-        results = detached_evaluation(layer, arguments)
-    for _ in range(2):
-        later = random_arguments(layer, steps)
-        fill(arguments, later)
-        layer.reset_parameters()
-        graph.replay()
-        assert_close(results, detached_evaluation(layer, later))
+    layer = make(cell, "cuda", **DEEP)
+    run, first = functools.partial(detached_evaluation, layer), random_arguments(layer, steps)
+    run(first)
+
+    def with_new_weights():
+        for _ in range(2):
+            layer.reset_parameters()
+            yield random_arguments(layer, steps)
+
+    for later, results in replays(run, first, with_new_weights()):
+        assert_close(results, run(later))

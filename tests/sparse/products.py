@@ -7,8 +7,8 @@ import math
 import torch
 from poison import poison_free_memory
 
-from torchkeel.bench.oracle import Mismatch
 from torchkeel.bench.sparse.oracle import Operands, Oracle
+from torchkeel.bench.tolerance import Mismatch
 from torchkeel.sparse import compress, scaled_linear
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2

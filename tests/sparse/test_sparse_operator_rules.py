@@ -1,14 +1,20 @@
 """What holds for every operator of the library, for the four sparse functions."""
 
-import concurrent.futures
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
 from operands import E4M3, E5M2, FLOAT8, LAYOUTS, Operands, exact_operands, same_bytes
-from torch.autograd import forward_ad
+from operator_rules import (
+    assert_refuses_tangents,
+    assert_refuses_transforms,
+    assert_same_on_any_threads_and_after_fork,
+    compiled_once,
+    in_many_threads,
+    on_a_busy_side_stream,
+    replays,
+    without_waiting,
+)
 from torch.utils.checkpoint import checkpoint
 
 from torchkeel.sparse import compress, decompress, quantize_rows, scaled_linear
@@ -98,14 +104,11 @@ def test_inference_mode_and_autocast_change_nothing(device):
 
 
 def test_compiles_whole_and_once_for_any_number_of_tokens(device):
-    torch.compiler.reset()
-    options = {"cpp.vec_isa_ok": True}  # Skips ten seconds of probing the C++ compiler.
-    compiled = torch.compile(all_four, fullgraph=True, dynamic=True, options=options)
-    for tokens, stance in (6, "default"), (14, "fail_on_recompile"):
+    compiled = compiled_once(all_four)
+    for tokens in 6, 14:
         x, *rest = arguments_of_all_four(device, tokens=tokens)
         x = x.view(2, -1, 160).clone()
-        with torch.compiler.set_stance(stance):
-            assert_same(compiled(x, *rest), all_four(x, *rest))
+        assert_same(compiled(x, *rest), all_four(x, *rest))
 
 
 def test_compiled_compress_still_checks(device):
@@ -183,80 +186,45 @@ def test_fp8_tensors_have_no_gradient(device):
 
 def test_tangents_and_transforms_are_refused_instead_of_dropped(device):
     *operands, bias = exact_operands(device)[0]
-    with pytest.raises(NotImplementedError, match=r"quantize_rows: torch\.func transforms"):
-        torch.vmap(quantize_rows)(bias.view(2, -1))
-    with forward_ad.dual_level():
-        dual = forward_ad.make_dual(bias, bias.clone())
-        with pytest.raises(NotImplementedError, match="quantize_rows: forward-mode"):
-            quantize_rows(dual)
-        with pytest.raises(NotImplementedError, match="scaled_linear: forward-mode"):
-            scaled_linear(*operands, dual)
+    assert_refuses_transforms("quantize_rows", quantize_rows, bias)
+    assert_refuses_tangents("scaled_linear", lambda dual: scaled_linear(*operands, dual), bias)
 
 
 def test_many_threads_at_once(device):
     calls = [arguments_of_all_four(device, seed, tokens=9 + seed) for seed in range(8)]
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        finished = list(pool.map(lambda arguments: all_four(*arguments), calls * 4))
-    for arguments, results in zip(calls * 4, finished, strict=True):
+    for arguments, results in in_many_threads(lambda each: all_four(*each), calls * 4):
         assert_same(results, all_four(*arguments))
 
 
 ON_THREADS_AND_AFTER_FORK = """
-import os, signal, torch
+import torch
 from torchkeel.sparse import compress, decompress, quantize_rows, scaled_linear
 
 def run():
     weight, scale = quantize_rows(x)
     packed = compress(weight, check=False)
     outputs = [scaled_linear(weight[:n], scale[:n], *packed, scale) for n in (1, 600)]
-    # torch's own threaded operators would hang in the child.
     return [y.view(torch.uint8).numpy().tobytes() for y in (*outputs, decompress(*packed))]
 
-torch.set_num_threads(1)
 x = torch.randn(600, 200)
-wanted = run()
-torch.set_num_threads(3)
-assert run() == wanted
-if os.fork() == 0:
-    signal.alarm(30)
-    os._exit(0 if run() == wanted else 1)
-assert os.wait()[1] == 0
 """
 
 
 def test_cpu_gives_the_same_bytes_on_any_number_of_threads_and_after_fork():
-    subprocess.run([sys.executable, "-c", ON_THREADS_AND_AFTER_FORK], check=True, timeout=120)
-
-
-def fill(targets, sources):
-    for target, source in zip(targets, sources, strict=True):
-        target.copy_(source)
+    assert_same_on_any_threads_and_after_fork(ON_THREADS_AND_AFTER_FORK)
 
 
 @pytest.mark.gpu
 def test_work_is_queued_on_the_current_stream():
-    arguments, late = arguments_of_all_four("cuda"), arguments_of_all_four("cuda", seed=1)
-    wanted = all_four(*arguments)  # Compiles, which would outlast the delay below.
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        all_four(*late)  # Growing this stream's pool of memory may wait.
-        # A kernel on any other stream would run during the delay, and read the old values.
-        torch.cuda._sleep(200_000_000)
-        fill(late, arguments)
-        results = all_four(*late)
-    torch.cuda.synchronize()
-    assert_same(results, wanted)
+    arguments, stale = arguments_of_all_four("cuda"), arguments_of_all_four("cuda", seed=1)
+    results = on_a_busy_side_stream(lambda each: all_four(*each), stale, arguments)
+    assert_same(results, all_four(*arguments))
 
 
 @pytest.mark.gpu
 def test_cuda_graph_replays_with_new_inputs():
-    arguments, graph = arguments_of_all_four("cuda"), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = all_four(*arguments)
-    for seed in (1, 2):
-        later = arguments_of_all_four("cuda", seed)
-        fill(arguments, later)
-        graph.replay()
+    first, *others = (arguments_of_all_four("cuda", seed) for seed in range(3))
+    for later, results in replays(lambda each: all_four(*each), first, others):
         assert_same(results, all_four(*later))
 
 
@@ -280,12 +248,8 @@ def test_only_the_check_of_compress_waits_for_the_gpu():
         all_four(*arguments)
         scaled_linear(*misaligned)
 
-    run()  # Compiling and growing the allocator's pool may wait.
-    torch.cuda.synchronize()
-    delay_is_over = torch.cuda.Event()
-    torch.cuda._sleep(1_000_000_000)
-    delay_is_over.record()
     run()
-    assert not delay_is_over.query()
+    with without_waiting() as delay_is_over:
+        run()
     compress(arguments[1])
     assert delay_is_over.query()

@@ -4,9 +4,9 @@ import pytest
 import torch
 from products import random_operands, without_signs
 
-from torchkeel.bench.oracle import Mismatch
 from torchkeel.bench.sparse import oracle
 from torchkeel.bench.sparse.oracle import Oracle
+from torchkeel.bench.tolerance import Mismatch
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_one_wrong_element_is_named_even_in_the_smallest_row(factor):
     assert Oracle(operands).check(output, fast_accum=False) <= 0.5
     feature = int((output[7] / operands.weight_scale).abs().argmax())
     output[7, feature] *= factor
-    with pytest.raises(Mismatch, match=f"1 of 96 elements are wrong. Token 7, feature {feature} "):
+    with pytest.raises(Mismatch, match=rf"output\[1::3\]\[2, {feature}\] is .* \(1 of 96 "):
         Oracle(operands, slice(1, None, 3)).check(output, fast_accum=False)
 
 

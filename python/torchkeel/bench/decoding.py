@@ -8,9 +8,10 @@ from torch import Tensor
 
 from torchkeel.attention import decode
 from torchkeel.bench import timing
-from torchkeel.bench.oracle import Inputs, Mismatch, Oracle, Results
+from torchkeel.bench.oracle import Inputs, Oracle, Results
 from torchkeel.bench.report import Json
 from torchkeel.bench.suites import Settings
+from torchkeel.bench.tolerance import Mismatch
 
 BATCH_FACTOR = 8  # A GPU's reference batch becomes 32, and its cache is far larger than L2.
 HEADS_IN_GROUP = 4

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from torchkeel import attention
 from torchkeel.bench import contenders, probes, timing, workloads
-from torchkeel.bench.oracle import Inputs, Mismatch, Oracle, Results
+from torchkeel.bench.oracle import Inputs, Oracle, Results
 from torchkeel.bench.report import Json
 from torchkeel.bench.suites import Settings
+from torchkeel.bench.tolerance import Mismatch
 from torchkeel.bench.worker import describe
 
 BLOCK = 128

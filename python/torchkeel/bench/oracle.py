@@ -15,10 +15,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchkeel.bench.tolerance import (
+    BASELINE_FACTOR,
+    ULPS,
+    Mismatch,
+    distance,
+    rms,
+    share_of_tolerance,
+)
 from torchkeel.bench.workloads import MaskMod, ScoreMod
-
-BASELINE_FACTOR = 2
-ULPS = 4
 
 _ByName = dict[str, Tensor]  # A tensor for each field of Results.
 
@@ -38,10 +43,6 @@ class Results(NamedTuple):
     grad_query: Tensor | None = None
     grad_key: Tensor | None = None
     grad_value: Tensor | None = None
-
-
-class Mismatch(AssertionError):
-    """A result is further from the exact one than the tolerance allows."""
 
 
 class Oracle:
@@ -73,7 +74,7 @@ class Oracle:
 
         self._tolerances: dict[str, Tensor] = {}
         for name, exact in exact_results.items():
-            error, size = _distance(baseline[name], exact), scales[name]
+            error, size = distance(baseline[name], exact), scales[name]
             if name == "lse":
                 ulps = ULPS * (float32_ulp * exact.nan_to_num(neginf=0).abs() + dot_ulp * size)
                 # The rounding of one huge LSE must not excuse an error in another row.
@@ -82,7 +83,7 @@ class Oracle:
                 ulps = ULPS * (torch.finfo(dtype).eps + dot_ulp) * size
             if not error.isfinite().all():
                 raise ValueError(f"Oracle: the baseline's {name} is not finite on these inputs")
-            self._tolerances[name] = (BASELINE_FACTOR * error.max() + ulps).expand_as(exact)
+            self._tolerances[name] = BASELINE_FACTOR * error.max() + ulps
 
     def check(self, results: Results) -> float:
         """Returns the largest error as a share of its tolerance. Raises Mismatch above 1."""
@@ -91,20 +92,10 @@ class Oracle:
             if actual is None:
                 continue
             assert exact is not None
-            if actual.shape != exact.shape:
-                raise Mismatch(f"{name} has shape {list(actual.shape)}, not {list(exact.shape)}")
-            actual = actual.detach().to(exact.device)
-            error, tolerance = _distance(actual, exact), self._tolerances[name]
-            shares = torch.where(error == 0, 0, error / tolerance)
-            share = shares.max().item()
-            worst = max(worst, share)
-            if share > 1:
-                at = tuple(int(i) for i in torch.unravel_index(shares.argmax(), shares.shape))
-                faults.append(
-                    f"{name}{list(at)} is {actual[at].item():.7g}, not {exact[at].item():.7g} "
-                    f"± {tolerance[at].item():.2g} ({int((shares > 1).sum())} of "
-                    f"{shares.numel()} elements are off)"
-                )
+            try:
+                worst = max(worst, share_of_tolerance(name, actual, exact, self._tolerances[name]))
+            except Mismatch as mismatch:
+                faults.append(str(mismatch))
         if faults:
             raise Mismatch("; ".join(faults))
         return worst
@@ -132,11 +123,8 @@ def check_learned_gradient(
     )
     # The sum of a diagonal rounds to float32 once for each term, as a dot product does.
     ulp = torch.finfo(dtype).eps + torch.finfo(torch.float32).eps * math.sqrt(len(queries))
-    tolerance = BASELINE_FACTOR * _distance(baseline, exact).max() + ULPS * ulp * _rms(exact)
-    error = _distance(actual[head], exact).max()
-    if not error <= tolerance:
-        raise Mismatch(f"a learned tensor's gradient is off by {error:.2g}, over {tolerance:.2g}")
-    return float(error / tolerance) if error else 0.0
+    tolerance = BASELINE_FACTOR * distance(baseline, exact).max() + ULPS * ulp * rms(exact)
+    return share_of_tolerance("a learned tensor's gradient", actual[head], exact, tolerance)
 
 
 class _PlainAttention:
@@ -199,14 +187,14 @@ class _PlainAttention:
         }
         # Each result is a weighted sum of inputs. Its scale is the size that it would have if its
         # terms were independent, which stays put when they happen to cancel, as with a single key.
-        per_gain = abs(self.scale) * _rms(grad_output) * _rms(value) * math.sqrt(value.shape[-1])
-        per_score = abs(self.scale) * _rms(query) * _rms(key) * math.sqrt(key.shape[-1])
+        per_gain = abs(self.scale) * rms(grad_output) * rms(value) * math.sqrt(value.shape[-1])
+        per_score = abs(self.scale) * rms(query) * rms(key) * math.sqrt(key.shape[-1])
         scales = {
-            "output": (_row_norms(weights) * _rms(value)).reshape(*rows, 1),
+            "output": (_row_norms(weights) * rms(value)).reshape(*rows, 1),
             "lse": per_score,
-            "grad_query": (_row_norms(gains) * per_gain * _rms(key)).reshape(*rows, 1),
-            "grad_key": _row_norms(gains.mT) * per_gain * _rms(query),
-            "grad_value": _row_norms(weights.mT) * _rms(grad_output),
+            "grad_query": (_row_norms(gains) * per_gain * rms(key)).reshape(*rows, 1),
+            "grad_key": _row_norms(gains.mT) * per_gain * rms(query),
+            "grad_value": _row_norms(weights.mT) * rms(grad_output),
         }
         return results, scales
 
@@ -236,17 +224,6 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
         yield
     finally:
         torch.set_default_dtype(before)
-
-
-def _distance(actual: Tensor, exact: Tensor) -> Tensor:
-    """Zero between equal infinities, and infinite from NaN."""
-    actual = actual.double()
-    distance = (actual - exact).abs().nan_to_num(nan=math.inf, posinf=math.inf)
-    return torch.where(actual == exact, 0, distance)
-
-
-def _rms(tensor: Tensor) -> Tensor:
-    return tensor.square().mean().sqrt()
 
 
 def _row_norms(matrix: Tensor) -> Tensor:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from torchkeel.bench import contenders, timing
 from torchkeel.bench.contenders import Attend
-from torchkeel.bench.oracle import Inputs, Mismatch, Oracle, Results, check_learned_gradient
+from torchkeel.bench.oracle import Inputs, Oracle, Results, check_learned_gradient
 from torchkeel.bench.report import is_refusal
 from torchkeel.bench.suites import Case, Settings, workload_of
+from torchkeel.bench.tolerance import Mismatch
 from torchkeel.bench.worker import describe
 from torchkeel.bench.workloads import Workload
 

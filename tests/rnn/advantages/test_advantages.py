@@ -1,15 +1,19 @@
 """`gae` and `vtrace`: results, errors, and what holds for every operator of the library."""
 
-import concurrent.futures
 import functools
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
+from operator_rules import (
+    assert_refuses_transforms,
+    assert_same_on_any_threads_and_after_fork,
+    compiled_once,
+    in_many_threads,
+    on_a_busy_side_stream,
+    replays,
+)
 from poison import poison_free_memory
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from torchkeel.rnn import gae, vtrace
@@ -287,25 +291,19 @@ def test_results_are_constants_in_every_mode(device, function):
 def test_tangents_and_transforms_are_refused_instead_of_dropped():
     arguments = arguments_of(gae)
     reward = arguments.pop("reward")
-    with pytest.raises(NotImplementedError, match=r"gae: torch\.func transforms"):
-        torch.vmap(lambda x: gae(**arguments, reward=x))(reward[None])
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="gae: forward-mode"):
-        gae(**arguments, reward=forward_ad.make_dual(reward, reward.clone()))
+    assert_refuses_transforms("gae", lambda x: gae(**arguments, reward=x), reward)
 
 
 def test_compiles_whole_and_once_for_any_size_and_tensor_factor(device):
     def estimate(first, second):
         return *gae(**first), *vtrace(**second)
 
-    torch.compiler.reset()
-    options = {"cpp.vec_isa_ok": True}  # Skips ten seconds of probing the C++ compiler.
-    compiled = torch.compile(estimate, fullgraph=True, dynamic=True, options=options)
-    for shape, gamma, stance in ((5, 9, 1), 0.9, "default"), ((7, 12, 1), 0.8, "fail_on_recompile"):
+    compiled = compiled_once(estimate)
+    for shape, gamma in ((5, 9, 1), 0.9), ((7, 12, 1), 0.8):
         first, second = (arguments_of(function, device, shape) for function in (gae, vtrace))
         first["gamma"] = torch.tensor(gamma, device=device)
         first["state_value"].requires_grad_()
-        with torch.compiler.set_stance(stance):
-            results = compiled(first, second)
+        results = compiled(first, second)
         assert_same(results, estimate(first, second))
         assert not any(result.requires_grad for result in results)
 
@@ -328,35 +326,24 @@ def test_opcheck(device, function):
 
 def test_many_threads_at_once(device):
     calls = [arguments_of(vtrace, device, (40, 9 + seed, 1), seed=seed) for seed in range(8)] * 4
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        finished = list(pool.map(lambda arguments: vtrace(**arguments), calls))
-    for arguments, results in zip(calls, finished, strict=True):
+    for arguments, results in in_many_threads(lambda each: vtrace(**each), calls):
         assert_same(results, vtrace(**arguments))
 
 
 ON_THREADS_AND_AFTER_FORK = """
-import os, signal, torch
+import torch
 from torchkeel.rnn import gae
 
 def run():
-    # torch's own threaded operators would hang in the child.
     return [x.numpy().tobytes() for x in gae(0.9, 0.8, *floats, done)]
 
-torch.set_num_threads(1)
 floats, done = torch.randn(3, 700, 100, 1), torch.rand(700, 100, 1) < 0.1
-wanted = run()
-torch.set_num_threads(3)
-assert run() == wanted
-if os.fork() == 0:
-    signal.alarm(30)
-    os._exit(0 if run() == wanted else 1)
-assert os.wait()[1] == 0
 """
 
 
 @pytest.mark.any_torch
 def test_cpu_gives_the_same_bytes_on_any_number_of_threads_and_after_fork():
-    subprocess.run([sys.executable, "-c", ON_THREADS_AND_AFTER_FORK], check=True, timeout=120)
+    assert_same_on_any_threads_and_after_fork(ON_THREADS_AND_AFTER_FORK)
 
 
 def on_gpu(function, seed):
@@ -364,38 +351,15 @@ def on_gpu(function, seed):
     return arguments_of(function, "cuda", (300, 130, 1), seed=seed) | {"gamma": gamma}
 
 
-def fill(targets, sources):
-    for name, target in targets.items():
-        if torch.is_tensor(target):
-            target.copy_(sources[name])
-
-
 @pytest.mark.gpu
 def test_work_is_queued_on_the_current_stream_and_nothing_waits():
-    arguments, late = on_gpu(gae, 0), on_gpu(gae, 1)
-    wanted = gae(**arguments)  # Compiles, which would outlast the delay below.
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        gae(**late)  # Growing this stream's pool of memory may wait.
-        # A kernel on any other stream would run during the delay, and read the old values.
-        torch.cuda._sleep(1_000_000_000)
-        delay_is_over = torch.cuda.Event()
-        delay_is_over.record()
-        fill(late, arguments)
-        results = gae(**late)
-        assert not delay_is_over.query()
-    torch.cuda.synchronize()
-    assert_same(results, wanted)
+    results = on_a_busy_side_stream(lambda each: gae(**each), on_gpu(gae, 1), on_gpu(gae, 0))
+    assert_same(results, gae(**on_gpu(gae, 0)))
 
 
 @both
 @pytest.mark.gpu
 def test_cuda_graph_replays_with_new_inputs_and_a_new_gamma(function):
-    arguments, graph = on_gpu(function, 0), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = function(**arguments)
-    for seed in (1, 2):
-        later = on_gpu(function, seed)
-        fill(arguments, later)
-        graph.replay()
+    first, *others = (on_gpu(function, seed) for seed in range(3))
+    for later, results in replays(lambda each: function(**each), first, others):
         assert_same(results, function(**later))

@@ -11,8 +11,7 @@ from torch import Tensor
 from torchkeel.bench import timing
 from torchkeel.bench.jpeg import pictures
 from torchkeel.bench.jpeg.contenders import CONTENDERS, Contender
-from torchkeel.bench.oracle import Mismatch
-from torchkeel.bench.worker import describe
+from torchkeel.bench.tolerance import Mismatch, problem_of
 from torchkeel.image import record_outcomes
 
 # Other decoders upsample chroma otherwise, which moves a photograph's mean by a level or two.
@@ -56,10 +55,8 @@ def race(case: Case, names: Sequence[str], repeats: int) -> dict[str, Entry]:
             contender = CONTENDERS[name]()
             entries[name] = _check(contender, batches, expected)
             turns[name] = functools.partial(_take_turn, contender, batches)
-        except Mismatch as mismatch:
-            entries[name] = Entry(problem=f"wrong: {mismatch}")
         except Exception as error:
-            entries[name] = Entry(problem=describe(error))
+            entries[name] = Entry(problem=problem_of(error))
     # By the wall clock on either device, since the host's share is part of the work.
     for name, (milliseconds,) in timing.take_turns(turns, repeats, "cpu").items():
         entries[name].milliseconds = milliseconds / len(batches)

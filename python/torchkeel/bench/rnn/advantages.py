@@ -1,16 +1,14 @@
 """`gae` and its peer, a loop over steps."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from torchkeel import rnn
-from torchkeel.bench.oracle import BASELINE_FACTOR, ULPS, Mismatch
 from torchkeel.bench.rnn.contenders import Contender
 from torchkeel.bench.rnn.layers import Shape
 from torchkeel.bench.rnn.reference import Results
 from torchkeel.bench.rnn.workloads import RESET_RATE
+from torchkeel.bench.tolerance import BASELINE_FACTOR, ULPS, rms, share_of_tolerance
 
 GAMMA, LAMBDA = 0.99, 0.95
 
@@ -59,9 +57,7 @@ class Problem:
         exact = torch.stack(gae_loop(GAMMA, LAMBDA, *widened))
         baseline = torch.stack(gae_loop(GAMMA, LAMBDA, *self._arguments))
         ulp = torch.finfo(torch.float32).eps * exact.abs().max()
-        tolerance = float(BASELINE_FACTOR * (baseline - exact).abs().max() + ULPS * ulp)
-        errors = torch.stack(list(results.values())) - exact
-        worst = float(errors.abs().nan_to_num(nan=math.inf).max())
-        if worst > tolerance:
-            raise Mismatch(f"an error of {worst:.2g} is beyond {tolerance:.2g}")
-        return worst / tolerance, float((errors.square().sum() / exact.square().sum()).sqrt())
+        tolerance = BASELINE_FACTOR * (baseline - exact).abs().max() + ULPS * ulp
+        actual = torch.stack(list(results.values()))
+        share = share_of_tolerance("estimates", actual, exact, tolerance)
+        return share, float(rms(actual - exact) / rms(exact))

@@ -6,11 +6,10 @@ results of its matrix products to the format under test, and does the rest in fl
 
 import math
 
-import torch
 from torch import Tensor
 
-from torchkeel.bench.oracle import BASELINE_FACTOR, ULPS, Mismatch
 from torchkeel.bench.rnn.reference import FORMATS, PRODUCTS, Inputs, Results, evaluate
+from torchkeel.bench.tolerance import BASELINE_FACTOR, ULPS, Mismatch, rms, share_of_tolerance
 
 # The gap from 1 to the next number, in the operands of each format and in its sums.
 _EPSILONS = {
@@ -67,16 +66,7 @@ class Oracle:
             )
         if exact.numel() == 0:
             return 0
-        tolerance = self._tolerance(name, format_)
-        shares = ((actual.double() - exact).abs() / tolerance).nan_to_num(nan=math.inf)
-        worst = float(shares.max())
-        if worst > 1:
-            at = tuple(int(i) for i in torch.unravel_index(shares.argmax(), shares.shape))
-            raise Mismatch(
-                f"{int((shares > 1).sum())} of {shares.numel()} elements of {name} are wrong. "
-                f"{list(at)} is {actual[at]:.8g}, not {exact[at]:.8g} ± {tolerance[at]:.2g}"
-            )
-        return worst
+        return share_of_tolerance(name, actual, exact, self._tolerance(name, format_))
 
     def _tolerance(self, name: str, format_: str) -> Tensor:
         exact = self.exact[name]
@@ -97,4 +87,4 @@ class Oracle:
 
 
 def _root_mean_square(x: Tensor) -> float:
-    return float(x.square().mean().sqrt()) if x.numel() else 0
+    return float(rms(x)) if x.numel() else 0

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from torchkeel.bench import timing
-from torchkeel.bench.oracle import Mismatch
 from torchkeel.bench.rnn import advantages, contenders
 from torchkeel.bench.rnn.contenders import Contender, tf32_allowed
 from torchkeel.bench.rnn.workloads import CPU_THREADS, Case, Settings
-from torchkeel.bench.worker import describe
+from torchkeel.bench.tolerance import problem_of
 
 # One short call would mostly time the wait for its first launch.
 CALLS_PER_TURN = {"layers": 1, "step": 20, "gae": 10, "cpu": 1}
@@ -39,10 +38,8 @@ def check(case: Case, settings: Settings) -> dict[str, Entry]:
                 results = contender.run()
             share, error = contender.check(results)
             entries[name] = Entry(share_of_tolerance=share, relative_error=error)
-        except Mismatch as mismatch:
-            entries[name] = Entry(problem=f"wrong: {mismatch}")
         except Exception as failure:
-            entries[name] = Entry(problem=describe(failure))
+            entries[name] = Entry(problem=problem_of(failure))
             timing.require_working_device(name, settings.device_of(case))
     torch.cuda.empty_cache()  # Of the references.
     return entries

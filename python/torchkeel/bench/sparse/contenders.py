@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from torchkeel import sparse
 from torchkeel.bench import timing
-from torchkeel.bench.oracle import Mismatch
 from torchkeel.bench.sparse import workloads
 from torchkeel.bench.sparse.oracle import Operands, Oracle, dense_fp8
 from torchkeel.bench.sparse.workloads import Settings, Shape
+from torchkeel.bench.tolerance import Mismatch
 
 CHECKED_TOKENS = 256  # About this many rows of a larger output are compared with float64.
 CUSPARSELT_TOKENS = 16  # It takes only multiples of this.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchkeel.bench.oracle import BASELINE_FACTOR, Mismatch
+from torchkeel.bench.tolerance import BASELINE_FACTOR, Mismatch, share_of_tolerance
 
 SHORT_ULP = 2.0**-13  # Hopper adds FP8 products in an accumulator of 14 bits.
 SHORT_RUN = 256  # The most input features that the accurate mode may sum before moving to float32.
@@ -67,19 +67,11 @@ class Oracle:
         shape = [len(self._operands.input), len(self._operands.weight)]
         if list(output.shape) != shape:
             raise Mismatch(f"the output's shape is {list(output.shape)}, not {shape}")
-        actual = output[self._tokens].double()
         format_ = torch.finfo(output.dtype)
         tolerance = allowance + format_.eps * self.exact.abs().clamp(min=format_.tiny)
-        shares = ((actual - self.exact).abs() / tolerance).nan_to_num(nan=math.inf)
-        worst = float(shares.max()) if shares.numel() else 0.0
-        if worst > 1:
-            at = divmod(int(shares.argmax()), shape[1])
-            raise Mismatch(
-                f"{int((shares > 1).sum())} of {shares.numel()} elements are wrong. Token "
-                f"{range(shape[0])[self._tokens][at[0]]}, feature {at[1]} is {actual[at]:.8g}, not "
-                f"{self.exact[at]:.8g} ± {tolerance[at]:.2g}"
-            )
-        return worst
+        _, _, step = self._tokens.indices(shape[0])
+        name = "output" if step == 1 else f"output[{self._tokens.start}::{step}]"
+        return share_of_tolerance(name, output[self._tokens], self.exact, tolerance)
 
     def _baseline_error(self, dtype: torch.dtype, fast_accum: bool) -> Tensor | None:
         """PyTorch's largest error, at each element's size. None if it refuses, or is wrong."""

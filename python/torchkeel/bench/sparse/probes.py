@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from torchkeel import sparse
 from torchkeel.bench import timing
-from torchkeel.bench.oracle import Mismatch
 from torchkeel.bench.report import Json
 from torchkeel.bench.sparse import workloads
 from torchkeel.bench.sparse.contenders import dense_layer
 from torchkeel.bench.sparse.workloads import Settings, Shape
+from torchkeel.bench.tolerance import Mismatch
 
 LAPS = 4  # Of the rotated inputs, in one graph.
 

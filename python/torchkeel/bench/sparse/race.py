@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 
 from torchkeel.bench import timing
-from torchkeel.bench.oracle import Mismatch
 from torchkeel.bench.sparse.contenders import (
     OURS,
     PEERS,
@@ -16,6 +15,7 @@ from torchkeel.bench.sparse.contenders import (
     prepare_cusparselt,
 )
 from torchkeel.bench.sparse.workloads import Settings, Shape
+from torchkeel.bench.tolerance import Mismatch
 from torchkeel.bench.worker import describe
 
 CALLS_PER_TURN = 32

@@ -50,10 +50,15 @@ def made_up_run():
 
 def attention_suites(device):
     defaults = argparse.Namespace(suite=None, workload=None, lengths=None, head_dims=None)
-    cases, _ = attention_command._selection(defaults, suites.REFERENCE_SETTINGS[device])
+    settings = suites.REFERENCE_SETTINGS[device]
+    cases, _ = attention_command._selection(defaults, settings)
     entries = {"ours": race.Entry(1, 2), "peer": race.Entry(RATIO, 2 * RATIO)}
+
+    def row(case):
+        return attention.row_of_best_peer(dict.fromkeys(case.trials(settings), entries))
+
     return {
-        name: attention.summarize(name, [attention.make_row(case.label, entries) for case in group])
+        name: attention.summarize(name, list(map(row, group)))
         for name, group in itertools.groupby(cases, lambda case: case.suite_name)
     }
 

@@ -125,6 +125,21 @@ def attention_suite(name, reports, part="attention", with_mean=True):
     return table(["workload", "torchkeel", suite["peer"], "ratio"], rows)
 
 
+def attention_captures(reports):
+    notes = []
+    for row in reports.suite("captures")["rows"]:
+        if row["speedup"] and (trials := row.get("peer_trials")):
+            options = ", ".join(f"`{k}={v}`" for k, v in row["peer_kernel_options"].items())
+            working = sum(not trial["problem"] for trial in trials)
+            defaults_fail = any(x["problem"] and not x["kernel_options"] for x in trials)
+            notes.append(
+                f"For {row['workload']}, flex has {options or 'its defaults'}: the fastest of the "
+                f"{working} settings that work, of {len(trials)} tried."
+                + (" Its defaults fail." if defaults_fail else "")
+            )
+    return join(attention_suite("captures", reports, with_mean=False), *map(paragraph, notes))
+
+
 def attention_costs(reports):
     cold, disk, compiles, memory, decoding, mask, host = map(
         reports.probe,
@@ -358,7 +373,7 @@ BLOCKS = {
     "attention-shapes": attention_shapes,
     "attention-flex": functools.partial(attention_suite, "flex"),
     "attention-score-form": functools.partial(attention_suite, "score-form"),
-    "attention-captures": functools.partial(attention_suite, "captures", with_mean=False),
+    "attention-captures": attention_captures,
     "attention-costs": attention_costs,
     "attention-cpu": functools.partial(
         attention_suite, "sdpa", part="attention-cpu", with_mean=False

@@ -125,7 +125,7 @@ SUITES = {
 PROBES = ("cold-start", "disk-start", "compiles", "memory", "decoding", "block-mask", "host-time")
 
 DEFAULT_SUITES = {
-    "cuda": ("cudnn", "flex", "score-form", "captures", "cudnn-shapes", *PROBES),
+    "cuda": ("cudnn", "flex", "score-form", "cudnn-shapes", "captures", *PROBES),
     "cpu": ("sdpa", "cold-start", "memory"),
 }
 

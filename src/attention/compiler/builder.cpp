@@ -124,8 +124,13 @@ std::vector<Expr> Builder::reachable(std::initializer_list<Expr> roots) {
 
 Program Builder::finish(const Roots& roots) const {
   const Graph whole = graph();
-  std::vector<NodeId> needed{roots.keep.id(), roots.score.id(), roots.slope.id(),
-                             roots.any_kept.id(), roots.all_kept.id()};
+  std::vector<NodeId> needed{roots.keep.id(),
+                             roots.score.id(),
+                             roots.slope.id(),
+                             roots.any_kept.id(),
+                             roots.all_kept.id(),
+                             roots.periodic.any_kept.id(),
+                             roots.periodic.all_kept.id()};
   for (const auto& [load, slope] : roots.trainable_loads) {
     needed.push_back(slope.id());
     needed.insert(needed.end(), load.node().operands.begin(), load.node().operands.end());
@@ -151,6 +156,9 @@ Program Builder::finish(const Roots& roots) const {
   program.slope = renamed[roots.slope.id()];
   program.any_kept = renamed[roots.any_kept.id()];
   program.all_kept = renamed[roots.all_kept.id()];
+  program.periodic = {.period = roots.period,
+                      .any_kept = renamed[roots.periodic.any_kept.id()],
+                      .all_kept = renamed[roots.periodic.all_kept.id()]};
   for (const auto& [load, slope] : roots.trainable_loads) {
     const int capture = load.node().index;
     const auto earlier = std::span(signature_.captures).first(capture);

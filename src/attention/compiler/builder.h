@@ -54,6 +54,12 @@ struct LoadSlope {
   Expr slope;
 };
 
+// As Program::any_kept and Program::all_kept.
+struct TileTests {
+  Expr any_kept;
+  Expr all_kept;
+};
+
 // The values that a Program names.
 struct Roots {
   Expr keep;
@@ -62,6 +68,8 @@ struct Roots {
   Expr any_kept;
   Expr all_kept;
   std::vector<LoadSlope> trainable_loads{};
+  int period = 1;
+  TileTests periodic{any_kept, all_kept};
 };
 
 class Builder {

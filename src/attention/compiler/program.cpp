@@ -11,6 +11,7 @@
 #include "attention/compiler/derivative.h"
 #include "attention/compiler/mask.h"
 #include "attention/compiler/parse.h"
+#include "attention/compiler/period.h"
 #include "attention/compiler/program_cache.h"
 #include "attention/compiler/simplify.h"
 #include "attention/compiler/tile_analysis.h"
@@ -54,12 +55,15 @@ Program build_program(std::string_view text, const Signature& signature) {
   const Expr keep =
       without_detach((signature.has_block_mask ? under_block_mask(mask) : mask) & score.keep);
   const TileTests tiles = analyse_tiles(keep);
+  const int period = period_of(keep);
   return builder.finish({.keep = keep,
                          .score = without_detach(score.value),
                          .slope = without_detach(derivative(score.value)),
                          .any_kept = tiles.any_kept,
                          .all_kept = tiles.all_kept,
-                         .trainable_loads = derivatives_by_loads(score.value)});
+                         .trainable_loads = derivatives_by_loads(score.value),
+                         .period = period,
+                         .periodic = period == 1 ? tiles : analyse_tiles(keep, period)});
 }
 
 struct SharedCache {

@@ -75,6 +75,14 @@ struct Program {
   NodeId any_kept = 0;
   NodeId all_kept = 0;
 
+  // The same for a tile that takes every `period`-th query and key, which suits a mask that
+  // repeats. The lower bounds of the query and the key must then be exact.
+  struct {
+    int period = 1;
+    NodeId any_kept = 0;
+    NodeId all_kept = 0;
+  } periodic;
+
   // The values whose bounds over the tile the back end supplies. Each is kQuery, kKey, kBlockState,
   // or a value that depends on just one of query, key and distance (and maybe on batch and head),
   // such as a document id. The bounds have the value's type, which may be bool. Looser bounds are

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <limits>
+#include <optional>
 #include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
 #include "attention/compiler/int_range.h"
+#include "attention/compiler/period.h"
 #include "attention/compiler/simplify.h"
 
 namespace keel::attention {
@@ -197,12 +199,18 @@ Interval apply_rule(Expr value, const std::vector<Interval>& operands) {
 
 }  // namespace
 
-TileTests analyse_tiles(Expr keep) {
+TileTests analyse_tiles(Expr keep, int period) {
+  std::optional<Congruences> congruences;
+  if (period > 1) congruences.emplace(keep, period);
+
   // Every value gets an interval. Those inside a supplied value go unused, and are dropped later.
   std::unordered_map<NodeId, Interval> intervals;
   std::unordered_set<NodeId> tabulated;
   const auto interval_of = [&](Expr value) {
     if (value.axis() == Axis::kNone) return between(value, value);
+    if (const auto bounds = congruences ? congruences->bounds_of(value) : std::nullopt) {
+      return between(bounds->first, bounds->second);
+    }
     std::vector<Interval> operands;
     bool suits_intervals = has_rule(value);
     for (const NodeId id : value.node().operands) {

@@ -5,12 +5,7 @@
 
 namespace keel::attention {
 
-// As Program::any_kept and Program::all_kept.
-struct TileTests {
-  Expr any_kept;
-  Expr all_kept;
-};
-
-TileTests analyse_tiles(Expr keep);
+// Over tiles that take every `period`-th query and key.
+TileTests analyse_tiles(Expr keep, int period = 1);
 
 }  // namespace keel::attention

@@ -16,10 +16,12 @@ constexpr int kPrograms = 4000;
 constexpr int kSamples = 12;
 
 struct Case {
-  explicit Case(int seed) : dice(seed), tables(dice.tables()) {
+  explicit Case(int seed, bool repeats = false) : dice(seed), tables(dice.tables()) {
     const Tracer tracer;
     const Value score = RandomProgram(dice, tracer, true).any(Type::kFloat, 1 + seed % 4);
-    const Value mask = RandomProgram(dice, tracer, false).any(Type::kBool, 1 + seed % 5);
+    RandomProgram masks(dice, tracer, false);
+    const Value mask =
+        repeats ? masks.periodic(1 + seed % 3) : masks.any(Type::kBool, 1 + seed % 5);
     text = tracer.text(score, mask);
     const int index_bits = dice.pick({24, 31});
     program = *compile(text, signature_with(index_bits, dice.one_in(4)));
@@ -27,9 +29,9 @@ struct Case {
 
   int bits() const { return program.signature.index_bits; }
 
-  std::vector<Pair> random_tile() {
-    const Pair corner{0, dice.below(3), dice.below(3), dice.index(bits(), 4),
-                      dice.index(bits(), 4)};
+  std::vector<Pair> random_tile(int64_t period = 1) {
+    const Pair corner{0, dice.below(3), dice.below(3), dice.index(bits(), 4 * period),
+                      dice.index(bits(), 4 * period)};
     const int64_t rows = 1 + dice.below(4);
     const int64_t columns = 1 + dice.below(4);
     const int64_t first_state = dice.below(3);
@@ -37,8 +39,8 @@ struct Case {
     std::vector<Pair> pairs;
     pairs.reserve(rows * columns);
     for (int64_t i = 0; i < rows * columns; ++i) {
-      pairs.push_back({0, corner.batch, corner.head, corner.query + i / columns,
-                       corner.key + i % columns, i == 0 ? first_state : other_state});
+      pairs.push_back({0, corner.batch, corner.head, corner.query + i / columns * period,
+                       corner.key + i % columns * period, i == 0 ? first_state : other_state});
     }
     return pairs;
   }
@@ -103,23 +105,24 @@ TEST(RandomPrograms, StayInsideTheirRanges) {
   }
 }
 
-TEST(RandomPrograms, NeverLoseAKeptPairNorCallAPartialTileFull) {
+void expect_sound_tile_tests(bool periodic) {
   int empty = 0;
   int full = 0;
   for (int seed = 0; seed < kPrograms; ++seed) {
-    Case test(seed);
+    Case test(seed, periodic);
     const Program& program = test.program;
+    if (periodic && program.periodic.period == 1) continue;
     for (int sample = 0; sample < kSamples; ++sample) {
-      const std::vector<Pair> pairs = test.random_tile();
+      const std::vector<Pair> pairs = test.random_tile(periodic ? program.periodic.period : 1);
       const std::vector<Scalar> tile = run_on_tile(program, test.tables, pairs);
       const int64_t kept = std::count_if(pairs.begin(), pairs.end(), [&](const Pair& pair) {
         return run(program, test.tables, pair)[program.keep].integer != 0;
       });
-      if (tile[program.any_kept].integer == 0) {
+      if (tile[periodic ? program.periodic.any_kept : program.any_kept].integer == 0) {
         ASSERT_EQ(kept, 0) << "seed " << seed;
         ++empty;
       }
-      if (tile[program.all_kept].integer != 0) {
+      if (tile[periodic ? program.periodic.all_kept : program.all_kept].integer != 0) {
         ASSERT_EQ(kept, std::ssize(pairs)) << "seed " << seed;
         ++full;
       }
@@ -128,6 +131,10 @@ TEST(RandomPrograms, NeverLoseAKeptPairNorCallAPartialTileFull) {
   EXPECT_GT(empty, kPrograms);
   EXPECT_GT(full, kPrograms);
 }
+
+TEST(RandomPrograms, NeverLoseAKeptPairNorCallAPartialTileFull) { expect_sound_tile_tests(false); }
+
+TEST(RandomPrograms, NeverMisjudgeAPeriodicTile) { expect_sound_tile_tests(true); }
 
 TEST(RandomPrograms, KeepThePromisesThatBackEndsRelyOn) {
   for (int seed = 0; seed < kPrograms; ++seed) {

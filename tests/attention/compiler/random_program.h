@@ -73,6 +73,16 @@ class RandomProgram {
     return value;
   }
 
+  // A mask that tests a remainder.
+  Value periodic(int depth) {
+    const Value sum = any(Type::kInt, depth) * dice_->integer() + dice_->pick({t_->q, t_->k});
+    const Value remainder =
+        call(Op::kMod, dice_->one_in(3) ? abs(sum) : sum, dice_->pick({2, 3, 4, 6, 7, 8, 12, 16}));
+    const Value test =
+        call(dice_->pick({Op::kEqual, Op::kNotEqual, Op::kLess}), remainder, dice_->below(3));
+    return call(dice_->pick({Op::kAnd, Op::kOr}), test, any(Type::kBool, depth));
+  }
+
  private:
   Value leaf(Type type) {
     const Value index = dice_->pick({t_->q, t_->k, t_->q, t_->k, t_->q, t_->k, t_->h, t_->b});

@@ -85,12 +85,12 @@ TEST_F(TileAnalysis, SimpleMasksNeedNoTable) {
 }
 
 TEST_F(TileAnalysis, BoundsTheLargestPartAlongOneAxis) {
-  const Value dilated = equal(d % 4, 0);
+  const Value dilated = equal(d % 11, 0);
   const Program program = compiled(dilated & (k < 500) & (d < 300));
   ASSERT_EQ(program.bounded.size(), 2);
   Program parts = program;
   parts.keep = std::max(program.bounded[0], program.bounded[1]);
-  EXPECT_EQ(formula(parts, &Program::keep), "t0 = abs(q - k)\n((t0 & 3) == 0) & (t0 < 300)");
+  EXPECT_EQ(formula(parts, &Program::keep), "t0 = abs(q - k)\n((t0 % 11) == 0) & (t0 < 300)");
 }
 
 TEST_F(TileAnalysis, IsExactOnPackedDocuments) {

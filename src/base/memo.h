@@ -1,6 +1,7 @@
 // A map of values that are costly to make, safe from many threads.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -9,7 +10,7 @@ namespace keel {
 
 // Makes values outside its lock, so that a compile never holds up the threads that need none. Two
 // threads may then make the same value, and the first to finish wins.
-template <class Key, class Value>
+template <class Key, class Value, class Less = std::less<Key>>
 class Memo {
  public:
   template <class Make>
@@ -36,7 +37,7 @@ class Memo {
 
  private:
   std::mutex mutex_;
-  std::map<Key, Value> values_;
+  std::map<Key, Value, Less> values_;
 };
 
 }  // namespace keel

@@ -14,17 +14,21 @@ struct RowIndex {
   int row;
 };
 
-template <int kRows, int kColumns>
+// The map takes every `kStep`-th row.
+template <int kStep, int kRows, int kColumns>
 KEEL_DEVICE void load_tile(SharedTile<kRows, kColumns>& tile, const TensorMap& map, RowIndex from,
                            Barrier& done) {
 #pragma unroll
   for (int panel = 0; panel < tile.kPanels; ++panel) {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(tile.panels[panel])),
-        "l"(&map), "r"(panel * kPanelColumns), "r"(from.row), "r"(from.inner), "r"(from.outer),
-        "r"(done.address())
-        : "memory");
+#pragma unroll
+    for (int row = 0; row < kRows; row += rows_per_box(kRows, kStep)) {
+      asm volatile(
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(tile.panels[panel][row])),
+          "l"(&map), "r"(panel * kPanelColumns), "r"(from.row + row * kStep), "r"(from.inner),
+          "r"(from.outer), "r"(done.address())
+          : "memory");
+    }
   }
 }
 

@@ -73,7 +73,8 @@ bool tma_can_address(const TensorView& tensor) {
   return true;
 }
 
-device::TensorMap make_tensor_map(const TensorView& tensor, std::span<const uint32_t> box) {
+device::TensorMap make_tensor_map(const TensorView& tensor, std::span<const uint32_t> box,
+                                  uint32_t row_step) {
   const int element_bytes = size_of(tensor.dtype);
   const uint32_t row_bytes = box.empty() ? 0 : box.back() * element_bytes;
   if (!tma_can_address(tensor) || std::ssize(box) != tensor.rank ||
@@ -85,11 +86,11 @@ device::TensorMap make_tensor_map(const TensorView& tensor, std::span<const uint
   std::array<cuuint64_t, kMostDimensions> sizes{};
   std::array<cuuint64_t, kMostDimensions - 1> stride_bytes{};
   std::array<cuuint32_t, kMostDimensions> box_sizes{};
-  constexpr std::array<cuuint32_t, kMostDimensions> kEveryElement{1, 1, 1, 1, 1};
+  const std::array<cuuint32_t, kMostDimensions> steps{1, row_step, 1, 1, 1};
   for (int position = 0; position < tensor.rank; ++position) {
     const int dim = tensor.rank - 1 - position;
     sizes[position] = tensor.sizes[dim];
-    box_sizes[position] = box[dim];
+    box_sizes[position] = box[dim] * steps[position];
     if (position == 0) continue;
     // The stride of a dimension of size 1 is never used, but the driver checks it.
     stride_bytes[position - 1] =
@@ -100,7 +101,7 @@ device::TensorMap make_tensor_map(const TensorView& tensor, std::span<const uint
   CUtensorMap map{};
   const CUresult result = driver().encode_tensor_map(
       &map, element_type(tensor.dtype), tensor.rank, tensor.data, sizes.data(), stride_bytes.data(),
-      box_sizes.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+      box_sizes.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
       row_bytes == kSwizzleBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
       row_bytes == kSwizzleBytes ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
                                  : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,

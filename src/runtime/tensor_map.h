@@ -15,7 +15,9 @@ bool tma_can_address(const TensorView& tensor);
 
 // Moves boxes of `box` elements (in the tensor's order of dimensions; the last spans 64 or 128
 // bytes) under the swizzle of that span. Reads past an edge give zeros and writes there are
-// dropped. Kernels give coordinates last dimension first.
-device::TensorMap make_tensor_map(const TensorView& tensor, std::span<const uint32_t> box);
+// dropped. Kernels give coordinates last dimension first. A box takes every `row_step`-th index of
+// the last dimension but one.
+device::TensorMap make_tensor_map(const TensorView& tensor, std::span<const uint32_t> box,
+                                  uint32_t row_step = 1);
 
 }  // namespace keel::runtime

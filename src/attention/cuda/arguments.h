@@ -29,6 +29,12 @@ constexpr long long table_length(Axis axis, long long queries, long long keys) {
   return (axis != Axis::kKey ? query_span : 0) + (axis != Axis::kQuery ? key_span : 0);
 }
 
+// For tiles that take every `period`-th index, a table has that many entries once for each residue
+// of the query or the key, or for each difference of the two.
+constexpr int count_phases(Axis axis, int period) {
+  return axis == Axis::kNone ? 1 : axis == Axis::kDistance ? 2 * period - 1 : period;
+}
+
 // Entries that cover any one tile.
 constexpr int window_length(Axis axis) {
   if (axis == Axis::kNone) return 4;  // The 16 bytes of the smallest copy.

@@ -28,7 +28,10 @@ BlockStates block_states(const BlockMask& mask, const Shape& shape) {
 
 int64_t granules_of(const Table& table, const Shape& shape) {
   return checked_product({table.per_batch ? shape.batch : 1, table.per_head ? shape.heads : 1,
-                          table_length(table.axis, shape.queries, shape.keys) / kGranule});
+                          count_phases(table.axis, table.period),
+                          table_length(table.axis, ceil_div(shape.queries, table.period),
+                                       ceil_div(shape.keys, table.period)) /
+                              kGranule});
 }
 
 void describe(const TensorView& tensor, long long* words) {

@@ -15,6 +15,7 @@ struct Table {
   bool per_head = false;
   int value_bytes = 0;
   int word = 0;  // Of ProgramArguments::words; it holds the table's address.
+  int period = 1;
 };
 
 struct Layout {

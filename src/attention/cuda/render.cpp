@@ -56,9 +56,10 @@ class Renderer {
     const std::string_view type =
         graph_[table.node].type == Type::kBool ? "int" : type_of(table.node);
     return fmt::format(
-        "struct Table{word} : Table<{type}, Axis::{axis}, {per_batch}, {per_head}, {word}> {{\n"
+        "struct Table{word} : Table<{type}, Axis::{axis}, {per_batch}, {per_head}, {word}, "
+        "{period}> {{\n"
         "  KEEL_DEVICE static Value compute(const TableSite& at) {{\n{body}  }}\n}};\n\n",
-        fmt::arg("word", table.word), fmt::arg("type", type),
+        fmt::arg("word", table.word), fmt::arg("period", table.period), fmt::arg("type", type),
         fmt::arg("axis", spell(kAxisNames, table.axis)), fmt::arg("per_batch", table.per_batch),
         fmt::arg("per_head", table.per_head),
         fmt::arg("body", body(Site::kTableEntry, table.node)));
@@ -217,6 +218,7 @@ constexpr std::string_view kTemplate = R"({tables}struct Rendered {{
   static constexpr bool kKeepsScore = {keeps_score};
   static constexpr bool kConstantSlope = {constant_slope};
   static constexpr Blocks kBlocks = Blocks::{blocks};
+  static constexpr int kPeriod = {period};
   static constexpr bool kTrainsOnScores = {trains_on_scores};
   using TrainedLoads = TableList<{trained_loads}>;
   using ValueTables = TableList<{value_tables}>;
@@ -241,7 +243,7 @@ constexpr std::string_view kTemplate = R"({tables}struct Rendered {{
 
 }  // namespace
 
-std::string render(const Program& program, const Layout& layout, Blocks blocks, bool keeps_score) {
+std::string render(const Program& program, const Layout& layout, const Variant& variant) {
   const Renderer renderer(program, layout);
   std::string tables;
   for (const Table& table : layout.bound_tables) tables += renderer.definition(table);
@@ -254,17 +256,21 @@ std::string render(const Program& program, const Layout& layout, Blocks blocks, 
     loads.push_back(fmt::format("Load{}", loads.size()));
     trains_on_scores |= !constant_slope || (program.graph.dependence[load.slope] & kOnScore) != 0;
   }
-  return fmt::format(
-      kTemplate, fmt::arg("tables", tables), fmt::arg("trains_on_scores", trains_on_scores),
-      fmt::arg("trained_loads", fmt::join(loads, ", ")), fmt::arg("keeps_score", keeps_score),
-      fmt::arg("constant_slope", constant_slope), fmt::arg("blocks", spell(kBlocksNames, blocks)),
-      fmt::arg("value_tables", names_of(layout.value_tables)),
-      fmt::arg("bound_tables", names_of(layout.bound_tables)),
-      fmt::arg("score", renderer.body(Site::kPair, program.score)),
-      fmt::arg("slope", renderer.body(Site::kPair, program.slope)),
-      fmt::arg("keep", renderer.body(Site::kPair, program.keep)),
-      fmt::arg("cover",
-               renderer.body(Site::kRegion, std::array{program.any_kept, program.all_kept})));
+  const std::array tile_tests =
+      variant.period == 1 ? std::array{program.any_kept, program.all_kept}
+                          : std::array{program.periodic.any_kept, program.periodic.all_kept};
+  return fmt::format(kTemplate, fmt::arg("tables", tables),
+                     fmt::arg("trains_on_scores", trains_on_scores),
+                     fmt::arg("trained_loads", fmt::join(loads, ", ")),
+                     fmt::arg("keeps_score", variant.keeps_score),
+                     fmt::arg("period", variant.period), fmt::arg("constant_slope", constant_slope),
+                     fmt::arg("blocks", spell(kBlocksNames, variant.blocks)),
+                     fmt::arg("value_tables", names_of(layout.value_tables)),
+                     fmt::arg("bound_tables", names_of(layout.bound_tables)),
+                     fmt::arg("score", renderer.body(Site::kPair, program.score)),
+                     fmt::arg("slope", renderer.body(Site::kPair, program.slope)),
+                     fmt::arg("keep", renderer.body(Site::kPair, program.keep)),
+                     fmt::arg("cover", renderer.body(Site::kRegion, tile_tests)));
 }
 
 }  // namespace keel::attention::cuda

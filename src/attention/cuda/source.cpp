@@ -11,7 +11,10 @@ using jit::entry_point;
 
 Layout layout_for(const Program& program, const Variant& variant) {
   const bool has_windows = variant.pass == Pass::kForward || variant.pass == Pass::kBackward;
-  return has_windows ? lay_out_for_tiles(program, variant.head_dim) : lay_out_essentials(program);
+  if (!has_windows) return lay_out_essentials(program);
+  Layout layout = lay_out_for_tiles(program, variant.head_dim);
+  for (Table& table : layout.value_tables) table.period = variant.period;
+  return layout;
 }
 
 const char* kernel_name(Pass pass) {
@@ -22,7 +25,7 @@ const char* kernel_name(Pass pass) {
 
 std::string program_text(const Program& program, const Variant& variant) {
   const Layout layout = layout_for(program, variant);
-  std::string text = render(program, layout, variant.blocks, variant.keeps_score);
+  std::string text = render(program, layout, variant);
   if (layout.has_tables()) {
     text += entry_point("keel_attention_tables", "kSupportThreads", "ProgramArguments",
                         "fill_tables(arguments, Rendered::ValueTables{}, Rendered::BoundTables{})");

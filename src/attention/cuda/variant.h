@@ -19,6 +19,9 @@ struct Variant {
   bool drops = false;
   bool finds_max_scores = false;
   bool takes_turns = false;
+  // The shape of Hopper's tiles.
+  int period = 1;  // They take every so many queries and keys.
+  bool halves_keys = false;
 
   auto operator<=>(const Variant&) const = default;
 };

@@ -14,15 +14,36 @@ using namespace cuda;
 inline constexpr int kTileKeys = kWidestTile;
 inline constexpr int kForwardTileQueries = 128;
 inline constexpr int kBackwardTileQueries = 64;
-inline constexpr int kBackwardStages = 2;
 inline constexpr int kStoreRows = 16;  // Each warp stores its own rows.
+
+inline constexpr int kNarrowHeadDim = 64;
 
 // The widest heads leave registers and shared memory for only half as many keys.
 constexpr int tile_keys(int head_dim) {
   return head_dim == kWideHeadDim ? kTileKeys / 2 : kTileKeys;
 }
 
-inline constexpr int kAttentionThreads = 384;
+// How tiles cover the queries or the keys. A tile takes every `period`-th index, so that many
+// interleave. Some of the last may start past the end.
+struct Tiles {
+  unsigned rows;
+  unsigned period;
+
+  constexpr unsigned span() const { return rows * period; }
+  constexpr int count(unsigned length) const { return (length + span() - 1) / span() * period; }
+  constexpr int first_of(unsigned tile) const { return tile / period * span() + tile % period; }
+  constexpr unsigned number_of(unsigned first) const {
+    return first / span() * period + first % period;
+  }
+  // From a tile's first index to just past its last.
+  constexpr int reach() const { return span() - period + 1; }
+};
+
+// The warpgroups are the producers, two consumers, and for narrow heads one that computes dQ.
+constexpr int block_threads(bool backward, int head_dim) {
+  return 128 * (backward && head_dim == kNarrowHeadDim ? 4 : 3);
+}
+
 inline constexpr int kSharedBytes = 227 * 1024;  // A block has its multiprocessor to itself.
 
 // Hands work items to a persistent grid. An item is one tile of queries (forward) or of keys
@@ -99,6 +120,7 @@ struct FinishArguments {
   float gradient_scale;
   int heads;
   int queries;
+  unsigned period;
 };
 
 }  // namespace keel::attention::sm90

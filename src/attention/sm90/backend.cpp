@@ -28,18 +28,24 @@ Schedule start_schedule(const Launcher& launcher, const Plan& plan) {
 void launch_attention(const Launcher& launcher, const Plan& plan, const void* arguments) {
   launcher.launch(launcher.kernels().pass,
                   {.blocks = static_cast<unsigned>(plan.grid),
-                   .threads = kAttentionThreads,
+                   .threads = static_cast<unsigned>(
+                       block_threads(plan.variant.pass == Pass::kBackward, plan.variant.head_dim)),
                    .shared_bytes = kSharedBytes,
                    .cooperative = plan.variant.takes_turns},
                   arguments);
 }
 
-// For tiles of `rows` rows. An empty tensor gets a blank map, which no kernel then uses.
-device::TensorMap tile_map(const TensorView& tensor, int rows) {
+// An empty tensor gets a blank map, which no kernel then uses.
+device::TensorMap tile_map(const TensorView& tensor, Tiles tiles) {
   constexpr uint32_t kPanelColumns = 64;
   if (tensor.numel() == 0) return {};
-  return runtime::make_tensor_map(
-      tensor, std::array<uint32_t, 4>{1, 1, static_cast<uint32_t>(rows), kPanelColumns});
+  const uint32_t rows = device::rows_per_box(tiles.rows, tiles.period);
+  return runtime::make_tensor_map(tensor, std::array<uint32_t, 4>{1, 1, rows, kPanelColumns},
+                                  tiles.period);
+}
+
+device::TensorMap store_map(const TensorView& tensor, const Plan& plan) {
+  return tile_map(tensor, {kStoreRows, plan.queries.period});
 }
 
 runtime::Kernel finish_kernel(const Variant& variant, int device) {
@@ -81,10 +87,10 @@ void forward(const Problem& problem, const Outputs& outputs, const Context& cont
 
   const TensorView output = launcher.writable(outputs.output);
   const ForwardArguments arguments{
-      .query = tile_map(launcher.readable(inputs.query), kForwardTileQueries),
-      .key = tile_map(launcher.readable(inputs.key), tile_keys(plan.variant.head_dim)),
-      .value = tile_map(launcher.readable(inputs.value), tile_keys(plan.variant.head_dim)),
-      .output = tile_map(output, kStoreRows),
+      .query = tile_map(launcher.readable(inputs.query), plan.queries),
+      .key = tile_map(launcher.readable(inputs.key), plan.keys),
+      .value = tile_map(launcher.readable(inputs.value), plan.keys),
+      .output = store_map(output, plan),
       .lse = static_cast<float*>(outputs.lse.data),
       .lse_residual = static_cast<float*>(outputs.lse_residual.data),
       .max_scores = outputs.max_scores ? static_cast<float*>(outputs.max_scores->data) : nullptr,
@@ -119,7 +125,7 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
   const TensorView d_query = launcher.writable(gradients.query);
   const TensorView d_key = launcher.writable(gradients.key);
   const TensorView d_value = launcher.writable(gradients.value);
-  const int64_t tiles = shape.batch * shape.heads * ceil_div(shape.queries, kBackwardTileQueries);
+  const int64_t tiles = shape.batch * shape.heads * plan.queries.count(shape.queries);
   const QueryTiles query_tiles = allocate_query_tiles(launcher, plan, tiles);
   ProgramArguments program =
       launcher.bind_program(shape, inputs.modification.captures, inputs.block_mask);
@@ -136,12 +142,12 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
   launcher.launch_blocks(launcher.kernels().prepare_backward, tiles, &prepare);
 
   const BackwardArguments arguments{
-      .query = tile_map(launcher.readable(inputs.query), kBackwardTileQueries),
-      .key = tile_map(launcher.readable(inputs.key), tile_keys(plan.variant.head_dim)),
-      .value = tile_map(launcher.readable(inputs.value), tile_keys(plan.variant.head_dim)),
-      .d_output = tile_map(d_output, kBackwardTileQueries),
-      .d_key = tile_map(d_key, kStoreRows),
-      .d_value = tile_map(d_value, kStoreRows),
+      .query = tile_map(launcher.readable(inputs.query), plan.queries),
+      .key = tile_map(launcher.readable(inputs.key), plan.keys),
+      .value = tile_map(launcher.readable(inputs.value), plan.keys),
+      .d_output = tile_map(d_output, plan.queries),
+      .d_key = store_map(d_key, plan),
+      .d_value = store_map(d_value, plan),
       .d_query = strided(d_query),
       .dropout = dropout_of(problem),
       .head_dim = static_cast<int>(shape.head_dim),
@@ -154,11 +160,12 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
   launch_attention(launcher, plan, &arguments);
   launcher.scatter_sums(shape, program);
 
-  const FinishArguments finish{.d_query = tile_map(d_query, kStoreRows),
+  const FinishArguments finish{.d_query = store_map(d_query, plan),
                                .query_tiles = query_tiles,
                                .gradient_scale = arguments.gradient_scale,
                                .heads = program.heads,
-                               .queries = program.queries};
+                               .queries = program.queries,
+                               .period = plan.queries.period};
   launcher.launch_blocks(finish_kernel(plan.variant, device), tiles, &finish);
   launcher.deliver(d_query, gradients.query);
   launcher.deliver(d_key, gradients.key);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/arithmetic.h"
+#include "attention/sm90/fit.h"
 
 namespace keel::attention::sm90 {
 namespace {
@@ -16,9 +16,15 @@ int64_t key_heads_in_l2(int64_t bytes, const runtime::DeviceInfo& device) {
   return std::max<int64_t>(device.l2_bytes / kL2Fraction / std::max<int64_t>(bytes, 1), 1);
 }
 
-Plan plan_of(const Variant& variant, int64_t slices, int64_t tiles, int64_t slices_per_round,
+Plan plan_of(const Variant& variant, const Shape& shape, int64_t slices, int64_t slices_per_round,
              const runtime::DeviceInfo& device) {
+  const bool forward = variant.pass == Pass::kForward;
+  const Tiles queries(forward ? kForwardTileQueries : kBackwardTileQueries, variant.period);
+  const Tiles keys = key_tiles_of(variant);
+  const int64_t tiles = forward ? queries.count(shape.queries) : keys.count(shape.keys);
   return {.variant = variant,
+          .queries = queries,
+          .keys = keys,
           .schedule = {.claimed = nullptr,
                        .slices = static_cast<int>(slices),
                        .tiles = static_cast<int>(tiles),
@@ -28,11 +34,14 @@ Plan plan_of(const Variant& variant, int64_t slices, int64_t tiles, int64_t slic
 
 }  // namespace
 
+Tiles key_tiles_of(const Variant& variant) {
+  return Tiles(variant.halves_keys ? kTileKeys / 2 : tile_keys(variant.head_dim), variant.period);
+}
+
 Plan plan_forward(const Problem& problem, const runtime::DeviceInfo& device) {
   const Shape& shape = problem.shape;
   const int64_t key_and_value_bytes = shape.keys * (shape.head_dim + shape.value_dim) * 2;
-  return plan_of(variant_of(problem, Pass::kForward), shape.batch * shape.heads,
-                 ceil_div(shape.queries, kForwardTileQueries),
+  return plan_of(fitted_variant(problem, Pass::kForward), shape, shape.batch * shape.heads,
                  key_heads_in_l2(key_and_value_bytes, device) * (shape.heads / shape.key_heads),
                  device);
 }
@@ -42,9 +51,7 @@ Plan plan_backward(const Problem& problem, const runtime::DeviceInfo& device) {
   // Q and dO, and the float32 sums for dQ.
   const int64_t query_bytes = shape.heads / shape.key_heads * shape.queries *
                               ((shape.head_dim + shape.value_dim) * 2 + shape.head_dim * 4);
-  const Variant variant = variant_of(problem, Pass::kBackward);
-  return plan_of(variant, shape.batch * shape.key_heads,
-                 ceil_div(shape.keys, tile_keys(variant.head_dim)),
+  return plan_of(fitted_variant(problem, Pass::kBackward), shape, shape.batch * shape.key_heads,
                  key_heads_in_l2(query_bytes, device), device);
 }
 

@@ -10,11 +10,15 @@ namespace keel::attention::sm90 {
 
 struct Plan {
   Variant variant;
+  Tiles queries{};
+  Tiles keys{};
   Schedule schedule{};  // Without its counter.
   int grid = 0;
 
   bool needs_counter() const { return grid < schedule.slices * schedule.tiles; }
 };
+
+Tiles key_tiles_of(const Variant& variant);
 
 // The shape has at least one batch and one head.
 Plan plan_forward(const Problem& problem, const runtime::DeviceInfo& device);

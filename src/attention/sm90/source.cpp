@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <utility>
+
+#include "attention/sm90/plan.h"
 #include "jit/spelling.h"
 
 namespace keel::attention::sm90 {
@@ -15,24 +18,36 @@ std::string element_and_size(const Variant& variant) {
   return fmt::format("{}, {}", jit::device_type(variant.dtype), variant.head_dim);
 }
 
+// The kernel and its header.
+std::pair<const char*, const char*> backward_kernel_for(int head_dim) {
+  if (head_dim == kNarrowHeadDim) return {"NarrowBackward", "narrow_backward"};
+  if (head_dim == kWideHeadDim) return {"WideBackward", "wide_backward"};
+  return {"Backward", "backward"};
+}
+
 }  // namespace
 
 jit::Source program_source(const Program& program, const Variant& variant,
                            const runtime::DeviceInfo& device) {
   const char* name = kernel_name(variant.pass);
-  const bool forward = variant.pass == Pass::kForward;
-  const bool wide = variant.head_dim == kWideHeadDim;
-  const char* kernel = forward ? "Forward" : wide ? "WideBackward" : "Backward";
   const std::string types = element_and_size(variant) + ", Rendered";
+  const std::string features = fmt::format("Features{{{}, {}, {}}}", variant.drops,
+                                           variant.finds_max_scores, variant.takes_turns);
+  const bool backward = variant.pass == Pass::kBackward;
+  const std::string bounds = fmt::format("{}, 1", block_threads(backward, variant.head_dim));
   std::string text = program_text(program, variant);
-  text +=
-      entry_point(name, "kAttentionThreads, 1", forward ? "ForwardArguments" : "BackwardArguments",
-                  fmt::format("run_roles<{}<{}, Features{{{}, {}, {}}}>>(arguments)", kernel, types,
-                              variant.drops, variant.finds_max_scores, variant.takes_turns));
-  if (forward) return jit::unit(name, kFolder, "forward", text, device);
+  if (!backward) {
+    text += entry_point(name, bounds, "ForwardArguments",
+                        fmt::format("run_roles<Forward<{}, {}, {}>>(arguments)", types, features,
+                                    key_tiles_of(variant).rows));
+    return jit::unit(name, kFolder, "forward", text, device);
+  }
+  const auto [kernel, header] = backward_kernel_for(variant.head_dim);
+  text += entry_point(name, bounds, "BackwardArguments",
+                      fmt::format("run_roles<{}<{}, {}>>(arguments)", kernel, types, features));
   text += entry_point("keel_attention_prepare", "kSupportThreads", "PrepareArguments",
                       fmt::format("prepare_backward<{}>(arguments)", types));
-  return jit::unit(name, kFolder, wide ? "wide_backward" : "backward", text, device);
+  return jit::unit(name, kFolder, header, text, device);
 }
 
 jit::Source finish_source(const Variant& variant, const runtime::DeviceInfo& device) {

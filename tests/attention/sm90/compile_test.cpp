@@ -70,6 +70,16 @@ TEST_F(Kernels, TheReferenceMasksRunAtFullSpeed) {
   }
 }
 
+TEST_F(Kernels, FittedTilesRunAtFullSpeed) {
+  for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
+    expect_full_speed(
+        source(s, equal(k % 4, 0) | equal(q, k),
+               {.pass = pass, .head_dim = 128, .blocks = Blocks::kAnySize, .period = 4}));
+    expect_full_speed(source(alibi, equal(d % 3, 0), {.pass = pass, .head_dim = 64, .period = 3}));
+  }
+  expect_full_speed(source(s, d <= 32, {.head_dim = 128, .halves_keys = true}));
+}
+
 TEST_F(Kernels, WideHeadsRunAtFullSpeed) {
   expect_both_passes_at_full_speed(s, k <= q, Blocks::kNone, DType::kBFloat16, 256);
   expect_full_speed(sm90::finish_source({.head_dim = 256}, cards::kH100));

@@ -3,6 +3,7 @@
 //   kKeepsScore          the score is not modified, and the scale is positive
 //   kConstantSlope       the host has folded the slope into the gradient's scale
 //   kBlocks              how the block mask lines up with the tiles
+//   kPeriod              `cover` is for tiles that take every so many queries and keys
 //   kTrainsOnScores      the gradients of captures need more than those of the unmodified scores
 //   ValueTables, BoundTables, TrainedLoads
 //   float score(pair, float score), float slope(pair, float score), bool keep(pair)

@@ -50,7 +50,8 @@ struct TableSite {
 };
 
 // A rendered program derives each table from this, and adds `static Value compute(TableSite)`.
-template <class ValueType, Axis kTableAxis, bool kPerBatch, bool kPerHead, int kWord>
+template <class ValueType, Axis kTableAxis, bool kPerBatch, bool kPerHead, int kWord,
+          u32 kPeriod = 1>
 struct Table {
   using Value = ValueType;
   static constexpr Axis kAxis = kTableAxis;
@@ -58,12 +59,28 @@ struct Table {
   KEEL_DEVICE static int batches(const ProgramArguments& p) { return kPerBatch ? p.batch : 1; }
   KEEL_DEVICE static int heads(const ProgramArguments& p) { return kPerHead ? p.heads : 1; }
   KEEL_DEVICE static int granules(const ProgramArguments& p) {
-    return table_length(kAxis, p.queries, p.keys) / kGranule;
+    return count_phases(kAxis, kPeriod) * phase_length(p) / kGranule;
   }
 
   // The entry of index 0. Distances start below zero.
   KEEL_DEVICE static int origin(const ProgramArguments& p) {
-    return kAxis == Axis::kDistance ? table_length(Axis::kKey, p.queries, p.keys) : 0;
+    return kAxis == Axis::kDistance ? phase_length(p, Axis::kKey) : 0;
+  }
+
+  KEEL_DEVICE static int phase_length(const ProgramArguments& p, Axis axis = kAxis) {
+    return table_length(axis, (p.queries + kPeriod - 1) / kPeriod,
+                        (p.keys + kPeriod - 1) / kPeriod);
+  }
+
+  // The entries of the pairs of a tile that starts at this one lie side by side.
+  KEEL_DEVICE static int entry_of(const ProgramArguments& p, u32 query, u32 key) {
+    const auto place = [&](u32 index) -> int {
+      return index % kPeriod * phase_length(p) + index / kPeriod;
+    };
+    if (kAxis == Axis::kDistance) {
+      return place(query) - place(key) + (kPeriod - 1) * phase_length(p) + origin(p);
+    }
+    return kAxis == Axis::kQuery ? place(query) : kAxis == Axis::kKey ? place(key) : 0;
   }
 
   template <class Entry, int kPerGranule>
@@ -86,7 +103,10 @@ struct Table {
   KEEL_DEVICE static TableSite site(const ProgramArguments& p, int batch, int head, int entry) {
     const int least = kAxis == Axis::kDistance ? 1 - p.keys : 0;
     const int greatest = (kAxis == Axis::kKey ? p.keys : p.queries) - 1;
-    return {p, batch, head, op::min(op::max(entry - origin(p), least), greatest)};
+    const int phase = kPeriod == 1 ? 0 : entry / phase_length(p);
+    const int index = (entry - phase * phase_length(p) - origin(p)) * kPeriod + phase -
+                      (kAxis == Axis::kDistance ? kPeriod - 1 : 0);
+    return {p, batch, head, op::min(op::max(index, least), greatest)};
   }
 
   KEEL_DEVICE static Range<Value> bounds_over(const Region& region) {

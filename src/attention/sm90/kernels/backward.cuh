@@ -1,4 +1,4 @@
-// The backward pass for heads of up to 128 dimensions, with tiles of 128 keys.
+// The backward pass for heads of 72 to 128 dimensions, with tiles of 128 keys.
 //
 // Each consumer warpgroup owns 64 keys and keeps their dK and dV in registers. It holds scores
 // transposed, so that P^T and dS^T feed the next products straight from registers:
@@ -19,14 +19,19 @@ namespace keel::attention::sm90 {
 
 template <int kHeadDim>
 struct BackwardWorkspace {
+  static constexpr int kStages = 2;
+  static constexpr int kReaderWarps = kConsumerWarps;
+
   // Guarded by the stages' pipeline: a stage is refilled only after all warps are done with it.
-  SharedTile<kTileKeys, kBackwardTileQueries> d_scores[kBackwardStages];
+  SharedTile<kTileKeys, kBackwardTileQueries> d_scores[kStages];
   Outbox<kHeadDim> outboxes[kConsumerWarps];
 };
 
 template <class Element, int kHeadDim, class Program, Features kFeatures,
           class Loader = BackwardLoader<kHeadDim, Program, kFeatures, BackwardWorkspace<kHeadDim>>>
 struct Backward : Loader {
+  static constexpr Registers kRegisters{};
+
   class Consumer : Loader::Reader {
     using Reader = Loader::Reader;
     using Reader::arguments_, Reader::shared_, Reader::warp_;
@@ -37,16 +42,8 @@ struct Backward : Loader {
     using Reader::Reader;
 
     KEEL_DEVICE void run() {
-      while (this->await_item()) {
-        Accumulator<kHeadDim> d_key{};
-        Accumulator<kHeadDim> d_value{};
-        const RowIndex rows = this->sweep_item([&] { differentiate_tile(d_key, d_value); });
-        d_value.scale_rows(this->d_value_scale(), this->d_value_scale());
-        outbox().template store<Element>(d_value, arguments_.d_value, rows);
-        d_key.scale_rows(arguments_.gradient_scale, arguments_.gradient_scale);
-        outbox().template store<Element>(d_key, arguments_.d_key, rows);
-      }
-      outbox().wait_until_sent();
+      this->template sum_key_gradients<Element>(
+          outbox(), [&](auto& d_key, auto& d_value) { differentiate_tile(d_key, d_value); });
     }
 
    private:
@@ -79,26 +76,9 @@ struct Backward : Loader {
       start_adding_product<Element>(d_key, d_scores, columns_of(queries));
 
       finish<1>(d_query, d_value);
-      deliver_d_query(d_query);
+      this->template deliver_d_query<Element>(d_query, group(), outbox());
       finish<0>(d_key);
       this->release_stage();
-    }
-
-    // The only tile of keys that these queries see has their whole dQ. Writing it out at once saves
-    // four trips of float32 sums through memory, which would dominate under a very sparse mask.
-    KEEL_DEVICE void deliver_d_query(Accumulator<kHeadDim / 2>& d_query) {
-      if (warp_uniform(statistics().visitors == Visitors::kSeveral)) {
-        outbox().add(d_query, this->await_sums());
-        return;
-      }
-      const Position& tile = notes().ticket.tile;
-      const int query = tile.query + this->warp_in_group() * kWarpRows;
-      const int column = group() * (kHeadDim / 2);
-      d_query.scale_rows(arguments_.gradient_scale, arguments_.gradient_scale);
-      outbox().template store<Element>(
-          d_query, row_of<u16>(arguments_.d_query, tile.batch, tile.head, query) + column,
-          arguments_.d_query.strides[2], arguments_.program.queries - query,
-          arguments_.head_dim - column);
     }
 
     KEEL_DEVICE auto& outbox() const { return shared_.workspace.outboxes[warp_]; }

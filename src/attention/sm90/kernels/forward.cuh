@@ -17,9 +17,10 @@
 
 namespace keel::attention::sm90 {
 
-template <class Element, int kHeadDim, class RenderedProgram, Features kFeatures>
+template <class Element, int kHeadDim, class RenderedProgram, Features kFeatures, int kKeys>
 struct Forward {
-  static constexpr int kKeys = tile_keys(kHeadDim);
+  static constexpr Registers kRegisters{};
+  static constexpr int kPeriod = RenderedProgram::kPeriod;
   static constexpr int kOutboxColumns = kHeadDim == kWideHeadDim ? kPanelColumns : kHeadDim;
 
   using Program = RenderedProgram;
@@ -51,8 +52,8 @@ struct Forward {
   // Late queries go first, since a causal mask gives them the most keys. Late keys go first too:
   // they are the nearest, where position biases peak, so the softmax finds its reference early.
   struct Sweep {
-    static constexpr int kTileQueries = kForwardTileQueries;
-    static constexpr int kTileKeys = kKeys;
+    static constexpr Tiles kQueryTiles{kForwardTileQueries, kPeriod};
+    static constexpr Tiles kKeyTiles{kKeys, kPeriod};
 
     const ProgramArguments& program;
     Position origin;
@@ -60,12 +61,12 @@ struct Forward {
     KEEL_DEVICE Sweep(const ForwardArguments& arguments, Item item)
         : program(arguments.program),
           origin{item.slice / program.heads, item.slice % program.heads,
-                 (arguments.schedule.tiles - 1 - item.rank) * kTileQueries, 0} {}
+                 kQueryTiles.first_of(arguments.schedule.tiles - 1 - item.rank), 0} {}
 
-    KEEL_DEVICE int count() const { return (program.keys + kKeys - 1) / kKeys; }
+    KEEL_DEVICE int count() const { return kKeyTiles.count(program.keys); }
 
     KEEL_DEVICE Position tile(int i) const {
-      return {origin.batch, origin.head, origin.query, (count() - 1 - i) * kKeys};
+      return {origin.batch, origin.head, origin.query, kKeyTiles.first_of(count() - 1 - i)};
     }
 
     KEEL_DEVICE u32 turn(const Position&) const { return 0; }
@@ -77,7 +78,7 @@ struct Forward {
     const auto load_values = [&](RowIndex from) {
       Barrier& full = shared.value_pipe.acquire(value_use);
       full.arrive_expecting(sizeof(shared.values[0]));
-      load_tile(shared.values[value_use++ % kStages], arguments.value, from, full);
+      load_tile<kPeriod>(shared.values[value_use++ % kStages], arguments.value, from, full);
     };
 
     bool starts_item = true;
@@ -101,13 +102,13 @@ struct Forward {
       }
       full.arrive_expecting(sizeof(shared.keys[0]) +
                             notes.windows.template kBytes<kForwardTileQueries>);
-      load_tile(shared.keys[use % kStages], arguments.key, keys, full);
+      load_tile<kPeriod>(shared.keys[use % kStages], arguments.key, keys, full);
       notes.windows.template load<kForwardTileQueries>(arguments.program, tile, full);
 
       if (starts_item) {
         Barrier& query_full = shared.query_pipe.acquire(query_use++);
         query_full.arrive_expecting(sizeof(shared.query));
-        load_tile(shared.query, arguments.query, queries, query_full);
+        load_tile<kPeriod>(shared.query, arguments.query, queries, query_full);
       } else {
         load_values(previous);
       }
@@ -219,12 +220,13 @@ struct Forward {
       const float scale = kFeatures.drops ? arguments_.dropout.rule.scale : 1;
       output.scale_rows(totals[0].reciprocal * scale, totals[1].reciprocal * scale);
       shared_.outboxes[warp_].template store<Element>(
-          output, arguments_.output, {tile.batch, tile.head, tile.query + warp_ * kWarpRows});
+          output, arguments_.output,
+          {tile.batch, tile.head, tile.query + warp_ * kWarpRows * kPeriod});
 
       const i64 slice_start = i64{tile.batch * program.heads + tile.head} * program.queries;
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        const int query = tile.query + first_row() + 8 * row;
+        const int query = tile.query + (first_row() + 8 * row) * kPeriod;
         const float greatest = kFeatures.finds_max_scores ? softmax.greatest(row) : 0;
         if (Scores::first_column() == 0 && query < program.queries) {
           arguments_.lse[slice_start + query] = totals[row].lse;

@@ -27,7 +27,7 @@ struct alignas(16) Window {
 
   template <int kTileQueries>
   KEEL_DEVICE void load(const ProgramArguments& program, const Position& tile, Barrier& done) {
-    const int first = entry(tile.query, tile.key) - 2 * entry(0, 0) + Table::origin(program);
+    const int first = Table::entry_of(program, tile.query, tile.key) - entry(0, 0);
     load_bytes(reinterpret_cast<typename Table::Value(&)[kUsed<kTileQueries>]>(entries),
                Table::values(program, tile.batch, tile.head) + first, done);
   }
@@ -80,6 +80,8 @@ struct TileNotes {
 // A pair of a tile, as a program sees it.
 template <class Program>
 struct Pair {
+  static constexpr int kPeriod = Program::kPeriod;
+
   const ProgramArguments& program;
   const TileNotes<Program>& notes;
   int batch;
@@ -94,8 +96,8 @@ struct Pair {
                              int query_in_tile, int key_in_tile) {
     const Position& tile = notes.ticket.tile;
     __builtin_assume(tile.query >= 0 && tile.key >= 0);
-    const int query = tile.query + query_in_tile;
-    const int key = tile.key + key_in_tile;
+    const int query = tile.query + query_in_tile * kPeriod;
+    const int key = tile.key + key_in_tile * kPeriod;
     return {program, notes,       tile.batch,    tile.head,  query,
             key,     query - key, query_in_tile, key_in_tile};
   }
@@ -106,9 +108,9 @@ struct Pair {
             notes,
             batch,
             head,
-            query + queries,
-            key + keys,
-            distance + (queries - keys),
+            query + queries * kPeriod,
+            key + keys * kPeriod,
+            distance + (queries - keys) * kPeriod,
             query_in_tile + queries,
             key_in_tile + keys};
   }

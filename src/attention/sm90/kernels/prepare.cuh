@@ -6,7 +6,7 @@
 
 namespace keel::attention::sm90 {
 
-template <class Element, int kHeadDim>
+template <class Element, int kHeadDim, int kPeriod>
 KEEL_DEVICE void write_statistics(const PrepareArguments& arguments, RowIndex tile,
                                   QueryStatistics& statistics) {
   struct alignas(16) Chunk {
@@ -24,7 +24,7 @@ KEEL_DEVICE void write_statistics(const PrepareArguments& arguments, RowIndex ti
   float delta = 0;
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
-    const int query = first_query + pass * kRowsPerPass + first_row;
+    const int query = first_query + (pass * kRowsPerPass + first_row) * kPeriod;
     uint4 bits[2] = {};
     if (query < arguments.program.queries && chunk * 8 < arguments.value_dim) {
       bits[0] =
@@ -43,7 +43,7 @@ KEEL_DEVICE void write_statistics(const PrepareArguments& arguments, RowIndex ti
 
   if (chunk < kPasses) {
     const int row = chunk * kRowsPerPass + first_row;
-    const int query = first_query + row;
+    const int query = first_query + row * kPeriod;
     const i64 index =
         i64{batch * arguments.program.heads + head} * arguments.program.queries + query;
     const bool has_keys = query < arguments.program.queries && arguments.lse[index] != -kInfinity;
@@ -61,7 +61,7 @@ KEEL_DEVICE void write_statistics(const PrepareArguments& arguments, RowIndex ti
 
 // Asks what the backward kernel's scouts will ask, and so gets the same answers. Where they take
 // turns, it notes every answer.
-template <class Program, int kKeys>
+template <class Program, Tiles kKeys>
 KEEL_DEVICE int count_visitors(const PrepareArguments& arguments, RowIndex tile) {
   const ProgramArguments& program = arguments.program;
   const QueryTiles& tiles = arguments.query_tiles;
@@ -70,13 +70,13 @@ KEEL_DEVICE int count_visitors(const PrepareArguments& arguments, RowIndex tile)
     tiles.turns[i64{blockIdx.x} * kTurnCounters + threadIdx.x] = 0;
   }
   int count = 0;
-  for (int first = 0; first * kKeys < program.keys && (count < 2 || takes_turns);
+  for (int first = 0; first < kKeys.count(program.keys) && (count < 2 || takes_turns);
        first += kSupportThreads) {
     const int key_tile = first + threadIdx.x;
-    const Position corner{tile.outer, tile.inner, tile.row, key_tile * kKeys};
+    const Position corner{tile.outer, tile.inner, tile.row, kKeys.first_of(key_tile)};
     const bool exists = corner.key < program.keys;
-    const bool visits =
-        exists && classify<Program, kBackwardTileQueries, kKeys>(program, corner) != 0;
+    const bool visits = exists && classify<Program, backward_query_tiles(kKeys.period), kKeys>(
+                                      program, corner) != 0;
     const u32 word = __ballot_sync(kAllLanes, visits);
     if (takes_turns && exists && lane_index() == 0) {
       tiles.visits[i64{blockIdx.x} * tiles.visit_words + key_tile / kWarpSize] = word;
@@ -88,11 +88,13 @@ KEEL_DEVICE int count_visitors(const PrepareArguments& arguments, RowIndex tile)
 
 template <class Element, int kHeadDim, class Program>
 KEEL_DEVICE void prepare_backward(const PrepareArguments& arguments) {
-  const RowIndex tile = query_tile_of_block(arguments.program.heads, arguments.program.queries);
+  constexpr int kPeriod = Program::kPeriod;
+  const RowIndex tile =
+      query_tile_of_block(arguments.program.heads, arguments.program.queries, kPeriod);
   QueryStatistics& statistics = arguments.query_tiles.statistics[blockIdx.x];
-  write_statistics<Element, kHeadDim>(arguments, tile, statistics);
+  write_statistics<Element, kHeadDim, kPeriod>(arguments, tile, statistics);
 
-  const int count = count_visitors<Program, tile_keys(kHeadDim)>(arguments, tile);
+  const int count = count_visitors<Program, Tiles{tile_keys(kHeadDim), kPeriod}>(arguments, tile);
   const bool writes_at_once = count == 1 && kHeadDim != kWideHeadDim;
   const Visitors visitors = count == 0       ? Visitors::kNone
                             : writes_at_once ? Visitors::kOne

@@ -23,15 +23,14 @@ KEEL_DEVICE QuerySums<kHeadDim>& sums_of(const QueryTiles& tiles, u32 index) {
   return static_cast<QuerySums<kHeadDim>*>(tiles.sums)[index];
 }
 
-KEEL_DEVICE int count_query_tiles(int queries) {
-  return u32(queries + kBackwardTileQueries - 1) / kBackwardTileQueries;
-}
+constexpr Tiles backward_query_tiles(u32 period) { return {kBackwardTileQueries, period}; }
 
 // The first query of the tile that this block works on.
-KEEL_DEVICE RowIndex query_tile_of_block(u32 heads, int queries) {
-  const u32 tiles = count_query_tiles(queries);
+KEEL_DEVICE RowIndex query_tile_of_block(u32 heads, int queries, u32 period) {
+  const u32 tiles = backward_query_tiles(period).count(queries);
   const u32 slice = blockIdx.x / tiles;
-  return {int(slice / heads), int(slice % heads), int(blockIdx.x % tiles) * kBackwardTileQueries};
+  return {int(slice / heads), int(slice % heads),
+          backward_query_tiles(period).first_of(blockIdx.x % tiles)};
 }
 
 }  // namespace keel::attention::sm90

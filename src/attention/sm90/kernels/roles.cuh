@@ -3,8 +3,7 @@
 //   scout      One warp. Claims work items, runs range analysis on 32 tiles at a time, and queues a
 //              ticket for each tile that is not empty. No list of tiles ever exists in memory.
 //   loader     One thread. Takes tickets from the queue, and has TMA fetch their operands.
-//   consumers  Two warpgroups. They do all the arithmetic, on the registers that the others gave
-//   up.
+//   consumers  Two warpgroups. They do the arithmetic, on the registers that the others gave up.
 #pragma once
 
 #include "attention/sm90/kernels/notes.cuh"
@@ -14,9 +13,12 @@ namespace keel::attention::sm90 {
 inline constexpr int kConsumerWarps = 2 * kWarpsPerGroup;
 inline constexpr int kConsumerThreads = kConsumerWarps * kWarpSize;
 
-// Together the three warpgroups have the 3 x 168 registers that the block starts with.
-inline constexpr int kConsumerRegisters = 232;
-inline constexpr int kProducerRegisters = 3 * 168 - 2 * kConsumerRegisters;
+// For each thread of a role. Together the warpgroups have what the block starts with.
+struct Registers {
+  int consumers = 232;
+  int assistants = 0;
+  int producers = 40;
+};
 
 // Deep enough to hide the analysis of the next item, yet items are not claimed much too early.
 inline constexpr int kQueuedTickets = 4;
@@ -51,19 +53,20 @@ KEEL_DEVICE u32 claim_next(const Schedule& schedule) {
   return gridDim.x + warp_uniform(lane_index() == 0 ? atomicAdd(schedule.claimed, 1) : 0);
 }
 
-template <class Program, int kTileQueries, int kKeys = kTileKeys>
+template <class Program, Tiles kQueries, Tiles kKeys>
 KEEL_DEVICE u32 classify(const ProgramArguments& program, const Position& tile) {
-  const Region region = region_of<Program>(program, tile, kTileQueries, kKeys);
+  if (Program::kPeriod > 1 && (tile.query >= program.queries || tile.key >= program.keys)) return 0;
+  const Region region = region_of<Program>(program, tile, kQueries.reach(), kKeys.reach());
   const Coverage coverage = Program::cover(region);
   if (!coverage.any_kept || region.block_state.upper == kEmptyBlock) return 0;
   const bool ragged =
-      tile.query + kTileQueries > program.queries || tile.key + kKeys > program.keys;
+      tile.query + kQueries.reach() > program.queries || tile.key + kKeys.reach() > program.keys;
   return Ticket::kHasTile | (coverage.all_kept ? 0 : Ticket::kMasked) |
          (ragged ? Ticket::kRagged : 0) |
          (region.block_state.lower == kFullBlock ? Ticket::kInFullBlock : 0);
 }
 
-// `Sweep` lists the tiles of an item: it has kTileQueries, kTileKeys, origin, count(), tile(i) and
+// `Sweep` lists the tiles of an item: it has kQueryTiles, kKeyTiles, origin, count(), tile(i) and
 // turn(tile).
 template <class Program, class Sweep, class Arguments>
 KEEL_DEVICE void scout(const Arguments& arguments, TicketQueue& queue) {
@@ -91,8 +94,8 @@ KEEL_DEVICE void scout(const Arguments& arguments, TicketQueue& queue) {
     for (int first = 0; first < sweep.count(); first += kWarpSize) {
       Ticket ticket{sweep.tile(first + lane_index()), 0};
       if (first + lane_index() < sweep.count()) {
-        ticket.flags = classify<Program, Sweep::kTileQueries, Sweep::kTileKeys>(arguments.program,
-                                                                                ticket.tile);
+        ticket.flags =
+            classify<Program, Sweep::kQueryTiles, Sweep::kKeyTiles>(arguments.program, ticket.tile);
         if (ticket.flags != 0) ticket.turn = sweep.turn(ticket.tile);
       }
       for (u32 lanes = __ballot_sync(kAllLanes, ticket.flags != 0); lanes; lanes &= lanes - 1) {
@@ -108,7 +111,8 @@ KEEL_DEVICE void scout(const Arguments& arguments, TicketQueue& queue) {
   send(Ticket::kEndsWork);
 }
 
-// `Kernel` has Program, Sweep, Shared (with a TicketQueue `queue` and init()), load and Consumer.
+// `Kernel` has Program, Sweep, Shared (with a TicketQueue `queue` and init()), kRegisters, load
+// and Consumer, and maybe an Assistant for a fourth warpgroup.
 template <class Kernel, class Arguments>
 KEEL_DEVICE void run_roles(const Arguments& arguments) {
   static_assert(sizeof(typename Kernel::Shared) <= kSharedBytes);
@@ -122,15 +126,22 @@ KEEL_DEVICE void run_roles(const Arguments& arguments) {
 
   const int warp = warp_index();
   if (warp < kConsumerWarps) {
-    grow_registers<kConsumerRegisters>();
+    grow_registers<Kernel::kRegisters.consumers>();
     typename Kernel::Consumer(arguments, shared, warp).run();
-  } else {
-    shrink_registers<kProducerRegisters>();
-    if (warp == kConsumerWarps) {
-      scout<typename Kernel::Program, typename Kernel::Sweep>(arguments, shared.queue);
-    } else if (warp == kConsumerWarps + 1 && elect_one()) {
-      Kernel::load(arguments, shared);
+    return;
+  }
+  if constexpr (Kernel::kRegisters.assistants > 0) {
+    if (warp >= kConsumerWarps + kWarpsPerGroup) {
+      shrink_registers<Kernel::kRegisters.assistants>();
+      typename Kernel::Assistant(arguments, shared, warp).run();
+      return;
     }
+  }
+  shrink_registers<Kernel::kRegisters.producers>();
+  if (warp == kConsumerWarps) {
+    scout<typename Kernel::Program, typename Kernel::Sweep>(arguments, shared.queue);
+  } else if (warp == kConsumerWarps + 1 && elect_one()) {
+    Kernel::load(arguments, shared);
   }
 }
 

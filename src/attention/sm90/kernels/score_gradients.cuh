@@ -77,6 +77,8 @@ class ScoreGradients {
   // Usually `weigh` leaves each weight times the program's slope. Captures may need the two apart,
   // and there are registers for just one matrix, so then it leaves the scores.
   static constexpr bool kKeepsScores = Program::kTrainsOnScores;
+  // There are no registers to look up the blocks of all the pairs at once.
+  static constexpr bool kLooksUpBlocks = Program::kBlocks == Blocks::kAnySize;
 
   KEEL_DEVICE Pair<Program> corner() const {
     return Pair<Program>::at(arguments_.program, notes_, Scores::first_column(),
@@ -109,8 +111,20 @@ class ScoreGradients {
   template <class Visit>
   KEEL_DEVICE void for_each_verdict(const Pair<Program>& first, Visit visit) const {
     if (flags_ & Ticket::kMasked) {
+      u32 kept = 0;
+      if constexpr (kLooksUpBlocks) {
+#pragma unroll 1
+        for (int column = 0; column < kBackwardTileQueries / 8; ++column) {
+          const auto moved = first.moved(8 * column, 0);
 #pragma unroll
-      for (int i = 0; i < Scores::kSize; ++i) visit(i, Program::keep(pair(first, i)));
+          for (int i = 0; i < 4; ++i)
+            kept |= u32{Program::keep(pair(moved, i))} << (4 * column + i);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < Scores::kSize; ++i) {
+        visit(i, kLooksUpBlocks ? (kept >> i & 1) != 0 : Program::keep(pair(first, i)));
+      }
     }
     if (flags_ & Ticket::kRagged) {
 #pragma unroll

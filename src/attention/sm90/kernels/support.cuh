@@ -28,8 +28,8 @@ KEEL_DEVICE void finish_backward(const FinishArguments& arguments) {
   }
   d_query.scale_rows(arguments.gradient_scale, arguments.gradient_scale);
 
-  RowIndex rows = query_tile_of_block(arguments.heads, arguments.queries);
-  rows.row += warp * kWarpRows;
+  RowIndex rows = query_tile_of_block(arguments.heads, arguments.queries, arguments.period);
+  rows.row += warp * kWarpRows * arguments.period;
   outboxes[warp].template store<Element>(d_query, arguments.d_query, rows);
   outboxes[warp].wait_until_sent();
 }

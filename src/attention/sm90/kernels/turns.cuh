@@ -23,8 +23,10 @@ KEEL_DEVICE u32 turn_of(const QueryTiles& tiles, u32 query_tile, u32 key_tile) {
 class Turns {
  public:
   KEEL_DEVICE void begin(const QueryTiles& tiles, u32 query_tile, int warp, u32 turn) {
+    u32* const counter = tiles.turns + i64{query_tile} * kTurnCounters + warp;
+    if (counter == counter_) return;
     end();
-    counter_ = tiles.turns + i64{query_tile} * kTurnCounters + warp;
+    counter_ = counter;
     while (read_counter(counter_) != turn) {
     }
     asm volatile("fence.proxy.async.global;" ::: "memory");

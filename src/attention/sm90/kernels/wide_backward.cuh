@@ -19,6 +19,9 @@
 namespace keel::attention::sm90 {
 
 struct WideBackwardWorkspace {
+  static constexpr int kStages = 2;
+  static constexpr int kReaderWarps = kConsumerWarps;
+
   SharedTile<tile_keys(kWideHeadDim), kBackwardTileQueries> d_scores;
   // A warp's share serves as its outbox between items.
   union Handover {
@@ -30,6 +33,8 @@ struct WideBackwardWorkspace {
 template <class Element, int kHeadDim, class Program, Features kFeatures,
           class Loader = BackwardLoader<kHeadDim, Program, kFeatures, WideBackwardWorkspace>>
 struct WideBackward : Loader {
+  static constexpr Registers kRegisters{};
+
   class Consumer : Loader::Reader {
     using Reader = Loader::Reader;
     using Reader::arguments_, Reader::shared_, Reader::group, Reader::stage;
@@ -89,7 +94,7 @@ struct WideBackward : Loader {
       start_product<Element>(d_query, columns_of(pooled),
                              columns_of(shared_.keys, group() * (kHeadDim / 2)));
       finish<0>(d_query);
-      add_chunks(this->await_sums(), d_query);
+      add_chunks(this->await_sums(group()), d_query);
     }
 
     KEEL_DEVICE bool is_key_side() const { return group() == 1; }

@@ -77,8 +77,9 @@ class ScoreGradients {
   // Usually `weigh` leaves each weight times the program's slope. Captures may need the two apart,
   // and there are registers for just one matrix, so then it leaves the scores.
   static constexpr bool kKeepsScores = Program::kTrainsOnScores;
-  // There are no registers to look up the blocks of all the pairs at once.
-  static constexpr bool kLooksUpBlocks = Program::kBlocks == Blocks::kAnySize;
+  // A periodic tile spans many blocks, and has no registers to look up all its pairs' at once.
+  static constexpr bool kLooksUpBlocks =
+      Program::kBlocks == Blocks::kAnySize && Program::kPeriod > 1;
 
   KEEL_DEVICE Pair<Program> corner() const {
     return Pair<Program>::at(arguments_.program, notes_, Scores::first_column(),
@@ -114,12 +115,7 @@ class ScoreGradients {
       u32 kept = 0;
       if constexpr (kLooksUpBlocks) {
 #pragma unroll 1
-        for (int column = 0; column < kBackwardTileQueries / 8; ++column) {
-          const auto moved = first.moved(8 * column, 0);
-#pragma unroll
-          for (int i = 0; i < 4; ++i)
-            kept |= u32{Program::keep(pair(moved, i))} << (4 * column + i);
-        }
+        for (int i = 0; i < Scores::kSize; ++i) kept |= u32{Program::keep(pair(first, i))} << i;
       }
 #pragma unroll
       for (int i = 0; i < Scores::kSize; ++i) {

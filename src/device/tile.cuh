@@ -116,6 +116,23 @@ KEEL_DEVICE void store_fragment(SharedTile<kRows, kTileColumns>& tile, int first
   }
 }
 
+// A warp reads the 16 rows of `tile` from `first_row` on.
+template <int kRows, int kColumns>
+KEEL_DEVICE Fragment<kColumns> load_fragment(const SharedTile<kRows, kColumns>& tile,
+                                             int first_row) {
+  const int lane = lane_index_here();
+  Fragment<kColumns> fragment;
+#pragma unroll
+  for (int step = 0; step < fragment.kSteps; ++step) {
+    u32* pairs = fragment.pairs + 4 * step;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(tile.address(first_row + lane % 16, step * 16 + lane / 16 * 8))
+                 : "memory");
+  }
+  return fragment;
+}
+
 // A warp writes 16 x 16 elements, in a Fragment's order, with rows and columns swapped.
 template <int kRows, int kColumns>
 KEEL_DEVICE void store_transposed(SharedTile<kRows, kColumns>& tile, int first_row,

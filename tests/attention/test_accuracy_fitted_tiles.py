@@ -4,7 +4,8 @@ import math
 
 import pytest
 import torch
-from reference import Shape, assert_matches, heads_interleaved, mask_options, random_inputs, run
+from layouts import heads_interleaved
+from reference import Shape, assert_matches, mask_options, random_inputs, run
 
 from torchkeel.bench.oracle import Inputs, Oracle
 from torchkeel.bench.workloads import checkerboard, strided

@@ -80,6 +80,15 @@ TEST_F(Kernels, FittedTilesRunAtFullSpeed) {
   expect_full_speed(source(s, d <= 32, {.head_dim = 128, .halves_keys = true}));
 }
 
+TEST_F(Kernels, NarrowHeadsRunAtFullSpeedWithKeysInRegistersOrNot) {
+  const Value documents = equal(load(kInt64s, q), load(kInt64s, k)) & (k <= q);
+  sm90::Variant variant{.pass = Pass::kBackward, .head_dim = 64, .blocks = Blocks::kWholeTiles};
+  expect_full_speed(source(s, documents, variant));
+  expect_full_speed(source(s, equal(q / 64, k / 64) | (k < 4), variant));
+  variant.drops = variant.takes_turns = true;
+  expect_full_speed(source(alibi, k <= q, variant));
+}
+
 TEST_F(Kernels, WideHeadsRunAtFullSpeed) {
   expect_both_passes_at_full_speed(s, k <= q, Blocks::kNone, DType::kBFloat16, 256);
   expect_full_speed(sm90::finish_source({.head_dim = 256}, cards::kH100));

@@ -42,6 +42,11 @@ struct NarrowBackward : Loader {
     using Reader::arguments_, Reader::shared_, Reader::warp_, Reader::stage;
     using Gradients = ScoreGradients<Element, Program, kFeatures.drops>;
 
+    // In registers they spare shared memory, unless a program or dropout needs those.
+    static constexpr bool kHoldsKeys = Program::kKeepsScore &&
+                                       kSame<typename Program::ValueTables, TableList<>> &&
+                                       Program::kBlocks != Blocks::kAnySize && !kFeatures.drops;
+
    public:
     using Reader::Reader;
 
@@ -56,12 +61,17 @@ struct NarrowBackward : Loader {
                                         Accumulator<kHeadDim>& d_value) {
       const auto& queries = shared_.queries[stage()];
       const auto& d_outputs = shared_.d_outputs[stage()];
-      const int first_key = this->group() * kWarpgroupRows;
+
+      if (kHoldsKeys && starts_item_) {
+        held_keys_ = load_fragment(shared_.keys, warp_ * kWarpRows);
+        held_values_ = load_fragment(shared_.values, warp_ * kWarpRows);
+      }
+      starts_item_ = this->flags_ & Ticket::kEndsItem;
 
       typename Gradients::Scores scores;
       typename Gradients::Scores d_weights;
-      start_product<Element>(scores, rows_of(shared_.keys, first_key), rows_of(queries));
-      start_product<Element>(d_weights, rows_of(shared_.values, first_key), rows_of(d_outputs));
+      start_product<Element>(scores, own_rows(shared_.keys, held_keys_), rows_of(queries));
+      start_product<Element>(d_weights, own_rows(shared_.values, held_values_), rows_of(d_outputs));
       const Gradients gradients(arguments_, this->notes(), this->statistics(), this->flags_,
                                 this->first_key());
 
@@ -77,6 +87,14 @@ struct NarrowBackward : Loader {
       this->release_stage();
     }
 
+    KEEL_DEVICE decltype(auto) own_rows(const auto& tile, Fragment<kHeadDim>& held) const {
+      if constexpr (kHoldsKeys) {
+        return held;
+      } else {
+        return rows_of(tile, this->group() * kWarpgroupRows);
+      }
+    }
+
     KEEL_DEVICE void pool(const typename Gradients::Operand& d_scores) {
       const u32 slot = tiles_++ % kStages;
       store_fragment(shared_.workspace.d_scores[slot], warp_ * kWarpRows, d_scores);
@@ -86,6 +104,9 @@ struct NarrowBackward : Loader {
     }
 
     u32 tiles_ = 0;
+    bool starts_item_ = true;
+    Fragment<kHeadDim> held_keys_;
+    Fragment<kHeadDim> held_values_;
   };
 
   class Assistant : Reader {

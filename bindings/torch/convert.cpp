@@ -11,6 +11,7 @@
 #include <functional>
 
 #include "base/error.h"
+#include "base/out_of_memory.h"
 
 namespace keel::torch_binding {
 namespace {
@@ -120,9 +121,8 @@ Tensor allocate_bytes(std::span<const int64_t> sizes, Device device, const char*
           std::ssize(sizes), sizes.data(), strides.data(), aoti_torch_dtype_uint8(),
           on_gpu ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), device.index,
           &handle) != TORCH_SUCCESS) {
-    // _native.py knows this error by its first words.
-    fail("torchkeel: out of memory: could not allocate {} bytes of {} on {}", bytes, purpose,
-         on_gpu ? fmt::format("cuda:{}", device.index) : "the CPU");
+    fail_for_memory("could not allocate {} bytes of {} on {}", bytes, purpose,
+                    on_gpu ? fmt::format("cuda:{}", device.index) : "the CPU");
   }
   return Tensor(handle);
 }

@@ -12,6 +12,7 @@
 #include "base/dtype.h"
 #include "base/error.h"
 #include "base/memo.h"
+#include "base/out_of_memory.h"
 #include "base/shared_library.h"
 #include "runtime/driver.h"
 
@@ -57,6 +58,7 @@ const Blas& blas() {
 
 void check(cublasStatus_t status, const char* action) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
+  if (status == CUBLAS_STATUS_ALLOC_FAILED) fail_for_memory("cuBLASLt could not {}", action);
   fail("torchkeel: cuBLASLt could not {}: {}", action, blas().status_string(status));
 }
 

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "base/error.h"
+#include "base/out_of_memory.h"
 #include "runtime/per_device.h"
 
 namespace keel::runtime {
@@ -45,8 +46,10 @@ const Driver& driver() {
 
 void check(CUresult result, std::string_view action, std::string_view subject) {
   if (result == CUDA_SUCCESS) return;
-  fail("torchkeel: could not {}{}{}: {}", action, subject.empty() ? "" : " ", subject,
-       describe(driver(), result));
+  const std::string what = fmt::format("could not {}{}{}: {}", action, subject.empty() ? "" : " ",
+                                       subject, describe(driver(), result));
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) fail_for_memory("{}", what);
+  fail("torchkeel: {}", what);
 }
 
 int device_count() {

@@ -119,14 +119,14 @@ def _sparse(device: str) -> Trial:
 
 def _image(device: str) -> Trial:
     with image.record_outcomes() as outcomes:
-        result = image.decode_jpeg(_sample_jpeg(), device=device)
+        result = image.decode_jpeg(sample_jpeg(), device=device)
     means = 129 + torch.arange(64.0).view(8, 8).repeat_interleave(8, 0).repeat_interleave(8, 1)
     wave = 24 / math.sqrt(32) * torch.cos((torch.arange(64) % 8 + 0.5) * math.pi / 8)
     backend, declined, _ = outcomes[0]
     return Trial(backend, result, (means + wave).double()[None], 1, declined)
 
 
-def _sample_jpeg() -> bytes:
+def sample_jpeg() -> bytes:
     """64 grey blocks, each one level above the last, with a horizontal coefficient of 24."""
 
     def segment(marker: int, body: bytes) -> bytes:

@@ -15,7 +15,7 @@ struct Handle;
 struct State;
 struct ParsedFile;
 
-enum class Status : int { kSuccess = 0, kIncompleteBitstream = 10 };
+enum class Status : int { kSuccess = 0, kOutOfMemory = 5, kIncompleteBitstream = 10 };
 enum class Property : int { kMajorVersion = 0, kMinorVersion = 1 };
 enum class Engine : int { kDefault = 0, kHardware = 3 };
 enum class Format : int { kLuma = 2, kPlanarRgb = 3 };

@@ -4,12 +4,14 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/out_of_memory.h"
 #include "runtime/transfer.h"
 
 namespace keel::jpeg::nvjpeg {
 namespace {
 
 void check(Status status) {
+  if (status == Status::kOutOfMemory) fail_for_memory("could not start nvJPEG");
   if (status != Status::kSuccess) fail("torchkeel: could not start nvJPEG: {}", describe(status));
 }
 

@@ -15,7 +15,10 @@ struct CUctx_st {
 
 struct CUmod_st {
   int device;
-  std::string kernel;  // A fake cubin is the name of its one kernel.
+  std::string kernel;  // A fake cubin is the name of its one kernel, or a source with any number.
+
+  bool is_source() const { return kernel.starts_with('#'); }
+  int static_bytes() const { return is_source() ? 0 : keel::fake_driver::kStaticSharedBytes; }
 };
 
 struct CUfunc_st {
@@ -37,6 +40,11 @@ bool capture_forbids_loading() {
   return keel::fake_driver::state().capturing && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED;
 }
 
+bool is_out_of_memory() {
+  std::optional<int>& left = keel::fake_driver::state().loads_left;
+  return left && (*left)-- <= 0;
+}
+
 }  // namespace
 
 namespace keel::fake_driver {
@@ -52,7 +60,6 @@ int current_device() { return context_stack.empty() ? -1 : context_stack.back()-
 
 using keel::fake_driver::current_device;
 using keel::fake_driver::kSharedBytes;
-using keel::fake_driver::kStaticSharedBytes;
 using keel::fake_driver::state;
 
 CUresult cuInit(unsigned /*flags*/) {
@@ -133,6 +140,8 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
 CUresult cuModuleLoadData(CUmodule* loaded, const void* image) {
   if (current_device() < 0) return CUDA_ERROR_INVALID_CONTEXT;
   if (capture_forbids_loading()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  if (is_out_of_memory()) return CUDA_ERROR_OUT_OF_MEMORY;
+  state().modules.emplace_back(static_cast<const char*>(image));
   *loaded = &modules.emplace_back(CUmod_st{current_device(), static_cast<const char*>(image)});
   return CUDA_SUCCESS;
 }
@@ -140,19 +149,20 @@ CUresult cuModuleLoadData(CUmodule* loaded, const void* image) {
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule owner, const char* name) {
   if (current_device() != owner->device) return CUDA_ERROR_INVALID_CONTEXT;
   if (capture_forbids_loading()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-  if (owner->kernel != name) return CUDA_ERROR_NOT_FOUND;
+  if (owner->kernel != name && !owner->is_source()) return CUDA_ERROR_NOT_FOUND;
+  if (is_out_of_memory()) return CUDA_ERROR_OUT_OF_MEMORY;
   *function = &functions.emplace_back(CUfunc_st{owner});
   return CUDA_SUCCESS;
 }
 
-CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction /*function*/) {
-  *value = kStaticSharedBytes;
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction function) {
+  *value = function->owner->static_bytes();
   return attribute == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
   if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES ||
-      value + kStaticSharedBytes > kSharedBytes) {
+      value + function->owner->static_bytes() > kSharedBytes) {
     return CUDA_ERROR_INVALID_VALUE;
   }
   function->shared_limit = value;
@@ -166,6 +176,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
       config->gridDimZ != 1 || config->blockDimY != 1 || config->blockDimZ != 1) {
     return CUDA_ERROR_INVALID_VALUE;
   }
+  ++state().launches;
   state().launch = {function->owner->kernel, config->gridDimX,
                     config->blockDimX,       config->sharedMemBytes,
                     config->hStream,         *static_cast<const int64_t*>(parameters[0])};

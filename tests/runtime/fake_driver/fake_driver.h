@@ -5,6 +5,7 @@
 #include <cuda.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -40,6 +41,10 @@ struct State {
   bool busy = false;  // No event passes until one is waited for.
   int pinned_blocks = 0;
   int events = 0;
+  // How many more modules or functions fit in the GPU's memory.
+  std::optional<int> loads_left;
+  std::vector<std::string> modules;
+  int launches = 0;
   Launch launch;
   EncodedMap map;
 };

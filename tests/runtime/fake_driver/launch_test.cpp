@@ -35,7 +35,7 @@ class Launching : public testing::Test {
 
 TEST_F(Launching, DeviceInfoIsQueriedOncePerDevice) {
   EXPECT_THAT(device_info(1),
-              FieldsAre("Fake GPU 1", 9, 0, 133, fake_driver::kSharedBytes, 50 << 20));
+              FieldsAre("Fake GPU 1", 9, 0, 133, fake_driver::kSharedBytes, 50 << 20, 0));
   EXPECT_EQ(device_info(0).multiprocessors, 132);
   const int queries = state().attribute_queries;
   EXPECT_EQ(&device_info(1), &device_info(1));

@@ -5,12 +5,16 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <charconv>
+#include <chrono>
 #include <cstdlib>
 #include <functional>
+#include <tuple>
 #include <utility>
 #include <vector>
 
+#include "base/error.h"
 #include "jit/private_file.h"
 
 namespace keel::jit {
@@ -20,6 +24,24 @@ namespace fs = std::filesystem;
 
 constexpr size_t kDigits = 16;
 constexpr std::string_view kExtension = ".kernel";
+// Far more than any kernel, so that a damaged length cannot exhaust the memory.
+constexpr size_t kMostEntryBytes = size_t{64} << 20;
+constexpr std::chrono::minutes kLongestWrite{10};
+
+struct StateWords {
+  std::string_view name;
+  std::string_view description;
+};
+
+constexpr std::array<StateWords, 7> kStateWords{{
+    {"ready", "its entry has only just been written"},
+    {"stale", "its entry is from another build of torchkeel or of NVRTC"},
+    {"untrusted", "another user could have written its entry. Let root or this user own it"},
+    {"damaged", "its entry is damaged"},
+    {"unreadable", "this user cannot read it. Its owner can run `torchkeel cache share`"},
+    {"unfinished", "its entry was never finished"},
+    {"absent", "it has no entry for it"},
+}};
 
 std::string hexadecimal(uint64_t number) { return fmt::format("{:0{}x}", number, kDigits); }
 
@@ -49,21 +71,79 @@ std::string encode(std::string_view key, const Binary& binary) {
   return checksum(fields) + fields;
 }
 
-std::optional<Binary> decode(std::string_view key, std::string_view entry) {
+std::string file_name_of(std::string_view key) { return checksum(key).append(kExtension); }
+
+struct Decoded {
+  std::string_view key;
+  std::string_view log;
+  std::string_view cubin;
+};
+
+std::optional<Decoded> decode(std::string_view entry) {
   if (entry.size() < kDigits) return std::nullopt;
   std::string_view fields = entry.substr(kDigits);
-  if (!entry.starts_with(checksum(fields)) || take_field(fields) != key) return std::nullopt;
+  if (!entry.starts_with(checksum(fields))) return std::nullopt;
+  const auto key = take_field(fields);
   const auto log = take_field(fields);
   const auto cubin = take_field(fields);
-  if (!log || !cubin) return std::nullopt;
-  return Binary{.cubin = {cubin->begin(), cubin->end()}, .log = std::string(*log)};
+  if (!key || !log || !cubin) return std::nullopt;
+  return Decoded{.key = *key, .log = *log, .cubin = *cubin};
 }
 
-// Entries, and temporary files that a killed process left. The folder may hold other things.
+// The inverse of cache_key.
+Recipe recipe_of(std::string_view key) {
+  Recipe recipe;
+  for (std::string* part : {&recipe.compiler, &recipe.headers_digest, &recipe.source.architecture,
+                            &recipe.source.name, &recipe.source.text}) {
+    *part = take_field(key).value_or("");
+  }
+  return recipe;
+}
+
+// Entries and their temporary files. The folder may hold other things.
 bool belongs_to_cache(const fs::path& path) {
   const std::string name = path.filename();
   return name.find_first_not_of("0123456789abcdef") == kDigits &&
          name.compare(kDigits, kExtension.size(), kExtension) == 0;
+}
+
+bool is_temporary(const fs::path& path) { return path.extension() != kExtension; }
+
+// The most recently used first, and not yet inspected. Other processes add and remove files
+// meanwhile, so one that has gone is no error.
+std::vector<Entry> scan(const fs::path& folder, std::error_code& error) {
+  std::vector<Entry> entries;
+  for (fs::directory_iterator file(folder, error), end; file != end; file.increment(error)) {
+    if (!belongs_to_cache(file->path())) continue;
+    std::error_code gone;
+    const uintmax_t bytes = file->file_size(gone);
+    if (!gone) entries.push_back({file->path(), bytes, file->last_write_time(gone)});
+  }
+  std::ranges::sort(entries, std::greater{}, &Entry::used);
+  return entries;
+}
+
+std::pair<EntryState, std::optional<Recipe>> inspect(const fs::path& path) {
+  if (is_temporary(path)) return {EntryState::kUnfinished, std::nullopt};
+  const auto file = read_plain_file(path, kMostEntryBytes);
+  if (!file) {
+    std::error_code ignored;
+    const bool is_absent = fs::status(path, ignored).type() == fs::file_type::not_found;
+    return {is_absent ? EntryState::kAbsent : EntryState::kUnreadable, std::nullopt};
+  }
+  const auto decoded = decode(file->bytes);
+  if (!decoded || file_name_of(decoded->key) != path.filename()) {
+    return {EntryState::kDamaged, std::nullopt};
+  }
+  return {file->is_private ? EntryState::kReady : EntryState::kUntrusted, recipe_of(decoded->key)};
+}
+
+void add_permissions(const fs::path& path, fs::perms permissions) {
+  std::error_code error;
+  fs::permissions(path, permissions, fs::perm_options::add, error);
+  if (error && error != std::errc::no_such_file_or_directory) {
+    fail("torchkeel: could not share {}: {}", path.string(), error.message());
+  }
 }
 
 fs::path path_from_environment(const char* variable) {
@@ -81,6 +161,14 @@ std::string cache_key(const Source& source, std::span<const std::string> options
   return key;
 }
 
+std::string_view name_of(EntryState state) {
+  return kStateWords.at(static_cast<size_t>(state)).name;
+}
+
+std::string_view describe(EntryState state) {
+  return kStateWords.at(static_cast<size_t>(state)).description;
+}
+
 Cache::Cache(fs::path folder, uintmax_t limit_bytes)
     : folder_(std::move(folder)), limit_bytes_(limit_bytes) {}
 
@@ -96,41 +184,55 @@ fs::path Cache::default_folder() {
 std::optional<Binary> Cache::find(std::string_view key) const {
   if (folder_.empty()) return std::nullopt;
   const fs::path path = path_of(key);
-  const auto entry = read_private_file(path);
-  if (!entry) return std::nullopt;
+  const auto file = read_plain_file(path, kMostEntryBytes);
+  if (!file || !file->is_private) return std::nullopt;
+  const auto entry = decode(file->bytes);
+  if (!entry || entry->key != key) return std::nullopt;
   std::error_code ignored;
   fs::last_write_time(path, fs::file_time_type::clock::now(), ignored);  // Marks it as in use.
-  return decode(key, *entry);
+  return Binary{.cubin = {entry->cubin.begin(), entry->cubin.end()},
+                .log = std::string(entry->log)};
+}
+
+EntryState Cache::state_of(std::string_view key) const {
+  return folder_.empty() ? EntryState::kAbsent : inspect(path_of(key)).first;
 }
 
 void Cache::store(std::string_view key, const Binary& binary) const {
-  if (!folder_.empty() && write_private_file(path_of(key), encode(key, binary))) trim();
+  const fs::path path = path_of(key);
+  if (!folder_.empty() && write_private_file(path, encode(key, binary))) tidy(path);
 }
 
-fs::path Cache::path_of(std::string_view key) const {
-  return folder_ / checksum(key).append(kExtension);
-}
-
-void Cache::trim() const {
-  struct Entry {
-    fs::path path;
-    uintmax_t bytes;
-    fs::file_time_type used;
-  };
-  // Other processes add and remove files meanwhile, so any step may fail.
-  std::vector<Entry> entries;
+std::vector<Entry> Cache::list() const {
   std::error_code error;
-  for (fs::directory_iterator file(folder_, error), end; file != end; file.increment(error)) {
-    if (!belongs_to_cache(file->path())) continue;
-    const uintmax_t bytes = file->file_size(error);
-    if (!error) entries.push_back({file->path(), bytes, file->last_write_time(error)});
+  std::vector<Entry> entries = scan(folder_, error);
+  if (error && error != std::errc::no_such_file_or_directory) {
+    fail("torchkeel: could not list the kernel cache {}: {}", folder_.string(), error.message());
   }
+  for (Entry& entry : entries) std::tie(entry.state, entry.recipe) = inspect(entry.path);
+  return entries;
+}
 
-  std::ranges::sort(entries, std::greater{}, &Entry::used);
-  uintmax_t total_bytes = 0;
-  for (const Entry& entry : entries) {
-    total_bytes += entry.bytes;
-    if (total_bytes > limit_bytes_) fs::remove(entry.path, error);
+void Cache::share() const {
+  constexpr fs::perms kRead = fs::perms::group_read | fs::perms::others_read;
+  for (const Entry& entry : list()) {
+    if (entry.recipe && !fs::is_symlink(entry.path)) add_permissions(entry.path, kRead);
+  }
+  add_permissions(folder_, kRead | fs::perms::group_exec | fs::perms::others_exec);
+}
+
+fs::path Cache::path_of(std::string_view key) const { return folder_ / file_name_of(key); }
+
+// Taking a temporary file from a writer that still lives only makes its rename fail.
+void Cache::tidy(const fs::path& written) const {
+  const auto long_ago = fs::file_time_type::clock::now() - kLongestWrite;
+  uintmax_t kept_bytes = 0;
+  std::error_code ignored;
+  for (const Entry& entry : scan(folder_, ignored)) {
+    const bool is_abandoned = is_temporary(entry.path) &&
+                              (entry.path.stem() == written.filename() || entry.used < long_ago);
+    if (!is_abandoned) kept_bytes += entry.bytes;
+    if (is_abandoned || kept_bytes > limit_bytes_) fs::remove(entry.path, ignored);
   }
 }
 

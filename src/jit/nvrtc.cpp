@@ -1,7 +1,9 @@
 #include "jit/nvrtc.h"
 
+#include <fmt/ranges.h>
 #include <nvrtc.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <memory>
 #include <mutex>
@@ -19,6 +21,8 @@ struct Nvrtc {
 #define KEEL_NVRTC_FUNCTION(member, name) decltype(&(name)) member = KEEL_FIND(library, name)
   KEEL_NVRTC_FUNCTION(get_version, nvrtcVersion);
   KEEL_NVRTC_FUNCTION(error_string, nvrtcGetErrorString);
+  KEEL_NVRTC_FUNCTION(count_architectures, nvrtcGetNumSupportedArchs);
+  KEEL_NVRTC_FUNCTION(get_architectures, nvrtcGetSupportedArchs);
   KEEL_NVRTC_FUNCTION(create_program, nvrtcCreateProgram);
   KEEL_NVRTC_FUNCTION(destroy_program, nvrtcDestroyProgram);
   KEEL_NVRTC_FUNCTION(compile_program, nvrtcCompileProgram);
@@ -80,6 +84,26 @@ const Nvrtc& nvrtc() {
   return instance;
 }
 
+// NVRTC's own message for an architecture that it lacks is about an invalid option.
+void require_support(const Source& source) {
+  const Nvrtc& api = nvrtc();
+  int count = 0;
+  api.check(api.count_architectures(&count));
+  std::vector<int> known(count);
+  api.check(api.get_architectures(known.data()));
+  const auto is_wanted = [&](int number) {
+    const std::string name = fmt::format("sm_{}", number);
+    return source.architecture == name || source.architecture == name + "a";
+  };
+  if (std::ranges::any_of(known, is_wanted)) return;
+  const auto [major, minor] = api.version();
+  fail(
+      "torchkeel: NVRTC {}.{} cannot compile {} for this GPU, which is {}. It knows sm_{}. Install "
+      "a torch built for a CUDA version that supports the GPU. NVRTC is {}",
+      major, minor, source.name, source.architecture, fmt::join(known, ", sm_"),
+      api.library.path().string());
+}
+
 std::string log_of(nvrtcProgram program) {
   const Nvrtc& api = nvrtc();
   size_t size = 0;
@@ -127,6 +151,7 @@ std::vector<std::string> nvrtc_options(const std::string& architecture) {
 
 Binary run_nvrtc(const Source& source, const std::vector<std::string>& options,
                  const EmbeddedHeaders& headers) {
+  require_support(source);
   const Nvrtc& api = nvrtc();
   nvrtcProgram program = nullptr;
   api.check(api.create_program(&program, source.text.c_str(), (source.name + ".cu").c_str(),

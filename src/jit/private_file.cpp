@@ -4,9 +4,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
+#include <utility>
 
 namespace keel::jit {
 namespace {
@@ -24,7 +26,7 @@ File adopt(int descriptor, const char* mode) {
 }
 
 bool is_private(const struct stat& status) {
-  return S_ISREG(status.st_mode) && (status.st_uid == geteuid() || status.st_uid == 0) &&
+  return (status.st_uid == geteuid() || status.st_uid == 0) &&
          (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
 }
 
@@ -37,14 +39,16 @@ void make_private_folder(const std::filesystem::path& folder) {
 
 }  // namespace
 
-std::optional<std::string> read_private_file(const std::filesystem::path& path) {
+std::optional<FileContents> read_plain_file(const std::filesystem::path& path, size_t most_bytes) {
   // Without O_NONBLOCK, opening a pipe would wait for ever.
   const File file = adopt(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK), "rb");
   struct stat status{};
-  if (!file || fstat(fileno(file.get()), &status) != 0 || !is_private(status)) return std::nullopt;
-  std::string bytes(status.st_size, '\0');
+  if (!file || fstat(fileno(file.get()), &status) != 0 || !S_ISREG(status.st_mode)) {
+    return std::nullopt;
+  }
+  std::string bytes(std::min<size_t>(status.st_size, most_bytes), '\0');
   if (std::fread(bytes.data(), 1, bytes.size(), file.get()) != bytes.size()) return std::nullopt;
-  return bytes;
+  return FileContents{.bytes = std::move(bytes), .is_private = is_private(status)};
 }
 
 bool write_private_file(const std::filesystem::path& path, std::string_view bytes) {

@@ -96,13 +96,14 @@ def test_cache_is_counted_and_never_created(monkeypatch, tmp_path):
     )
     assert list(tmp_path.iterdir()) == []
 
-    folder.mkdir(parents=True)
-    for name, mode in ("a.kernel", 0o600), ("b.kernel", 0o666):
-        (folder / name).write_bytes(bytes(2**19))
-        (folder / name).chmod(mode)
-    [finding] = _installation.check_kernel_cache()
-    assert finding.status == "warning"
-    assert "2 kernel(s), 1.0 MiB. 1 will be compiled again" in finding.summary
+
+def test_forced_back_end_is_a_note(monkeypatch):
+    monkeypatch.setenv("TORCHKEEL_BACKEND", "auto")
+    assert list(_installation.check_forced_backend()) == []
+    monkeypatch.setenv("TORCHKEEL_BACKEND", "sm80")
+    [finding] = _installation.check_forced_backend()
+    assert finding.status == "note"
+    assert "TORCHKEEL_BACKEND=sm80" in finding.summary
 
 
 @needs_cuda_build

@@ -7,7 +7,7 @@ import torch
 import torchkeel as package
 
 COMMANDS = [["demo"], ["bench", "attention"], ["bench", "sparse"]]
-REPORTS = [["doctor"], ["topology"], ["env"], ["env", "diff"]]
+REPORTS = [["doctor"], ["topology"], ["env"], ["env", "diff"], ["cache"], ["cache", "fill"]]
 
 
 def test_module_runs_as_the_command():

@@ -65,7 +65,7 @@ TEST_F(KernelCache, EntryThatOthersCanWriteIsAMiss) {
 
 TEST_F(KernelCache, AnyChangedByteOrTruncationIsAMissUntilStoredAgain) {
   const fs::path entry = store_one();
-  const std::string intact = read_private_file(entry).value_or("");
+  const std::string intact = read_plain_file(entry, 1000).value_or(FileContents{}).bytes;
   ASSERT_FALSE(intact.empty());
   for (size_t position = 0; position < intact.size(); ++position) {
     std::string changed = intact;
@@ -123,6 +123,23 @@ TEST_F(KernelCache, TrimmingRemovesAbandonedWritesButNotTheUsersFiles) {
   std::ofstream(folder / "notes.kernel") << "mine";
   Cache(folder, /*limit_bytes=*/0).store("key", binary);
   EXPECT_THAT(files(), testing::ElementsAre(folder / "notes.kernel"));
+}
+
+TEST_F(KernelCache, AnyWriteRemovesTemporaryFilesThatAreOldButNotThoseInProgress) {
+  const std::string entry = store_one();
+  std::ofstream(entry + ".oldold") << "half an entry";
+  age_every_file();
+  std::ofstream(entry + ".newnew") << "half an entry";
+  cache.store("other key", binary);
+  EXPECT_FALSE(fs::exists(entry + ".oldold"));
+  EXPECT_TRUE(fs::exists(entry + ".newnew"));
+  EXPECT_TRUE(cache.find("key"));
+}
+
+TEST_F(KernelCache, EntryOfATerabyteIsAMissAndIsNotReadWhole) {
+  fs::resize_file(store_one(), uintmax_t{1} << 40);
+  EXPECT_FALSE(cache.find("key"));
+  EXPECT_EQ(cache.state_of("key"), EntryState::kDamaged);
 }
 
 TEST_F(KernelCache, ReaderNeverMissesWhileOthersRewriteTheEntry) {

@@ -8,6 +8,7 @@
 #include <thread>
 #include <vector>
 
+#include "jit/no_compile.h"
 #include "jit/scoped_variable.h"
 #include "jit/temporary_folder.h"
 
@@ -70,6 +71,34 @@ TEST_F(JitCompile, ErrorHasTheLogAndIsNotCached) {
               ThrowsMessage<std::runtime_error>(AllOf(
                   HasSubstr("could not compile probe for sm_90a"), HasSubstr("\"missing\""))));
   EXPECT_TRUE(std::filesystem::is_empty(folder.path()));
+}
+
+TEST_F(JitCompile, CardThatIsNewerThanNvrtcIsAClearError) {
+  source.architecture = "sm_990";
+  EXPECT_THAT([&] { compile(source); },
+              ThrowsMessage<std::runtime_error>(
+                  AllOf(HasSubstr("cannot compile probe for this GPU, which is sm_990"),
+                        HasSubstr("sm_90"), HasSubstr("Install a torch built for"))));
+}
+
+TEST_F(JitCompile, SwitchRefusesAMissByNameAndStillServesAHit) {
+  const ScopedVariable forbidden("TORCHKEEL_NO_COMPILE", "1");
+  EXPECT_THAT([&] { compile(source); },
+              ThrowsMessage<std::runtime_error>(
+                  AllOf(HasSubstr("TORCHKEEL_NO_COMPILE forbids compiling probe for sm_90a"),
+                        HasSubstr(folder.path().string()), HasSubstr("no entry"),
+                        HasSubstr("torchkeel cache fill"))));
+  EXPECT_EQ(compiles(), 0);
+  const Binary filled = compile_ahead(source);
+  EXPECT_EQ(compile(source).cubin, filled.cubin);
+}
+
+TEST_F(JitCompile, SwitchTakesZeroOrOneAndNeverGuesses) {
+  const ScopedVariable forbidden("TORCHKEEL_NO_COMPILE", "yes");
+  EXPECT_THAT([&] { compile(source); },
+              ThrowsMessage<std::invalid_argument>(HasSubstr("must be 0 or 1, got 'yes'")));
+  forbidden.set("0");
+  EXPECT_FALSE(compile(source).cubin.empty());
 }
 
 TEST_F(JitCompile, ThreadsRacingForOneKernelAllGetIt) {

@@ -18,6 +18,7 @@ def examine() -> list[Finding]:
         *guarded("optional", _installation.check_optional_libraries),
         *guarded("CPU", _installation.check_cpu),
         *guarded("kernel cache", _installation.check_kernel_cache),
+        *guarded("back end", _installation.check_forced_backend),
         *_families.check_all(),
         *guarded("topology", _gpus.check_links, machine),
         *guarded("topology", _gpus.check_peers, machine),

@@ -33,6 +33,9 @@ def guarded(
         if _BUSY_GPU.search(summary):
             remedy = "Run this again when the GPU is free, or hide it with CUDA_VISIBLE_DEVICES."
             yield Finding(subject, "warning", f"not checked. {summary}", remedy)
+        elif "TORCHKEEL_NO_COMPILE forbids" in summary:
+            remedy = "Run `torchkeel cache fill -- torchkeel doctor`, or unset the variable."
+            yield Finding(subject, "warning", "not checked, since compiling is forbidden", remedy)
         else:
             yield Finding(subject, "fault", summary, f"Mend any fault above first. {REPORT_IT}")
 

@@ -1,16 +1,15 @@
 """Checks of torch, the build, the libraries opened at run time, the CPU and the kernel cache."""
 
 import os
-import stat
-import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator
 from importlib import metadata
-from pathlib import Path
 
 import torch
 
 import torchkeel
-from torchkeel import _native, attention
+from torchkeel import _native, attention, cache
+from torchkeel.cache._contents import is_compiling_forbidden, why_not_writable
 from torchkeel.doctor._finding import Finding, one_line
 from torchkeel.image import _nvjpeg
 from torchkeel.topology import Topology
@@ -98,19 +97,40 @@ def check_kernel_cache() -> Iterator[Finding]:
     if not _native.build_info().with_cuda:
         yield Finding(subject, "ok", "not needed by this build")
         return
-    name = _text_of(_native.ops._kernel_cache_folder)
-    if why := _why_not_writable(Path(name)) if name else "there is no home folder":
-        summary = f"{why}, so each process compiles its GPU kernels again"
-        yield Finding(subject, "warning", summary, "Set TORCHKEEL_CACHE_DIR to a folder of yours.")
+    try:
+        is_sealed = is_compiling_forbidden()
+    except ValueError as error:
+        yield Finding(subject, "fault", one_line(error), "Set it to 0 or 1, or unset it.")
         return
-    entries = [path.stat() for path in Path(name).glob("*.kernel") if path.is_file()]
-    size = sum(entry.st_size for entry in entries) / 2**20
-    summary = f"{name}: {len(entries)} kernel(s), {size:.1f} MiB"
-    if shared := sum(not _is_private(entry) for entry in entries):
-        summary += f". {shared} will be compiled again, since another user could have written them"
-        yield Finding(subject, "warning", summary, "Give each user a TORCHKEEL_CACHE_DIR.")
+    why_read_only = why_not_writable()
+    try:
+        entries = cache.entries()
+    except RuntimeError as error:
+        remedy = "Set TORCHKEEL_CACHE_DIR to a folder of yours, or run `torchkeel cache share`."
+        yield Finding(subject, "warning", why_read_only or one_line(error), remedy)
+        return
+
+    states = Counter(entry.state for entry in entries)
+    size = sum(entry.bytes for entry in entries) / 2**20
+    summary = f"{cache.folder()}: {states['ready']} kernel(s), {size:.1f} MiB"
+    summary += ". TORCHKEEL_NO_COMPILE forbids compiling others" if is_sealed else ""
+    if shared := states["untrusted"] + states["unreadable"]:
+        summary += f". {shared} more cannot be read, or another user could have written them"
+        remedy = "Give each user a TORCHKEEL_CACHE_DIR, or let root own and share one."
+        yield Finding(subject, "warning", summary, remedy)
+    elif is_sealed and not states["ready"]:
+        yield Finding(subject, "warning", summary, "Run `torchkeel cache fill`.")
+    elif why_read_only and not is_sealed:
+        summary = f"{why_read_only}, so each process compiles the GPU kernels that it lacks"
+        yield Finding(subject, "warning", summary, "Set TORCHKEEL_CACHE_DIR to a folder of yours.")
     else:
         yield Finding(subject, "ok", summary)
+
+
+def check_forced_backend() -> Iterator[Finding]:
+    if (backend := os.environ.get("TORCHKEEL_BACKEND", "")) not in ("", "auto"):
+        summary = f"TORCHKEEL_BACKEND={backend} overrides the choice of the GPU back end"
+        yield Finding("back end", "note", summary, "Unset it to get the fastest one for the GPU.")
 
 
 def _major(version: str) -> int:
@@ -126,19 +146,3 @@ def _library(name: str, path: Callable[[], torch.Tensor], remedy: str) -> Findin
         return Finding(name, "ok", _text_of(path))
     except RuntimeError as error:
         return Finding(name, "note", one_line(error), remedy)
-
-
-def _why_not_writable(folder: Path) -> str | None:
-    """The first compile makes the folder, so until then its nearest parent is tried."""
-    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
-    try:
-        with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
-            file.write(b"\0")
-    except OSError as error:
-        return f"{folder} cannot be written ({error.strerror})"
-    return None
-
-
-def _is_private(entry: os.stat_result) -> bool:
-    """As src/jit/private_file.cpp judges."""
-    return entry.st_uid in (0, os.geteuid()) and not entry.st_mode & (stat.S_IWGRP | stat.S_IWOTH)

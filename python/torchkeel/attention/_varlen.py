@@ -11,7 +11,7 @@ from torchkeel._library import require_tensors
 from ._attention import flex_attention
 from ._tracer import MaskMod, ScoreMod
 
-_INTS = int, torch.SymInt, numbers.Integral
+_INTS: tuple[type[Any], ...] = int, torch.SymInt, numbers.Integral
 
 
 class _Packing(NamedTuple):

@@ -17,6 +17,7 @@
 #include "jit/nvrtc.h"
 #include "jit/scoped_variable.h"
 #include "jit/temporary_folder.h"
+#include "jit/upkeep.h"
 
 namespace keel::jit {
 namespace {
@@ -24,6 +25,7 @@ namespace {
 namespace fs = std::filesystem;
 
 using ::testing::ElementsAre;
+using ::testing::Field;
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
@@ -139,6 +141,16 @@ TEST_F(CacheFault, DamagedEntryIsCompiledAgainAndReplaced) {
   EXPECT_TRUE(compiles(source()));
   EXPECT_THAT(states(), ElementsAre(EntryState::kReady));
   EXPECT_EQ(compile(source()).cubin, intact.cubin);
+}
+
+TEST_F(CacheFault, UpgradeMakesEntriesStaleAndOnlyANewNvrtcCanRecompileThem) {
+  cache.store(cache_key(source(1), {}, "older headers", nvrtc_identity()), {});
+  cache.store(cache_key(source(2), {}, embedded_headers().digest, "older NVRTC"), {});
+  recompile(cache.folder(), {});
+  const auto is_stale = Field(&Entry::state, EntryState::kStale);
+  EXPECT_THAT(clear_cache(/*only_unusable=*/true), ElementsAre(is_stale, is_stale));
+  EXPECT_THAT(states(), ElementsAre(EntryState::kReady));
+  EXPECT_FALSE(compiles(source(2)));
 }
 
 TEST_F(CacheFault, FullDiskServesOldEntriesAndLeavesNoPartOfNewOnes) {

@@ -35,9 +35,13 @@ KEEL_DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// Lets the stream's next kernel start, if it was launched to start early.
-KEEL_DEVICE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+// Lets the stream's next kernel start, if it was launched to start early. Before Hopper none is.
+KEEL_DEVICE void admit_next_kernel() {
+  if constexpr (kLevel >= 90) asm volatile("griddepcontrol.launch_dependents;");
+}
 
-KEEL_DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+KEEL_DEVICE void await_previous_kernel() {
+  if constexpr (kLevel >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
 }  // namespace keel::device

@@ -2,6 +2,8 @@
 // time.
 #pragma once
 
+#include "device/bits.cuh"
+#include "device/float8.cuh"
 #include "device/wgmma.cuh"
 
 namespace keel::device {
@@ -31,12 +33,9 @@ struct KeptPositions {
     const u32 lane = lane_index();
     const auto* words = static_cast<const u32*>(
         __cvta_shared_to_generic(tile.address(first_row / 8 + lane % 2, lane / 4 * 8)));
-    return {{defined(words[lane / 2 % 2]), defined(words[2 + lane / 2 % 2])}};
+    return {
+        {without_zero_nibbles(words[lane / 2 % 2]), without_zero_nibbles(words[2 + lane / 2 % 2])}};
   }
-
- private:
-  // The hardware does not define the zero nibble of an empty group. Make its second position 1.
-  KEEL_DEVICE static u32 defined(u32 nibbles) { return nibbles | (~nibbles >> 1 & 0x44444444); }
 };
 
 namespace detail {

@@ -43,27 +43,6 @@ struct BFloat16 {
   KEEL_DEVICE explicit operator float() const { return __uint_as_float(u32{bits} << 16); }
 };
 
-// The two 8-bit float formats. `pack` rounds to nearest and saturates; NaN becomes 0x7f.
-struct Float8E4M3 {
-  static constexpr float kLargest = 448;
-
-  KEEL_DEVICE static u16 pack(float low, float high) {
-    u16 pair;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-    return pair;
-  }
-};
-
-struct Float8E5M2 {
-  static constexpr float kLargest = 57344;
-
-  KEEL_DEVICE static u16 pack(float low, float high) {
-    u16 pair;
-    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-    return pair;
-  }
-};
-
 template <class Element>
 KEEL_DEVICE Element round_to(float value) {
   if constexpr (kSame<Element, float>) {

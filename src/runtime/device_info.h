@@ -20,6 +20,7 @@ struct DeviceInfo {
   int level() const { return forced_level != 0 ? forced_level : 10 * major + minor; }
   bool is_hopper() const { return level() == 90; }
   bool has_float8() const { return level() >= 89; }
+  bool overlaps_kernels() const { return level() >= 90; }  // See LaunchShape::starts_early.
 
   // What kernels are compiled for.
   std::string architecture() const {

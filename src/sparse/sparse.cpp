@@ -12,6 +12,8 @@
 
 #if KEEL_WITH_CUDA
 #include "runtime/device_info.h"
+#include "sparse/cuda/backend.h"
+#include "sparse/sm80/backend.h"
 #include "sparse/sm90/backend.h"
 #endif
 
@@ -34,11 +36,13 @@ Backend backend_for(std::string_view op, Device device, [[maybe_unused]] int64_t
     return {cpu::quantize_rows, cpu::compress, cpu::decompress, cpu::scaled_linear};
   }
 #if KEEL_WITH_CUDA
-  if (const auto reason = sm90::why_not(rows, columns, runtime::device_info(device.index))) {
+  const runtime::DeviceInfo& gpu = runtime::device_info(device.index);
+  if (const auto reason = cuda::why_not(rows, columns, gpu)) {
     throw std::invalid_argument(
-        fmt::format("{}: the sm90 back end cannot run this call: {}", op, *reason));
+        fmt::format("{}: no GPU back end can run this call: {}", op, *reason));
   }
-  return {sm90::quantize_rows, sm90::compress, sm90::decompress, sm90::scaled_linear};
+  return {cuda::quantize_rows, cuda::compress, cuda::decompress,
+          gpu.is_hopper() ? sm90::scaled_linear : sm80::scaled_linear};
 #else
   throw std::invalid_argument(fmt::format(
       "{}: tensors must be on the CPU, since torchkeel was built without CUDA, got cuda:{}", op,

@@ -3,15 +3,15 @@
 #pragma once
 
 #include "device/tensor_map.h"
+#include "sparse/cuda/arguments.h"
 
 namespace keel::sparse::sm90 {
 
-inline constexpr int kStepColumns = 128;  // Of the weight, for each stage of the pipeline.
-inline constexpr int kSlabRows = 64;      // Of the weight, for each warpgroup.
-inline constexpr int kStoreTokens = 32;   // In each box of output that TMA stores.
-inline constexpr int kPackingThreads = 256;
+using namespace cuda;
 
-// How a linear kernel cuts up its work. Features are rows of the weight.
+inline constexpr int kStoreTokens = 32;  // In each box of output that TMA stores.
+
+// How a linear kernel cuts up its work. Features are rows of the weight. A stage holds one step.
 struct Tiling {
   int groups;  // Consumer warpgroups in a block, each with a slab.
   int tokens;  // In a tile.
@@ -33,51 +33,16 @@ struct Tiling {
   }
 };
 
-struct Matrix {
-  void* data;
-  long long row_stride;
-  long long column_stride;
-};
-
-struct Vector {
-  const void* data;
-  long long stride;
-};
-
-enum class Bias { kNone, kFloat32, kFloat16, kBFloat16 };
-
 struct LinearArguments {
   device::TensorMap input, values, meta, output_map;
   Matrix value_lines, meta_lines;  // For prefetching. The positions have a row for each step.
   void* output;
-  Vector input_scale, weight_scale, bias;
-  Bias bias_type;
+  Scaling scaling;
   int tokens;
   int features;
   int steps;
   int token_tiles;
   int feature_tiles;  // Each as wide as a cluster's.
-};
-
-struct QuantizeArguments {
-  Matrix input;
-  unsigned char* quantized;
-  float* scale;
-  int columns;
-};
-
-// For both compress and decompress.
-struct PackingArguments {
-  Matrix weight, values, meta;
-  unsigned long long* fault;  // May be null. Starts with all bits set.
-  int rows;
-  int columns;
-  bool aligned;  // The weight's rows are whole 16-byte chunks.
-};
-
-struct CopyArguments {
-  Matrix from, to;
-  int columns;
 };
 
 }  // namespace keel::sparse::sm90

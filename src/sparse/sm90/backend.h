@@ -1,24 +1,9 @@
-// Sparse linear layers on Hopper GPUs. The arguments have been validated, and may be empty.
+// The sparse product on Hopper. The arguments have been validated, and may be empty.
 #pragma once
 
-#include <string>
-
 #include "keel/sparse.h"
-#include "runtime/device_info.h"
 
 namespace keel::sparse::sm90 {
-
-// `rows` and `columns` are the largest extents of the call.
-std::optional<std::string> why_not(int64_t rows, int64_t columns,
-                                   const runtime::DeviceInfo& device);
-
-void quantize_rows(const TensorView& input, const TensorView& quantized, const TensorView& scale,
-                   const Context& context);
-
-void compress(const TensorView& weight, const PackedWeight& packed,
-              const std::optional<TensorView>& fault, const Context& context);
-
-void decompress(const PackedWeight& packed, const TensorView& weight, const Context& context);
 
 void scaled_linear(const Linear& linear, const TensorView& output, const Context& context);
 

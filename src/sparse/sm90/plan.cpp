@@ -1,13 +1,10 @@
 #include "sparse/sm90/plan.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 #include <limits>
 
 #include "base/arithmetic.h"
-#include "sparse/sm90/backend.h"
 
 namespace keel::sparse::sm90 {
 namespace {
@@ -87,17 +84,6 @@ Plan plan_linear(const Shape& shape, bool accurate, const runtime::DeviceInfo& d
     }
   }
   return best;
-}
-
-std::optional<std::string> why_not(int64_t rows, int64_t columns,
-                                   const runtime::DeviceInfo& device) {
-  if (auto reason = runtime::why_not_hopper(device)) return reason;
-  // Positions are 32-bit in the kernels, with room for a tile's overhang. Addresses are 64-bit.
-  constexpr int64_t kMostPositions = int64_t{1} << 30;
-  if (std::max(rows, columns) > kMostPositions) {
-    return fmt::format("extents must be at most {}, got {} and {}", kMostPositions, rows, columns);
-  }
-  return std::nullopt;
 }
 
 }  // namespace keel::sparse::sm90

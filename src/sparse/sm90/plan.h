@@ -2,19 +2,13 @@
 // device.
 #pragma once
 
-#include <cstdint>
 #include <span>
 
 #include "runtime/device_info.h"
+#include "sparse/cuda/operands.h"
 #include "sparse/sm90/arguments.h"
 
 namespace keel::sparse::sm90 {
-
-struct Shape {
-  int64_t tokens = 0;
-  int64_t features = 0;
-  int64_t columns = 0;
-};
 
 struct Plan {
   Tiling tiling{};

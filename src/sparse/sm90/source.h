@@ -1,8 +1,13 @@
-// The translation units that NVRTC compiles. Each has one kernel, named like the unit.
+// The translation unit that NVRTC compiles for a linear kernel.
 #pragma once
+
+#include <array>
+#include <bit>
+#include <tuple>
 
 #include "jit/compile.h"
 #include "keel/tensor.h"
+#include "runtime/device_info.h"
 #include "sparse/sm90/arguments.h"
 
 namespace keel::sparse::sm90 {
@@ -14,14 +19,14 @@ struct LinearVariant {
   Tiling tiling{};
   bool accurate = false;
   bool tma_store = false;
+
+  auto key() const {
+    return std::tuple(weight, input, output, std::bit_cast<std::array<int, 5>>(tiling), accurate,
+                      tma_store);
+  }
+  bool operator<(const LinearVariant& other) const { return key() < other.key(); }
 };
 
-jit::Source linear_source(const LinearVariant& variant);
-
-jit::Source quantize_source(DType input, DType quantized, bool aligned);
-
-jit::Source compress_source();
-jit::Source decompress_source();
-jit::Source copy_source();
+jit::Source linear_source(const LinearVariant& variant, const runtime::DeviceInfo& device);
 
 }  // namespace keel::sparse::sm90

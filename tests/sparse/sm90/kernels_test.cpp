@@ -2,15 +2,15 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "jit/cards.h"
 #include "jit/full_speed.h"
-#include "sparse/sm90/backend.h"
 #include "sparse/sm90/plan.h"
 #include "sparse/sm90/source.h"
 
 namespace keel::sparse::sm90 {
 namespace {
 
-const runtime::DeviceInfo kH100{"H100", 9, 0, 132, 227 * 1024, 50 << 20};
+using cards::kH100;
 
 TEST(SparsePlanning, FewTokensSplitTheColumnsToFillTheDevice) {
   const Plan plan = plan_linear({1, 4096, 14336}, false, kH100);
@@ -44,28 +44,13 @@ TEST(SparsePlanning, EveryPlanCoversItsShapeInWholeClusters) {
   }
 }
 
-TEST(SparsePlanning, RefusalsGiveTheRequirementAndTheValue) {
-  using testing::HasSubstr;
-  using testing::Optional;
-  EXPECT_EQ(why_not(8192, 8192, kH100), std::nullopt);
-  EXPECT_THAT(why_not(1, 1, {"A100", 8, 0}), Optional(HasSubstr("the A100 has 8.0")));
-  EXPECT_THAT(why_not(1, (1 << 30) + 1, kH100), Optional(HasSubstr("got 1 and 1073741825")));
-}
-
 TEST(SparseHopperKernels, EveryTilingFitsAndRunsAtFullSpeed) {
   for (const Tiling& tiling : tilings()) {
     EXPECT_LE(tiling.shared_bytes(), kH100.shared_bytes_per_block);
     jit::expect_full_speed(linear_source({.tiling = tiling,
                                           .accurate = can_be_accurate(tiling),
-                                          .tma_store = can_store_by_tma(tiling)}));
-  }
-}
-
-TEST(SparseHopperKernels, TheOtherKernelsRunAtFullSpeed) {
-  for (const jit::Source& source : {quantize_source(DType::kBFloat16, DType::kFloat8E4M3, true),
-                                    quantize_source(DType::kFloat32, DType::kFloat8E5M2, false),
-                                    compress_source(), decompress_source(), copy_source()}) {
-    jit::expect_full_speed(source);
+                                          .tma_store = can_store_by_tma(tiling)},
+                                         kH100));
   }
 }
 

@@ -2,21 +2,12 @@
 #pragma once
 
 #include "device/tma.cuh"
+#include "sparse/cuda/kernels/output.cuh"
 #include "sparse/sm90/arguments.h"
 
 namespace keel::sparse::sm90 {
 
 using namespace device;
-
-struct Corner {
-  int token;
-  int feature;
-};
-
-template <class T>
-KEEL_DEVICE float element(const Vector& vector, int index) {
-  return float(static_cast<const T*>(vector.data)[index * vector.stride]);
-}
 
 template <class Output, Tiling kTiling>
 class Epilogue {
@@ -43,14 +34,14 @@ class Epilogue {
         corner_{corner.token, corner.feature + int(warp / kWarpsPerGroup) * kSlabRows} {
 #pragma unroll
     for (int i = 0; i < kScalesPerThread; ++i) {
-      token_scales_[i] = element<float>(arguments.input_scale,
+      token_scales_[i] = element<float>(arguments.scaling.input_scale,
                                         min(corner.token + own_token(i), arguments.tokens - 1));
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int feature = min(feature_of(row), arguments.features - 1);
-      feature_scales_[row] = element<float>(arguments.weight_scale, feature);
-      biases_[row] = bias_of(feature);
+      feature_scales_[row] = element<float>(arguments.scaling.weight_scale, feature);
+      biases_[row] = bias_of(arguments.scaling, feature);
     }
   }
 
@@ -152,19 +143,6 @@ class Epilogue {
 
   KEEL_DEVICE float result(float sum, int row, int token) const {
     return fmaf(sum * feature_scales_[row], shared_.token_scales[token], biases_[row]);
-  }
-
-  KEEL_DEVICE float bias_of(int feature) const {
-    switch (arguments_.bias_type) {
-      case Bias::kFloat32:
-        return element<float>(arguments_.bias, feature);
-      case Bias::kFloat16:
-        return element<Float16>(arguments_.bias, feature);
-      case Bias::kBFloat16:
-        return element<BFloat16>(arguments_.bias, feature);
-      default:
-        return 0;
-    }
   }
 
   KEEL_DEVICE int feature_of(int row) const {

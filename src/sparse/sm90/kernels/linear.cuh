@@ -13,9 +13,6 @@
 
 namespace keel::sparse::sm90 {
 
-// A wave of blocks covers this many tiles of tokens, so that both operands are reused from L2.
-inline constexpr int kBandTiles = 8;
-
 // Any more would take bandwidth from the end of the previous kernel.
 inline constexpr int kPrefetchedSteps = 8;
 
@@ -59,13 +56,10 @@ struct Linear {
   };
 
   KEEL_DEVICE static Work work_in(const LinearArguments& arguments, u32 tile) {
-    const u32 band_size = kBandTiles * arguments.feature_tiles;
-    const int band_start = tile / band_size * kBandTiles;
-    const u32 width = min(kBandTiles, arguments.token_tiles - band_start);
-    const int token_tile = band_start + tile % band_size % width;
-    const int feature_tile = tile % band_size / width * kTiling.multicast + rank() / kTiling.splits;
+    const Corner place = place_of(tile, arguments.token_tiles, arguments.feature_tiles);
+    const int feature_tile = place.feature * kTiling.multicast + rank() / kTiling.splits;
     const int split = rank() % kTiling.splits;
-    return {{token_tile * kTokens, feature_tile * kTiling.features()},
+    return {{place.token * kTokens, feature_tile * kTiling.features()},
             arguments.steps * split / kTiling.splits,
             arguments.steps * (split + 1) / kTiling.splits};
   }

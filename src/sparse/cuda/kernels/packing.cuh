@@ -4,9 +4,9 @@
 #pragma once
 
 #include "device/warp.cuh"
-#include "sparse/sm90/arguments.h"
+#include "sparse/cuda/arguments.h"
 
-namespace keel::sparse::sm90 {
+namespace keel::sparse::cuda {
 
 using namespace device;
 
@@ -134,11 +134,13 @@ KEEL_DEVICE void decompress(const PackingArguments& arguments) {
   }
 }
 
-// Copies bytes between any two layouts, a row to a block.
+// Copies bytes from any layout, a row to a block, and fills each row's last chunk with zeros.
 KEEL_DEVICE void copy_rows(const CopyArguments& arguments) {
-  for (int column = threadIdx.x; column < arguments.columns; column += kPackingThreads) {
-    *byte_at(arguments.to, blockIdx.x, column) = *byte_at(arguments.from, blockIdx.x, column);
+  const int padded = (arguments.columns + kChunkBytes - 1) / kChunkBytes * kChunkBytes;
+  for (int column = threadIdx.x; column < padded; column += kPackingThreads) {
+    *byte_at(arguments.to, blockIdx.x, column) =
+        column < arguments.columns ? *byte_at(arguments.from, blockIdx.x, column) : 0;
   }
 }
 
-}  // namespace keel::sparse::sm90
+}  // namespace keel::sparse::cuda

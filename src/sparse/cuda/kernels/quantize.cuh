@@ -1,11 +1,12 @@
 // A block for each row finds its largest magnitude, and scales and rounds it to FP8.
 #pragma once
 
+#include "device/float8.cuh"
 #include "device/grid.cuh"
 #include "device/warp.cuh"
-#include "sparse/sm90/arguments.h"
+#include "sparse/cuda/arguments.h"
 
-namespace keel::sparse::sm90 {
+namespace keel::sparse::cuda {
 
 using namespace device;
 
@@ -104,4 +105,4 @@ struct Quantize {
   }
 };
 
-}  // namespace keel::sparse::sm90
+}  // namespace keel::sparse::cuda

@@ -1,0 +1,80 @@
+#include "sparse/cuda/backend.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "base/arithmetic.h"
+#include "jit/modules.h"
+#include "sparse/cuda/operands.h"
+#include "sparse/cuda/source.h"
+
+namespace keel::sparse::cuda {
+namespace {
+
+void launch_packing(Packing job, const TensorView& weight, const PackedWeight& packed, void* fault,
+                    const Context& context) {
+  const PackingArguments arguments{
+      .weight = matrix(weight),
+      .values = matrix(packed.values),
+      .meta = {packed.meta.data, 0, 1},
+      .fault = static_cast<unsigned long long*>(fault),
+      .rows = static_cast<int>(weight.sizes[0]),
+      .columns = static_cast<int>(weight.sizes[1]),
+      .aligned = has_aligned_rows(weight) && weight.sizes[1] % kChunkBytes == 0};
+  // A thread writes four bytes of positions.
+  const auto blocks = static_cast<unsigned>(ceil_div(packed.meta.numel() / 4, kPackingThreads));
+  jit::kernel_of<packing_source>(job, weight.device.index)
+      .launch({blocks, kPackingThreads}, stream_of(weight, context), &arguments);
+}
+
+}  // namespace
+
+std::optional<std::string> why_not(int64_t rows, int64_t columns,
+                                   const runtime::DeviceInfo& device) {
+  if (auto reason = runtime::why_no_tensor_cores(device)) return reason;
+  // Positions are 32-bit in the kernels, with room for a tile's overhang. Addresses are 64-bit.
+  constexpr int64_t kMostPositions = int64_t{1} << 30;
+  if (std::max(rows, columns) > kMostPositions) {
+    return fmt::format("extents must be at most {}, got {} and {}", kMostPositions, rows, columns);
+  }
+  return std::nullopt;
+}
+
+void quantize_rows(const TensorView& input, const TensorView& quantized, const TensorView& scale,
+                   const Context& context) {
+  if (input.sizes[0] == 0) return;
+  const int device = input.device.index;
+  const int64_t columns = input.sizes[1];
+  const QuantizeVariant variant{
+      .input = input.dtype,
+      .quantized = quantized.dtype,
+      .aligned = has_aligned_rows(input) && is_aligned(quantized.data) && columns % 8 == 0};
+  const QuantizeArguments arguments{matrix(input), static_cast<unsigned char*>(quantized.data),
+                                    static_cast<float*>(scale.data), static_cast<int>(columns)};
+  constexpr int kColumnsPerWarp = 1024;  // What its registers hold.
+  const int64_t warps = std::clamp<int64_t>(ceil_div(columns, kColumnsPerWarp), 1, 32);
+  jit::kernel_of<quantize_source>(variant, device)
+      .launch({.blocks = static_cast<unsigned>(input.sizes[0]),
+               .threads = static_cast<unsigned>(warps * 32),
+               .starts_early = runtime::device_info(device).overlaps_kernels()},
+              stream_of(input, context), &arguments);
+}
+
+void compress(const TensorView& weight, const PackedWeight& packed,
+              const std::optional<TensorView>& fault, const Context& context) {
+  static_assert(kNoFault == -1, "the kernel takes the unsigned minimum");
+  if (fault) runtime::fill_bytes(fault->data, 0xff, sizeof(int64_t), stream_of(weight, context));
+  if (weight.numel() == 0) return;
+  require(is_aligned(packed.values.data) && is_aligned(packed.meta.data),
+          "compress: outputs on a GPU must be aligned to 16 bytes, got addresses {} and {}",
+          packed.values.data, packed.meta.data);
+  launch_packing(Packing::kCompress, weight, packed, fault ? fault->data : nullptr, context);
+}
+
+void decompress(const PackedWeight& packed, const TensorView& weight, const Context& context) {
+  if (weight.numel() == 0) return;
+  launch_packing(Packing::kDecompress, weight, aligned(packed, context), nullptr, context);
+}
+
+}  // namespace keel::sparse::cuda

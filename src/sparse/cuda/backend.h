@@ -1,0 +1,23 @@
+// Quantising and packing on any GPU. The arguments have been validated, and may be empty.
+#pragma once
+
+#include <string>
+
+#include "keel/sparse.h"
+#include "runtime/device_info.h"
+
+namespace keel::sparse::cuda {
+
+// Holds for the products too. `rows` and `columns` are the largest extents of the call.
+std::optional<std::string> why_not(int64_t rows, int64_t columns,
+                                   const runtime::DeviceInfo& device);
+
+void quantize_rows(const TensorView& input, const TensorView& quantized, const TensorView& scale,
+                   const Context& context);
+
+void compress(const TensorView& weight, const PackedWeight& packed,
+              const std::optional<TensorView>& fault, const Context& context);
+
+void decompress(const PackedWeight& packed, const TensorView& weight, const Context& context);
+
+}  // namespace keel::sparse::cuda

@@ -1,0 +1,79 @@
+#include "sparse/cuda/operands.h"
+
+#include <bit>
+
+#include "base/arithmetic.h"
+#include "jit/modules.h"
+#include "runtime/tensor_map.h"
+#include "sparse/cuda/source.h"
+
+namespace keel::sparse::cuda {
+namespace {
+
+Vector vector(const TensorView& tensor) { return {tensor.data, tensor.strides[0]}; }
+
+TensorView copied(const TensorView& bytes, const Context& context) {
+  TensorView copy = scratch_rows(bytes.sizes[0], bytes.sizes[1], bytes.device, context);
+  copy.dtype = bytes.dtype;
+  const CopyArguments arguments{matrix(bytes), matrix(copy), static_cast<int>(bytes.sizes[1])};
+  jit::kernel_of<packing_source>(Packing::kCopy, bytes.device.index)
+      .launch({static_cast<unsigned>(bytes.sizes[0]), kPackingThreads}, stream_of(bytes, context),
+              &arguments);
+  return copy;
+}
+
+}  // namespace
+
+// A single row may come with any stride, which would misalign the guarded accesses past it.
+Matrix matrix(const TensorView& tensor) {
+  return {tensor.data, tensor.sizes[0] == 1 ? 0 : tensor.strides[0], tensor.strides[1]};
+}
+
+Matrix steps_of(const TensorView& meta) { return {meta.data, meta.sizes[0] * kChunkBytes, 1}; }
+
+Format format_of(DType dtype) {
+  if (dtype == DType::kFloat32) return Format::kFloat32;
+  return dtype == DType::kFloat16 ? Format::kFloat16 : Format::kBFloat16;
+}
+
+Scaling scaling_of(const Linear& linear) {
+  return {.input_scale = vector(linear.input_scale),
+          .weight_scale = vector(linear.weight_scale),
+          .bias = linear.bias ? vector(*linear.bias) : Vector{},
+          .bias_format = linear.bias ? format_of(linear.bias->dtype) : Format::kNone};
+}
+
+bool is_aligned(const void* data) { return std::bit_cast<uintptr_t>(data) % kChunkBytes == 0; }
+
+// TMA asks the same of a matrix, so one rule serves every card.
+bool has_aligned_rows(const TensorView& tensor) { return runtime::tma_can_address(tensor); }
+
+TensorView scratch_rows(int64_t rows, int64_t columns, Device device, const Context& context) {
+  require(context.allocate != nullptr, "torchkeel: a call on a GPU needs Context::allocate");
+  const int64_t stride = round_up(columns, kChunkBytes);
+  return {.data = context.allocate(checked_product({rows, stride})),
+          .dtype = DType::kUInt8,
+          .device = device,
+          .rank = 2,
+          .sizes = {rows, columns},
+          .strides = {stride, 1}};
+}
+
+TensorView with_aligned_rows(const TensorView& bytes, const Context& context) {
+  return bytes.numel() == 0 || has_aligned_rows(bytes) ? bytes : copied(bytes, context);
+}
+
+TensorView in_whole_chunks(const TensorView& bytes, const Context& context) {
+  const bool is_ragged = bytes.numel() > 0 && bytes.sizes[1] % kChunkBytes != 0;
+  return is_ragged ? copied(bytes, context) : with_aligned_rows(bytes, context);
+}
+
+PackedWeight aligned(const PackedWeight& packed, const Context& context) {
+  const TensorView& meta = packed.meta;
+  const bool in_order =
+      is_aligned(meta.data) && meta.strides[0] == meta.sizes[1] && meta.strides[1] == 1;
+  return {with_aligned_rows(packed.values, context),
+          meta.numel() == 0 || in_order ? meta : copied(meta, context)};
+}
+
+}  // namespace keel::sparse::cuda

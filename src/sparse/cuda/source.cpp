@@ -1,0 +1,28 @@
+#include "sparse/cuda/source.h"
+
+#include <fmt/format.h>
+
+#include <string_view>
+
+#include "jit/spelling.h"
+
+namespace keel::sparse::cuda {
+
+jit::Source quantize_source(const QuantizeVariant& variant, const runtime::DeviceInfo& device) {
+  return jit::kernel_source(
+      "keel_sparse_quantize", "sparse/cuda", "quantize", "1024", "QuantizeArguments",
+      fmt::format("Quantize<{}, {}, {}>::run", jit::device_type(variant.input),
+                  jit::device_type(variant.quantized), variant.aligned),
+      device);
+}
+
+jit::Source packing_source(Packing job, const runtime::DeviceInfo& device) {
+  const auto source = [&](std::string_view function, std::string_view arguments) {
+    return jit::kernel_source(fmt::format("keel_sparse_{}", function), "sparse/cuda", "packing",
+                              "kPackingThreads", arguments, function, device);
+  };
+  if (job == Packing::kCopy) return source("copy_rows", "CopyArguments");
+  return source(job == Packing::kCompress ? "compress" : "decompress", "PackingArguments");
+}
+
+}  // namespace keel::sparse::cuda

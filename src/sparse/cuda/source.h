@@ -1,0 +1,27 @@
+// The translation units that NVRTC compiles for every GPU. Each has one kernel, named like the
+// unit.
+#pragma once
+
+#include <compare>
+
+#include "jit/compile.h"
+#include "keel/tensor.h"
+#include "runtime/device_info.h"
+
+namespace keel::sparse::cuda {
+
+struct QuantizeVariant {
+  DType input = DType::kBFloat16;
+  DType quantized = DType::kFloat8E4M3;
+  bool aligned = true;
+
+  auto operator<=>(const QuantizeVariant&) const = default;
+};
+
+jit::Source quantize_source(const QuantizeVariant& variant, const runtime::DeviceInfo& device);
+
+enum class Packing { kCompress, kDecompress, kCopy };
+
+jit::Source packing_source(Packing job, const runtime::DeviceInfo& device);
+
+}  // namespace keel::sparse::cuda

@@ -52,7 +52,7 @@ def test_output_is_the_product_of_the_rounded_operands(dense, device, shape, fas
     rounded, weight = quantized.double() * scale[..., None], layer.dequantize(torch.float64)
     output = layer(x)
     assert (output.shape, output.dtype) == ((*shape[:-1], OUT), x.dtype)
-    # Hopper's accumulator has about 14 bits.
+    # Hopper's and Ada's accumulators have about 14 bits.
     bound = 2**-11 * (rounded.abs() @ weight.abs().T) + 1e-6
     assert ((output - (rounded @ weight.T + dense.bias)).abs() <= bound).all()
 

@@ -1,6 +1,7 @@
 """A small call of each family of operators, compared with an answer found another way."""
 
 import math
+import os
 import struct
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -79,9 +80,12 @@ def _noise(*shape: int) -> Tensor:
     return torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
 
 
-def _gpu_or_cpu(device: str) -> str:
-    """The back end of a family that has one for each, and never falls back."""
-    return "cpu" if device == "cpu" else "sm90"
+def _sparse_backend(device: str) -> str:
+    if device == "cpu":
+        return "cpu"
+    is_restricted = os.environ.get("TORCHKEEL_BACKEND") in ("sm80", "sm89")
+    is_hopper = torch.cuda.get_device_capability(device) == (9, 0)
+    return "sm90" if is_hopper and not is_restricted else "sm80"
 
 
 def _attention(device: str) -> Trial:
@@ -114,7 +118,7 @@ def _sparse(device: str) -> Trial:
         torch.full((64,), 4.0, device=device),
         out_dtype=torch.float32,
     )
-    return Trial(_gpu_or_cpu(device), result, 2 * inputs.double() @ weight.double().T, 0)
+    return Trial(_sparse_backend(device), result, 2 * inputs.double() @ weight.double().T, 0)
 
 
 def _image(device: str) -> Trial:

@@ -14,8 +14,9 @@ using namespace device;
 template <class Input, class Quantized, bool kAligned>
 struct Quantize {
   static constexpr int kChunk = 8;
-  // Chunks that a thread holds between the two sweeps. Only longer rows are read twice.
-  static constexpr int kHeld = 4;
+  // Chunks that a thread holds between the two sweeps. Only longer rows are read twice. Other cards
+  // than Hopper would spill four that are wide or strided.
+  static constexpr int kHeld = kLevel == 90 || (kAligned && sizeof(Input) == 2) ? 4 : 2;
 
   struct alignas(16) Chunk {
     Input elements[kChunk];

@@ -55,18 +55,4 @@ inline Source kernel_source(std::string_view name, std::string_view backend,
               device);
 }
 
-// One kernel of a family's Hopper back end, which calls `function`, from kernels/<header>.cuh.
-inline Source hopper_source(std::string_view family, std::string_view job, std::string_view header,
-                            std::string_view launch_bounds, std::string_view arguments_type,
-                            std::string_view function) {
-  const std::string name = fmt::format("keel_{}_{}", family, job);
-  const std::string kernel =
-      entry_point(name, launch_bounds, arguments_type, fmt::format("{}(arguments)", function));
-  return {.name = name,
-          .text = fmt::format("#include \"{0}/sm90/kernels/{1}.cuh\"\n\n"
-                              "namespace keel::{0}::sm90 {{\n{2}\n}}\n",
-                              family, header, kernel),
-          .architecture = "sm_90a"};
-}
-
 }  // namespace keel::jit

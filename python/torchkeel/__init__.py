@@ -9,6 +9,7 @@ from torchkeel import _native as _native
 if TYPE_CHECKING:
     from torchkeel import attention as attention
     from torchkeel import cache as cache
+    from torchkeel import distributed as distributed
     from torchkeel import doctor as doctor
     from torchkeel import env as env
     from torchkeel import image as image
@@ -19,7 +20,17 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Imported on first use, so that nobody pays for a family that they do not call.
-_FAMILIES = ("attention", "cache", "doctor", "env", "image", "rnn", "sparse", "topology")
+_FAMILIES = (
+    "attention",
+    "cache",
+    "distributed",
+    "doctor",
+    "env",
+    "image",
+    "rnn",
+    "sparse",
+    "topology",
+)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -46,6 +46,11 @@ def is_observed(*tensors: Tensor) -> bool:
     return not _PLAIN_TYPES.issuperset(map(type, tensors))
 
 
+def has_dtensor(*arguments: object) -> bool:
+    """Does not import DTensor, which takes seconds."""
+    return any(hasattr(argument, "device_mesh") for argument in arguments)
+
+
 def are_transforms_active() -> bool:
     """Whether a tensor could carry a tangent, or be wrapped by torch.func."""
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()

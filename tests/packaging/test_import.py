@@ -25,7 +25,8 @@ def observe():
     }
 
 before = observe()
-import torchkeel, torchkeel.attention, torchkeel.rnn, torchkeel.sparse
+import torchkeel, torchkeel.distributed, torchkeel.attention, torchkeel.rnn, torchkeel.sparse
+assert not {"torch.distributed.tensor", "torch._dynamo"} & sys.modules.keys()
 assert observe() == before, (before, observe())
 assert torchkeel._native.jit_statistics() == (0, 0)
 """

@@ -1,5 +1,7 @@
 """Programmable attention, with the names and signatures of `torch.nn.attention.flex_attention`."""
 
+from typing import TYPE_CHECKING, Any
+
 from . import mods
 from ._attention import AuxOutput, AuxRequest, FlexKernelOptions, explain, flex_attention
 from ._block_mask import BlockMask, noop_mask
@@ -10,6 +12,9 @@ from ._paged_cache import PagedCache
 from ._tracer import TraceError
 from ._varlen import varlen_attn
 
+if TYPE_CHECKING:
+    from torchkeel.distributed import context_parallel_attention
+
 __all__ = [
     "AuxOutput",
     "AuxRequest",
@@ -19,6 +24,7 @@ __all__ = [
     "PagedCache",
     "TraceError",
     "and_masks",
+    "context_parallel_attention",
     "create_block_mask",
     "create_mask",
     "decode",
@@ -29,3 +35,11 @@ __all__ = [
     "or_masks",
     "varlen_attn",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "context_parallel_attention":  # Its module imports this one.
+        from torchkeel.distributed import context_parallel_attention
+
+        return context_parallel_attention
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

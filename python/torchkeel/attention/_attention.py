@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchkeel import _native
+from torchkeel._library import has_dtensor
 
 from ._block_mask import BlockMask
 from ._dispatch import call_traced
@@ -72,6 +73,11 @@ def flex_attention(
         The output, `[batch, heads, queries, value_dim]`, or a pair of it and the LSE or the
         `AuxOutput`. A row with no kept pair has a zero output and an LSE of -inf.
     """
+    if not type(query) is type(key) is type(value) is Tensor and has_dtensor(query, key, value):
+        from torchkeel.distributed._sharded_attention import sharded_attention
+
+        inputs = query, key, value, score_mod, block_mask, mask_mod, scale, enable_gqa
+        return sharded_attention(inputs, return_lse, return_aux, dropout_p)
     _check_options(return_lse, return_aux, dropout_p)
     mods, arguments = _prepare(
         query, key, value, score_mod, block_mask, mask_mod, scale, enable_gqa

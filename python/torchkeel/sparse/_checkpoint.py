@@ -11,6 +11,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from torchkeel._library import has_dtensor
+
 from . import _archive
 from ._archive import CheckpointError
 from ._dense import is_conv1d, quantizable, weight_of
@@ -218,6 +220,11 @@ def _state_of(model: nn.Module, operator: str) -> dict[str, Tensor]:
             raise TypeError(f"{operator}: {name} must be a tensor, got {type(tensor).__name__}")
         if tensor.is_meta:
             raise ValueError(f"{operator}: {name} must have memory, got one on the meta device")
+        if has_dtensor(tensor):
+            raise TypeError(
+                f"{operator}: {name} must be a whole tensor, got a DTensor. Call it before "
+                "sharding the model, or use torch.distributed.checkpoint"
+            )
     return state
 
 

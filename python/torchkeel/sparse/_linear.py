@@ -21,7 +21,6 @@ class SparseLinear(nn.Module):
     Casts such as `half()` change the bias alone. Gradients reach the input and the bias.
     """
 
-    values: Tensor
     meta: Tensor
     weight_scale: Tensor
     bias: nn.Parameter | None
@@ -44,12 +43,33 @@ class SparseLinear(nn.Module):
         self.fast_accum = fast_accum
         values = (out_features, _round_up(in_features, 32) // 2)
         meta = (_round_up(out_features, 64), _round_up(in_features, 128) // 8)
-        self.register_buffer("values", torch.zeros(values, dtype=weight_dtype, device=device))
+        self.values = torch.zeros(values, dtype=weight_dtype, device=device)
         self.register_buffer("meta", torch.zeros(meta, dtype=torch.uint8, device=device))
         scale = torch.ones(out_features, dtype=torch.float32, device=device)
         self.register_buffer("weight_scale", scale)
         zeros = torch.zeros(out_features, dtype=dtype, device=device)
         self.register_parameter("bias", nn.Parameter(zeros) if bias else None)
+
+    # The buffer itself is uint8: gloo cannot broadcast FP8 for DDP, and pickle cannot read it back.
+    @property
+    def values(self) -> Tensor:
+        """The weight's FP8 values, as `compress` packs them."""
+        raw: Any = self._buffers["values"]
+        values: Tensor = raw.view(self._weight_dtype)
+        return values
+
+    @values.setter
+    def values(self, values: Tensor) -> None:
+        if values.dtype != torch.uint8:
+            require_fp8(values.dtype, "SparseLinear")
+            self._weight_dtype = values.dtype
+        self._buffers["values"] = values.view(torch.uint8)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "values":  # nn.Module would replace the buffer without asking the property.
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
 
     @classmethod
     def from_dense(
@@ -131,7 +151,7 @@ class SparseLinear(nn.Module):
         )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        packed = [getattr(self, name) for name in PACKED_NAMES]
+        packed = [self._buffers[name] for name in PACKED_NAMES]
 
         def without_casting(tensor: Tensor) -> Tensor:
             if any(tensor is buffer for buffer in packed):
@@ -141,6 +161,10 @@ class SparseLinear(nn.Module):
             return fn(tensor)
 
         return super()._apply(without_casting, recurse)  # type: ignore[no-untyped-call]
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        state[prefix + "values"] = self.values
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         # torch would cast these silently, and e5m2's large values are NaN in e4m3.
@@ -152,18 +176,11 @@ class SparseLinear(nn.Module):
             and tensor.dtype != getattr(self, name).dtype
         ]
         error_messages.extend(wrong)
-        if not wrong:
-            super()._load_from_state_dict(state_dict, prefix, *rest)
-
-    # The pickle module can write an FP8 tensor, but cannot read it back.
-    def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        buffers = {**self._buffers, "values": self.values.view(torch.uint8)}
-        return {**state, "_buffers": buffers, "_weight_dtype": self.values.dtype}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self.values = self.values.view(self.__dict__.pop("_weight_dtype"))
+        if wrong:
+            return
+        if isinstance(values := state_dict.get(prefix + "values"), Tensor):
+            state_dict = {**state_dict, prefix + "values": values.view(torch.uint8)}
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
 def require_fp8(weight_dtype: torch.dtype, operator: str) -> None:
@@ -193,14 +210,19 @@ class _StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        values, meta, weight_scale = ctx.saved_tensors
-        grad_input = grad_bias = None
-        if ctx.needs_input_grad[0]:
-            weight = _dequantize(values, meta, weight_scale, ctx.in_features)
-            grad_input = grad_output @ weight.to(grad_output.dtype)
-        if ctx.needs_input_grad[1]:
-            grad_bias = grad_output.sum(0, dtype=torch.float32)
-        return grad_input, grad_bias, None, None, None, None, None
+        return *_gradients(ctx, grad_output), None, None, None, None, None
+
+
+def _gradients(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """Of the input and the bias."""
+    values, meta, weight_scale = ctx.saved_tensors
+    grad_input = grad_bias = None
+    if ctx.needs_input_grad[0]:
+        weight = _dequantize(values, meta, weight_scale, ctx.in_features)
+        grad_input = grad_output @ weight.to(grad_output.dtype)
+    if ctx.needs_input_grad[1]:
+        grad_bias = grad_output.sum(0, dtype=torch.float32)
+    return grad_input, grad_bias
 
 
 def _product(

@@ -1,0 +1,39 @@
+"""The example of examples/distributed, under torchrun."""
+
+import argparse
+import contextlib
+import io
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from ranks import on_every_rank
+
+EXAMPLE = Path(__file__).parents[2] / "examples/distributed/long_context.py"
+LENGTH, STEPS = 400, 4
+
+
+def losses(printed):
+    return [float(loss) for loss in re.findall(r"loss (\S+),", printed)]
+
+
+@pytest.mark.any_torch
+@pytest.mark.parametrize("ranks", [1], indirect=True)
+@on_every_rank
+def test_two_ranks_under_torchrun_print_the_losses_of_one(ranks):
+    options = argparse.Namespace(length=LENGTH, steps=STEPS)
+    with contextlib.redirect_stdout(io.StringIO()) as alone:
+        runpy.run_path(str(EXAMPLE))["train"](options, torch.device("cpu"))
+
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command += ["--local-addr=127.0.0.1", EXAMPLE, f"--length={LENGTH}", f"--steps={STEPS}"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert len(set(losses(result.stdout))) == STEPS
+    assert losses(result.stdout) == pytest.approx(losses(alone.getvalue()), abs=1e-3)

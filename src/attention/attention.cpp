@@ -8,7 +8,7 @@
 #include "attention/cpu/backend.h"
 #include "attention/decode/decode.h"
 #include "attention/validate.h"
-#include "base/error.h"
+#include "base/backend.h"
 
 #if KEEL_WITH_CUDA
 #include "attention/cuda/classify_blocks.h"
@@ -54,18 +54,13 @@ const Backend& backend_on(Device device, [[maybe_unused]] std::string_view op) {
 #if KEEL_WITH_CUDA
   return kSm90;
 #else
-  throw std::invalid_argument(fmt::format(
-      "{}: tensors must be on the CPU, since torchkeel was built without CUDA, got cuda:{}", op,
-      device.index));
+  reject_without_cuda(op, device);
 #endif
 }
 
 const Backend& backend_for(const Problem& problem) {
   const Backend& backend = backend_on(problem.inputs.query.device, "flex_attention");
-  if (const std::optional<std::string> reason = backend.why_not(problem)) {
-    throw std::invalid_argument(fmt::format(
-        "flex_attention: the {} back end cannot run this call: {}", backend.name(), *reason));
-  }
+  require_backend("flex_attention", backend.name(), backend.why_not(problem));
   return backend;
 }
 

@@ -18,6 +18,21 @@ std::optional<SharedLibrary> SharedLibrary::already_open(const char* name) {
   return std::nullopt;
 }
 
+std::optional<SharedLibrary> SharedLibrary::open_any(std::span<const std::string> names,
+                                                     std::string& errors) {
+  for (const std::string& name : names) {
+    if (const auto library = open(name, errors)) return library;
+  }
+  return std::nullopt;
+}
+
+std::optional<SharedLibrary> SharedLibrary::any_already_open(std::span<const std::string> names) {
+  for (const std::string& name : names) {
+    if (const auto library = already_open(name.c_str())) return library;
+  }
+  return std::nullopt;
+}
+
 std::filesystem::path SharedLibrary::path() const {
   link_map* map = nullptr;
   if (dlinfo(handle_, RTLD_DI_LINKMAP, static_cast<void*>(&map)) != 0) {

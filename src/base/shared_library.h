@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <optional>
+#include <span>
 #include <string>
 
 // A function of `library`, with the type that its header declares. Where the header maps the name
@@ -21,6 +22,11 @@ class SharedLibrary {
 
   // The library of that soname, if the process has loaded one.
   static std::optional<SharedLibrary> already_open(const char* name);
+
+  // The first of `names` that opens.
+  static std::optional<SharedLibrary> open_any(std::span<const std::string> names,
+                                               std::string& errors);
+  static std::optional<SharedLibrary> any_already_open(std::span<const std::string> names);
 
   // Throws if the library has no such function.
   template <typename Function>

@@ -24,4 +24,10 @@ runtime::Kernel kernel_of(const Variant& variant, int device) {
   });
 }
 
+template <auto source_of, class Variant>
+void launch(const Variant& variant, const runtime::LaunchShape& shape,
+            const runtime::Stream& stream, const void* arguments) {
+  kernel_of<source_of>(variant, stream.device).launch(shape, stream, arguments);
+}
+
 }  // namespace keel::jit

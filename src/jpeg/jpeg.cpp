@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "base/arithmetic.h"
+#include "base/backend.h"
 #include "base/error.h"
 #include "base/parallel.h"
 #include "jpeg/cpu/backend.h"
@@ -53,9 +54,9 @@ void validate(std::string_view op, const Options& options) {
           "{}: the {} back end needs an {} GPU as the device, got an {} one", op,
           name_in(kBackendNames, options.backend), needs_amd ? "AMD" : "NVIDIA",
           options.amd ? "AMD" : "NVIDIA");
-  require(KEEL_WITH_CUDA || !is_gpu(options.device) || options.amd,
-          "{}: the device must be the CPU, since torchkeel was built without CUDA, got cuda:{}", op,
-          options.device.index);
+  if (!KEEL_WITH_CUDA && is_gpu(options.device) && !options.amd) {
+    reject_without_cuda(op, options.device);
+  }
 }
 
 // The back end that is offered every file.

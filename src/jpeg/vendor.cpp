@@ -1,10 +1,10 @@
 #include "jpeg/vendor.h"
 
 #include <cstdint>
-#include <cstdlib>
 #include <cstring>
 
 #include "base/arithmetic.h"
+#include "base/environment.h"
 #include "base/error.h"
 #include "jpeg/markers.h"
 
@@ -25,13 +25,11 @@ int64_t expected_restarts(const Header& header) {
 SharedLibrary open_vendor_library(const char* variable, const std::vector<std::string>& candidates,
                                   std::string_view need) {
   std::string errors;
-  if (const char* file = std::getenv(variable); file != nullptr && *file != '\0') {
+  if (const std::string file = from_environment(variable); !file.empty()) {
     if (const auto library = SharedLibrary::open(file, errors)) return *library;
     fail("torchkeel: {} names a library that could not be opened:{}", variable, errors);
   }
-  for (const std::string& candidate : candidates) {
-    if (const auto library = SharedLibrary::open(candidate, errors)) return *library;
-  }
+  if (const auto library = SharedLibrary::open_any(candidates, errors)) return *library;
   fail("torchkeel: {}. {} may name its file. It was not found:{}", need, variable, errors);
 }
 

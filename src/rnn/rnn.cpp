@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "base/argument.h"
+#include "base/backend.h"
 #include "base/error.h"
 #include "rnn/cpu/backend.h"
 #include "rnn/problem.h"
@@ -157,15 +158,10 @@ Backend backend_for(const Layer& layer) {
   if (device.kind == Device::Kind::kCpu) return {cpu::forward, cpu::backward};
   const std::string_view op = name_of(layer.cell);
 #if KEEL_WITH_CUDA
-  if (const auto reason = sm80::why_not(problem_of(layer), runtime::device_info(device.index))) {
-    throw std::invalid_argument(
-        fmt::format("{}: the sm80 back end cannot run this call: {}", op, *reason));
-  }
+  require_backend(op, "sm80", sm80::why_not(problem_of(layer), runtime::device_info(device.index)));
   return {sm80::forward, sm80::backward};
 #else
-  throw std::invalid_argument(fmt::format(
-      "{}: tensors must be on the CPU, since torchkeel was built without CUDA, got cuda:{}", op,
-      device.index));
+  reject_without_cuda(op, device);
 #endif
 }
 

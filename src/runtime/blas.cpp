@@ -21,14 +21,10 @@ namespace {
 
 // torch has loaded the one that suits its driver, and a second copy would cost half a gigabyte.
 SharedLibrary open_library() {
-  constexpr std::array kNames{"libcublasLt.so.13", "libcublasLt.so.12"};
-  for (const char* name : kNames) {
-    if (const auto library = SharedLibrary::already_open(name)) return *library;
-  }
+  const std::array<std::string, 2> names{"libcublasLt.so.13", "libcublasLt.so.12"};
+  if (const auto library = SharedLibrary::any_already_open(names)) return *library;
   std::string errors;
-  for (const char* name : kNames) {
-    if (const auto library = SharedLibrary::open(name, errors)) return *library;
-  }
+  if (const auto library = SharedLibrary::open_any(names, errors)) return *library;
   fail("torchkeel: this GPU call needs cuBLASLt, which was not found:{}", errors);
 }
 

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "runtime/driver.h"
 #include "runtime/per_device.h"
@@ -60,8 +60,7 @@ DeviceInfo restricted_to(std::string_view backend, DeviceInfo device) {
 
 const DeviceInfo& device_info(int device) {
   static PerDevice<DeviceInfo> devices([](CUdevice handle) {
-    const char* backend = std::getenv("TORCHKEEL_BACKEND");
-    return restricted_to(backend != nullptr ? backend : "", query(handle));
+    return restricted_to(from_environment("TORCHKEEL_BACKEND"), query(handle));
   });
   return devices[device];
 }

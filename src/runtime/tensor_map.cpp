@@ -5,6 +5,7 @@
 #include <array>
 #include <bit>
 
+#include "base/arithmetic.h"
 #include "base/dtype.h"
 #include "base/error.h"
 #include "runtime/driver.h"
@@ -57,7 +58,7 @@ std::string describe(const TensorView& tensor, std::span<const uint32_t> box) {
 
 bool tma_can_address(const TensorView& tensor) {
   if (tensor.rank < 1 || tensor.rank > kMostDimensions) return false;
-  if (reinterpret_cast<uintptr_t>(tensor.data) % kAlignment != 0) return false;
+  if (!is_aligned_to(kAlignment, tensor.data)) return false;
   const int element_bytes = size_of(tensor.dtype);
   for (int dim = 0; dim < tensor.rank; ++dim) {
     const int64_t size = tensor.sizes[dim];

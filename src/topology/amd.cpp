@@ -1,36 +1,26 @@
 // The driver interface over HIP. Any call of HIP starts it, so the survey reads the kernel's
 // tables.
 #include <atomic>
-#include <exception>
-#include <mutex>
 #include <string_view>
 
 #include "base/error.h"
 #include "topology/driver.h"
 #include "topology/hip_api.h"
 #include "topology/sysfs.h"
+#include "topology/vendor_gpu.h"
 
 namespace keel::topology {
 namespace {
 
-constexpr std::array kHipLibraries{"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5",
-                                   "libamdhip64.so"};
-
-// A second copy of HIP would not share the first one's devices, so that of the process comes first.
-std::optional<SharedLibrary> loaded_hip() {
-  for (const char* name : kHipLibraries) {
-    if (const auto library = SharedLibrary::already_open(name)) return library;
-  }
-  return std::nullopt;
+std::array<std::string, 4> hip_libraries() {
+  return {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5", "libamdhip64.so"};
 }
 
+// A second copy of HIP would not share the first one's devices, so that of the process comes first.
 std::optional<SharedLibrary> open_hip() {
-  if (const auto library = loaded_hip()) return library;
+  if (const auto library = SharedLibrary::any_already_open(hip_libraries())) return library;
   std::string errors;
-  for (const char* name : kHipLibraries) {
-    if (const auto library = SharedLibrary::open(name, errors)) return library;
-  }
-  return std::nullopt;
+  return SharedLibrary::open_any(hip_libraries(), errors);
 }
 
 struct Hip : hip::Api {
@@ -45,67 +35,34 @@ struct Hip : hip::Api {
   }
 };
 
-class HipGpu : public Gpu {
- public:
-  HipGpu(const Hip& api, int device) : api_(api), device_(device) {}
+struct HipHold {
+  using Address = void*;
+  using Stream = hip::Stream;
+  static constexpr hip::Result kPeerAccessAlreadyEnabled = hip::kPeerAccessAlreadyEnabled;
+  static constexpr unsigned kNonBlockingStream = hip::kNonBlockingStream;
 
-  ~HipGpu() override {
-    if (stream_ != nullptr) on_device(api_.destroy_stream, stream_);
+  HipHold(const Hip& functions, int index) : api(functions), device(index) {}
+
+  int peer_handle() const { return device; }
+
+  hip::Result queue_copy(void* destination, const void* source, size_t bytes, Stream stream) const {
+    return api.copy(destination, source, bytes, hip::kInferDirection, stream);
   }
-
-  bool enable_peer_access(Gpu& peer) override {
-    const hip::Result result = on_device(api_.enable_peer_access, index_of(peer), 0U);
-    if (result == hip::kPeerAccessAlreadyEnabled) return false;
-    api_.check(result, "enable peer access");
-    return true;
-  }
-
-  void disable_peer_access(Gpu& peer) noexcept override {
-    on_device(api_.disable_peer_access, index_of(peer));
-  }
-
-  Memory allocate(size_t bytes) override {
-    void* data = nullptr;
-    api_.check(on_device(api_.allocate, &data, bytes), "allocate GPU memory");
-    return {data, [this](void* memory) { on_device(api_.free, memory); }};
-  }
-
-  Memory allocate_pinned(size_t bytes) override {
-    void* data = nullptr;
-    api_.check(on_device(api_.allocate_pinned, &data, bytes, 0U), "allocate pinned memory");
-    return {data, [this](void* pinned) { on_device(api_.free_pinned, pinned); }};
-  }
-
-  void copy(void* destination, const void* source, size_t bytes, int repeats) override {
-    const auto queue_and_wait = [&] {
-      hip::Result result = hip::kSuccess;
-      if (stream_ == nullptr) result = api_.create_stream(&stream_, hip::kNonBlockingStream);
-      for (int i = 0; i < repeats && result == hip::kSuccess; ++i) {
-        result = api_.copy(destination, source, bytes, hip::kInferDirection, stream_);
-      }
-      return result == hip::kSuccess ? api_.await_stream(stream_) : result;
-    };
-    api_.check(on_device(queue_and_wait), "copy memory");
-  }
-
- private:
-  static int index_of(Gpu& gpu) { return static_cast<HipGpu&>(gpu).device_; }
 
   template <class Function, class... Arguments>
-  hip::Result on_device(Function function, Arguments... arguments) const {
+  hip::Result call(Function function, Arguments... arguments) const {
     int previous = 0;
-    hip::Result result = api_.current_device(&previous);
-    if (result == hip::kSuccess) result = api_.set_device(device_);
+    hip::Result result = api.current_device(&previous);
+    if (result == hip::kSuccess) result = api.set_device(device);
     if (result == hip::kSuccess) {
       result = function(arguments...);
-      api_.set_device(previous);
+      api.set_device(previous);
     }
-    return api_.settle(result);
+    return api.settle(result);
   }
 
-  const Hip& api_;
-  int device_;
-  hip::Stream stream_ = nullptr;
+  const Hip& api;
+  int device;
 };
 
 class AmdDriver : public Driver {
@@ -117,18 +74,6 @@ class AmdDriver : public Driver {
   }
 
   bool is_running() const override { return is_running_; }
-
-  const Enumeration& start() override {
-    std::call_once(started_, [this] {
-      try {
-        enumeration_ = enumerate();
-      } catch (const std::exception& error) {
-        enumeration_ = {Enumeration::Status::kBroken, {}, error.what()};
-      }
-      is_running_ = enumeration_.status == Enumeration::Status::kRunning;
-    });
-    return enumeration_;
-  }
 
   Verdict claims_peer_access(int device, int peer) override {
     int can = 0;
@@ -143,10 +88,12 @@ class AmdDriver : public Driver {
     return {"fabric handles are NVIDIA's, and this is an AMD GPU"};
   }
 
-  std::unique_ptr<Gpu> open(int device) override { return std::make_unique<HipGpu>(*api_, device); }
+  std::unique_ptr<Gpu> open(int device) override {
+    return std::make_unique<VendorGpu<HipHold>>(*api_, device);
+  }
 
  private:
-  Enumeration enumerate() {
+  Enumeration enumerate() override {
     using enum Enumeration::Status;
     const auto library = open_hip();
     if (!library) return {kNotInstalled, {}, "HIP (libamdhip64.so), part of ROCm, was not found"};
@@ -156,6 +103,7 @@ class AmdDriver : public Driver {
     if (result != hip::kNoDevice) api.check(result, "start HIP");
     Enumeration found{kRunning, {}, count == 0 ? "HIP sees no GPU" : ""};
     for (int device = 0; device < count; ++device) found.devices.push_back(identity_of(device));
+    is_running_ = true;
     return found;
   }
 
@@ -178,10 +126,8 @@ class AmdDriver : public Driver {
     return device;
   }
 
-  std::once_flag started_;
   std::atomic<bool> is_running_ = false;
   std::optional<Hip> api_;
-  Enumeration enumeration_;
 };
 
 }  // namespace
@@ -191,6 +137,6 @@ Driver& amd_driver() {
   return *instance;
 }
 
-bool hip_is_loaded() { return loaded_hip().has_value(); }
+bool hip_is_loaded() { return SharedLibrary::any_already_open(hip_libraries()).has_value(); }
 
 }  // namespace keel::topology

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstddef>
+#include <exception>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -59,11 +61,28 @@ class Driver {
   virtual Order predict_order(const std::vector<Device>& surveyed) const = 0;
   virtual bool is_running() const = 0;
 
-  // Does its work once, and creates no context. The rest take indices into its devices.
-  virtual const Enumeration& start() = 0;
+  // Does its work once, and creates no context.
+  const Enumeration& start() {
+    std::call_once(started_, [this] {
+      try {
+        enumeration_ = enumerate();
+      } catch (const std::exception& error) {
+        enumeration_ = {Enumeration::Status::kBroken, {}, error.what()};
+      }
+    });
+    return enumeration_;
+  }
+
+  // These take indices into its devices.
   virtual Verdict claims_peer_access(int device, int peer) = 0;
   virtual Verdict try_fabric(int device) = 0;
   virtual std::unique_ptr<Gpu> open(int device) = 0;
+
+ private:
+  virtual Enumeration enumerate() = 0;
+
+  std::once_flag started_;
+  Enumeration enumeration_;
 };
 
 Driver& nvidia_driver();

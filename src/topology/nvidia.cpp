@@ -1,8 +1,6 @@
 // The driver interface over CUDA and NVML. It uses CUDA's driver API, which has no last error for a
 // harmless failure to stay in.
 #include <bit>
-#include <exception>
-#include <mutex>
 #include <string_view>
 
 #include "base/error.h"
@@ -10,6 +8,7 @@
 #include "topology/driver.h"
 #include "topology/nvml.h"
 #include "topology/sysfs.h"
+#include "topology/vendor_gpu.h"
 
 namespace keel::topology {
 namespace {
@@ -36,108 +35,78 @@ struct Cuda : cuda::Api {
   }
 };
 
-class CudaGpu : public Gpu {
+class CudaHold {
  public:
-  CudaGpu(const Cuda& api, int device) : api_(api), ordinal_(api.ordinal(device)) {
-    api_.check(api_.retain_context(&context_, ordinal_),
-               fmt::format("get a context on GPU {}", device));
+  using Address = cuda::Address;
+  using Stream = cuda::Stream;
+  static constexpr cuda::Result kPeerAccessAlreadyEnabled = cuda::kPeerAccessAlreadyEnabled;
+  static constexpr unsigned kNonBlockingStream = cuda::kNonBlockingStream;
+
+  CudaHold(const Cuda& functions, int device) : api(functions), ordinal_(api.ordinal(device)) {
+    api.check(api.retain_context(&context_, ordinal_),
+              fmt::format("get a context on GPU {}", device));
+  }
+  CudaHold(const CudaHold&) = delete;
+  CudaHold& operator=(const CudaHold&) = delete;
+  ~CudaHold() { api.release_context(ordinal_); }
+
+  cuda::Context peer_handle() const { return context_; }
+
+  cuda::Result queue_copy(void* destination, const void* source, size_t bytes,
+                          Stream stream) const {
+    return api.copy(std::bit_cast<Address>(destination), std::bit_cast<Address>(source), bytes,
+                    stream);
   }
 
-  ~CudaGpu() override {
-    if (stream_ != nullptr) in_context(api_.destroy_stream, stream_);
-    api_.release_context(ordinal_);
-  }
-
-  bool enable_peer_access(Gpu& peer) override {
-    const cuda::Result result = in_context(api_.enable_peer_access, context_of(peer), 0U);
-    if (result == cuda::kPeerAccessAlreadyEnabled) return false;
-    api_.check(result, "enable peer access");
-    return true;
-  }
-
-  void disable_peer_access(Gpu& peer) noexcept override {
-    in_context(api_.disable_peer_access, context_of(peer));
-  }
-
-  Memory allocate(size_t bytes) override {
-    cuda::Address address = 0;
-    api_.check(in_context(api_.allocate, &address, bytes), "allocate GPU memory");
-    return {std::bit_cast<void*>(address),
-            [this, address](void*) { in_context(api_.free, address); }};
-  }
-
-  Memory allocate_pinned(size_t bytes) override {
-    void* data = nullptr;
-    api_.check(in_context(api_.allocate_pinned, &data, bytes, 0U), "allocate pinned memory");
-    return {data, [this](void* pinned) { in_context(api_.free_pinned, pinned); }};
-  }
-
-  void copy(void* destination, const void* source, size_t bytes, int repeats) override {
-    const auto queue_and_wait = [&] {
-      cuda::Result result = cuda::kSuccess;
-      if (stream_ == nullptr) result = api_.create_stream(&stream_, cuda::kNonBlockingStream);
-      for (int i = 0; i < repeats && result == cuda::kSuccess; ++i) {
-        result = api_.copy(std::bit_cast<cuda::Address>(destination),
-                           std::bit_cast<cuda::Address>(source), bytes, stream_);
-      }
-      return result == cuda::kSuccess ? api_.await_stream(stream_) : result;
-    };
-    api_.check(in_context(queue_and_wait), "copy memory");
+  template <class Function, class... Arguments>
+  cuda::Result call(Function function, Arguments... arguments) const {
+    if (const cuda::Result pushed = api.push_context(context_)) return pushed;
+    const cuda::Result result = function(arguments...);
+    cuda::Context popped = nullptr;
+    api.pop_context(&popped);
+    return result;
   }
 
   // Allocates memory with a fabric handle, exports it and imports it.
-  Verdict share_over_fabric() {
+  Verdict share_over_fabric() const {
     const cuda::AllocationProperties properties{.type = cuda::kPinnedAllocation,
                                                 .handle_types = cuda::kFabricHandleType,
                                                 .location_type = cuda::kDeviceLocation,
                                                 .location = ordinal_};
     size_t bytes = 0;
     cuda::Allocation original = 0;
-    cuda::Result result =
-        in_context(api_.granularity, &bytes, &properties, cuda::kMinimumGranularity);
-    if (result == cuda::kSuccess)
-      result = in_context(api_.create, &original, bytes, &properties, 0U);
+    cuda::Result result = call(api.granularity, &bytes, &properties, cuda::kMinimumGranularity);
+    if (result == cuda::kSuccess) result = call(api.create, &original, bytes, &properties, 0U);
     if (result != cuda::kSuccess) return refusal("allocate", result);
 
     cuda::FabricHandle handle{};
     cuda::Allocation imported = 0;
     std::string_view step = "export";
-    result = in_context(api_.export_handle, &handle, original, cuda::kFabricHandleType, 0U);
+    result = call(api.export_handle, &handle, original, cuda::kFabricHandleType, 0U);
     if (result == cuda::kSuccess) {
       step = "import";
-      result = in_context(api_.import_handle, &imported, &handle, cuda::kFabricHandleType);
+      result = call(api.import_handle, &imported, &handle, cuda::kFabricHandleType);
     }
-    if (result == cuda::kSuccess) in_context(api_.release, imported);
-    in_context(api_.release, original);
+    if (result == cuda::kSuccess) call(api.release, imported);
+    call(api.release, original);
     return result == cuda::kSuccess ? Verdict{} : refusal(step, result);
   }
 
+  const Cuda& api;
+
  private:
-  static cuda::Context context_of(Gpu& gpu) { return static_cast<CudaGpu&>(gpu).context_; }
-
-  template <class Function, class... Arguments>
-  cuda::Result in_context(Function function, Arguments... arguments) const {
-    if (const cuda::Result pushed = api_.push_context(context_)) return pushed;
-    const cuda::Result result = function(arguments...);
-    cuda::Context popped = nullptr;
-    api_.pop_context(&popped);
-    return result;
-  }
-
   Verdict refusal(std::string_view step, cuda::Result result) const {
     const bool lacks_channel = result == cuda::kNotPermitted;
     return {fmt::format("CUDA could not {} memory with a fabric handle: {}{}", step,
-                        api_.describe(result),
+                        api.describe(result),
                         lacks_channel ? ". The process needs an IMEX channel, a device in "
                                         "/dev/nvidia-caps-imex-channels"
                                       : ""),
             result == cuda::kOutOfMemory};
   }
 
-  const Cuda& api_;
   cuda::Ordinal ordinal_;
   cuda::Context context_ = nullptr;
-  cuda::Stream stream_ = nullptr;
 };
 
 class NvidiaDriver : public Driver {
@@ -155,17 +124,6 @@ class NvidiaDriver : public Driver {
     auto* const device_count = library->find_or<cuda::Result(int*)>("cuDeviceGetCount", nullptr);
     int count = 0;
     return device_count != nullptr && device_count(&count) == cuda::kSuccess;
-  }
-
-  const Enumeration& start() override {
-    std::call_once(started_, [this] {
-      try {
-        enumeration_ = enumerate();
-      } catch (const std::exception& error) {
-        enumeration_ = {Enumeration::Status::kBroken, {}, error.what()};
-      }
-    });
-    return enumeration_;
   }
 
   Verdict claims_peer_access(int device, int peer) override {
@@ -188,20 +146,18 @@ class NvidiaDriver : public Driver {
       case FabricState::kFailed:
         return {"the GPU failed to join its fabric. See the log of nvidia-fabricmanager"};
       default:  // Where NVML is too old to know, the attempt alone decides.
-        return CudaGpu(*api_, device).share_over_fabric();
+        return CudaHold(*api_, device).share_over_fabric();
     }
   }
 
   std::unique_ptr<Gpu> open(int device) override {
-    return std::make_unique<CudaGpu>(*api_, device);
+    return std::make_unique<VendorGpu<CudaHold>>(*api_, device);
   }
 
  private:
-  const std::string& address_of(int device) const {
-    return enumeration_.devices[device].pci_address;
-  }
+  const std::string& address_of(int device) { return start().devices[device].pci_address; }
 
-  Enumeration enumerate() {
+  Enumeration enumerate() override {
     using enum Enumeration::Status;
     std::string errors;
     const auto library = SharedLibrary::open(kCudaLibrary, errors);
@@ -239,9 +195,7 @@ class NvidiaDriver : public Driver {
     return device;
   }
 
-  std::once_flag started_;
   std::optional<Cuda> api_;
-  Enumeration enumeration_;
 };
 
 }  // namespace

@@ -1,10 +1,10 @@
 #include "topology/sysfs.h"
+#include "base/environment.h"
 
 #include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <map>
@@ -19,10 +19,7 @@ using Properties = std::map<std::string, uint64_t>;
 
 constexpr uint64_t kXgmiLinkType = 11;  // HSA_IOLINK_TYPE_XGMI
 
-Path root() {
-  const char* chosen = std::getenv("TORCHKEEL_SYSTEM_ROOT");
-  return chosen != nullptr && *chosen != '\0' ? chosen : "/";
-}
+Path root() { return from_environment("TORCHKEEL_SYSTEM_ROOT", "/"); }
 
 Path slot_of(const std::string& address) { return root() / "sys/bus/pci/devices" / address; }
 

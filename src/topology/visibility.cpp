@@ -8,6 +8,8 @@
 #include <optional>
 #include <string_view>
 
+#include "base/environment.h"
+
 namespace keel::topology {
 namespace {
 
@@ -88,8 +90,7 @@ Order predict_cuda_order(const std::vector<Device>& surveyed) {
         entries.size() == 1 && order.positions.size() == 1 && (by_uuid || surveyed.size() == 1);
     return is_sure ? order : unknown_order("which MIG instances CUDA sees depends on the driver");
   }
-  const char* sorting = std::getenv("CUDA_DEVICE_ORDER");
-  const bool by_address = sorting != nullptr && std::string_view(sorting) == "PCI_BUS_ID";
+  const bool by_address = from_environment("CUDA_DEVICE_ORDER") == "PCI_BUS_ID";
   const auto is_like_first = [&](const Device& device) { return device.name == surveyed[0].name; };
   if (by_uuid || by_address || std::ranges::all_of(surveyed, is_like_first)) return order;
   return unknown_order(

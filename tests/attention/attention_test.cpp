@@ -3,8 +3,9 @@
 #include <gtest/gtest.h>
 
 #include <array>
-#include <stdexcept>
 #include <string>
+
+#include "base/calls.h"
 
 namespace keel::attention {
 namespace {
@@ -23,12 +24,7 @@ class Dispatch : public testing::Test {
   }
 
   std::string forward_error() const {
-    try {
-      forward(inputs, outputs, {});
-    } catch (const std::invalid_argument& error) {
-      return error.what();
-    }
-    return "no error";
+    return error_of([&] { forward(inputs, outputs, {}); });
   }
 
   float input = 3;

@@ -11,6 +11,8 @@
 #include <utility>
 #include <vector>
 
+#include "base/calls.h"
+
 namespace keel::attention {
 namespace {
 
@@ -20,23 +22,7 @@ constexpr std::string_view kReadsCapture = "key int\nload float 0 0\nconst bool 
 // Validation reads no element, so every tensor can point at the same byte.
 TensorView tensor(std::initializer_list<int64_t> sizes, DType dtype = DType::kFloat32) {
   static char storage = 0;
-  TensorView view{.data = &storage, .dtype = dtype, .device = {}};
-  for (const int64_t size : sizes) view.sizes.at(view.rank++) = size;
-  int64_t stride = 1;
-  for (int dim = view.rank - 1; dim >= 0; --dim) {
-    view.strides.at(dim) = stride;
-    stride *= view.sizes.at(dim);
-  }
-  return view;
-}
-
-std::string error_of(auto call) {
-  try {
-    call();
-  } catch (const std::invalid_argument& error) {
-    return error.what();
-  }
-  return "no error";
+  return contiguous_view(&storage, dtype, sizes);
 }
 
 class Validate : public testing::Test {

@@ -11,6 +11,7 @@
 #include <filesystem>
 #include <numeric>
 
+#include "base/calls.h"
 #include "topology/doubles/machine.h"
 
 namespace keel::topology {
@@ -48,16 +49,6 @@ Function* function_of(const char* library, const char* name) {
 testing::AssertionResult says(std::string_view text, std::string_view part) {
   if (text.find(part) != std::string_view::npos) return testing::AssertionSuccess();
   return testing::AssertionFailure() << '"' << text << "\" does not say \"" << part << '"';
-}
-
-template <class Error>
-std::string error_of(void (*call)()) {
-  try {
-    call();
-  } catch (const Error& error) {
-    return error.what();
-  }
-  return "no error";
 }
 
 std::vector<LinkKind> kinds_from_first(const Topology& found) {

@@ -44,15 +44,9 @@ void describe(const TensorView& tensor, long long* words) {
 
 Launcher::Launcher(SourceOf source_of, const std::shared_ptr<const Program>& program,
                    const Variant& variant, int device, const Context& context)
-    : context_(context),
-      stream_{device, context.stream},
-      kernels_(program_kernels(source_of, program, variant, device)) {
-  require(context.allocate != nullptr, "flex_attention: a call on a GPU needs Context::allocate");
-}
+    : stream_(device, context), kernels_(program_kernels(source_of, program, variant, device)) {}
 
-void* Launcher::allocate(int64_t bytes) const {
-  return bytes == 0 ? nullptr : context_.allocate(static_cast<size_t>(bytes));
-}
+void* Launcher::allocate(int64_t bytes) const { return stream_.allocate(bytes); }
 
 void* Launcher::allocate_zeros(int64_t bytes) const {
   void* data = allocate(bytes);

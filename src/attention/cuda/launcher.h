@@ -6,6 +6,7 @@
 
 #include "attention/cuda/kernels.h"
 #include "keel/attention.h"
+#include "runtime/call_stream.h"
 
 namespace keel::attention::cuda {
 
@@ -50,8 +51,7 @@ class Launcher {
  private:
   void copy(const TensorView& from, const TensorView& to) const;
 
-  const Context& context_;
-  runtime::Stream stream_;
+  runtime::CallStream stream_;
   std::shared_ptr<const ProgramKernels> kernels_;
 };
 

@@ -9,6 +9,7 @@
 #include "jpeg/cuda/plan.h"
 #include "jpeg/cuda/source.h"
 #include "jpeg/cuda/staging.h"
+#include "runtime/call_stream.h"
 #include "runtime/device_info.h"
 #include "runtime/transfer.h"
 
@@ -47,8 +48,7 @@ std::vector<size_t> upload_runs(const Plan& plan, int threads) {
 
 class CudaDecoder final : public Decoder {
  public:
-  CudaDecoder(int device, const Context& context)
-      : context_(context), stream_{device, context.stream} {}
+  CudaDecoder(int device, const Context& context) : context_(context), stream_(device, context_) {}
 
   std::optional<std::string> why_not(const Job& job) const override { return why_not_cuda(job); }
 
@@ -56,10 +56,10 @@ class CudaDecoder final : public Decoder {
     if (jobs.empty()) return;
     jobs_.assign(jobs.begin(), jobs.end());
     kernels_ = kernels_on(stream_.device);
-    const int multiprocessors = runtime::device_info(stream_.device).multiprocessors;
+    const int multiprocessors = stream_.info().multiprocessors;
     plan_ = plan_batch(jobs, choose_piece_bytes(jobs, multiprocessors));
     Arguments& arguments = plan_.arguments;
-    arguments.arena = static_cast<uint8_t*>(context_.allocate(plan_.arena_bytes));
+    arguments.arena = stream_.allocate<uint8_t>(plan_.arena_bytes);
     host_ = pinned_.emplace(plan_.uploaded_bytes, stream_).data();
 
     upload_files();
@@ -98,7 +98,7 @@ class CudaDecoder final : public Decoder {
   }
 
   Context context_;
-  runtime::Stream stream_;
+  runtime::CallStream stream_;
   std::vector<Job*> jobs_;
   Kernels kernels_;
   Plan plan_;

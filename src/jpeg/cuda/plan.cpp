@@ -48,17 +48,17 @@ class Planner {
     size_t planes = 0;
     for (unsigned image = 0; image < jobs.size(); ++image) {
       const Job& job = *jobs[image];
-      plan_.files.push_back({end_, plan_.scans.size()});
+      plan_.files.push_back({offsets_.end(), plan_.scans.size()});
       for (size_t scan = 0; scan < job.header.scans.size(); ++scan) add_scan(job, scan, image);
       planes += components_used(conversion_of(job));
     }
-    plan_.files.push_back({end_, plan_.scans.size()});
+    plan_.files.push_back({offsets_.end(), plan_.scans.size()});
     add_control_block(jobs.size(), planes);
-    plan_.uploaded_bytes = end_;
+    plan_.uploaded_bytes = offsets_.end();
 
     for (ScanWork& scan : plan_.scans) scan.starts = reserve<BlockStart>(scan.blocks);
     for (unsigned image = 0; image < jobs.size(); ++image) add_image(*jobs[image], image);
-    plan_.arena_bytes = end_;
+    plan_.arena_bytes = offsets_.end();
   }
 
   Plan take() { return std::move(plan_); }
@@ -66,10 +66,7 @@ class Planner {
  private:
   template <class T>
   Offset<T> reserve(int64_t count) {
-    constexpr int kAlignment = 64;  // Threads that stage neighbouring files share no cache line.
-    const Offset<T> offset{end_};
-    end_ += round_up(count * static_cast<int64_t>(sizeof(T)), kAlignment);
-    return offset;
+    return {offsets_.reserve(count * static_cast<int64_t>(sizeof(T)))};
   }
 
   template <class T>
@@ -163,7 +160,7 @@ class Planner {
   }
 
   unsigned piece_bytes_;
-  int64_t end_ = 0;
+  Offsets offsets_{64};  // Threads that stage neighbouring files share no cache line.
   Plan plan_;
 };
 

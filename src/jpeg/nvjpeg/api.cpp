@@ -2,11 +2,11 @@
 
 #include <fmt/format.h>
 
-#include <cstdlib>
 #include <mutex>
 #include <utility>
 #include <vector>
 
+#include "base/environment.h"
 #include "jpeg/nvjpeg/backend.h"
 #include "jpeg/vendor.h"
 
@@ -20,11 +20,10 @@ std::vector<std::string> candidates() {
   const std::scoped_lock lock(preference_mutex);
   std::vector<std::string> names;
   if (!preferred_library.empty()) names.push_back(preferred_library);
-  const char* toolkit = std::getenv("CUDA_HOME");
+  const std::string toolkit = from_environment("CUDA_HOME", "/usr/local/cuda");
   for (const char* soname : {"libnvjpeg.so.13", "libnvjpeg.so.12"}) {
     names.emplace_back(soname);
-    names.push_back(
-        fmt::format("{}/lib64/{}", toolkit != nullptr ? toolkit : "/usr/local/cuda", soname));
+    names.push_back(fmt::format("{}/lib64/{}", toolkit, soname));
   }
   return names;
 }

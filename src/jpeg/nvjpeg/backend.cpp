@@ -10,6 +10,7 @@
 #include "jpeg/nvjpeg/codec.h"
 #include "jpeg/nvjpeg/orient.h"
 #include "jpeg/vendor.h"
+#include "runtime/call_stream.h"
 #include "runtime/driver.h"
 
 namespace keel::jpeg::nvjpeg {
@@ -67,7 +68,7 @@ Codecs& codecs_of(int device) {
 class NvjpegDecoder final : public Decoder {
  public:
   NvjpegDecoder(int device, const Context& context)
-      : context_(context), stream_{device, context.stream} {}
+      : context_(context), stream_(device, context_) {}
 
   std::optional<std::string> why_not(const Job& job) const override {
     if (auto reason = why_not_plain(job)) return reason;
@@ -90,9 +91,7 @@ class NvjpegDecoder final : public Decoder {
     if (tasks_.empty()) return;
     for (Task& task : tasks_) {
       const Job& job = *task.job;
-      task.pixels = job.orientation == 1
-                        ? job.image
-                        : static_cast<uint8_t*>(context_.allocate(job.shape.bytes()));
+      task.pixels = job.orientation == 1 ? job.image : stream_.allocate<uint8_t>(job.shape.bytes());
     }
     // The hardware engines write without waiting for the stream, whose queued work may still read
     // what this memory held before.
@@ -105,7 +104,7 @@ class NvjpegDecoder final : public Decoder {
 
  private:
   Context context_;
-  runtime::Stream stream_;
+  runtime::CallStream stream_;
   std::vector<Task> tasks_;
 };
 

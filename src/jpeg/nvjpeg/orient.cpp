@@ -25,9 +25,9 @@ void orient(const uint8_t* pixels, const Job& job, const runtime::Stream& stream
                                   .x_step = placement.x_step,
                                   .y_step = placement.y_step};
   const int64_t blocks = ceil_div(int64_t{header.height} * header.width, kOrientThreads);
-  jit::kernel_of<orient_source>(std::monostate{}, stream.device)
-      .launch({.blocks = static_cast<unsigned>(blocks), .threads = kOrientThreads}, stream,
-              &arguments);
+  jit::launch<orient_source>(std::monostate{},
+                             {.blocks = static_cast<unsigned>(blocks), .threads = kOrientThreads},
+                             stream, &arguments);
 }
 
 }  // namespace keel::jpeg::nvjpeg

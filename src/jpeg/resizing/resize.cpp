@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/argument.h"
+#include "base/backend.h"
 #include "jpeg/resizing/arguments.h"
 #include "jpeg/resizing/axis.h"
 #include "jpeg/resizing/cpu/backend.h"
@@ -82,8 +83,7 @@ void resize(std::span<const Crop> crops, const Normalization& normalization,
 #if KEEL_WITH_CUDA
   resizing::cuda::resize(arguments, std::ssize(crops), batch.dtype, batch.device.index, context);
 #else
-  checked.reject("be on the CPU, since torchkeel was built without CUDA, got {}",
-                 name_of(batch.device));
+  reject_without_cuda(kOp, batch.device);
 #endif
 }
 

@@ -2,8 +2,7 @@
 
 #include <fmt/format.h>
 
-#include <cstdlib>
-
+#include "base/environment.h"
 #include "jpeg/vendor.h"
 
 namespace keel::jpeg::rocjpeg {
@@ -12,10 +11,9 @@ namespace {
 // Version 0 is not tried: its batches take one set of parameters for all their images.
 SharedLibrary open_library() {
   constexpr const char* kSoname = "librocjpeg.so.1";
-  const char* rocm = std::getenv("ROCM_PATH");
   return open_vendor_library(
       "TORCHKEEL_ROCJPEG_LIBRARY",
-      {kSoname, fmt::format("{}/lib/{}", rocm != nullptr ? rocm : "/opt/rocm", kSoname)},
+      {kSoname, fmt::format("{}/lib/{}", from_environment("ROCM_PATH", "/opt/rocm"), kSoname)},
       "the rocjpeg back end needs rocJPEG from ROCm 7 or later");
 }
 

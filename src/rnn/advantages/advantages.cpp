@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "base/argument.h"
+#include "base/backend.h"
 #include "rnn/advantages/cpu/backend.h"
 #include "rnn/advantages/layout.h"
 
@@ -94,9 +95,7 @@ void estimate(std::string_view op, const Rollout& rollout, const Factor& gamma,
 #if KEEL_WITH_CUDA
   advantages::cuda::run(scan, value.dtype, {value.device.index, context.stream});
 #else
-  throw std::invalid_argument(
-      fmt::format("{}: tensors must be on the CPU, since torchkeel was built without CUDA, got {}",
-                  op, name_of(value.device)));
+  reject_without_cuda(op, value.device);
 #endif
 }
 

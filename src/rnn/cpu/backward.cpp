@@ -3,10 +3,9 @@
 
 #include "rnn/cpu/backend.h"
 #include "rnn/cpu/kernels.h"
-#include "rnn/cpu/schedule.h"
+#include "rnn/cpu/pass.h"
 #include "rnn/cpu/storage.h"
 #include "rnn/cpu/weights.h"
-#include "rnn/problem.h"
 
 namespace keel::rnn::cpu {
 namespace {
@@ -64,21 +63,15 @@ void fill_with_zeros(const std::optional<TensorView>& tensor) {
 }
 
 template <typename Real>
-class BackwardPass {
+class BackwardPass : Pass {
  public:
   BackwardPass(const Layer& layer, const Trace& trace, const Upstream& upstream,
                const Gradients& gradients, const Context& context)
-      : layer_(layer),
-        trace_(trace),
-        upstream_(upstream),
-        gradients_(gradients),
-        schedule_(problem_, context) {}
+      : Pass(layer, context), upstream_(upstream), gradients_(gradients), trace_(layer, trace) {}
 
   void run() {
-    const Tile all_hidden{{0, problem_.batch}, {0, problem_.outputs}};
-    const Tile all_cells{{0, problem_.batch}, {0, is_lstm() ? problem_.hidden : 0}};
-    Table<Real>(upstream_.last.hidden).read(all_hidden, hidden_gradient_.at(0));
-    Table<Real>(upstream_.last.cell).read(all_cells, cell_gradient_.at(0));
+    Table<Real>(upstream_.last.hidden).read(all_hidden(), hidden_gradient_.at(0));
+    Table<Real>(upstream_.last.cell).read(all_cells(), cell_gradient_.at(0));
     fill_with_zeros(gradients_.reset_states.hidden);
     fill_with_zeros(gradients_.reset_states.cell);
     bias_gradient_.clear();
@@ -98,8 +91,8 @@ class BackwardPass {
       if (gradients_.input) write_input_gradient();
     }
 
-    Table<Real>(gradients_.initial.hidden).write(hidden_gradient_.at(0), all_hidden);
-    Table<Real>(gradients_.initial.cell).write(cell_gradient_.at(0), all_cells);
+    Table<Real>(gradients_.initial.hidden).write(hidden_gradient_.at(0), all_hidden());
+    Table<Real>(gradients_.initial.cell).write(cell_gradient_.at(0), all_cells());
     input_weight_gradient_.write();
     hidden_weight_gradient_.write();
     projection_gradient_.write();
@@ -107,7 +100,6 @@ class BackwardPass {
   }
 
  private:
-  bool is_lstm() const { return problem_.cell == Cell::kLstm; }
   int64_t projected_rows() const { return problem_.projects ? schedule_.window_rows() : 0; }
   int64_t window_row(int64_t turn) const { return timeline_.row_of(turn) - window_.first; }
   MatrixOf<Real> slot_at(int slot, int64_t row) const {
@@ -126,22 +118,22 @@ class BackwardPass {
                                      : emitted_gradient_.at(tile);
     hidden_gradients_.after_steps.read(tile.moved(timeline_.row_of(turn)), total);
     kernels_.add(hidden_gradient_.at(tile), tile.rows.count, tile.columns.count, total);
-    hidden_tables_.read_entering(timeline_, turn, tile, entering_hidden_.at(window_row(turn)));
+    trace_.hidden.read_entering(timeline_, turn, tile, entering_hidden_.at(window_row(turn)));
   }
 
   void differentiate(int64_t turn, Tile tile) const {
     const int64_t row = timeline_.row_of(turn);
     const Tile in_window = tile.moved(window_row(turn));
-    CellTile<Real> cells{
-        .rows = tile.rows.count,
-        .units = tile.columns.count,
-        .slot_stride = slot_stride_,
-        .sums = gates_are_in_place_ ? saved_gates_.in_place(tile.moved(row)) : gates_.at(in_window),
-        .gates = gates_.at(in_window),
-        .memory = is_lstm() ? cells_.at(tile) : entering_hidden_.at(in_window),
-        .emitted = {}};
-    for (int slot = 0; slot < kSlots && !gates_are_in_place_; ++slot) {
-      saved_gates_.read(tile.moved(row, slot * problem_.hidden),
+    CellTile<Real> cells{.rows = tile.rows.count,
+                         .units = tile.columns.count,
+                         .slot_stride = slot_stride_,
+                         .sums = trace_.gates_are_in_place ? trace_.gates.in_place(tile.moved(row))
+                                                           : gates_.at(in_window),
+                         .gates = gates_.at(in_window),
+                         .memory = is_lstm() ? cells_.at(tile) : entering_hidden_.at(in_window),
+                         .emitted = {}};
+    for (int slot = 0; slot < kSlots && !trace_.gates_are_in_place; ++slot) {
+      trace_.gates.read(tile.moved(row, slot * problem_.hidden),
                         cells.gates.from(0, slot * slot_stride_));
     }
 
@@ -160,7 +152,7 @@ class BackwardPass {
       cell_gradients_.after_steps.read(tile.moved(row), cells_.at(tile));
       kernels_.add(cells_.at(tile), cells.rows, cells.units, cell_gradient_.at(tile));
     }
-    cell_tables_.read_entering(timeline_, turn, tile, cells_.at(0));
+    trace_.cell.read_entering(timeline_, turn, tile, cells_.at(0));
     kernels_.differentiate(Cell::kLstm, cells, emitted_gradient_.at(tile), cell_gradient_.at(tile));
     divert_at_resets(cell_gradients_, cell_gradient_, turn, tile);
   }
@@ -241,26 +233,15 @@ class BackwardPass {
     });
   }
 
-  const Layer& layer_;
-  const Trace& trace_;
   const Upstream& upstream_;
   const Gradients& gradients_;
   const Kernels<Real>& kernels_ = best_kernels<Real>();
-  const Problem problem_ = problem_of(layer_);
-  const Timeline timeline_{layer_};
-  const Schedule schedule_;
-  const int64_t slot_stride_ = round_up(problem_.hidden, kMaxLanes);
+  const TraceTables<Real> trace_;
 
-  const StateTables<Real> hidden_tables_{
-      {layer_.initial.hidden}, {trace_.output}, {layer_.reset_states.hidden}};
-  const StateTables<Real> cell_tables_{
-      {layer_.initial.cell}, {trace_.cells}, {layer_.reset_states.cell}};
   const StateTables<Real> hidden_gradients_{
       {gradients_.initial.hidden}, {upstream_.steps.hidden}, {gradients_.reset_states.hidden}};
   const StateTables<Real> cell_gradients_{
       {gradients_.initial.cell}, {upstream_.steps.cell}, {gradients_.reset_states.cell}};
-  const Table<Real> saved_gates_{trace_.gates};
-  const bool gates_are_in_place_ = saved_gates_.is_real() && slot_stride_ == problem_.hidden;
 
   const Weights<Real> input_weights_ =
       plain_weights(layer_.input_weight, problem_.gates(), gradients_.input.has_value());

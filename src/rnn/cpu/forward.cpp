@@ -3,25 +3,22 @@
 
 #include "rnn/cpu/backend.h"
 #include "rnn/cpu/kernels.h"
-#include "rnn/cpu/schedule.h"
+#include "rnn/cpu/pass.h"
 #include "rnn/cpu/storage.h"
 #include "rnn/cpu/weights.h"
-#include "rnn/problem.h"
 
 namespace keel::rnn::cpu {
 namespace {
 
 template <typename Real>
-class ForwardPass {
+class ForwardPass : Pass {
  public:
   ForwardPass(const Layer& layer, const Trace& trace, const Context& context)
-      : layer_(layer), trace_(trace), schedule_(problem_, context) {}
+      : Pass(layer, context), trace_(layer, trace) {}
 
   void run(const State& last) {
-    const Tile all_hidden{{0, problem_.batch}, {0, problem_.outputs}};
-    const Tile all_cells{{0, problem_.batch}, {0, is_lstm() ? problem_.hidden : 0}};
-    hidden_tables_.read_entering(timeline_, 0, all_hidden, entering(0).at(0));
-    cell_tables_.read_entering(timeline_, 0, all_cells, cells_.at(0));
+    trace_.hidden.read_entering(timeline_, 0, all_hidden(), entering(0).at(0));
+    trace_.cell.read_entering(timeline_, 0, all_cells(), cells_.at(0));
     read_biases();
 
     std::vector<Phase> phases{{problem_.hidden, [&](int64_t turn, Tile t) { advance(turn, t); }}};
@@ -35,17 +32,17 @@ class ForwardPass {
       schedule_.run_steps(turns, Order::kFirstToLast, phases);
     }
 
-    Table<Real>(last.hidden).write(entering(problem_.steps).at(0), all_hidden);
-    Table<Real>(last.cell).write(cells_.at(0), all_cells);
+    Table<Real>(last.hidden).write(entering(problem_.steps).at(0), all_hidden());
+    Table<Real>(last.cell).write(cells_.at(0), all_cells());
   }
 
  private:
-  bool is_lstm() const { return problem_.cell == Cell::kLstm; }
   const Scratch<Real>& entering(int64_t turn) const { return hidden_[turn % 2]; }
 
   // `tile` counts rows from the window's first.
   MatrixOf<Real> gates_at(Tile tile) const {
-    return gates_are_in_place_ ? saved_gates_.in_place(tile.moved(window_.first)) : gates_.at(tile);
+    return trace_.gates_are_in_place ? trace_.gates.in_place(tile.moved(window_.first))
+                                     : gates_.at(tile);
   }
 
   Weights<Real> transposed_weights(const std::optional<TensorView>& weight, int gates) const {
@@ -100,18 +97,18 @@ class ForwardPass {
                       .emitted = (problem_.projects ? unprojected_ : entering(turn + 1)).at(tile)},
                      bias_.at(0, tile.columns.first).data);
 
-    for (int slot = 0; slot < kSlots && !gates_are_in_place_; ++slot) {
-      saved_gates_.write(gates.from(0, slot * slot_stride_),
+    for (int slot = 0; slot < kSlots && !trace_.gates_are_in_place; ++slot) {
+      trace_.gates.write(gates.from(0, slot * slot_stride_),
                          tile.moved(row, slot * problem_.hidden));
     }
-    if (is_lstm()) hand_on(cell_tables_, cells_, turn, tile);
-    if (!problem_.projects) hand_on(hidden_tables_, entering(turn + 1), turn, tile);
+    if (is_lstm()) hand_on(trace_.cell, cells_, turn, tile);
+    if (!problem_.projects) hand_on(trace_.hidden, entering(turn + 1), turn, tile);
   }
 
   void project(int64_t turn, Tile tile) const {
     projection_.multiply(unprojected_.at(tile.rows.first), 0, tile, entering(turn + 1).at(tile),
                          false);
-    hand_on(hidden_tables_, entering(turn + 1), turn, tile);
+    hand_on(trace_.hidden, entering(turn + 1), turn, tile);
   }
 
   // Records the state after a turn, and makes it the one that enters the next.
@@ -121,20 +118,8 @@ class ForwardPass {
     tables.apply_resets(timeline_, turn + 1, tile, state.at(0));
   }
 
-  const Layer& layer_;
-  const Trace& trace_;
   const Kernels<Real>& kernels_ = best_kernels<Real>();
-  const Problem problem_ = problem_of(layer_);
-  const Timeline timeline_{layer_};
-  const Schedule schedule_;
-  const int64_t slot_stride_ = round_up(problem_.hidden, kMaxLanes);
-
-  const StateTables<Real> hidden_tables_{
-      {layer_.initial.hidden}, {trace_.output}, {layer_.reset_states.hidden}};
-  const StateTables<Real> cell_tables_{
-      {layer_.initial.cell}, {trace_.cells}, {layer_.reset_states.cell}};
-  const Table<Real> saved_gates_{trace_.gates};
-  const bool gates_are_in_place_ = saved_gates_.is_real() && slot_stride_ == problem_.hidden;
+  const TraceTables<Real> trace_;
 
   const Weights<Real> input_weights_ = transposed_weights(layer_.input_weight, problem_.gates());
   const Weights<Real> hidden_weights_ = transposed_weights(layer_.hidden_weight, problem_.gates());

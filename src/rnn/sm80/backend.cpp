@@ -24,8 +24,7 @@ class Call {
       : problem(problem_of(layer)),
         rows(problem.steps * problem.batch),
         gate_stride(kSavedGates * problem.hidden),
-        context_(context),
-        stream_{layer.input.device.index, context.stream} {}
+        stream(layer.input.device.index, context) {}
 
   // Scratch with a row for each step of each sequence.
   struct Matrix {
@@ -40,9 +39,9 @@ class Call {
       if (!matrix.is_needed) return int64_t{0};
       return round_up(checked_product({rows, matrix.columns, size_of(problem.dtype)}), 256);
     };
-    size_t bytes = runtime::kProductWorkspaceBytes;
+    int64_t bytes = runtime::kProductWorkspaceBytes;
     for (const Matrix& matrix : matrices) bytes += bytes_of(matrix);
-    workspace_ = context_.allocate(bytes);
+    workspace_ = stream.allocate(bytes);
     char* next = static_cast<char*>(workspace_) + runtime::kProductWorkspaceBytes;
     for (const Matrix& matrix : matrices) {
       if (matrix.is_needed) matrix.data = next;
@@ -72,7 +71,7 @@ class Call {
                     .right = right,
                     .result = result,
                     .result_stride = result_stride},
-                   problem, workspace_, stream_);
+                   problem, workspace_, stream);
   }
 
   // A weight's gradient: the sum over all rows of left^T right.
@@ -86,14 +85,13 @@ class Call {
   const Problem problem;
   const int64_t rows;
   const int64_t gate_stride;
+  const runtime::CallStream stream;
 
  private:
   void clear(void* data, int64_t elements) const {
-    runtime::fill_bytes(data, 0, elements * size_of(problem.dtype), stream_);
+    runtime::fill_bytes(data, 0, elements * size_of(problem.dtype), stream);
   }
 
-  const Context& context_;
-  runtime::Stream stream_;
   void* workspace_ = nullptr;
 };
 
@@ -161,10 +159,10 @@ void forward(const Layer& layer, const Trace& trace, const State& last, const Co
   arguments.inputs = static_cast<int>(problem.inputs);
   arguments.hidden = static_cast<int>(problem.hidden);
 
-  const runtime::Stream stream{layer.input.device.index, context.stream};
-  if (takes_single_step(problem, is_aligned(arguments, 16), runtime::device_info(stream.device))) {
-    jit::kernel_of<step_source>(variant_of(problem, Pass::kForward), stream.device)
-        .launch({single_step_blocks(problem), kThreads, kPanelSharedBytes}, stream, &arguments);
+  if (takes_single_step(problem, is_aligned(arguments, 16), call.stream.info())) {
+    jit::launch<step_source>(variant_of(problem, Pass::kForward),
+                             {single_step_blocks(problem), kThreads, kPanelSharedBytes},
+                             call.stream, &arguments);
     return;
   }
   call.allocate({{arguments.gates, call.gate_stride, !trace.gates}});
@@ -172,7 +170,7 @@ void forward(const Layer& layer, const Trace& trace, const State& last, const Co
                 {call.rows, problem.inputs, problem.gates() * problem.hidden},
                 {layer.input.data, problem.inputs},
                 {layer.input_weight.data, problem.inputs, true});
-  TimeLoop(layer, context).run(static_cast<const ForwardArguments&>(arguments));
+  TimeLoop(layer, call.stream).run(static_cast<const ForwardArguments&>(arguments));
 }
 
 void backward(const Layer& layer, const Trace& trace, const Upstream& upstream,
@@ -198,7 +196,7 @@ void backward(const Layer& layer, const Trace& trace, const Upstream& upstream,
     call.clear(gradients.input_bias);
     call.clear(gradients.hidden_bias);
   } else {
-    TimeLoop(layer, context)
+    TimeLoop(layer, call.stream)
         .run(arguments, data_of(gradients.input_bias), data_of(gradients.hidden_bias));
   }
   find_weight_gradients(call, layer, arguments, gradients);

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
-#include <cstdint>
+#include <cstddef>
 #include <initializer_list>
 
+#include "base/arithmetic.h"
 #include "keel/rnn.h"
 #include "rnn/sm80/arguments.h"
 
@@ -32,7 +32,7 @@ inline void describe(const Layer& layer, const Trace& trace, LoopArguments& argu
 
 inline bool are_aligned(size_t bytes, std::initializer_list<const void*> tensors,
                         std::initializer_list<StatePointers> states = {}) {
-  const auto fits = [&](const void* data) { return std::bit_cast<uintptr_t>(data) % bytes == 0; };
+  const auto fits = [&](const void* data) { return is_aligned_to(bytes, data); };
   return std::ranges::all_of(tensors, fits) && std::ranges::all_of(states, [&](const auto& state) {
            return fits(state.hidden) && fits(state.cell);
          });

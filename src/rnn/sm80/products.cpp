@@ -28,13 +28,12 @@ void multiply_by_panels(const runtime::DenseProduct& product, Precision precisio
       .result_stride = product.result_stride,
       .partial_sums = static_cast<float*>(workspace),
       .splits = product_splits(tiles, product.terms, runtime::device_info(stream.device))};
-  jit::kernel_of<product_source>(variant, stream.device)
-      .launch({static_cast<unsigned>(tiles * arguments.splits), kThreads, kPanelSharedBytes},
-              stream, &arguments);
+  jit::launch<product_source>(
+      variant, {static_cast<unsigned>(tiles * arguments.splits), kThreads, kPanelSharedBytes},
+      stream, &arguments);
   if (arguments.splits == 1) return;
   const auto blocks = static_cast<unsigned>(ceil_div(product.rows * product.columns, kThreads));
-  jit::kernel_of<partial_sums_source>(variant, stream.device)
-      .launch({blocks, kThreads}, stream, &arguments);
+  jit::launch<partial_sums_source>(variant, {blocks, kThreads}, stream, &arguments);
 }
 
 }  // namespace

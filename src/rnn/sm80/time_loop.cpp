@@ -1,7 +1,6 @@
 #include "rnn/sm80/time_loop.h"
 
 #include <array>
-#include <utility>
 
 #include "base/arithmetic.h"
 #include "base/dtype.h"
@@ -12,46 +11,41 @@
 namespace keel::rnn::sm80 {
 namespace {
 
+constexpr int kWordBytes = 4;  // Of a counter, and of a sum.
+
 // Offsets in one allocation. Those that start out zero come first.
 struct Scratch {
   Scratch(const Problem& problem, const Plan& plan) {
     const int64_t patch_bytes = int64_t{kPatchElements} * size_of(problem.dtype);
     const int64_t patches = plan.row_tiles * ceil_div(problem.hidden, kPatchSide);
     for (int i = 0; i < plan.phases; ++i) {
-      arrivals.at(i) =
-          reserve(int64_t{plan.schedule.row_items} * kArrivalsStride * sizeof(unsigned));
+      arrivals.at(i) = all.reserve(int64_t{plan.schedule.row_items} * kArrivalsStride * kWordBytes);
     }
     if (plan.variant.pass == Pass::kBackward) {
-      bias_sums = reserve(patches * kSavedGates * kPatchSide * sizeof(float));
+      bias_sums = all.reserve(patches * kSavedGates * kPatchSide * kWordBytes);
     }
-    carried = reserve(patches * kPatchElements * sizeof(float));
+    carried = all.reserve(patches * kPatchElements * kWordBytes);
     for (int i = 0; i < plan.phases; ++i) {
-      weights.at(i) = reserve(plan.packing.at(i).block_count * patch_bytes);
-      operands.at(i) = reserve(2 * patch_bytes * plan.row_tiles * plan.schedule.phases[i].depth);
+      weights.at(i) = all.reserve(plan.packing.at(i).block_count * patch_bytes);
+      operands.at(i) =
+          all.reserve(2 * patch_bytes * plan.row_tiles * plan.schedule.phases[i].depth);
     }
   }
 
-  size_t reserve(size_t size) {
-    return std::exchange(bytes, bytes + round_up(static_cast<int64_t>(size), 256));
-  }
+  int64_t zeroed_bytes() const { return carried; }
 
-  size_t zeroed_bytes() const { return carried; }
-
-  size_t bytes = 0;
-  std::array<size_t, 2> arrivals{};
-  size_t bias_sums = 0;
-  size_t carried = 0;
-  std::array<size_t, 2> weights{};
-  std::array<size_t, 2> operands{};
+  Offsets all{256};
+  std::array<int64_t, 2> arrivals{};
+  int64_t bias_sums = 0;
+  int64_t carried = 0;
+  std::array<int64_t, 2> weights{};
+  std::array<int64_t, 2> operands{};
 };
 
 }  // namespace
 
-TimeLoop::TimeLoop(const Layer& layer, const Context& context)
-    : layer_(layer),
-      context_(context),
-      problem_(problem_of(layer)),
-      stream_{layer.input.device.index, context.stream} {}
+TimeLoop::TimeLoop(const Layer& layer, const runtime::CallStream& stream)
+    : layer_(layer), problem_(problem_of(layer)), stream_(stream) {}
 
 void TimeLoop::run(ForwardArguments arguments) {
   prepare(Pass::kForward, arguments, is_aligned(arguments, access_bytes()));
@@ -73,23 +67,23 @@ void TimeLoop::run(BackwardArguments arguments, void* input_bias_gradient,
                              .hidden = static_cast<int>(problem_.hidden),
                              .is_gru = problem_.cell == Cell::kGru};
   const int64_t columns = round_up(problem_.hidden, kPatchSide) * kSavedGates;
-  jit::kernel_of<bias_source>(plan_.variant, stream_.device)
-      .launch({static_cast<unsigned>(columns / kWarps), kThreads}, stream_, &biases);
+  jit::launch<bias_source>(plan_.variant, {static_cast<unsigned>(columns / kWarps), kThreads},
+                           stream_, &biases);
 }
 
 size_t TimeLoop::access_bytes() const { return size_t{4} * size_of(problem_.dtype); }
 
 float* TimeLoop::prepare(Pass pass, LoopArguments& arguments, bool aligned) {
-  const runtime::DeviceInfo& device = runtime::device_info(stream_.device);
+  const runtime::DeviceInfo& device = stream_.info();
   plan_ = plan_loop(problem_, pass, aligned, device);
 
   const Scratch scratch(problem_, plan_);
-  auto* memory = static_cast<char*>(context_.allocate(scratch.bytes));
+  auto* memory = stream_.allocate<char>(scratch.all.end());
   arguments.schedule = plan_.schedule;
   arguments.carried = memory + scratch.carried;
   PackArguments pack{.jobs = {plan_.packing[0], plan_.packing[1]},
                      .zeros = reinterpret_cast<unsigned*>(memory),
-                     .zero_count = static_cast<int64_t>(scratch.zeroed_bytes() / sizeof(unsigned))};
+                     .zero_count = scratch.zeroed_bytes() / kWordBytes};
   for (int i = 0; i < plan_.phases; ++i) {
     Phase& phase = arguments.schedule.phases[i];
     phase.weights = pack.jobs[i].blocks = memory + scratch.weights.at(i);
@@ -97,18 +91,18 @@ float* TimeLoop::prepare(Pass pass, LoopArguments& arguments, bool aligned) {
     phase.arrivals = reinterpret_cast<unsigned*>(memory + scratch.arrivals.at(i));
     pack.jobs[i].source = i == 0 ? layer_.hidden_weight.data : data_of(layer_.projection);
   }
-  jit::kernel_of<pack_source>(plan_.variant, stream_.device)
-      .launch({static_cast<unsigned>(2 * device.multiprocessors), kThreads}, stream_, &pack);
+  jit::launch<pack_source>(
+      plan_.variant, {static_cast<unsigned>(2 * device.multiprocessors), kThreads}, stream_, &pack);
   return reinterpret_cast<float*>(memory + scratch.bias_sums);
 }
 
 void TimeLoop::launch(const void* arguments) const {
-  jit::kernel_of<loop_source>(plan_.variant, stream_.device)
-      .launch({.blocks = plan_.blocks,
-               .threads = kThreads,
-               .shared_bytes = plan_.shared_bytes,
-               .cooperative = true},
-              stream_, arguments);
+  jit::launch<loop_source>(plan_.variant,
+                           {.blocks = plan_.blocks,
+                            .threads = kThreads,
+                            .shared_bytes = plan_.shared_bytes,
+                            .cooperative = true},
+                           stream_, arguments);
 }
 
 }  // namespace keel::rnn::sm80

@@ -5,14 +5,14 @@
 
 #include "keel/rnn.h"
 #include "rnn/sm80/plan.h"
-#include "runtime/launch.h"
+#include "runtime/call_stream.h"
 
 namespace keel::rnn::sm80 {
 
 class TimeLoop {
  public:
   // The batch is not empty.
-  TimeLoop(const Layer& layer, const Context& context);
+  TimeLoop(const Layer& layer, const runtime::CallStream& stream);
 
   // The arguments come with the caller's tensors, and get the loop's own here.
   void run(ForwardArguments arguments);
@@ -25,9 +25,8 @@ class TimeLoop {
   void launch(const void* arguments) const;
 
   const Layer& layer_;
-  const Context& context_;
   Problem problem_;
-  runtime::Stream stream_;
+  runtime::CallStream stream_;
   Plan plan_;
 };
 

@@ -8,18 +8,14 @@
 #include <utility>
 #include <vector>
 
+#include "base/calls.h"
 #include "tracer.h"
 
 namespace keel::attention::compiler_test {
 namespace {
 
 std::string error_of(const std::string& text) {
-  try {
-    parse(text, signature_with().captures);
-  } catch (const std::invalid_argument& error) {
-    return error.what();
-  }
-  return "no error";
+  return keel::error_of([&] { parse(text, signature_with().captures); });
 }
 
 TEST(Parse, EveryOperationIsFoundByItsName) {

@@ -8,6 +8,7 @@
 #include <random>
 #include <vector>
 
+#include "base/calls.h"
 #include "base/cpu/half.h"
 #include "base/each_target.h"
 
@@ -25,16 +26,11 @@ std::vector<uint8_t> noise() {
 }
 
 TensorView image_of(std::vector<uint8_t>& pixels) {
-  return {pixels.data(),
-          DType::kUInt8,
-          {},
-          3,
-          {3, kHeight, kWidth},
-          {int64_t{kHeight} * kWidth, kWidth, 1}};
+  return contiguous_view(pixels.data(), DType::kUInt8, {3, kHeight, kWidth});
 }
 
 TensorView batch_of(void* data, DType dtype, int64_t height, int64_t width) {
-  return {data, dtype, {}, 4, {1, 3, height, width}, {0, height * width, width, 1}};
+  return contiguous_view(data, dtype, {1, 3, height, width});
 }
 
 double triangle(int source, int64_t sources, int target, int targets) {

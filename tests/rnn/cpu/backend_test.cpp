@@ -8,6 +8,7 @@
 #include <random>
 #include <vector>
 
+#include "base/calls.h"
 #include "base/each_target.h"
 #include "rnn/cpu/kernels.h"
 #include "rnn/problem.h"
@@ -64,17 +65,11 @@ std::vector<Case> cases() {
           case_of(Cell::kGru, {3, 0, 2, 5, 5}, false)};
 }
 
-TensorView view_of(void* data, DType dtype, const Shape& shape) {
-  TensorView view{data, dtype, {}, static_cast<int>(shape.size()), {}, {}};
-  std::ranges::copy(shape, view.sizes.begin());
-  return view;
-}
-
 // NaN where `random` is null.
 std::vector<Values> filled(const std::vector<Shape>& shapes, std::minstd_rand* random) {
   std::vector<Values> tensors;
   for (const Shape& shape : shapes) {
-    Values& values = tensors.emplace_back(view_of(nullptr, {}, shape).numel(), kNaN);
+    Values& values = tensors.emplace_back(contiguous_view(nullptr, {}, shape).numel(), kNaN);
     std::uniform_real_distribution<float> uniform(-1, 1);
     const float scale = shape.size() == 2 && shape[1] > 100 ? 0.125 : 0.5;
     if (random) std::ranges::generate(values, [&] { return uniform(*random) * scale; });
@@ -91,7 +86,7 @@ struct Tensors {
 
   TensorView operator[](size_t index) {
     const DType dtype = sizeof(Real) == 4 ? DType::kFloat32 : DType::kFloat64;
-    return view_of(data[index].data(), dtype, shapes[index]);
+    return contiguous_view(data[index].data(), dtype, shapes[index]);
   }
   std::optional<TensorView> unless_empty(size_t index) {
     return data[index].empty() ? std::nullopt : std::optional((*this)[index]);
@@ -135,7 +130,7 @@ Outcome run(const Case& c, const std::vector<Values>& arguments,
                     in[4],
                     in.unless_empty(5),
                     in.state(6),
-                    view_of(resets.data(), DType::kBool, {t, b}),
+                    contiguous_view(resets.data(), DType::kBool, {t, b}),
                     in.state(8)};
   const Trace trace{out[0], out.unless_empty(1), gates[0]};
   Context context;

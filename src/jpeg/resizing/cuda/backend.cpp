@@ -9,7 +9,7 @@
 #include "base/error.h"
 #include "jit/modules.h"
 #include "jit/spelling.h"
-#include "runtime/launch.h"
+#include "runtime/call_stream.h"
 #include "runtime/transfer.h"
 
 namespace keel::jpeg::resizing::cuda {
@@ -27,12 +27,12 @@ void resize(Arguments arguments, int64_t images, DType dtype, int device, const 
   const int64_t blocks = images * arguments.height * ceil_div(arguments.width, kBlockThreads);
   require(blocks <= std::numeric_limits<int>::max(),
           "resize: a batch must have under 2^31 runs of {} pixels, got {}", kBlockThreads, blocks);
-  const runtime::Stream stream{device, context.stream};
+  const runtime::CallStream stream(device, context);
   runtime::require_no_capture("resize", stream);
   const auto kernel = jit::kernel_of<source>(dtype, device);
 
-  const size_t bytes = images * sizeof(Region);
-  void* regions = context.allocate(bytes);
+  const int64_t bytes = checked_product({images, sizeof(Region)});
+  void* regions = stream.allocate(bytes);
   const runtime::PinnedBuffer staging(bytes, stream);
   std::memcpy(staging.data(), arguments.regions, bytes);
   runtime::copy_to_device(regions, staging.data(), bytes, stream);

@@ -48,8 +48,8 @@ jit::Source scan_source(const Variant& variant, const runtime::DeviceInfo& devic
 
 void run(const Scan& scan, DType dtype, const runtime::Stream& stream) {
   const Plan plan = plan_scan(scan);
-  jit::kernel_of<scan_source>(Variant{dtype, scan.is_vtrace}, stream.device)
-      .launch({plan.blocks, kBlockThreads}, stream, &plan.arguments);
+  jit::launch<scan_source>(Variant{dtype, scan.is_vtrace}, {plan.blocks, kBlockThreads}, stream,
+                           &plan.arguments);
 }
 
 }  // namespace keel::rnn::advantages::cuda

@@ -1,0 +1,34 @@
+// The stream of one call on a GPU, with the scratch memory that the caller lends on it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/error.h"
+#include "keel/context.h"
+#include "runtime/device_info.h"
+#include "runtime/launch.h"
+
+namespace keel::runtime {
+
+class CallStream : public Stream {
+ public:
+  // `context` must outlive this.
+  CallStream(int index, const Context& context)
+      : Stream{index, context.stream}, context_(&context) {}
+
+  const DeviceInfo& info() const { return device_info(device); }
+
+  // It lasts until the call's work is done. Null for no bytes.
+  template <class T = void>
+  T* allocate(int64_t bytes) const {
+    if (bytes == 0) return nullptr;
+    require(context_->allocate != nullptr, "torchkeel: a call on a GPU needs Context::allocate");
+    return static_cast<T*>(context_->allocate(static_cast<size_t>(bytes)));
+  }
+
+ private:
+  const Context* context_;
+};
+
+}  // namespace keel::runtime

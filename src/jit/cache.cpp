@@ -14,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "jit/private_file.h"
 
@@ -146,11 +147,6 @@ void add_permissions(const fs::path& path, fs::perms permissions) {
   }
 }
 
-fs::path path_from_environment(const char* variable) {
-  const char* value = std::getenv(variable);
-  return value != nullptr ? value : "";
-}
-
 }  // namespace
 
 std::string cache_key(const Source& source, std::span<const std::string> options,
@@ -173,11 +169,11 @@ Cache::Cache(fs::path folder, uintmax_t limit_bytes)
     : folder_(std::move(folder)), limit_bytes_(limit_bytes) {}
 
 fs::path Cache::default_folder() {
-  if (auto chosen = path_from_environment("TORCHKEEL_CACHE_DIR"); !chosen.empty()) return chosen;
-  if (const auto caches = path_from_environment("XDG_CACHE_HOME"); caches.is_absolute()) {
+  if (fs::path chosen = from_environment("TORCHKEEL_CACHE_DIR"); !chosen.empty()) return chosen;
+  if (const fs::path caches = from_environment("XDG_CACHE_HOME"); caches.is_absolute()) {
     return caches / "torchkeel";
   }
-  const auto home = path_from_environment("HOME");
+  const fs::path home = from_environment("HOME");
   return home.is_absolute() ? home / ".cache" / "torchkeel" : fs::path();
 }
 

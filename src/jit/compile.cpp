@@ -1,10 +1,10 @@
 #include "jit/compile.h"
 
 #include <atomic>
-#include <cstdlib>
 #include <string_view>
 #include <utility>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "jit/cache.h"
 #include "jit/embedded_headers.h"
@@ -49,8 +49,7 @@ Binary compile(const Source& source) { return fetch(source, /*obeys_switch=*/tru
 Binary compile_ahead(const Source& source) { return fetch(source, /*obeys_switch=*/false); }
 
 bool is_compiling_forbidden() {
-  const char* variable = std::getenv("TORCHKEEL_NO_COMPILE");
-  const std::string_view value = variable != nullptr ? variable : "";
+  const std::string value = from_environment("TORCHKEEL_NO_COMPILE");
   require(value.empty() || value == "0" || value == "1",
           "TORCHKEEL_NO_COMPILE must be 0 or 1, got '{}'", value);
   return value == "1";

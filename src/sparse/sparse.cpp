@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "base/argument.h"
+#include "base/backend.h"
 #include "sparse/cpu/backend.h"
 #include "sparse/packing.h"
 
@@ -37,16 +38,11 @@ Backend backend_for(std::string_view op, Device device, [[maybe_unused]] int64_t
   }
 #if KEEL_WITH_CUDA
   const runtime::DeviceInfo& gpu = runtime::device_info(device.index);
-  if (const auto reason = cuda::why_not(rows, columns, gpu)) {
-    throw std::invalid_argument(
-        fmt::format("{}: no GPU back end can run this call: {}", op, *reason));
-  }
+  require_backend(op, "GPU", cuda::why_not(rows, columns, gpu));
   return {cuda::quantize_rows, cuda::compress, cuda::decompress,
           gpu.is_hopper() ? sm90::scaled_linear : sm80::scaled_linear};
 #else
-  throw std::invalid_argument(fmt::format(
-      "{}: tensors must be on the CPU, since torchkeel was built without CUDA, got cuda:{}", op,
-      device.index));
+  reject_without_cuda(op, device);
 #endif
 }
 

@@ -24,8 +24,8 @@ void launch_packing(Packing job, const TensorView& weight, const PackedWeight& p
       .aligned = has_aligned_rows(weight) && weight.sizes[1] % kChunkBytes == 0};
   // A thread writes four bytes of positions.
   const auto blocks = static_cast<unsigned>(ceil_div(packed.meta.numel() / 4, kPackingThreads));
-  jit::kernel_of<packing_source>(job, weight.device.index)
-      .launch({blocks, kPackingThreads}, stream_of(weight, context), &arguments);
+  jit::launch<packing_source>(job, {blocks, kPackingThreads}, stream_of(weight, context),
+                              &arguments);
 }
 
 }  // namespace
@@ -54,11 +54,11 @@ void quantize_rows(const TensorView& input, const TensorView& quantized, const T
                                     static_cast<float*>(scale.data), static_cast<int>(columns)};
   constexpr int kColumnsPerWarp = 1024;  // What its registers hold.
   const int64_t warps = std::clamp<int64_t>(ceil_div(columns, kColumnsPerWarp), 1, 32);
-  jit::kernel_of<quantize_source>(variant, device)
-      .launch({.blocks = static_cast<unsigned>(input.sizes[0]),
-               .threads = static_cast<unsigned>(warps * 32),
-               .starts_early = runtime::device_info(device).overlaps_kernels()},
-              stream_of(input, context), &arguments);
+  jit::launch<quantize_source>(variant,
+                               {.blocks = static_cast<unsigned>(input.sizes[0]),
+                                .threads = static_cast<unsigned>(warps * 32),
+                                .starts_early = runtime::device_info(device).overlaps_kernels()},
+                               stream_of(input, context), &arguments);
 }
 
 void compress(const TensorView& weight, const PackedWeight& packed,

@@ -1,9 +1,8 @@
 #include "sparse/cuda/operands.h"
 
-#include <bit>
-
 #include "base/arithmetic.h"
 #include "jit/modules.h"
+#include "runtime/call_stream.h"
 #include "runtime/tensor_map.h"
 #include "sparse/cuda/source.h"
 
@@ -16,9 +15,9 @@ TensorView copied(const TensorView& bytes, const Context& context) {
   TensorView copy = scratch_rows(bytes.sizes[0], bytes.sizes[1], bytes.device, context);
   copy.dtype = bytes.dtype;
   const CopyArguments arguments{matrix(bytes), matrix(copy), static_cast<int>(bytes.sizes[1])};
-  jit::kernel_of<packing_source>(Packing::kCopy, bytes.device.index)
-      .launch({static_cast<unsigned>(bytes.sizes[0]), kPackingThreads}, stream_of(bytes, context),
-              &arguments);
+  jit::launch<packing_source>(Packing::kCopy,
+                              {static_cast<unsigned>(bytes.sizes[0]), kPackingThreads},
+                              stream_of(bytes, context), &arguments);
   return copy;
 }
 
@@ -43,20 +42,20 @@ Scaling scaling_of(const Linear& linear) {
           .bias_format = linear.bias ? format_of(linear.bias->dtype) : Format::kNone};
 }
 
-bool is_aligned(const void* data) { return std::bit_cast<uintptr_t>(data) % kChunkBytes == 0; }
+bool is_aligned(const void* data) { return is_aligned_to(kChunkBytes, data); }
 
 // TMA asks the same of a matrix, so one rule serves every card.
 bool has_aligned_rows(const TensorView& tensor) { return runtime::tma_can_address(tensor); }
 
 TensorView scratch_rows(int64_t rows, int64_t columns, Device device, const Context& context) {
-  require(context.allocate != nullptr, "torchkeel: a call on a GPU needs Context::allocate");
   const int64_t stride = round_up(columns, kChunkBytes);
-  return {.data = context.allocate(checked_product({rows, stride})),
-          .dtype = DType::kUInt8,
-          .device = device,
-          .rank = 2,
-          .sizes = {rows, columns},
-          .strides = {stride, 1}};
+  return {
+      .data = runtime::CallStream(device.index, context).allocate(checked_product({rows, stride})),
+      .dtype = DType::kUInt8,
+      .device = device,
+      .rank = 2,
+      .sizes = {rows, columns},
+      .strides = {stride, 1}};
 }
 
 TensorView with_aligned_rows(const TensorView& bytes, const Context& context) {

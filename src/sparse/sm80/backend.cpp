@@ -18,11 +18,11 @@ TensorView widened(const TensorView& input, const Context& context) {
   const WideningArguments arguments{matrix(input), matrix(wide), static_cast<int>(tokens),
                                     static_cast<int>(input.sizes[1])};
   const int64_t chunks = tokens * padded / kChunkBytes;
-  jit::kernel_of<widening_source>(input.dtype, device)
-      .launch({.blocks = static_cast<unsigned>(ceil_div(chunks, kWideningThreads)),
-               .threads = kWideningThreads,
-               .starts_early = runtime::device_info(device).overlaps_kernels()},
-              stream_of(input, context), &arguments);
+  jit::launch<widening_source>(input.dtype,
+                               {.blocks = static_cast<unsigned>(ceil_div(chunks, kWideningThreads)),
+                                .threads = kWideningThreads,
+                                .starts_early = runtime::device_info(device).overlaps_kernels()},
+                               stream_of(input, context), &arguments);
   return wide;
 }
 
@@ -53,12 +53,13 @@ void scaled_linear(const Linear& linear, const TensorView& output, const Context
       .token_tiles = plan.token_tiles,
       .feature_tiles = plan.feature_tiles};
   const LinearVariant variant{weight.values.dtype, linear.input.dtype, plan.design};
-  jit::kernel_of<linear_source>(variant, output.device.index)
-      .launch({.blocks = static_cast<unsigned>(plan.token_tiles) * plan.feature_tiles,
-               .threads = static_cast<unsigned>(plan.design.tiling.threads()),
-               .shared_bytes = static_cast<unsigned>(plan.design.shared_bytes()),
-               .starts_early = device.overlaps_kernels()},
-              stream_of(output, context), &arguments);
+  jit::launch<linear_source>(
+      variant,
+      {.blocks = static_cast<unsigned>(plan.token_tiles) * plan.feature_tiles,
+       .threads = static_cast<unsigned>(plan.design.tiling.threads()),
+       .shared_bytes = static_cast<unsigned>(plan.design.shared_bytes()),
+       .starts_early = device.overlaps_kernels()},
+      stream_of(output, context), &arguments);
 }
 
 }  // namespace keel::sparse::sm80

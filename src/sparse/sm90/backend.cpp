@@ -71,13 +71,13 @@ void scaled_linear(const Linear& linear, const TensorView& output, const Context
       .steps = static_cast<int>(ceil_div(shape.columns, kStepColumns)),
       .token_tiles = plan.token_tiles,
       .feature_tiles = plan.feature_tiles};
-  jit::kernel_of<linear_source>(variant, output.device.index)
-      .launch({.blocks = static_cast<unsigned>(plan.grid),
-               .threads = static_cast<unsigned>(tiling.threads()),
-               .shared_bytes = static_cast<unsigned>(tiling.shared_bytes()),
-               .cluster = static_cast<unsigned>(tiling.cluster()),
-               .starts_early = true},
-              stream_of(output, context), &arguments);
+  jit::launch<linear_source>(variant,
+                             {.blocks = static_cast<unsigned>(plan.grid),
+                              .threads = static_cast<unsigned>(tiling.threads()),
+                              .shared_bytes = static_cast<unsigned>(tiling.shared_bytes()),
+                              .cluster = static_cast<unsigned>(tiling.cluster()),
+                              .starts_early = true},
+                             stream_of(output, context), &arguments);
 }
 
 }  // namespace keel::sparse::sm90

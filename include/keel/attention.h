@@ -92,7 +92,7 @@ void classify_blocks(const Modification& mask, int64_t queries, int64_t keys,
                      const BlockMask& blocks, const Context& context);
 
 struct Explanation {
-  std::string backend;  // "sm90", or "cpu" and its vector level, as in "cpu/avx2".
+  std::string backend;  // "sm80", "sm90", or "cpu" and its vector level, as in "cpu/avx2".
   std::string program;  // After simplification, for people to read.
   // Whether `forward` runs the kernels of keel/decode.h. It never does when asked for `max_scores`.
   bool decodes = false;

@@ -13,6 +13,7 @@
 #if KEEL_WITH_CUDA
 #include "attention/cuda/classify_blocks.h"
 #include "attention/cuda/limits.h"
+#include "attention/sm80/backend.h"
 #include "attention/sm90/backend.h"
 #include "runtime/device_info.h"
 #endif
@@ -47,12 +48,20 @@ constexpr Backend kSm90{
     .backward = sm90::backward,
     .classify_blocks = cuda::classify_blocks,
 };
+
+constexpr Backend kSm80{
+    .name = [] { return std::string("sm80"); },
+    .why_not = kSm90.why_not,
+    .forward = sm80::forward,
+    .backward = sm80::backward,
+    .classify_blocks = cuda::classify_blocks,
+};
 #endif
 
 const Backend& backend_on(Device device, [[maybe_unused]] std::string_view op) {
   if (device.kind == Device::Kind::kCpu) return kCpu;
 #if KEEL_WITH_CUDA
-  return kSm90;
+  return runtime::device_info(device.index).is_hopper() ? kSm90 : kSm80;
 #else
   reject_without_cuda(op, device);
 #endif

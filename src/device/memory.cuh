@@ -61,13 +61,18 @@ KEEL_DEVICE void advance_counter(u32* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
+// Atomically, in global memory.
+KEEL_DEVICE void add_without_waiting(float* to, float term) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(term));
+}
+
 // Adds to two neighbouring floats, each atomically, without waiting.
 KEEL_DEVICE void add_pair(float* to, float first, float second) {
   if constexpr (kLevel >= 90) {
     asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(first), "f"(second));
   } else {
-    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(first));
-    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to + 1), "f"(second));
+    add_without_waiting(to, first);
+    add_without_waiting(to + 1, second);
   }
 }
 

@@ -53,23 +53,29 @@ KEEL_DEVICE void mma_float64(double (&d)[4], uint4 a, uint2 b) {
 
 // Four 8 x 8 matrices of 16-bit elements. Lane 8m + r names row r of matrix m, and lane 4g + t gets
 // columns 2t and 2t + 1 of row g of each.
-KEEL_DEVICE uint4 load_fragments(const uint4& row) {
+KEEL_DEVICE uint4 load_fragments(u32 row) {
   uint4 result;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(result.x), "=r"(result.y), "=r"(result.z), "=r"(result.w)
-               : "r"(shared_address(&row))
+               : "r"(row)
                : "memory");
   return result;
 }
 
 // The same, with each matrix transposed.
-KEEL_DEVICE uint4 load_transposed_fragments(const uint4& row) {
+KEEL_DEVICE uint4 load_transposed_fragments(u32 row) {
   uint4 result;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(result.x), "=r"(result.y), "=r"(result.z), "=r"(result.w)
-               : "r"(shared_address(&row))
+               : "r"(row)
                : "memory");
   return result;
+}
+
+KEEL_DEVICE uint4 load_fragments(const uint4& row) { return load_fragments(shared_address(&row)); }
+
+KEEL_DEVICE uint4 load_transposed_fragments(const uint4& row) {
+  return load_transposed_fragments(shared_address(&row));
 }
 
 // To nearest. Ties go to even from Hopper on, and away from zero before it.

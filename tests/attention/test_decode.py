@@ -93,12 +93,21 @@ def assert_same(results, wanted):
         (3, (7, 1), (72, 40), None),
         (2, (19, 1), (256, 192), None),
         (37, (3, 1), (8, 16), None),
+        (3, (6, 2), (130, 33), torch.float32),
+        (2, (3, 1), (20, 7), torch.bfloat16),
     ],
 )
 @pytest.mark.parametrize("splits", [0, 1, 3])
 def test_any_group_dimension_and_number_of_queries(device, queries, heads, dims, dtype, splits):
     case = Case(device, LENGTHS, queries, heads, dims, dtype)
     case.check(case.run(splits=splits))
+
+
+def test_float32_takes_pages_and_modifications(device):
+    case = Case(device, [300, 130, 2], queries=3, dtype=torch.float32)
+    key, value, table = case.paged(7)
+    options = {"mask_mod": window, "page_table": table, "return_lse": True}
+    case.check(decode(case.query, key, value, case.lengths, alibi, **options), alibi, window)
 
 
 def test_a_long_cache_is_split(device):
@@ -376,10 +385,6 @@ def test_pages_past_two_to_the_31_elements():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [({"dtype": torch.float32}, "got float32"), ({"dims": (64, 20)}, "multiples of 8 up to 256")],
-)
-def test_the_gpu_says_what_it_cannot_run(options, message):
-    with pytest.raises(ValueError, match=f"decode: on a GPU .*{message}"):
-        Case("cuda", **options).run()
+def test_the_gpu_says_what_it_cannot_run():
+    with pytest.raises(ValueError, match=r"decode: on a GPU .* from 1 to 256, got 264"):
+        Case("cuda", dims=(64, 264)).run()

@@ -261,7 +261,7 @@ def test_tensors_left_on_the_cpu_are_named():
 @pytest.mark.parametrize(
     ("dtype", "head_dim"), [(torch.float32, 257), (torch.bfloat16, 12), (torch.bfloat16, 264)]
 )
-def test_the_gpu_says_why_it_declines(dtype, head_dim):
+def test_the_gpu_says_why_it_declines(gpu_backend, dtype, head_dim):
     x = torch.zeros(1, 1, 4, head_dim, dtype=dtype, device="cuda")
-    with pytest.raises(ValueError, match="the sm90 back end cannot run this call: "):
+    with pytest.raises(ValueError, match=f"the {gpu_backend} back end cannot run this call: "):
         flex_attention(x, x, x)

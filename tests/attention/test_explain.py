@@ -27,10 +27,10 @@ def test_each_form_of_a_mask_keeps_the_same_tiles(device):
     forms = {"mask_mod": mask_mod, "score_mod": score_form(mask_mod), "block_mask": block_mask}
     for name, form in forms.items():
         explanation = explained(4 * tile, device=device, batch=3, **{name: form})
-        assert explanation.tile_size == (tile, tile)
-        assert explanation.tiles.tolist() == [
-            [[[1, 0, 0, 0], [2, 1, 0, 0], [0, 0, 1, 0], [0, 0, 2, 1]]]
-        ]
+        parts = 2 if explanation.backend == "sm80" else 1
+        wanted = torch.tensor([[[[1, 0, 0, 0], [2, 1, 0, 0], [0, 0, 1, 0], [0, 0, 2, 1]]]])
+        assert explanation.tile_size == (tile, tile // parts)
+        assert explanation.tiles.tolist() == wanted.repeat_interleave(parts, 3).tolist()
         assert explanation.tiles_kept == 6 / 16
 
 

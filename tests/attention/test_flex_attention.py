@@ -47,11 +47,13 @@ def test_a_capture_may_require_grad_when_no_gradient_reaches_it():
     assert torch.equal(actual, wanted)
 
 
-def test_explain_names_the_back_end_and_simplifies_the_program(device):
+def test_explain_names_the_back_end_and_simplifies_the_program(device, request):
     inputs = Example(device).inputs[:3]
     plain = explain(*inputs, lambda score, b, h, q, k: score.tanh())
     padded = explain(*inputs, lambda score, b, h, q, k: torch.tanh(score * 1 + (q - q)))
-    assert plain.backend.startswith("cpu/" if device == "cpu" else "sm90")
+    assert plain.backend.startswith(
+        "cpu/" if device == "cpu" else request.getfixturevalue("gpu_backend")
+    )
     assert "tanh" in plain.program
     assert padded == plain
     assert plain.backend in str(plain)

@@ -28,8 +28,8 @@ REPEATS = 1000
 
 
 @pytest.mark.gpu
-def test_gpu_runs_the_hopper_back_end():
-    assert explain(*random_inputs(Shape(5, 5), "cuda")[:3], alibi).backend == "sm90"
+def test_gpu_runs_its_back_end(gpu_backend):
+    assert explain(*random_inputs(Shape(5, 5), "cuda")[:3], alibi).backend == gpu_backend
 
 
 @pytest.mark.gpu

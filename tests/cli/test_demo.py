@@ -12,13 +12,15 @@ from torchkeel.demo.model import Model, ModelShape
 TEXT = "Café “au lait” costs 3 €.\nA second line.\n\n" * 10 + "The end."
 
 
-def test_losses_fall_and_follow_those_of_plain_attention(torchkeel, device):
+def test_losses_fall_and_follow_those_of_plain_attention(torchkeel, device, request):
     status, out, _ = torchkeel("demo", "--device", device, "--steps", 20, "--json")
     report = json.loads(out)
     ours, plain = report["torchkeel"]["losses"], report["pytorch"]["losses"]
 
     assert status == 0
-    assert report["backend"].startswith({"cpu": "cpu", "cuda": "sm90"}[device])
+    assert report["backend"].startswith(
+        "cpu" if device == "cpu" else request.getfixturevalue("gpu_backend")
+    )
     assert len(ours) == len(plain) == 20
     assert ours[0] == pytest.approx(math.log(corpus.VOCABULARY), abs=0.5)
     assert statistics.mean(ours[-5:]) < ours[0] - 1.5

@@ -28,9 +28,26 @@ constexpr int64_t kFewestKeysInSplit = 128;
 constexpr int64_t kWaves = 4;
 constexpr int64_t kKeysInLongSplit = 2048;
 
-int64_t choose_splits(int64_t tasks, int64_t keys, int64_t resident_blocks) {
-  const int64_t one_wave = std::min(resident_blocks / tasks, keys / kFewestKeysInSplit);
-  const int64_t several = std::min(kWaves * resident_blocks / tasks, keys / kKeysInLongSplit);
+// The plain kernel hides its latency only by having many warps.
+constexpr int64_t kResidentPlainWarps = 32;
+
+int resident_blocks(int dim) { return dim == kLargestDim ? 1 : 2; }
+
+// With three stages at dimension 128, a multiprocessor has 128 KiB or more in flight, several times
+// what the memory's latency asks for. The last rings fit every card.
+DecodeRings rings_for(int dim, const runtime::DeviceInfo& device) {
+  constexpr int kReservedBytes = 1024;  // By the driver, for each block.
+  const int room =
+      (device.shared_bytes_per_block + kReservedBytes) / resident_blocks(dim) - kReservedBytes;
+  for (const DecodeRings rings : {DecodeRings{4, 3}, DecodeRings{4, 2}}) {
+    if (rings.shared_bytes(dim) <= room) return rings;
+  }
+  return {2, 2};
+}
+
+int64_t choose_splits(int64_t tasks, int64_t keys, int64_t resident) {
+  const int64_t one_wave = std::min(resident / tasks, keys / kFewestKeysInSplit);
+  const int64_t several = std::min(kWaves * resident / tasks, keys / kKeysInLongSplit);
   return std::clamp<int64_t>(std::max(one_wave, several), 1, kMostSplits);
 }
 
@@ -73,16 +90,16 @@ DecodeResults results_of(const Shape& shape, int64_t splits, const Outputs& outp
 
 std::optional<std::string> why_not_decode(const DecodeProblem& problem,
                                           const runtime::DeviceInfo& device) {
-  if (auto reason = runtime::why_not_hopper(device)) return reason;
+  if (auto reason = runtime::why_no_tensor_cores(device)) return reason;
   const Shape& shape = problem.shape;
   const DType dtype = problem.inputs.query.dtype;
-  if (dtype != DType::kBFloat16 && dtype != DType::kFloat16) {
-    return fmt::format("on a GPU the dtype must be bfloat16 or float16, got {}", name_of(dtype));
+  if (dtype != DType::kFloat32 && dtype != DType::kBFloat16 && dtype != DType::kFloat16) {
+    return fmt::format("on a GPU the dtype must be float32, bfloat16 or float16, got {}",
+                       name_of(dtype));
   }
   for (const int64_t dim : {shape.head_dim, shape.value_dim}) {
-    if (dim == 0 || dim > kLargestDim || dim % kDimStep != 0) {
-      return fmt::format("on a GPU head dimensions must be multiples of {} up to {}, got {}",
-                         kDimStep, kLargestDim, dim);
+    if (dim == 0 || dim > kLargestDim) {
+      return fmt::format("on a GPU head dimensions must be from 1 to {}, got {}", kLargestDim, dim);
     }
   }
   const int64_t parts = checked_product(
@@ -102,36 +119,53 @@ std::optional<std::string> why_not_decode(const DecodeProblem& problem,
   return std::nullopt;
 }
 
+bool decodes_on_tensor_cores(const DecodeProblem& problem) {
+  return problem.inputs.query.dtype != DType::kFloat32 && problem.shape.head_dim % kDimStep == 0 &&
+         problem.shape.value_dim % kDimStep == 0;
+}
+
 DecodePlan plan_decode(const DecodeProblem& problem, const runtime::DeviceInfo& device) {
   const Shape& shape = problem.shape;
+  const bool is_plain = !decodes_on_tensor_cores(problem);
   const auto dim = static_cast<int>(
       std::bit_ceil<uint64_t>(std::max({shape.head_dim, shape.value_dim, kSmallestDim})));
-  const int64_t row_tiles = ceil_div(problem.group() * shape.queries, kDecodeTile);
+  // A task is a warp's in the plain kernel, and a block's in the other.
+  const int64_t row_tiles = ceil_div(problem.group() * shape.queries, is_plain ? 1 : kDecodeTile);
   const int64_t tasks = shape.batch * shape.key_heads * row_tiles;
-  const int64_t resident_blocks = int64_t{device.multiprocessors} * (dim == kLargestDim ? 1 : 2);
+  const int64_t resident =
+      device.multiprocessors * (is_plain ? kResidentPlainWarps : resident_blocks(dim));
   const int64_t splits =
-      problem.splits != 0 ? problem.splits : choose_splits(tasks, shape.keys, resident_blocks);
-  return {.variant = {.pass = Pass::kDecode,
-                      .dtype = problem.inputs.query.dtype,
-                      .head_dim = dim,
-                      .blocks = problem.inputs.block_mask ? Blocks::kAnySize : Blocks::kNone},
-          .row_tiles = row_tiles,
-          .splits = splits,
-          .blocks = tasks * splits};
+      problem.splits != 0 ? problem.splits : choose_splits(tasks, shape.keys, resident);
+  const DecodeRings rings = rings_for(dim, device);
+  return {
+      .variant = {.pass = is_plain ? Pass::kPlainDecode : Pass::kDecode,
+                  .dtype = problem.inputs.query.dtype,
+                  .head_dim = dim,
+                  .blocks = problem.inputs.block_mask ? Blocks::kAnySize : Blocks::kNone},
+      .row_tiles = row_tiles,
+      .splits = splits,
+      .launch = {.blocks = static_cast<unsigned>(
+                     ceil_div(tasks * splits, is_plain ? kDecodeThreads / 32 : 1)),
+                 .threads = static_cast<unsigned>(is_plain ? kDecodeThreads : rings.threads()),
+                 .shared_bytes = static_cast<unsigned>(is_plain ? 0 : rings.shared_bytes(dim))}};
 }
 
 void decode(const DecodeProblem& problem, const Outputs& outputs, const Context& context) {
   const Inputs& inputs = problem.inputs;
   const runtime::Stream stream{inputs.query.device.index, context.stream};
-  const DecodePlan plan = plan_decode(problem, runtime::device_info(stream.device));
+  const runtime::DeviceInfo& info = runtime::device_info(stream.device);
+  const DecodePlan plan = plan_decode(problem, info);
   const Launcher launcher(decode_source, problem.program, plan.variant, stream.device, context);
 
+  const auto cache = [&](const TensorView& tensor) {
+    return decodes_on_tensor_cores(problem) ? aligned_cache(launcher, tensor) : strided(tensor);
+  };
   Shape pairs = problem.shape;
   pairs.queries = problem.positions();
   const DecodeArguments arguments{
       .query = strided(inputs.query),
-      .key = aligned_cache(launcher, inputs.key),
-      .value = aligned_cache(launcher, inputs.value),
+      .key = cache(inputs.key),
+      .value = cache(inputs.value),
       .lengths = indices(problem.lengths),
       .page_table = indices(problem.page_table),
       .pages = static_cast<unsigned>(inputs.key.sizes[0]),
@@ -143,28 +177,33 @@ void decode(const DecodeProblem& problem, const Outputs& outputs, const Context&
       .scale = inputs.scale,
       .results = results_of(problem.shape, plan.splits, outputs, launcher),
       .program = launcher.bind_program(pairs, inputs.modification.captures, inputs.block_mask)};
-  launcher.kernels().pass.launch(
-      {.blocks = static_cast<unsigned>(plan.blocks),
-       .threads = kDecodeThreads,
-       .shared_bytes = static_cast<unsigned>(decode_shared_bytes(plan.variant.head_dim))},
-      stream, &arguments);
+  launcher.launch(launcher.kernels().pass, plan.launch, &arguments);
   if (plan.splits == 1) return;
   jit::kernel_of<merge_source>(inputs.query.dtype, stream.device)
       .launch({.blocks = static_cast<unsigned>(outputs.lse.numel()),
                .threads = kDecodeThreads,
-               .starts_early = true},
+               .starts_early = info.level() >= 90},
               stream, &arguments.results);
 }
 
 jit::Source decode_source(const Program& program, const Variant& variant,
                           const runtime::DeviceInfo& device) {
   const char* name = kernel_name(variant.pass);
-  const std::string kernel =
-      jit::entry_point(name, "kDecodeThreads, 1", "DecodeArguments",
-                       fmt::format("Decoder<{}, {}, Rendered>(arguments).run()",
-                                   jit::device_type(variant.dtype), variant.head_dim));
-  return jit::unit(name, "attention/cuda", "decode", program_text(program, variant) + kernel,
-                   device);
+  const std::string types =
+      fmt::format("{}, {}", jit::device_type(variant.dtype), variant.head_dim);
+  const auto unit = [&](const char* header, const std::string& bounds, const std::string& decoder) {
+    const std::string kernel =
+        jit::entry_point(name, bounds, "DecodeArguments", decoder + "(arguments).run()");
+    return jit::unit(name, "attention/cuda", header, program_text(program, variant) + kernel,
+                     device);
+  };
+  if (variant.pass == Pass::kPlainDecode) {
+    return unit("plain_decode", "kDecodeThreads", fmt::format("PlainDecoder<{}, Rendered>", types));
+  }
+  const DecodeRings rings = rings_for(variant.head_dim, device);
+  return unit("decode", fmt::format("{}, 1", rings.threads()),
+              fmt::format("Decoder<{}, DecodeRings{{{}, {}}}, Rendered>", types, rings.warps,
+                          rings.stages));
 }
 
 jit::Source merge_source(DType dtype, const runtime::DeviceInfo& device) {

@@ -8,6 +8,7 @@
 #include "attention/decode/problem.h"
 #include "jit/compile.h"
 #include "runtime/device_info.h"
+#include "runtime/launch.h"
 
 namespace keel::attention::cuda {
 
@@ -15,11 +16,14 @@ struct DecodePlan {
   Variant variant;
   int64_t row_tiles = 0;  // For each key head.
   int64_t splits = 0;
-  int64_t blocks = 0;
+  runtime::LaunchShape launch;
 };
 
 std::optional<std::string> why_not_decode(const DecodeProblem& problem,
                                           const runtime::DeviceInfo& device);
+
+// If not, a plain kernel does it, more slowly.
+bool decodes_on_tensor_cores(const DecodeProblem& problem);
 
 // Both need at least one query. The plan cannot depend on the lengths, which are on the device.
 DecodePlan plan_decode(const DecodeProblem& problem, const runtime::DeviceInfo& device);

@@ -8,17 +8,21 @@ namespace keel::attention::cuda {
 // A tile is one mma.sync wide and high. Its rows are the queries of all the heads that share a key
 // head, ordered by query and then by head.
 inline constexpr int kDecodeTile = 16;
-inline constexpr int kDecodeWarps = 4;
-inline constexpr int kDecodeThreads = 32 * kDecodeWarps;
 
-// Tiles of keys and values for each warp. At dimension 128 a multiprocessor then has 128 KiB or
-// more in flight, several times what the memory's latency asks for.
-inline constexpr int kDecodeStages = 3;
+inline constexpr int kDecodeThreads = 128;  // Of the kernels that use no tensor cores.
 
-// The stages and the queries, and a little for the stages' key numbers.
-constexpr int decode_shared_bytes(int dim) {
-  return (kDecodeWarps * kDecodeStages * 2 + 1) * kDecodeTile * dim * 2 + 1024;
-}
+// Each warp of a block has a ring of tiles of keys and values.
+struct DecodeRings {
+  int warps;
+  int stages;
+
+  constexpr int threads() const { return 32 * warps; }
+
+  // The stages and the queries, and a little for the stages' key numbers.
+  constexpr int shared_bytes(int dim) const {
+    return (warps * stages * 2 + 1) * kDecodeTile * dim * 2 + 1024;
+  }
+};
 
 // Of int32 or int64, in one or two dimensions.
 struct IndexTensor {

@@ -45,7 +45,8 @@ std::shared_ptr<const ProgramKernels> program_kernels(SourceOf source_of,
                        .fill_tables = if_defined("keel_attention_tables"),
                        .prepare_backward = if_defined("keel_attention_prepare"),
                        .scatter_sums = if_defined("keel_attention_scatter"),
-                       .query_gradient = if_defined("keel_attention_query_gradient")});
+                       .query_gradient = if_defined("keel_attention_query_gradient"),
+                       .finish_backward = if_defined("keel_attention_finish")});
   });
 }
 

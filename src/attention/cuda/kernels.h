@@ -17,6 +17,7 @@ struct ProgramKernels {
   runtime::Kernel prepare_backward;
   runtime::Kernel scatter_sums;
   runtime::Kernel query_gradient;
+  runtime::Kernel finish_backward;
 };
 
 // A variant has only one `source_of` on a device.

@@ -19,7 +19,7 @@ constexpr int64_t kMostTiles = int64_t{1} << 30;
 
 std::optional<std::string> why_not_run(const Program& program, int64_t queries, int64_t keys,
                                        const runtime::DeviceInfo& device) {
-  if (auto reason = runtime::why_not_hopper(device)) return reason;
+  if (auto reason = runtime::why_no_tensor_cores(device)) return reason;
   if (std::max(queries, keys) > kMostPositions) {
     return fmt::format("lengths must be at most {}, got {} and {}", kMostPositions, queries, keys);
   }

@@ -19,7 +19,8 @@ Layout layout_for(const Program& program, const Variant& variant) {
 
 const char* kernel_name(Pass pass) {
   constexpr std::array kNames{"keel_attention_forward", "keel_attention_backward",
-                              "keel_attention_classify", "keel_attention_decode"};
+                              "keel_attention_classify", "keel_attention_decode",
+                              "keel_attention_plain_decode"};
   return kNames.at(static_cast<size_t>(pass));
 }
 

@@ -6,7 +6,7 @@
 
 namespace keel::attention::cuda {
 
-enum class Pass { kForward, kBackward, kClassify, kDecode };
+enum class Pass { kForward, kBackward, kClassify, kDecode, kPlainDecode };
 
 // All that a kernel is compiled for besides its program.
 struct Variant {

@@ -51,6 +51,10 @@ void decode(const DecodeInputs& inputs, const DecodeOutputs& outputs, const Cont
 }
 
 bool suits_decoding(const Problem& problem) {
+#if KEEL_WITH_CUDA
+  const bool on_gpu = problem.inputs.query.device.kind != Device::Kind::kCpu;
+  if (on_gpu && !cuda::decodes_on_tensor_cores({problem})) return false;
+#endif
   return problem.shape.queries <= kMostQueries && problem.shape.keys >= kFewestKeys &&
          !problem.dropout && !problem.writes_max_scores && !why_not({problem});
 }

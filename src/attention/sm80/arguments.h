@@ -1,4 +1,4 @@
-// What the host and the float32 kernels agree on. NVRTC compiles this too.
+// What the host and the kernels agree on: tilings and arguments. NVRTC compiles this too.
 #pragma once
 
 #include "attention/cuda/arguments.h"
@@ -7,47 +7,42 @@ namespace keel::attention::sm80 {
 
 using namespace cuda;
 
-// A kernel is compiled for a width, to which it pads the rows of all its tensors with zeros.
-inline constexpr int kWidthStep = 32;
-
-// The width for rows of up to 256 elements. Above 128, each half of it is a whole number of steps.
-constexpr int width_for(int elements) {
-  const int step = elements <= 128 ? kWidthStep : 2 * kWidthStep;
-  return (elements + step - 1) / step * step;
-}
-
-// Floats after each row in shared memory, so that neither product has a bank conflict.
-inline constexpr int kRowPadding = 4;
+inline constexpr int kStripRows = 16;  // The height of one mma.sync.
 
 // A block holds some rows of one side, queries or keys, and streams those of the other past them.
 struct Tiling {
-  int width;
+  int width;  // The rows of all tensors are padded with zeros to so many elements.
   int held;
   int streamed;
-  int parts;  // So many warps share 16 held rows, each summing a part of the columns.
-  int held_tensors;
+  int warps;
+  int stages;  // With two, the next tile arrives while the block works on this one.
 
-  constexpr int threads() const { return held / 16 * parts * 32; }
-
-  // Two stages, each with rows of two tensors and at most one Statistics for each row.
-  constexpr int shared_bytes() const {
-    return (held_tensors * held + 4 * streamed) * (width + kRowPadding) * 4 + 2 * streamed * 16;
-  }
+  constexpr int threads() const { return 32 * warps; }
 };
 
-// Small blocks share a multiprocessor, so that one's softmax runs under another's products.
-constexpr Tiling forward_tiling(int width) { return {width, 64, width <= 128 ? 32 : 16, 1, 1}; }
+enum class Job { kOutput, kQueryGradient, kKeyGradient };
 
-// Above a width of 64 only one block fits, so it is as large as shared memory allows.
-constexpr Tiling query_gradient_tiling(int width) {
-  return {width, width > 64 && width <= 128 ? 128 : 64, width <= 128 ? 32 : 16, 1, 2};
+// Floats after each row in shared memory, so that neither float32 product has a bank conflict.
+inline constexpr int kRowPadding = 4;
+
+inline constexpr int kStatisticsBytes = 16;
+inline constexpr int kTileAlignment = 1024;  // Of 16-bit tiles, for their swizzle.
+
+// The rows that a block keeps: those of one or two held tensors, and of two in each stage.
+constexpr int count_rows(Job job, const Tiling& tiling) {
+  return (job == Job::kOutput ? 1 : 2) * tiling.held + 2 * tiling.stages * tiling.streamed;
 }
 
-// A warp has registers for 128 columns of dK and dV.
-constexpr Tiling key_gradient_tiling(int width) {
-  Tiling tiling = query_gradient_tiling(width);
-  tiling.parts = width <= 128 ? 1 : 2;
-  return tiling;
+constexpr int float32_shared_bytes(Job job, const Tiling& tiling) {
+  const int statistics = job == Job::kKeyGradient ? tiling.streamed * kStatisticsBytes : 0;
+  return count_rows(job, tiling) * (tiling.width + kRowPadding) * 4 + tiling.stages * statistics;
+}
+
+constexpr int half_shared_bytes(Job job, const Tiling& tiling) {
+  const int statistics = ((tiling.streamed * kStatisticsBytes - 1) | (kTileAlignment - 1)) + 1;
+  const int weights_and_gradients = 2 * tiling.held * tiling.streamed * 2;
+  return count_rows(job, tiling) * tiling.width * 2 +
+         (job == Job::kKeyGradient ? tiling.stages * statistics + weights_and_gradients : 0);
 }
 
 // A matrix for each batch and head.
@@ -55,7 +50,14 @@ struct Matrices {
   StridedTensor tensor;
   int rows;
   int columns;
-  bool has_aligned_rows;  // Each is a dense run of whole 16-byte chunks.
+  bool has_aligned_rows;  // Each is a dense run of whole 16-byte chunks. Always so in 16 bits.
+};
+
+// There is a block for each tile of held rows in each slice, which is a batch and a head.
+struct Grid {
+  int slices;
+  int tiles;
+  int slices_per_round;  // So many run side by side, with the operands that they share in L2.
 };
 
 struct Operands {
@@ -63,6 +65,7 @@ struct Operands {
   float scale;
   int key_heads;
   int heads_per_key_head;
+  Grid grid;
   DropoutArguments dropout;
   ProgramArguments program;
 };
@@ -76,10 +79,12 @@ struct ForwardArguments {
 };
 
 // What the backward pass needs to know about a query.
-struct alignas(16) Statistics {
-  float lse;         // +inf for a query with no keys, which makes its weights zero.
-  float correction;  // What the LSE's residual multiplies the weights by.
-  float delta;       // output . d_output - d_lse
+struct alignas(kStatisticsBytes) Statistics {
+  float lse;  // +inf for a query with no keys, which makes its weights zero.
+  // For the LSE's residual. In float32 it multiplies the weights, and in 16 bits it is added to
+  // their exponent of two.
+  float correction;
+  float delta;  // output . d_output - d_lse
 };
 
 struct BackwardArguments {
@@ -88,7 +93,11 @@ struct BackwardArguments {
   StridedTensor d_lse;  // May be null.
   const float* lse;
   const float* lse_residual;
+  float gradient_scale;    // The scale, times the modification's slope if that is a constant.
   Statistics* statistics;  // Scratch memory, [batch, heads, queries].
+  // Where dQ is summed atomically: zeros, [batch, heads, strips of queries, 16 x width].
+  float* query_sums;
+  int strips;  // In each slice. Whole tiles fit.
 };
 
 }  // namespace keel::attention::sm80

@@ -7,16 +7,18 @@
 #include "attention/sm80/plan.h"
 #include "attention/sm80/source.h"
 #include "base/arithmetic.h"
+#include "base/dtype.h"
 
 namespace keel::attention::sm80 {
 namespace {
 
 Matrices matrices_of(const TensorView& tensor) {
-  constexpr int kChunk = 4;
-  bool aligned = std::bit_cast<uintptr_t>(tensor.data) % (kChunk * sizeof(float)) == 0 &&
-                 tensor.sizes[3] % kChunk == 0 && tensor.strides[3] == 1;
+  constexpr int kChunkBytes = 16;
+  const int chunk = kChunkBytes / size_of(tensor.dtype);
+  bool aligned = std::bit_cast<uintptr_t>(tensor.data) % kChunkBytes == 0 &&
+                 tensor.sizes[3] % chunk == 0 && tensor.strides[3] == 1;
   for (int dim = 0; dim < 3; ++dim) {
-    aligned &= tensor.sizes[dim] == 1 || tensor.strides[dim] % kChunk == 0;
+    aligned &= tensor.sizes[dim] == 1 || tensor.strides[dim] % chunk == 0;
   }
   return {.tensor = strided(tensor),
           .rows = static_cast<int>(tensor.sizes[2]),
@@ -24,50 +26,55 @@ Matrices matrices_of(const TensorView& tensor) {
           .has_aligned_rows = aligned};
 }
 
-Operands operands_of(const Problem& problem, const Launcher& launcher) {
+// Only the float32 kernels take any strides.
+bool is_usable(const TensorView& tensor) {
+  return tensor.dtype == DType::kFloat32 || matrices_of(tensor).has_aligned_rows;
+}
+
+Matrices readable(const Launcher& launcher, const TensorView& tensor) {
+  return matrices_of(is_usable(tensor) ? tensor : launcher.readable(tensor));
+}
+
+TensorView writable(const Launcher& launcher, const TensorView& tensor) {
+  return is_usable(tensor) ? tensor : launcher.writable(tensor);
+}
+
+Operands operands_of(const Problem& problem, const Launcher& launcher, const Grid& grid) {
   const Inputs& inputs = problem.inputs;
   const Shape& shape = problem.shape;
-  return {.query = matrices_of(inputs.query),
-          .key = matrices_of(inputs.key),
-          .value = matrices_of(inputs.value),
+  return {.query = readable(launcher, inputs.query),
+          .key = readable(launcher, inputs.key),
+          .value = readable(launcher, inputs.value),
           .scale = inputs.scale,
           .key_heads = static_cast<int>(shape.key_heads),
           .heads_per_key_head = static_cast<int>(shape.heads / shape.key_heads),
+          .grid = grid,
           .dropout = dropout_of(problem),
           .program = launcher.bind_program(shape, inputs.modification.captures, inputs.block_mask)};
-}
-
-// One block for each tile of `length` held rows in each slice.
-void launch(const runtime::Kernel& kernel, const Tiling& tiling, int64_t slices, int64_t length,
-            const runtime::Stream& stream, const void* arguments) {
-  const int64_t blocks = slices * ceil_div(length, tiling.held);
-  if (blocks == 0) return;
-  kernel.launch({.blocks = static_cast<unsigned>(blocks),
-                 .threads = static_cast<unsigned>(tiling.threads()),
-                 .shared_bytes = static_cast<unsigned>(tiling.shared_bytes())},
-                stream, arguments);
 }
 
 }  // namespace
 
 void forward(const Problem& problem, const Outputs& outputs, const Context& context) {
   if (outputs.output.numel() == 0) return;
-  const Shape& shape = problem.shape;
-  const Variant variant = plan(problem, Pass::kForward);
-  const runtime::Stream stream{problem.inputs.query.device.index, context.stream};
+  const int device = problem.inputs.query.device.index;
+  const Variant variant = plan_variant(problem, Pass::kForward);
   if (problem.inputs.sequel != Sequel::kNone) {
     compile_together(program_source, problem.program, variant,
-                     plan(sequel_of(problem), Pass::kBackward), stream.device);
+                     plan_variant(sequel_of(problem), Pass::kBackward), device);
   }
-  const Launcher launcher(program_source, problem.program, variant, stream.device, context);
+  const Launcher launcher(program_source, problem.program, variant, device, context);
+  const Plan plan = plan_job(Job::kOutput, variant, problem.shape, runtime::device_info(device));
+
+  const TensorView output = writable(launcher, outputs.output);
   const ForwardArguments arguments{
-      .operands = operands_of(problem, launcher),
-      .output = matrices_of(outputs.output),
+      .operands = operands_of(problem, launcher, plan.grid),
+      .output = matrices_of(output),
       .lse = static_cast<float*>(outputs.lse.data),
       .lse_residual = static_cast<float*>(outputs.lse_residual.data),
       .max_scores = outputs.max_scores ? static_cast<float*>(outputs.max_scores->data) : nullptr};
-  launch(launcher.kernels().pass, forward_tiling(variant.head_dim), shape.batch * shape.heads,
-         shape.queries, stream, &arguments);
+  launcher.launch(launcher.kernels().pass, plan.launch, &arguments);
+  launcher.deliver(output, outputs.output);
 }
 
 void backward(const Problem& problem, const Outputs& saved, const Gradients& gradients,
@@ -77,32 +84,51 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
     backward(with_some_heads(problem), saved, gradients, context);
     return;
   }
-  const Variant variant = plan(problem, Pass::kBackward);
   const Shape& shape = problem.shape;
-  const runtime::Stream stream{problem.inputs.query.device.index, context.stream};
-  const Launcher launcher(program_source, problem.program, variant, stream.device, context);
+  const int device = problem.inputs.query.device.index;
+  const Variant variant = plan_variant(problem, Pass::kBackward);
+  const Launcher launcher(program_source, problem.program, variant, device, context);
   const ProgramKernels& kernels = launcher.kernels();
+  const Plan plan = plan_job(Job::kKeyGradient, variant, shape, runtime::device_info(device));
 
-  const int64_t queries = shape.batch * shape.heads * shape.queries;
-  BackwardArguments arguments{.operands = operands_of(problem, launcher),
-                              .output = matrices_of(saved.output),
-                              .d_output = matrices_of(gradients.output),
-                              .d_query = matrices_of(gradients.query),
-                              .d_key = matrices_of(gradients.key),
-                              .d_value = matrices_of(gradients.value),
+  const TensorView d_query = writable(launcher, gradients.query);
+  const TensorView d_key = writable(launcher, gradients.key);
+  const TensorView d_value = writable(launcher, gradients.value);
+  const int64_t slices = shape.batch * shape.heads;
+  const int64_t padded = ceil_div(shape.queries, plan.tiling.streamed) * plan.tiling.streamed;
+  const int64_t sum_bytes = sums_atomically(variant) ? variant.head_dim * sizeof(float) : 0;
+  BackwardArguments arguments{.operands = operands_of(problem, launcher, plan.grid),
+                              .output = readable(launcher, saved.output),
+                              .d_output = readable(launcher, gradients.output),
+                              .d_query = matrices_of(d_query),
+                              .d_key = matrices_of(d_key),
+                              .d_value = matrices_of(d_value),
                               .d_lse = gradients.lse ? strided(*gradients.lse) : StridedTensor{},
                               .lse = static_cast<const float*>(saved.lse.data),
                               .lse_residual = static_cast<const float*>(saved.lse_residual.data),
+                              .gradient_scale = gradient_scale(problem),
                               .statistics = static_cast<Statistics*>(launcher.allocate(
-                                  checked_product({queries, sizeof(Statistics)})))};
+                                  checked_product({slices, shape.queries, sizeof(Statistics)}))),
+                              .query_sums = static_cast<float*>(launcher.allocate_zeros(
+                                  checked_product({slices, padded, sum_bytes}))),
+                              .strips = static_cast<int>(padded / kStripRows)};
   launcher.bind_gradients(shape, gradients.captures, arguments.operands.program);
 
-  launcher.launch_warps(kernels.prepare_backward, queries, &arguments);
-  launch(kernels.query_gradient, query_gradient_tiling(variant.head_dim), shape.batch * shape.heads,
-         shape.queries, stream, &arguments);
-  launch(kernels.pass, key_gradient_tiling(variant.head_dim), shape.batch * shape.key_heads,
-         shape.keys, stream, &arguments);
+  const int64_t queries_for_warp = variant.dtype == DType::kFloat32 ? 1 : kStripRows;
+  const int64_t warps = slices * ceil_div(shape.queries, queries_for_warp);
+  launcher.launch_warps(kernels.prepare_backward, warps, &arguments);
+  launcher.launch(kernels.pass, plan.launch, &arguments);
   launcher.scatter_sums(shape, arguments.operands.program);
+  if (sums_atomically(variant)) {
+    launcher.launch_warps(kernels.finish_backward, warps, &arguments);
+  } else {
+    const Plan own = plan_job(Job::kQueryGradient, variant, shape, runtime::device_info(device));
+    arguments.operands.grid = own.grid;
+    launcher.launch(kernels.query_gradient, own.launch, &arguments);
+  }
+  launcher.deliver(d_query, gradients.query);
+  launcher.deliver(d_key, gradients.key);
+  launcher.deliver(d_value, gradients.value);
 }
 
 }  // namespace keel::attention::sm80

@@ -1,4 +1,4 @@
-// The passes of float32 attention. They take any strides, and so copy nothing.
+// Attention on mma.sync, for every card from Ampere on. Hopper uses it for float32.
 #pragma once
 
 #include "attention/problem.h"

@@ -2,34 +2,73 @@
 
 #include <fmt/format.h>
 
+#include <string>
+#include <string_view>
+
+#include "attention/sm80/plan.h"
 #include "jit/spelling.h"
 
 namespace keel::attention::sm80 {
 namespace {
 
-using jit::entry_point;
+// How the kernels of one precision are called, with {tiling}, {features}, {element} and {width}.
+struct Calls {
+  std::string_view folder;
+  std::string_view forward, prepare, query_gradient, key_gradient, finish;
+};
 
-std::string float32_entry_points(const Variant& variant) {
-  const auto sweep = [&](const char* name, const char* arguments, const char* function) {
-    return entry_point(
-        name, fmt::format("{}_tiling({}).threads(), 1", function, variant.head_dim), arguments,
-        fmt::format("{}<{}, {}, Rendered>(arguments)", function, variant.head_dim, variant.drops));
-  };
-  const char* name = kernel_name(variant.pass);
-  if (variant.pass == Pass::kForward) return sweep(name, "ForwardArguments", "forward");
-  const char* arguments = "BackwardArguments";
-  return entry_point("keel_attention_prepare", "kSupportThreads", arguments, "prepare(arguments)") +
-         sweep("keel_attention_query_gradient", arguments, "query_gradient") +
-         sweep(name, arguments, "key_gradient");
+constexpr Calls kHalfCalls{
+    .folder = "",
+    .forward = "Forward<{element}, {tiling}, {features}, Rendered>(arguments).run()",
+    .prepare = "prepare<{element}, {width}, Rendered>(arguments)",
+    .query_gradient = "query_gradient<{element}, {tiling}, {features}, Rendered>(arguments)",
+    .key_gradient = "KeyGradient<{element}, {tiling}, {features}, Rendered>(arguments).run()",
+    .finish = "finish<{element}, {width}>(arguments)"};
+
+constexpr Calls kFloat32Calls{
+    .folder = "float32/",
+    .forward = "float32::forward<{tiling}, {features}, Rendered>(arguments)",
+    .prepare = "float32::prepare(arguments)",
+    .query_gradient = "float32::query_gradient<{tiling}, {features}, Rendered>(arguments)",
+    .key_gradient = "float32::key_gradient<{tiling}, {features}, Rendered>(arguments)",
+    .finish = ""};
+
+// Without a `tiling`, one of the small kernels.
+std::string kernel_text(std::string_view name, std::string_view call, const Variant& variant,
+                        const Tiling& tiling = {}) {
+  const std::string statement = fmt::format(
+      fmt::runtime(call), fmt::arg("element", jit::device_type(variant.dtype)),
+      fmt::arg("width", variant.head_dim),
+      fmt::arg("tiling", fmt::format("Tiling{{{}, {}, {}, {}, {}}}", tiling.width, tiling.held,
+                                     tiling.streamed, tiling.warps, tiling.stages)),
+      fmt::arg("features", fmt::format("Features{{{}, {}, {}}}", variant.drops,
+                                       variant.finds_max_scores, variant.takes_turns)));
+  return jit::entry_point(
+      name, tiling.warps == 0 ? "kSupportThreads" : fmt::format("{}, 1", tiling.threads()),
+      variant.pass == Pass::kForward ? "ForwardArguments" : "BackwardArguments", statement);
 }
 
 }  // namespace
 
 jit::Source program_source(const Program& program, const Variant& variant,
                            const runtime::DeviceInfo& device) {
-  return jit::unit(kernel_name(variant.pass), "attention/sm80",
-                   variant.pass == Pass::kForward ? "forward" : "backward",
-                   program_text(program, variant) + float32_entry_points(variant), device);
+  const Calls& calls = variant.dtype == DType::kFloat32 ? kFloat32Calls : kHalfCalls;
+  const char* name = kernel_name(variant.pass);
+  const bool is_forward = variant.pass == Pass::kForward;
+  const auto tiling = [&](Job job) { return tiling_of(job, variant, device); };
+  std::string text = program_text(program, variant);
+  if (is_forward) {
+    text += kernel_text(name, calls.forward, variant, tiling(Job::kOutput));
+  } else {
+    text += kernel_text("keel_attention_prepare", calls.prepare, variant);
+    text += kernel_text(name, calls.key_gradient, variant, tiling(Job::kKeyGradient));
+    text += sums_atomically(variant)
+                ? kernel_text("keel_attention_finish", calls.finish, variant)
+                : kernel_text("keel_attention_query_gradient", calls.query_gradient, variant,
+                              tiling(Job::kQueryGradient));
+  }
+  const std::string header = fmt::format("{}{}", calls.folder, is_forward ? "forward" : "backward");
+  return jit::unit(name, "attention/sm80", header, text, device);
 }
 
 }  // namespace keel::attention::sm80

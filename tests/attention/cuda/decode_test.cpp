@@ -3,14 +3,18 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
+
 #include "attention/compiler/tracer.h"
 #include "attention/cuda/source.h"
+#include "jit/every_card.h"
 #include "jit/full_speed.h"
 
 namespace keel::attention::compiler_test {
 namespace {
 
 using cuda::Blocks;
+using cuda::Pass;
 
 class Decoding : public testing::Test, public Tracer {
  protected:
@@ -22,18 +26,20 @@ class Decoding : public testing::Test, public Tracer {
     return problem;
   }
 
-  void expect_full_speed(Value score, Value mask, DType dtype, int dim, Blocks blocks) const {
-    const auto program = compile(text(score, mask), signature_with(24, blocks != Blocks::kNone));
-    const cuda::Variant variant{
-        .pass = cuda::Pass::kDecode, .dtype = dtype, .head_dim = dim, .blocks = blocks};
-    jit::expect_full_speed(cuda::decode_source(*program, variant, h100));
+  jit::Source source(Value score, Value mask, const cuda::Variant& variant,
+                     const runtime::DeviceInfo& card) const {
+    const auto program =
+        compile(text(score, mask), signature_with(24, variant.blocks != Blocks::kNone));
+    return cuda::decode_source(*program, variant, card);
   }
 
-  runtime::DeviceInfo h100{.name = "H100", .major = 9, .multiprocessors = 132};
+  const runtime::DeviceInfo& h100 = cards::kH100;
+  Value alibi = s - to_float(q - k) * call(Op::kExp2, -(to_float(h) + 1));
+  Value documents = equal(load(kInt64s, q), load(kInt64s, k)) & (k <= q);
 };
 
 TEST_F(Decoding, OneLongSequenceFillsTheGpuInOneWave) {
-  EXPECT_EQ(cuda::plan_decode(problem(1, 8192), h100).blocks, 2 * 132);
+  EXPECT_EQ(cuda::plan_decode(problem(1, 8192), h100).launch.blocks, 2 * 132);
 }
 
 TEST_F(Decoding, AShortCacheOrALargeBatchIsNotSplit) {
@@ -48,15 +54,45 @@ TEST_F(Decoding, HeadDimensionsRoundUpToAKernel) {
   EXPECT_TRUE(cuda::why_not_decode(problem(1, 200, 264), h100));
 }
 
+TEST_F(Decoding, EveryCardHasRoomForTheRings) {
+  for (const runtime::DeviceInfo& card : cards::kBesidesHopper) {
+    for (const int dim : {64, 128, 256}) {
+      EXPECT_LE(cuda::plan_decode(problem(1, 200, dim), card).launch.shared_bytes,
+                card.shared_bytes_per_block);
+    }
+  }
+}
+
+TEST_F(Decoding, Float32AndOddDimensionsTakeThePlainKernel) {
+  DecodeProblem wide = problem(1, 200);
+  wide.inputs.query.dtype = DType::kFloat32;
+  for (const DecodeProblem& plain : {wide, problem(1, 200, 20)}) {
+    EXPECT_FALSE(cuda::why_not_decode(plain, h100));
+    const cuda::DecodePlan plan = cuda::plan_decode(plain, h100);
+    EXPECT_EQ(plan.variant.pass, Pass::kPlainDecode);
+    EXPECT_EQ(plan.launch.blocks * plan.launch.threads, 32 * 32);  // A warp for each head.
+  }
+}
+
 TEST_F(Decoding, TheKernelsRunAtFullSpeed) {
-  const Value alibi = s - to_float(q - k) * call(Op::kExp2, -(to_float(h) + 1));
-  const Value documents = equal(load(kInt64s, q), load(kInt64s, k)) & (k <= q);
-  expect_full_speed(s, k <= q, DType::kFloat16, 64, Blocks::kAnySize);
-  expect_full_speed(alibi, documents, DType::kBFloat16, 128, Blocks::kNone);
-  expect_full_speed(call(Op::kTanh, s / 50) * 50, q - k < 1024, DType::kBFloat16, 256,
-                    Blocks::kNone);
+  jit::expect_full_speed(
+      source(s, k <= q, {Pass::kDecode, DType::kFloat16, 64, Blocks::kAnySize}, h100));
+  jit::expect_full_speed(source(alibi, documents, {Pass::kDecode, DType::kBFloat16, 128}, h100));
+  jit::expect_full_speed(source(call(Op::kTanh, s / 50) * 50, q - k < 1024,
+                                {Pass::kDecode, DType::kBFloat16, 256}, h100));
   jit::expect_full_speed(cuda::merge_source(DType::kBFloat16, h100));
-  jit::expect_full_speed(cuda::copy_source(DType::kBFloat16, h100));
+}
+
+TEST_F(Decoding, TheKernelsCompileForEveryCard) {
+  const std::array<cuda::Variant, 4> variants{
+      {{Pass::kDecode, DType::kBFloat16, 128},
+       {Pass::kDecode, DType::kFloat16, 256},
+       {Pass::kPlainDecode, DType::kFloat32, 256, Blocks::kAnySize},
+       {Pass::kPlainDecode, DType::kBFloat16, 64}}};
+  jit::spread_over_cards(variants, [&](const cuda::Variant& variant, const auto& card) {
+    jit::expect_compiles(source(alibi, documents, variant, card));
+    jit::expect_compiles(cuda::merge_source(variant.dtype, card));
+  });
 }
 
 }  // namespace

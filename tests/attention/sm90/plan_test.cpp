@@ -5,7 +5,6 @@
 
 #include "attention/compiler/tracer.h"
 #include "attention/cuda/limits.h"
-#include "attention/sm80/plan.h"
 
 namespace keel::attention::sm90 {
 namespace {
@@ -94,21 +93,9 @@ TEST_F(Planning, DeterministicCaptureGradientsAreRefused) {
   EXPECT_THAT(why_not(wrong, device), Optional(HasSubstr("gradient of a captured tensor")));
 }
 
-TEST_F(Planning, Float32TakesAnyHeadDimensionUpTo256) {
-  problem.inputs.query.dtype = DType::kFloat32;
-  problem.shape.head_dim = 1;
-  for (const auto& [dim, width] : {std::pair{1, 32}, {65, 96}, {129, 192}, {256, 256}}) {
-    problem.shape.value_dim = dim;
-    EXPECT_EQ(why_not(problem, device), std::nullopt);
-    EXPECT_EQ(sm80::plan(problem, Pass::kForward).head_dim, width);
-  }
-  problem.shape.value_dim = 257;
-  EXPECT_THAT(why_not(problem, device), Optional(HasSubstr("from 1 to 256, got 257")));
-}
-
 TEST_F(Planning, RefusalsGiveTheRequirementAndTheValue) {
   EXPECT_EQ(why_not(problem, device), std::nullopt);
-  EXPECT_THAT(why_not(problem, {"A100", 8, 0}), Optional(HasSubstr("the A100 has 8.0")));
+  EXPECT_THAT(why_not(problem, {"T4", 7, 5}), Optional(HasSubstr("the T4 has 7.5")));
 
   Problem wrong = problem;
   wrong.inputs.query.dtype = DType::kFloat64;

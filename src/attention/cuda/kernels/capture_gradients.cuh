@@ -9,11 +9,12 @@
 #pragma once
 
 #include "attention/cuda/kernels/program.cuh"
+#include "device/memory.cuh"
 
 namespace keel::attention::cuda {
 
 KEEL_DEVICE void add_atomically(float* to, float term) {
-  if (term != 0) asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(term));
+  if (term != 0) add_without_waiting(to, term);
 }
 
 // The sum over the lanes that differ only in the bits from `kFirst` up to `kEnd`.

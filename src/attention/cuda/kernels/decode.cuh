@@ -8,7 +8,7 @@
 #pragma once
 
 #include "attention/cuda/kernels/decode_merge.cuh"
-#include "attention/cuda/kernels/program.cuh"
+#include "attention/cuda/kernels/sequences.cuh"
 #include "device/memory.cuh"
 #include "device/mma.cuh"
 #include "device/warp.cuh"
@@ -38,51 +38,19 @@ struct StagedTile {
   }
 };
 
-struct DecodePair {
-  const ProgramArguments& program;
-  int batch;
-  int head;
-  int query;
-  int key;
-  int distance = query - key;
-
-  KEEL_DEVICE int block_state() const {
-    return cuda::block_state(program.blocks, batch, head, u32(query) / program.blocks.query_block,
-                             u32(key) / program.blocks.key_block);
-  }
-};
-
-// An element's 32-bit words, the lowest first.
-KEEL_DEVICE const u32* words_of(const IndexTensor& tensor, int row, int column) {
-  const i64 offset = row * tensor.strides[0] + column * tensor.strides[1];
-  return static_cast<const u32*>(tensor.data) + (tensor.is_wide ? 2 * offset : offset);
-}
-
-template <class Element, int kDim, class Program>
+template <class Element, int kDim, DecodeRings kRings, class Program>
 class Decoder {
  public:
   KEEL_DEVICE explicit Decoder(const DecodeArguments& arguments)
       : arguments_(arguments), results_(arguments.results) {
-    u32 rest = blockIdx.x;
-    const auto take = [&](u32 count) {
-      const int digit = rest % count;
-      rest /= count;
-      return digit;
-    };
-    first_row_ = take(arguments.row_tiles) * kDecodeTile;
-    key_head_ = take(arguments.key_heads);
-    split_ = take(results_.splits);
-    batch_ = rest;
+    Digits digits{blockIdx.x};
+    first_row_ = digits.take(arguments.row_tiles) * kDecodeTile;
+    key_head_ = digits.take(arguments.key_heads);
+    split_ = digits.take(results_.splits);
+    batch_ = digits.rest;
     rows_ = op::min(kDecodeTile, arguments.group * results_.queries - first_row_);
-    length_ = arguments.program.keys;
-    if (arguments.lengths.data != nullptr) {
-      const u32* words = words_of(arguments.lengths, batch_, 0);
-      const i64 length =
-          arguments.lengths.is_wide ? i64(u64{words[1]} << 32 | words[0]) : int(words[0]);
-      length_ = op::min(op::max(length, i64{0}), i64{length_});
-      first_position_ = length_ - results_.queries;
-    }
-    unseen_key_ = (split_ * kDecodeWarps + warp_) * kDecodeTile;
+    sequence_ = sequence_of(arguments, batch_);
+    unseen_key_ = (split_ * kRings.warps + warp_) * kDecodeTile;
   }
 
   KEEL_DEVICE void run() {
@@ -90,15 +58,15 @@ class Decoder {
     look_ahead();
     int staged = 0;
 #pragma unroll 1
-    for (int stage = 0; stage < kDecodeStages - 1; ++stage) staged += fetch(stage);
+    for (int stage = 0; stage < kRings.stages - 1; ++stage) staged += fetch(stage);
     load_queries();
     __syncthreads();
 
     const DecodeRow rows[2] = {row_at(lane_index() / 4), row_at(lane_index() / 4 + 8)};
 #pragma unroll 1
-    for (int stage = 0; staged > 0; --staged, stage = (stage + 1) % kDecodeStages) {
-      staged += fetch((stage + kDecodeStages - 1) % kDecodeStages);
-      await_copies<kDecodeStages - 1>();
+    for (int stage = 0; staged > 0; --staged, stage = (stage + 1) % kRings.stages) {
+      staged += fetch((stage + kRings.stages - 1) % kRings.stages);
+      await_copies<kRings.stages - 1>();
       __syncwarp();
       attend(rows, stage);
       __syncwarp();
@@ -120,13 +88,13 @@ class Decoder {
 
   struct Storage {
     union {
-      Stage stages[kDecodeStages];
+      Stage stages[kRings.stages];
       WarpResult result;
-    } warps[kDecodeWarps];
+    } warps[kRings.warps];
     StagedTile<kDim> queries;
-    int keys[kDecodeWarps][kDecodeStages][kDecodeTile];  // Each row's number, or kNoKey.
+    int keys[kRings.warps][kRings.stages][kDecodeTile];  // Each row's number, or kNoKey.
   };
-  static_assert(sizeof(Storage) <= decode_shared_bytes(kDim));
+  static_assert(sizeof(Storage) <= kRings.shared_bytes(kDim));
 
   // Two fragments of mma.cuh, for eight keys each.
   using Scores = float[2][4];
@@ -141,12 +109,13 @@ class Decoder {
   KEEL_DEVICE void load_queries() {
     constexpr int kRowChunks = kDim / kChunkColumns;
 #pragma unroll
-    for (int first = 0; first < kDecodeTile * kRowChunks; first += kDecodeThreads) {
+    for (int first = 0; first < kDecodeTile * kRowChunks; first += kRings.threads()) {
       const int row = (first + threadIdx.x) / kRowChunks;
       const int chunk = (first + threadIdx.x) % kRowChunks;
       uint4 elements{};
       if (row < rows_ && chunk * kChunkColumns < arguments_.head_dim) {
-        const u16* source = &row_at(row).element(arguments_.query, chunk * kChunkColumns);
+        const u16* source =
+            &row_at(row).template element<u16>(arguments_.query, chunk * kChunkColumns);
         const i64 step = arguments_.query.strides[3];
         const auto pair = [&](int i) {
           return source[i * step] | u32{source[(i + 1) * step]} << 16;
@@ -158,14 +127,14 @@ class Decoder {
   }
 
   KEEL_DEVICE bool may_keep(int first_key) const {
-    const int first = op::max(first_position_ + row_at(0).query, 0);
-    const int last = first_position_ + row_at(rows_ - 1).query;
-    if (first_key >= length_ || last < 0) return false;
+    const int first = op::max(sequence_.first_position + row_at(0).query, 0);
+    const int last = sequence_.first_position + row_at(rows_ - 1).query;
+    if (first_key >= sequence_.length || last < 0) return false;
 #pragma unroll 1
     for (int row = 0; row < op::min(rows_, arguments_.group); ++row) {
       const Region region =
           region_of<Program>(arguments_.program, {batch_, row_at(row).head, first, first_key},
-                             last - first + 1, op::min(kDecodeTile, length_ - first_key));
+                             last - first + 1, op::min(kDecodeTile, sequence_.length - first_key));
       if (Program::cover(region).any_kept) return true;
     }
     return false;
@@ -173,9 +142,9 @@ class Decoder {
 
   // The first key of this warp's next tile, or kNoKey. Each lane judges one tile of a round.
   KEEL_DEVICE int next_tile() {
-    const int step = results_.splits * kDecodeWarps * kDecodeTile;
+    const int step = results_.splits * kRings.warps * kDecodeTile;
     while (wanted_ == 0) {
-      if (unseen_key_ >= length_) return kNoKey;
+      if (unseen_key_ >= sequence_.length) return kNoKey;
       wanted_ = __ballot_sync(kAllLanes, may_keep(unseen_key_ + lane_index() * step));
       unseen_key_ += kWarpSize * step;
     }
@@ -186,14 +155,11 @@ class Decoder {
 
   // Picks the next tile, and starts to read the page number of one of its keys in each lane.
   KEEL_DEVICE void look_ahead() {
-    ahead_ = {next_tile(), 0, {u32(batch_), 0}};
+    ahead_ = {next_tile(), {}};
     if (ahead_.first_key == kNoKey) return;
-    ahead_.slot = op::min(ahead_.first_key + lane_index() % kDecodeTile, length_ - 1);
-    if (arguments_.page_table.data == nullptr) return;
-    const u32* words = words_of(arguments_.page_table, batch_, ahead_.slot / arguments_.page_size);
-    ahead_.slot %= arguments_.page_size;
-    ahead_.page[0] = words[0];
-    if (arguments_.page_table.is_wide) ahead_.page[1] = words[1];
+    ahead_.place =
+        place_of(arguments_, batch_,
+                 op::min(ahead_.first_key + lane_index() % kDecodeTile, sequence_.length - 1));
   }
 
   // Starts to copy a tile, if one is left. It always commits one group of copies.
@@ -201,12 +167,12 @@ class Decoder {
     const bool has_tile = ahead_.first_key != kNoKey;
     if (has_tile) {
       const int key = ahead_.first_key + lane_index() % kDecodeTile;
-      const bool exists = key < length_ && ahead_.page[1] == 0 && ahead_.page[0] < arguments_.pages;
+      const bool exists = key < sequence_.length && ahead_.place.is_in(arguments_);
       if (lane_index() < kDecodeTile) {
         storage_.keys[warp_][stage][lane_index()] = exists ? key : kNoKey;
       }
-      const int page = exists ? int(ahead_.page[0]) : kNoPage;
-      const u32 slot = ahead_.slot;
+      const int page = exists ? int(ahead_.place.page[0]) : kNoPage;
+      const u32 slot = ahead_.place.slot;
       // Loads return in order, so a page number asked for after the copies would wait for them.
       look_ahead();
       copy_tile(storage_.warps[warp_].stages[stage], page, slot);
@@ -264,7 +230,7 @@ class Decoder {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const DecodeRow& row = rows[i / 2 % 2];
-      const int position = first_position_ + row.query;
+      const int position = sequence_.first_position + row.query;
       const int key = keys[i / 4 * 8 + lane_index() % 4 * 2 + i % 2];
       const DecodePair pair{arguments_.program, batch_, row.head, op::max(position, 0),
                             op::max(key, 0)};
@@ -319,23 +285,17 @@ class Decoder {
 
   KEEL_DEVICE void merge_warps() const {
 #pragma unroll 1
-    for (int index = warp_; index < rows_; index += kDecodeWarps) {
+    for (int index = warp_; index < rows_; index += kRings.warps) {
       const DecodeRow row = row_at(index);
-      const i64 part = row.number(results_) * results_.splits + split_;
 #pragma unroll
       for (int first = 0; first < kDim; first += kWarpSize) {
         const int column = first + lane_index();
         if (column >= results_.value_dim) break;
-        const PartialOutput total = merge<kDecodeWarps>(kDecodeWarps, [&](int warp) {
+        const PartialOutput total = merge<kRings.warps>(kRings.warps, [&](int warp) {
           const WarpResult& result = storage_.warps[warp].result;
           return PartialOutput{result.softmaxes[index], result.sums[index][column]};
         });
-        if (results_.splits == 1) {
-          write_output<Element>(results_, row, column, total);
-        } else {
-          results_.sums[part * results_.value_dim + column] = total.value;
-          if (column == 0) results_.softmaxes[part] = total.softmax;
-        }
+        write_split<Element>(results_, row, split_, column, total);
       }
     }
   }
@@ -350,17 +310,15 @@ class Decoder {
   int split_;
   int first_row_;
   int rows_;
-  int length_;
-  int first_position_ = 0;  // Of the sequence's first query. It may be negative.
+  Sequence sequence_;
 
   int unseen_key_;  // The first of the warp's tiles that range analysis has yet to judge.
   u32 wanted_ = 0;  // The tiles of the last round that are still to be fetched.
 
-  // The next tile to fetch. Nothing touches its page's words until then, so nothing waits for them.
+  // The next tile to fetch.
   struct {
     int first_key;
-    u32 slot;
-    u32 page[2];
+    Place place;
   } ahead_;
 
   PartialSoftmax softmaxes_[2] = {{-kInfinity, 0}, {-kInfinity, 0}};  // Sums of this lane's keys.

@@ -55,10 +55,11 @@ struct DecodeRow {
     return (i64{batch} * results.heads + head) * results.queries + query;
   }
 
-  KEEL_DEVICE u16& element(const StridedTensor& tensor, int column) const {
+  template <class Element>
+  KEEL_DEVICE Element& element(const StridedTensor& tensor, int column) const {
     const auto& strides = tensor.strides;
-    return static_cast<u16*>(tensor.data)[batch * strides[0] + head * strides[1] +
-                                          query * strides[2] + column * strides[3]];
+    return static_cast<Element*>(tensor.data)[batch * strides[0] + head * strides[1] +
+                                              query * strides[2] + column * strides[3]];
   }
 };
 
@@ -66,7 +67,8 @@ template <class Element>
 KEEL_DEVICE void write_output(const DecodeResults& results, const DecodeRow& row, int column,
                               const PartialOutput& total) {
   const auto [max, sum] = total.softmax;
-  row.element(results.output, column) = u16(Element::pack(sum == 0 ? 0 : total.value / sum, 0));
+  row.element<Element>(results.output, column) =
+      round_to<Element>(sum == 0 ? 0 : total.value / sum);
   if (column != 0) return;
   const float log_sum = logf(sum);
   const float lse = __fadd_rn(max, log_sum);
@@ -74,6 +76,19 @@ KEEL_DEVICE void write_output(const DecodeResults& results, const DecodeRow& row
   if (results.lse_residual != nullptr) {
     results.lse_residual[row.number(results)] = sum == 0 ? 0 : __fsub_rn(max, lse) + log_sum;
   }
+}
+
+// The only split of a row is its result, and several wait for merge_splits.
+template <class Element>
+KEEL_DEVICE void write_split(const DecodeResults& results, const DecodeRow& row, int split,
+                             int column, const PartialOutput& total) {
+  if (results.splits == 1) {
+    write_output<Element>(results, row, column, total);
+    return;
+  }
+  const i64 part = row.number(results) * results.splits + split;
+  results.sums[part * results.value_dim + column] = total.value;
+  if (column == 0) results.softmaxes[part] = total.softmax;
 }
 
 // A block for each row.

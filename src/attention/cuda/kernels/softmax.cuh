@@ -34,6 +34,14 @@ class OnlineSoftmax {
   // Turns scores into weights, and says what the sums over earlier tiles must be multiplied by.
   template <int kColumns>
   KEEL_DEVICE Rescale weigh(Accumulator<kColumns>& scores) {
+    const Rescale rescale = observe(scores);
+    exponentiate(scores);
+    return rescale;
+  }
+
+  // The two halves of `weigh`.
+  template <int kColumns>
+  KEEL_DEVICE Rescale observe(const Accumulator<kColumns>& scores) {
     float peak[2] = {scores[0], scores[2]};
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
@@ -41,8 +49,11 @@ class OnlineSoftmax {
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row) greatest_[row] = fmaxf(greatest_[row], peak[row]);
-    const Rescale rescale = raise_references(peak);
+    return raise_references(peak);
+  }
 
+  template <int kColumns>
+  KEEL_DEVICE void exponentiate(Accumulator<kColumns>& scores) {
     const float shift[2] = {this->shift(0), this->shift(1)};
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
@@ -50,7 +61,6 @@ class OnlineSoftmax {
       scores[i] = fast_exp2(exponent(scores[i], shift[row]));
       sum_[row] += scores[i];
     }
-    return rescale;
   }
 
   KEEL_DEVICE Total total(int row) const {

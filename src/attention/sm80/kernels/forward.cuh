@@ -1,109 +1,110 @@
-// The forward pass in float32. A block holds queries of one head and sweeps across the keys. Each
-// warp owns 16 queries:
+// The forward pass in 16 bits. A block holds queries of one head and sweeps across the keys:
 //
 //   S = Q K^T     O += P V
+//
+// A warp owns two strips of 16 queries where its registers allow, so that each square that it loads
+// from K or V serves four products.
+//
+// K and V have one buffer each, which leaves room for a second block on the multiprocessor. V
+// arrives under the first product and the next K under the second, and a barrier before each
+// product says both that its operand is whole and that the other buffer is free.
 #pragma once
 
+#include "attention/cuda/kernels/softmax.cuh"
 #include "attention/sm80/kernels/pairs.cuh"
-#include "attention/sm80/kernels/products.cuh"
+#include "attention/sm80/kernels/tiles.cuh"
 
 namespace keel::attention::sm80 {
 
-// The softmax of one row over tiles that arrive one at a time. Unlike OnlineSoftmax, it loses
-// nothing that float32 results would show, however long the row.
-class RowSoftmax {
+template <class Element, Tiling kTiling, Features kFeatures, class Program>
+class Forward {
  public:
-  // Turns the row's scores into weights. Returns what sums over earlier tiles must be scaled by.
-  template <int kColumns>
-  KEEL_DEVICE float weigh(Accumulator<kColumns>& scores, int row) {
-    const float before = peak_;
-#pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) {
-      if (scores.which_row(i) == row) peak_ = op::max(peak_, scores[i]);
+  KEEL_DEVICE explicit Forward(const ForwardArguments& arguments) : arguments_(arguments) {}
+
+  KEEL_DEVICE void run() {
+    Scout scout(operands_.program, route_);
+    Tile tile = scout.next();
+    if (tile.exists) {
+      shared_.queries.start_loading(operands_.query, route_.queries);
+      shared_.keys.start_loading(operands_.key, route_.keys_of(tile));
     }
-    peak_ = reduce_lanes<4>(peak_, [](float a, float b) { return op::max(a, b); });
+#pragma unroll 1
+    while (tile.exists) {
+      await_block_copies();
+      shared_.values.start_loading(operands_.value, route_.keys_of(tile));
+      Scores scores[kStrips]{};
+      add_product<Element, kTiling.width>(scores, shared_.queries.rows_as_left(first_row_),
+                                          shared_.keys.rows_as_right(0));
 
-    const float shift = peak_ == -kInfinity ? 0 : peak_;  // Or it would be -inf - -inf.
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) {
-      if (scores.which_row(i) != row) continue;
-      scores[i] = expf(__fsub_rn(scores[i], shift));
-      sum += scores[i];
+      const Tile next = scout.next();
+      await_block_copies();
+      if (next.exists) shared_.keys.start_loading(operands_.key, route_.keys_of(next));
+      Fragment<kTiling.streamed> weights[kStrips];
+      weigh(tile, scores, weights);
+      add_product<Element, kTiling.streamed>(output_, as_left(weights),
+                                             shared_.values.columns_as_right(0));
+      tile = next;
     }
-    const float factor = expf(before - shift);
-    sum_ = sum_ * factor + sum;
-    return factor;
-  }
-
-  struct Total {
-    float reciprocal;
-    float lse;
-    float lse_residual;
-    float peak;
-  };
-
-  KEEL_DEVICE Total total() const {
-    const double sum = reduce_lanes<4>(sum_, [](double a, double b) { return a + b; });
-    if (sum == 0) return {0, -kInfinity, 0, -kInfinity};
-    const double log_sum = log(sum);
-    const float lse = peak_ + log_sum;
-    return {1 / float(sum), lse, float(double{peak_} - lse + log_sum), peak_};
+    store_output();
   }
 
  private:
-  float peak_ = -kInfinity;
-  double sum_ = 0;  // Of this thread's columns only.
-};
+  static constexpr int kStrips = kTiling.held / kTiling.warps / kStripRows;
 
-template <int kWidth, bool kDrops, class Program>
-KEEL_DEVICE void forward(const ForwardArguments& arguments) {
-  constexpr Tiling kTiling = forward_tiling(kWidth);
-  using Stage = KeysAndValues<kTiling.streamed, kWidth, kTiling.threads()>;
+  using Scores = Accumulator<kTiling.streamed>;
+  using Softmax = OnlineSoftmax<Program::kKeepsScore>;
+
   struct Shared {
-    SharedRows<kTiling.held, kWidth, kTiling.threads()> queries;  // The output leaves through it.
-    Stage stages[2];
+    SharedRows<kTiling.held, kTiling> queries;
+    SharedRows<kTiling.streamed, kTiling> keys, values;
   };
-  static_assert(sizeof(Shared) <= kTiling.shared_bytes());
-  Shared& shared = shared_storage<Shared>();
+  static_assert(sizeof(Shared) == half_shared_bytes(Job::kOutput, kTiling));
 
-  const Operands& operands = arguments.operands;
-  const AcrossKeys<Program, kTiling.held, kTiling.streamed> route(operands);
-  const int first_row = warp_index() * kWarpRows;
-  WeightedSums<kWidth> output;
-  RowSoftmax softmax[2];
-
-  shared.queries.start_loading(operands.query, route.queries);
-  sweep(
-      operands.program, route, shared.stages,
-      [&](Stage& stage, const Position& corner) {
-        stage.start_loading(operands, {corner.batch, route.key_head, corner.key});
-      },
-      [&](const Stage& stage, const Tile& tile) {
-        const Pairs<Program, kTiling.streamed, false> pairs(operands, tile, first_row);
-        auto weights = pairs.scores(
-            dot_rows<false>(shared.queries, first_row, stage.keys, operands.key.columns));
-        output.scale_rows(softmax[0].weigh(weights, 0), softmax[1].weigh(weights, 1));
-        if constexpr (kDrops) pairs.drop_out(weights);
-        output.add(weights, stage.values, operands.value.columns);
-      });
-
-  const RowSoftmax::Total totals[2] = {softmax[0].total(), softmax[1].total()};
-  output.scale_rows(totals[0].reciprocal, totals[1].reciprocal);
-  output.write(shared.queries, first_row);
-  __syncthreads();
-  shared.queries.store(arguments.output, route.queries);
-
+  // All branches come first, so that the exponentials can run among the next products.
+  KEEL_DEVICE void weigh(const Tile& tile, Scores (&scores)[kStrips],
+                         Fragment<kTiling.streamed> (&weights)[kStrips]) {
+    const Pairs<Program, kTiling.streamed, false> pairs(operands_, tile, first_row_);
+    pairs.modify(scores);
+    u64 kept[kStrips];
 #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    Row query = route.queries;
-    query.index += first_row + lane_index() / 4 + 8 * row;
-    if (lane_index() % 4 != 0 || query.index >= operands.program.queries) continue;
-    const i64 index = index_of(operands.program, query);
-    arguments.lse[index] = totals[row].lse;
-    arguments.lse_residual[index] = totals[row].lse_residual;
-    if (arguments.max_scores != nullptr) arguments.max_scores[index] = totals[row].peak;
+    for (int strip = 0; strip < kStrips; ++strip) {
+      const auto rescale = softmax_[strip].observe(scores[strip]);
+      if (rescale.needed) output_[strip].scale_rows(rescale.factors[0], rescale.factors[1]);
+      if constexpr (kFeatures.drops) kept[strip] = pairs.strip(strip).survivors();
+    }
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      softmax_[strip].exponentiate(scores[strip]);
+      if constexpr (kFeatures.drops) drop(scores[strip], kept[strip]);
+      weights[strip] = narrow<Element>(scores[strip]);
+    }
   }
-}
+
+  KEEL_DEVICE void store_output() {
+    const float scale = kFeatures.drops ? operands_.dropout.rule.scale : 1;
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      const Softmax& softmax = softmax_[strip];
+      const Row first = route_.queries.moved(first_row_ + strip * kStripRows);
+      const typename Softmax::Total totals[2] = {softmax.total(0), softmax.total(1)};
+      output_[strip].scale_rows(totals[0].reciprocal * scale, totals[1].reciprocal * scale);
+      store_strip<Element>(arguments_.output, first, 0, output_[strip]);
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        store_totals(arguments_, first.moved(Scores::first_row() + 8 * row), totals[row].lse,
+                     totals[row].lse_residual,
+                     kFeatures.finds_max_scores ? softmax.greatest(row) : 0);
+      }
+    }
+  }
+
+  const ForwardArguments& arguments_;
+  const Operands& operands_ = arguments_.operands;
+  Shared& shared_ = shared_storage<Shared>();
+  const AcrossKeys<Program, kTiling> route_{operands_};
+  const int first_row_ = threadIdx.x / kWarpSize * kStrips * kStripRows;
+  Accumulator<kTiling.width> output_[kStrips]{};
+  Softmax softmax_[2]{Softmax(operands_.scale), Softmax(operands_.scale)};
+};
 
 }  // namespace keel::attention::sm80

@@ -6,7 +6,7 @@
 
 namespace keel::attention::sm80 {
 
-// A pair as a program sees it. These kernels are slow enough to read tables from global memory.
+// A pair as a program sees it. It reads tables through L1, which saves shared memory.
 template <class Program>
 struct TablePair {
   const ProgramArguments& program;
@@ -31,7 +31,7 @@ struct TablePair {
                       : Table::kAxis == Axis::kKey      ? key
                       : Table::kAxis == Axis::kDistance ? distance
                                                         : 0;
-    return (Table::values(program, batch, head) + Table::origin(program))[index];
+    return __ldg(Table::values(program, batch, head) + Table::origin(program) + index);
   }
 
   KEEL_DEVICE int block_state() const {
@@ -50,55 +50,75 @@ class Pairs {
  public:
   using Values = Accumulator<kColumns>;
 
-  // `first_row` is the warp's, within the tile.
-  KEEL_DEVICE Pairs(const Operands& operands, const Tile& tile, int first_row)
-      : operands_(operands), masked_(tile.masked), first_(first_pair(operands, tile, first_row)) {}
+  // `first_row` and `first_column` are the warp's, within the tile.
+  KEEL_DEVICE Pairs(const Operands& operands, const Tile& tile, int first_row, int first_column = 0)
+      : Pairs(operands, tile,
+              first_pair(operands, tile, first_row + Values::first_row(),
+                         first_column + Values::first_column())) {}
 
   KEEL_DEVICE TablePair<Program> operator[](int i) const {
-    return kTransposed ? first_.moved(Values::column_offset(i), Values::row_offset(i))
-                       : first_.moved(Values::row_offset(i), Values::column_offset(i));
+    return moved(Values::row_offset(i), Values::column_offset(i));
+  }
+
+  // The same pairs in a strip further down.
+  KEEL_DEVICE Pairs strip(int index) const {
+    return {operands_, tile_, moved(index * kStripRows, 0)};
   }
 
   // Rounded here, so that no pass fuses the product with the program's first sum.
   KEEL_DEVICE float scaled(float product) const { return __fmul_rn(product, operands_.scale); }
 
-  // The modified scores, with -inf for the pairs that take no part.
-  KEEL_DEVICE Values scores(const Values& products) const {
-    Values scores;
+  // Turns products into modified scores, or leaves them unscaled if the program keeps the score.
+  // Pairs that take no part get -inf.
+  template <int kStrips>
+  KEEL_DEVICE void modify(Values (&strips)[kStrips]) const {
+    const auto update = [&](auto result) {
 #pragma unroll
-    for (int i = 0; i < Values::kSize; ++i) {
-      const float score = Program::score((*this)[i], scaled(products[i]));
-      scores[i] = (*this)[i].exists() ? score : -kInfinity;
-    }
-    if (masked_) {
+      for (int index = 0; index < kStrips; ++index) {
 #pragma unroll
-      for (int i = 0; i < Values::kSize; ++i) {
-        scores[i] = Program::keep((*this)[i]) ? scores[i] : -kInfinity;
+        for (int i = 0; i < Values::kSize; ++i) {
+          strips[index][i] = result(strip(index)[i], strips[index][i]);
+        }
       }
+    };
+    if constexpr (!Program::kKeepsScore) {
+      update(
+          [&](const auto& pair, float product) { return Program::score(pair, scaled(product)); });
     }
-    return scores;
+    if (tile_.masked) {
+      update(
+          [](const auto& pair, float score) { return Program::keep(pair) ? score : -kInfinity; });
+    }
+    if (tile_.ragged) {
+      update([](const auto& pair, float score) { return pair.exists() ? score : -kInfinity; });
+    }
   }
 
-  // Applies dropout to each of `matrices`.
-  KEEL_DEVICE void drop_out(auto&... matrices) const {
-    const u64 kept = kept_by_dropout<kColumns, kTransposed>(
+  // A bit for each pair that dropout keeps.
+  KEEL_DEVICE u64 survivors() const {
+    return kept_by_dropout<kColumns, kTransposed>(
         operands_.dropout, {first_.batch, first_.head, first_.query, first_.key});
-    (drop(matrices, kept, operands_.dropout.rule.scale), ...);
   }
 
  private:
+  KEEL_DEVICE Pairs(const Operands& operands, const Tile& tile, const TablePair<Program>& first)
+      : operands_(operands), tile_(tile), first_(first) {}
+
   KEEL_DEVICE static TablePair<Program> first_pair(const Operands& operands, const Tile& tile,
-                                                   int first_row) {
-    const int row = first_row + Values::first_row();
-    const int query = tile.corner.query + (kTransposed ? Values::first_column() : row);
-    const int key = tile.corner.key + (kTransposed ? row : Values::first_column());
+                                                   int row, int column) {
+    const int query = tile.corner.query + (kTransposed ? column : row);
+    const int key = tile.corner.key + (kTransposed ? row : column);
     __builtin_assume(query >= 0 && key >= 0);
     return {operands.program, tile.corner.batch, tile.corner.head, query, key,
             query - key,      tile.in_full_block};
   }
 
+  KEEL_DEVICE TablePair<Program> moved(int rows, int columns) const {
+    return kTransposed ? first_.moved(columns, rows) : first_.moved(rows, columns);
+  }
+
   const Operands& operands_;
-  bool masked_;
+  const Tile& tile_;
   TablePair<Program> first_;
 };
 

@@ -1,79 +1,45 @@
-// Consecutive rows of a tensor in shared memory, padded with zeros in both directions.
+// Where a row lies in global memory.
 #pragma once
 
+#include "attention/cuda/kernels/strided.cuh"
 #include "attention/sm80/arguments.h"
-#include "device/memory.cuh"
 
 namespace keel::attention::sm80 {
-
-using namespace device;
 
 struct Row {
   int batch;
   int head;
   int index;
+
+  KEEL_DEVICE Row moved(int rows) const { return {batch, head, index + rows}; }
 };
 
-KEEL_DEVICE float* start_of(const StridedTensor& tensor, Row row) {
-  return static_cast<float*>(tensor.data) + row.batch * tensor.strides[0] +
-         row.head * tensor.strides[1] + row.index * tensor.strides[2];
+template <class Element>
+KEEL_DEVICE Element* start_of(const StridedTensor& tensor, Row row) {
+  return row_of<Element>(tensor, row.batch, row.head, row.index);
 }
 
-// All `kThreads` of the block load and store together.
-template <int kRows, int kWidth, int kThreads>
-struct alignas(16) SharedRows {
-  float values[kRows][kWidth + kRowPadding];
+// A query's place in a tensor like the LSE.
+KEEL_DEVICE i64 index_of(const ProgramArguments& program, Row query) {
+  return i64{query.batch * program.heads + query.head} * program.queries + query.index;
+}
 
-  KEEL_DEVICE float4& four(int row, int column) {
-    return *reinterpret_cast<float4*>(&values[row][column]);
-  }
+// Zeros for a query that does not exist.
+KEEL_DEVICE Statistics statistics_of(const BackwardArguments& arguments, Row query) {
+  const ProgramArguments& program = arguments.operands.program;
+  return query.index < program.queries ? arguments.statistics[index_of(program, query)]
+                                       : Statistics{};
+}
 
-  KEEL_DEVICE float4 four(int row, int column) const {
-    return *reinterpret_cast<const float4*>(&values[row][column]);
-  }
-
-  KEEL_DEVICE void start_loading(const Matrices& from, Row first) {
-    if (from.has_aligned_rows) {
-      for_each_run<4>(from, first, [](bool exists, float* here, const float* there) {
-        start_copy<16>(exists, shared_address(here), there);
-      });
-    } else {
-      for_each_run<1>(from, first, [](bool exists, float* here, const float* there) {
-        start_copy<4>(exists, shared_address(here), there);
-      });
-    }
-  }
-
-  KEEL_DEVICE void store(const Matrices& to, Row first) {
-    if (to.has_aligned_rows) {
-      for_each_run<4>(to, first, [](bool exists, const float* here, float* there) {
-        if (exists) *reinterpret_cast<float4*>(there) = *reinterpret_cast<const float4*>(here);
-      });
-    } else {
-      for_each_run<1>(to, first, [](bool exists, const float* here, float* there) {
-        if (exists) *there = *here;
-      });
-    }
-  }
-
- private:
-  // Eight neighbouring threads share a row, which is a whole line of the cache for runs of four.
-  template <int kRun, class Visit>
-  KEEL_DEVICE void for_each_run(const Matrices& matrices, Row first, Visit visit) {
-    constexpr int kThreadsPerRow = 8;
-    const StridedTensor& tensor = matrices.tensor;
-#pragma unroll 1
-    for (int row = threadIdx.x / kThreadsPerRow; row < kRows; row += kThreads / kThreadsPerRow) {
-      const int index = first.index + row;
-      float* start = start_of(tensor, {first.batch, first.head, index});
-#pragma unroll(kRun == 1 ? 1 : kWidth)
-      for (int done = 0; done < kWidth; done += kThreadsPerRow * kRun) {
-        const int column = done + threadIdx.x % kThreadsPerRow * kRun;
-        visit((index < matrices.rows) & (column < matrices.columns), &values[row][column],
-              start + column * (kRun == 1 ? tensor.strides[3] : 1));
-      }
-    }
-  }
-};
+// What the forward pass returns for a query besides its output. Its whole quad calls this.
+KEEL_DEVICE void store_totals(const ForwardArguments& arguments, Row query, float lse,
+                              float lse_residual, float max_score) {
+  const ProgramArguments& program = arguments.operands.program;
+  if (lane_index() % 4 != 0 || query.index >= program.queries) return;
+  const i64 index = index_of(program, query);
+  arguments.lse[index] = lse;
+  arguments.lse_residual[index] = lse_residual;
+  if (arguments.max_scores != nullptr) arguments.max_scores[index] = max_score;
+}
 
 }  // namespace keel::attention::sm80

@@ -1,12 +1,13 @@
-// A block's sweep over its tiles, which all three kernels share.
+// A block's sweep over its tiles, which all the kernels share.
 //
 // Every warp runs range analysis for itself, on 32 tiles at a time, and all get the same answers.
-// The block copies the next tile that is not empty into one stage while it works on the other, and
-// meets at one barrier for each tile.
+// With two stages, the block copies the next tile that is not empty into one while it works on the
+// other, and meets at one barrier for each tile.
 #pragma once
 
 #include "attention/cuda/kernels/program.cuh"
 #include "attention/sm80/kernels/rows.cuh"
+#include "device/memory.cuh"
 
 namespace keel::attention::sm80 {
 
@@ -15,6 +16,7 @@ struct Tile {
   bool exists;
   bool masked;  // The program may drop some pairs.
   bool in_full_block;
+  bool ragged;  // It overhangs a length.
 };
 
 // `Route` lists a block's tiles: it has Program, kQueries, kKeys, count and corner(i).
@@ -34,8 +36,10 @@ class Scout {
     }
     const int lane = __ffs(waiting_) - 1;
     waiting_ &= waiting_ - 1;
-    return {route_.corner(first_ + lane), true, (masked_ >> lane & 1) != 0,
-            (in_full_block_ >> lane & 1) != 0};
+    const Position corner = route_.corner(first_ + lane);
+    return {corner, true, (masked_ >> lane & 1) != 0, (in_full_block_ >> lane & 1) != 0,
+            corner.query + Route::kQueries > program_.queries ||
+                corner.key + Route::kKeys > program_.keys};
   }
 
  private:
@@ -59,37 +63,58 @@ class Scout {
   u32 in_full_block_ = 0;
 };
 
-// `load(stage, corner)` starts a tile's copies, and `use(stage, tile)` works on it. Copies started
+// Waits for all the copies that the block has started.
+KEEL_DEVICE void await_block_copies() {
+  commit_copies();
+  await_copies<0>();
+  __syncthreads();
+}
+
+// `load(stage, tile)` starts a tile's copies, and `use(stage, tile)` works on it. Copies started
 // before the sweep arrive with the first tile. After it, all of shared memory is free.
-template <class Route, class Stage, class Load, class Use>
-KEEL_DEVICE void sweep(const ProgramArguments& program, const Route& route, Stage (&stages)[2],
-                       Load load, Use use) {
+template <class Route, class Stage, int kStages, class Load, class Use>
+KEEL_DEVICE void sweep(const ProgramArguments& program, const Route& route,
+                       Stage (&stages)[kStages], Load load, Use use) {
   Scout<Route> scout(program, route);
   Tile current{};
 #pragma unroll 1
-  for (int stage = 0;; stage ^= 1) {
+  for (int stage = 0;; stage ^= kStages - 1) {
     const Tile next = scout.next();
-    await_copies<0>();
-    __syncthreads();  // The current tile is whole, and everyone has left the one before.
-    if (next.exists) load(stages[stage], next.corner);
-    commit_copies();
-    if (current.exists) use(stages[stage ^ 1], current);
+    await_block_copies();  // The current tile is whole, and everyone has left the one before.
+    if (kStages == 2 && next.exists) load(stages[stage], next);
+    if (current.exists) use(stages[stage ^ (kStages - 1)], current);
     if (!next.exists) break;
+    if constexpr (kStages == 1) {
+      __syncthreads();
+      load(stages[0], next);
+    }
     current = next;
   }
-  await_copies<0>();
   __syncthreads();
 }
 
 KEEL_DEVICE int count_tiles(u32 length, u32 tile) { return (length + tile - 1) / tile; }
 
+struct Item {
+  u32 slice;
+  int rank;  // Within a round, items of rank 0 start first.
+};
+
+KEEL_DEVICE Item item_of_block(const Grid& grid) {
+  const u32 round_items = grid.slices_per_round * grid.tiles;
+  const int first_slice = blockIdx.x / round_items * grid.slices_per_round;
+  const u32 width = op::min(grid.slices_per_round, grid.slices - first_slice);
+  const u32 in_round = blockIdx.x % round_items;
+  return {first_slice + in_round % width, int(in_round / width)};
+}
+
 // The tiles of a block that holds queries. Late queries go first, since a causal mask gives them
-// the most keys.
-template <class RenderedProgram, int kHeld, int kStreamed>
+// the most keys. Late keys go first too: position biases peak there, so the softmax settles early.
+template <class RenderedProgram, Tiling kTiling>
 struct AcrossKeys {
   using Program = RenderedProgram;
-  static constexpr int kQueries = kHeld;
-  static constexpr int kKeys = kStreamed;
+  static constexpr int kQueries = kTiling.held;
+  static constexpr int kKeys = kTiling.streamed;
 
   Row queries;
   int key_head;
@@ -97,25 +122,28 @@ struct AcrossKeys {
 
   KEEL_DEVICE explicit AcrossKeys(const Operands& operands) {
     const ProgramArguments& program = operands.program;
-    const u32 tiles = count_tiles(program.queries, kQueries);
-    const u32 slice = blockIdx.x / tiles;
+    const auto [slice, rank] = item_of_block(operands.grid);
     queries = {int(slice / program.heads), int(slice % program.heads),
-               int(tiles - 1 - blockIdx.x % tiles) * kQueries};
+               (operands.grid.tiles - 1 - rank) * kQueries};
     key_head = u32(queries.head) / operands.heads_per_key_head;
     count = count_tiles(program.keys, kKeys);
   }
 
   KEEL_DEVICE Position corner(int i) const {
-    return {queries.batch, queries.head, queries.index, i * kKeys};
+    return {queries.batch, queries.head, queries.index, (count - 1 - i) * kKeys};
+  }
+
+  KEEL_DEVICE Row keys_of(const Tile& tile) const {
+    return {queries.batch, key_head, tile.corner.key};
   }
 };
 
 // The tiles of a block that holds keys, in all the heads that share them.
-template <class RenderedProgram, int kHeld, int kStreamed>
+template <class RenderedProgram, Tiling kTiling>
 struct AcrossQueries {
   using Program = RenderedProgram;
-  static constexpr int kQueries = kStreamed;
-  static constexpr int kKeys = kHeld;
+  static constexpr int kQueries = kTiling.streamed;
+  static constexpr int kKeys = kTiling.held;
 
   Row keys;
   int first_head;
@@ -123,10 +151,8 @@ struct AcrossQueries {
   int count;
 
   KEEL_DEVICE explicit AcrossQueries(const Operands& operands) {
-    const u32 tiles = count_tiles(operands.program.keys, kKeys);
-    const u32 slice = blockIdx.x / tiles;
-    keys = {int(slice / operands.key_heads), int(slice % operands.key_heads),
-            int(blockIdx.x % tiles) * kKeys};
+    const auto [slice, rank] = item_of_block(operands.grid);
+    keys = {int(slice / operands.key_heads), int(slice % operands.key_heads), rank * kKeys};
     first_head = keys.head * operands.heads_per_key_head;
     per_head = count_tiles(operands.program.queries, kQueries);
     count = per_head * operands.heads_per_key_head;
@@ -137,11 +163,14 @@ struct AcrossQueries {
   }
 };
 
+KEEL_DEVICE Row queries_of(const Tile& tile) {
+  return {tile.corner.batch, tile.corner.head, tile.corner.query};
+}
+
 // A stage of a sweep across the keys.
-template <int kRows, int kWidth, int kThreads>
+template <class Rows>
 struct KeysAndValues {
-  SharedRows<kRows, kWidth, kThreads> keys;
-  SharedRows<kRows, kWidth, kThreads> values;
+  Rows keys, values;
 
   KEEL_DEVICE void start_loading(const Operands& operands, Row first) {
     keys.start_loading(operands.key, first);
@@ -149,9 +178,22 @@ struct KeysAndValues {
   }
 };
 
-// A query's place in a tensor like the LSE.
-KEEL_DEVICE i64 index_of(const ProgramArguments& program, Row query) {
-  return i64{query.batch * program.heads + query.head} * program.queries + query.index;
-}
+// A stage of a sweep across the queries.
+template <template <int, Tiling> class Rows, Tiling kTiling>
+struct QueriesAndGradients {
+  Rows<kTiling.streamed, kTiling> queries, d_outputs;
+  Statistics statistics[kTiling.streamed];
+
+  KEEL_DEVICE void start_loading(const BackwardArguments& arguments, Row first) {
+    const ProgramArguments& program = arguments.operands.program;
+    queries.start_loading(arguments.operands.query, first);
+    d_outputs.start_loading(arguments.d_output, first);
+    if (const int row = threadIdx.x; row < kTiling.streamed) {
+      start_copy<sizeof(Statistics)>(first.index + row < program.queries,
+                                     shared_address(&statistics[row]),
+                                     arguments.statistics + index_of(program, first) + row);
+    }
+  }
+};
 
 }  // namespace keel::attention::sm80

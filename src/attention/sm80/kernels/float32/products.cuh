@@ -8,11 +8,13 @@
 // a thread reads four neighbours at once, and so that an Accumulator is a left operand as it is.
 #pragma once
 
-#include "attention/sm80/kernels/rows.cuh"
+#include "attention/sm80/kernels/float32/rows.cuh"
 #include "device/mma.cuh"
 #include "device/tile.cuh"
 
-namespace keel::attention::sm80 {
+namespace keel::attention::sm80::float32 {
+
+inline constexpr int kWidthStep = 32;
 
 template <class Words>
 struct Split {
@@ -56,11 +58,9 @@ struct BlockSums {
 
 // The dot product of each of 16 rows of `left` with each row of `right`. Rows are zero from
 // `columns` on.
-template <bool kTransposed, int kLeftRows, int kRows, int kWidth, int kThreads>
-KEEL_DEVICE Accumulator<kRows> dot_rows(const SharedRows<kLeftRows, kWidth, kThreads>& left,
-                                        int first_row,
-                                        const SharedRows<kRows, kWidth, kThreads>& right,
-                                        int columns) {
+template <bool kTransposed, int kLeftRows, int kRows, Tiling kTiling>
+KEEL_DEVICE Accumulator<kRows> dot_rows(const SharedRows<kLeftRows, kTiling>& left, int first_row,
+                                        const SharedRows<kRows, kTiling>& right, int columns) {
   const int quad = lane_index() / 4;
   Accumulator<kRows> result{};
   BlockSums blocks[kRows / 8]{};
@@ -100,9 +100,9 @@ class WeightedSums {
   KEEL_DEVICE explicit WeightedSums(int first_column = 0) : first_column_(first_column) {}
 
   // The rows are zero from `columns` on.
-  template <int kRows, int kWidth, int kThreads>
-  KEEL_DEVICE void add(const Accumulator<kRows>& weights,
-                       const SharedRows<kRows, kWidth, kThreads>& rows, int columns) {
+  template <int kRows, Tiling kTiling>
+  KEEL_DEVICE void add(const Accumulator<kRows>& weights, const SharedRows<kRows, kTiling>& rows,
+                       int columns) {
 #pragma unroll
     for (int done = 0; done < kColumns; done += kWidthStep) {
       // Without this branch, ptxas also starts every step at once and runs out of registers.
@@ -148,4 +148,4 @@ class WeightedSums {
   int first_column_;
 };
 
-}  // namespace keel::attention::sm80
+}  // namespace keel::attention::sm80::float32

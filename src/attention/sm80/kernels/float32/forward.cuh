@@ -1,0 +1,104 @@
+// The forward pass in float32. A block holds queries of one head and sweeps across the keys. Each
+// warp owns 16 queries:
+//
+//   S = Q K^T     O += P V
+#pragma once
+
+#include "attention/sm80/kernels/float32/products.cuh"
+#include "attention/sm80/kernels/pairs.cuh"
+
+namespace keel::attention::sm80::float32 {
+
+// The softmax of one row over tiles that arrive one at a time. Unlike OnlineSoftmax, it loses
+// nothing that float32 results would show, however long the row.
+class RowSoftmax {
+ public:
+  // Turns the row's scores into weights. Returns what sums over earlier tiles must be scaled by.
+  template <int kColumns>
+  KEEL_DEVICE float weigh(Accumulator<kColumns>& scores, int row) {
+    const float before = peak_;
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) {
+      if (scores.which_row(i) == row) peak_ = op::max(peak_, scores[i]);
+    }
+    peak_ = reduce_lanes<4>(peak_, [](float a, float b) { return op::max(a, b); });
+
+    const float shift = peak_ == -kInfinity ? 0 : peak_;  // Or it would be -inf - -inf.
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) {
+      if (scores.which_row(i) != row) continue;
+      scores[i] = expf(__fsub_rn(scores[i], shift));
+      sum += scores[i];
+    }
+    const float factor = expf(before - shift);
+    sum_ = sum_ * factor + sum;
+    return factor;
+  }
+
+  struct Total {
+    float reciprocal;
+    float lse;
+    float lse_residual;
+    float peak;
+  };
+
+  KEEL_DEVICE Total total() const {
+    const double sum = reduce_lanes<4>(sum_, [](double a, double b) { return a + b; });
+    if (sum == 0) return {0, -kInfinity, 0, -kInfinity};
+    const double log_sum = log(sum);
+    const float lse = peak_ + log_sum;
+    return {1 / float(sum), lse, float(double{peak_} - lse + log_sum), peak_};
+  }
+
+ private:
+  float peak_ = -kInfinity;
+  double sum_ = 0;  // Of this thread's columns only.
+};
+
+template <Tiling kTiling, Features kFeatures, class Program>
+KEEL_DEVICE void forward(const ForwardArguments& arguments) {
+  using Stage = KeysAndValues<SharedRows<kTiling.streamed, kTiling>>;
+  struct Shared {
+    SharedRows<kTiling.held, kTiling> queries;  // The output leaves through it.
+    Stage stages[kTiling.stages];
+  };
+  static_assert(sizeof(Shared) == float32_shared_bytes(Job::kOutput, kTiling));
+  Shared& shared = shared_storage<Shared>();
+
+  const Operands& operands = arguments.operands;
+  const AcrossKeys<Program, kTiling> route(operands);
+  const int first_row = warp_index() * kStripRows;
+  WeightedSums<kTiling.width> output;
+  RowSoftmax softmax[2];
+
+  shared.queries.start_loading(operands.query, route.queries);
+  sweep(
+      operands.program, route, shared.stages,
+      [&](Stage& stage, const Tile& tile) { stage.start_loading(operands, route.keys_of(tile)); },
+      [&](const Stage& stage, const Tile& tile) {
+        const Pairs<Program, kTiling.streamed, false> pairs(operands, tile, first_row);
+        Accumulator<kTiling.streamed> scores[1] = {
+            dot_rows<false>(shared.queries, first_row, stage.keys, operands.key.columns)};
+        pairs.modify(scores);
+        auto& weights = scores[0];
+        output.scale_rows(softmax[0].weigh(weights, 0), softmax[1].weigh(weights, 1));
+        if constexpr (kFeatures.drops)
+          drop(weights, pairs.survivors(), operands.dropout.rule.scale);
+        output.add(weights, stage.values, operands.value.columns);
+      });
+
+  const RowSoftmax::Total totals[2] = {softmax[0].total(), softmax[1].total()};
+  output.scale_rows(totals[0].reciprocal, totals[1].reciprocal);
+  output.write(shared.queries, first_row);
+  __syncthreads();
+  shared.queries.store(arguments.output, route.queries);
+
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    store_totals(arguments, route.queries.moved(first_row + lane_index() / 4 + 8 * row),
+                 totals[row].lse, totals[row].lse_residual, totals[row].peak);
+  }
+}
+
+}  // namespace keel::attention::sm80::float32

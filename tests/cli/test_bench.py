@@ -58,12 +58,12 @@ def test_one_run_gives_tables_and_json(torchkeel, device, tmp_path):
 
 
 def test_every_workload_runs_and_is_checked_without_peers(torchkeel):
-    options = ["--suite", "cudnn", "flex", "score-form", "cudnn-shapes", "block-mask"]
+    options = ["--suite", "cudnn", "flex", "score-form", "cudnn-shapes", "flash", "block-mask"]
     options += ["--head-dims", 32, 256, "--lengths", 70, "--no-peers", "--workers", 2, "--json"]
     status, out, _ = torchkeel("bench", "attention", "--device", "cpu", *SMALL, *options)
     suites = json.loads(out)["suites"]
     assert status == 0
-    assert [len(suite["rows"]) for suite in suites.values()] == [2, 16, 8, 4]
+    assert [len(suite["rows"]) for suite in suites.values()] == [2, 16, 8, 4, 2]
     assert suites["cudnn-shapes"]["rows"][-1]["workload"] == "causal 256 x 70"
     assert json.loads(out)["probes"]["block-mask"]["length"] == 16 * 200
     for row in (row for suite in suites.values() for row in suite["rows"]):

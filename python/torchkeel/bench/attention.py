@@ -6,7 +6,9 @@ which all compile at once. Then each in turn has the device to itself, to check 
 
 import dataclasses
 import functools
+import itertools
 import math
+import os
 import statistics
 import tempfile
 from collections.abc import Callable, Sequence
@@ -51,15 +53,7 @@ def run(
     trials = [trial for case in cases for trial in case.trials(settings)]
     with tempfile.TemporaryDirectory(prefix="torchkeel-") as folder:
         probers = _start_probers(probe_names, settings, crew, folder)
-        count = min(workers or _default_workers(settings), len(trials))
-        pool = [crew.hire(_ONE_COMPILE_THREAD) for _ in range(count)]
-        owners, failures = {}, {}
-        # FlexAttention compiles slowest, and with captured tensors most of all, so it goes first.
-        order = sorted(trials, key=lambda c: (c.suite.peer != "flex", c.suite_name != "captures"))
-        for case, worker in deal(pool, race.prepare, order, settings):
-            owners[case], failures[case] = worker, worker.result_or(_failed)
-            if len(owners) % count == 0 or len(owners) == len(trials):
-                crew.log(f"Prepared {len(owners)} of {len(trials)} cases")
+        owners, failures = _prepare(trials, settings, crew, workers or _default_workers(settings))
         report["probes"] = _run_probes(probers, settings, crew.log)
 
     rows: dict[str, list[Json]] = {}
@@ -169,6 +163,33 @@ def _default_workers(settings: Settings) -> int:
     bytes_each = 2**30 + 12 * settings.tensor_bytes + 16 * settings.length**2
     fitting = torch.cuda.mem_get_info()[0] // bytes_each
     return max(1, min(fitting, cores(), MAX_WORKERS) - len(_PROBE_PREPARATIONS))
+
+
+def _prepare(
+    trials: list[Case], settings: Settings, crew: Crew, workers: int
+) -> tuple[dict[Case, Worker], dict[Case, dict[str, Entry] | None]]:
+    """The worker that has compiled each trial, and how it failed, if it did."""
+    # FlexAttention compiles slowest, and with captured tensors most of all, so it goes first.
+    order = sorted(trials, key=lambda c: (c.suite.peer != "flex", c.suite_name != "captures"))
+    usual = [case for case in order if not case.suite.backend]
+    # A process keeps its back end, so a case that forces one has a process of its own.
+    owners = {case: _hire_for(case, crew) for case in order if case.suite.backend}
+    for case, worker in owners.items():
+        worker.submit(race.prepare, case, settings)
+    pool = [crew.hire(_ONE_COMPILE_THREAD) for _ in range(min(workers, len(usual)))]
+    failures = {}
+    for case, worker in itertools.chain(
+        deal(pool, race.prepare, usual, settings), owners.copy().items()
+    ):
+        owners[case], failures[case] = worker, worker.result_or(_failed)
+        if len(failures) % workers == 0 or len(failures) == len(trials):
+            crew.log(f"Prepared {len(failures)} of {len(trials)} cases")
+    return owners, failures
+
+
+def _hire_for(case: Case, crew: Crew) -> Worker:
+    keeps_own = os.environ.get("TORCHKEEL_BACKEND") == "sm89"
+    return crew.hire({} if keeps_own else {"TORCHKEEL_BACKEND": str(case.suite.backend)})
 
 
 def _failed(problem: str) -> dict[str, Entry]:

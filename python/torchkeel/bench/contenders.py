@@ -30,7 +30,12 @@ def ours(case: Case, settings: Settings) -> Attend:
 
 
 def peer(case: Case, settings: Settings) -> Attend:
-    make = {"cuDNN": _cudnn, "flex": compiled_flex, "SDPA": _sdpa_with_bias}[case.suite.peer]
+    make: Callable[[Workload, Settings], Attend] = {
+        "cuDNN": functools.partial(_sdpa_on, SDPBackend.CUDNN_ATTENTION),
+        "FA2": functools.partial(_sdpa_on, SDPBackend.FLASH_ATTENTION),
+        "flex": compiled_flex,
+        "SDPA": _sdpa_with_bias,
+    }[case.suite.peer]
     attend = make(workload_of(case, settings), settings)
     if not case.kernel_options:
         return attend
@@ -38,9 +43,9 @@ def peer(case: Case, settings: Settings) -> Attend:
     return functools.partial(tuned, kernel_options=dict(case.kernel_options))
 
 
-def _cudnn(workload: Workload, settings: Settings) -> Attend:
+def _sdpa_on(backend: SDPBackend, workload: Workload, settings: Settings) -> Attend:
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        with sdpa_kernel(backend):
             is_causal = workload.mask_mod is not None
             return scaled_dot_product_attention(query, key, value, is_causal=is_causal)
 

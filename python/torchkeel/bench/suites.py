@@ -66,6 +66,8 @@ class Suite:
     sweeps_shapes: bool = False
     # The workloads for which the peer gets the fastest of `FLEX_TUNINGS`.
     tuned: tuple[str, ...] = ()
+    # The value of TORCHKEEL_BACKEND for its workers, unless the user has set it to sm89.
+    backend: str | None = None
 
 
 def _backward_tiles(streamed: int, held: int, stages: int, warps: int) -> dict[str, int]:
@@ -113,6 +115,7 @@ SUITES = {
     "cudnn-shapes": Suite(
         "No mask and causal, by head dimension and length", "cuDNN", _PLAIN, sweeps_shapes=True
     ),
+    "flash": Suite("No mask and causal, on the sm80 back end", "FA2", _PLAIN, backend="sm80"),
     "sdpa": Suite(
         "Causal ALiBi, which the peer gets as a bias tensor",
         peer="SDPA",
@@ -125,7 +128,7 @@ SUITES = {
 PROBES = ("cold-start", "disk-start", "compiles", "memory", "decoding", "block-mask", "host-time")
 
 DEFAULT_SUITES = {
-    "cuda": ("cudnn", "flex", "score-form", "cudnn-shapes", "captures", *PROBES),
+    "cuda": ("cudnn", "flex", "score-form", "cudnn-shapes", "captures", "flash", *PROBES),
     "cpu": ("sdpa", "cold-start", "memory"),
 }
 

@@ -5,9 +5,14 @@ JOBS ?= $(shell nproc)
 # pip, or uv, which is faster but does not read pip's settings.
 INSTALLER ?= pip
 
+# For `make wheel`, whose compiler comes from conda-forge.
+CONDA ?= $(firstword $(shell for name in micromamba mamba conda; do command -v $$name || :; done))
+
 VENV := .venv
 BUILD := build/wheel
 OLDEST_VENV := build/oldest-torch
+RELEASE := build/release
+TOOLCHAIN := build/toolchain
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
@@ -23,7 +28,7 @@ PYTEST_ENV := env --unset PYTHONPATH OMP_NUM_THREADS=1 \
 CXX_FOLDERS := include src bindings tests examples
 
 .PHONY: demo test lint format install setup test-cpp test-python test-oldest-torch test-cpu-only \
-	setup-oldest-torch fuzz clean
+	setup-oldest-torch wheel check-release fuzz clean
 .NOTPARALLEL:
 
 demo: install
@@ -56,8 +61,8 @@ lint: install $(VENV)/.has-lint
 # Needs CMake, and clang with libFuzzer, but no torch. The corpus grows from run to run.
 FUZZ_SECONDS ?= 60
 fuzz:
-	cmake -B build/fuzz -DCMAKE_CXX_COMPILER=clang++ -DKEEL_BUILD_TESTS=ON -DKEEL_BUILD_TORCH=OFF \
-		-DKEEL_CUDA=OFF
+	cmake -B build/fuzz -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None -DKEEL_BUILD_TESTS=ON \
+		-DKEEL_BUILD_TORCH=OFF -DKEEL_CUDA=OFF
 	cmake --build build/fuzz --target jpeg_fuzzer
 	cd build/fuzz && ./jpeg_fuzzer corpus -max_total_time=$(FUZZ_SECONDS) -max_len=2048 -timeout=10
 
@@ -75,12 +80,22 @@ install: $(VENV)/.has-build
 		-C cmake.define.KEEL_BUILD_TESTS=ON -C cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
 	$(call install_wheel,$(VENV))
 
+# Always with pip's CUDA headers, so that the wheel does not depend on this machine's toolkit.
+wheel: $(VENV)/.has-build $(VENV)/.has-release $(TOOLCHAIN)/.is-complete
+	rm -rf dist $(RELEASE)/dist
+	$(VENV)/bin/python -m build --no-isolation --wheel --outdir $(RELEASE)/dist \
+		-C build-dir=$(RELEASE) -C cmake.define.CMAKE_TOOLCHAIN_FILE=$(CURDIR)/cmake/manylinux.cmake \
+		-C cmake.define.KEEL_CUDA=ON -C cmake.define.CMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON
+	$(VENV)/bin/auditwheel repair --plat manylinux_2_28_$$(uname -m) --only-plat \
+		--exclude libtorch_cpu.so --wheel-dir dist $(RELEASE)/dist/*.whl
+	$(VENV)/bin/python -m build --no-isolation --sdist --outdir dist
+
 setup: $(VENV)/.has-build $(VENV)/.has-test $(VENV)/.has-lint
 
 setup-oldest-torch: $(OLDEST_VENV)/.has-oldest-torch
 
 clean:
-	rm -rf build python/torchkeel/*.so
+	rm -rf build dist python/torchkeel/*.so
 
 install_wheel = $(1)/bin/python -m pip install --quiet --no-deps --force-reinstall $(BUILD)/dist/*.whl
 
@@ -94,6 +109,18 @@ define install_group
 	$(@D)/bin/python -m $(install_with_$(INSTALLER)) --group $*
 	touch $@
 endef
+
+conda_create = $(or $(CONDA),$(error `make $(MAKECMDGOALS)` needs micromamba, mamba or conda)) \
+	create --quiet --yes --override-channels --channel conda-forge --prefix
+CONDA_PLATFORM = linux-$(patsubst x86_64,64,$(shell uname -m))
+
+# See cmake/manylinux.cmake. The compiler's `specs` would put its own folder in the library's RPATH.
+$(TOOLCHAIN)/.is-complete:
+	rm -rf $(@D)
+	$(conda_create) $(abspath $(@D))/compiler gxx_impl_$(CONDA_PLATFORM)=12 sysroot_$(CONDA_PLATFORM)=2.28
+	$(conda_create) $(abspath $(@D))/runtime libstdcxx-ng=7
+	rm $(@D)/compiler/lib/gcc/*/*/specs
+	touch $@
 
 $(VENV)/.has-%: pyproject.toml
 	$(install_group)

@@ -22,6 +22,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endif()
 endif()
 
+if(CMAKE_TOOLCHAIN_FILE)
+  set(toolchain_option -DCMAKE_TOOLCHAIN_FILE=${CMAKE_TOOLCHAIN_FILE})
+endif()
+
 # Its build refuses to be a subdirectory of another.
 set(libjpeg_turbo_build ${PROJECT_BINARY_DIR}/libjpeg_turbo)
 list(JOIN CMAKE_CXX_COMPILER_LAUNCHER | launcher)
@@ -31,7 +35,7 @@ ExternalProject_Add(
   BINARY_DIR ${libjpeg_turbo_build}
   LIST_SEPARATOR |
   CMAKE_ARGS -DCMAKE_BUILD_TYPE=None "-DCMAKE_C_FLAGS=-O2 -DNDEBUG"  # Release would force -O3.
-             -DCMAKE_C_COMPILER_LAUNCHER=${launcher}
+             -DCMAKE_C_COMPILER_LAUNCHER=${launcher} ${toolchain_option}
              -DCMAKE_MAKE_PROGRAM=${CMAKE_MAKE_PROGRAM} -DCMAKE_INSTALL_PREFIX=<INSTALL_DIR>
              -DCMAKE_POSITION_INDEPENDENT_CODE=ON -DCMAKE_C_VISIBILITY_PRESET=hidden
              -DENABLE_SHARED=OFF -DWITH_TURBOJPEG=OFF -DWITH_ARITH_ENC=OFF ${simd_options}

@@ -1,26 +1,10 @@
 # Defines keel::torch, for code that uses only torch's stable ABI.
-
-# Outside pip, use the checkout's .venv. A git worktree shares the main checkout's.
-if(NOT Python_EXECUTABLE)
-  execute_process(COMMAND git rev-parse --path-format=absolute --git-common-dir
-                  WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
-                  OUTPUT_VARIABLE git_dir OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-  cmake_path(GET git_dir PARENT_PATH main_checkout)
-  find_program(Python_EXECUTABLE NAMES python python3 NAMES_PER_DIR REQUIRED
-               HINTS ${PROJECT_SOURCE_DIR}/.venv/bin ${main_checkout}/.venv/bin)
-endif()
-
-execute_process(
-  COMMAND ${Python_EXECUTABLE} -c [[
-from importlib import metadata
-torch = metadata.distribution("torch")
-print(torch.version, torch.locate_file("torch/include"), sep=";", end="")]]
-  OUTPUT_VARIABLE torch_facts RESULT_VARIABLE torch_missing ERROR_QUIET)
-if(torch_missing)
+keel_find_python_package(torch)
+if(NOT torch_folder)
   message(FATAL_ERROR "torchkeel: ${Python_EXECUTABLE} has no torch. Run `make setup`, or "
                       "configure with -DKEEL_BUILD_TORCH=OFF for the C++ library alone.")
 endif()
-list(POP_FRONT torch_facts torch_version torch_headers)
+set(torch_headers ${torch_folder}/torch/include)
 if(torch_version VERSION_LESS 2.14)
   message(FATAL_ERROR "torchkeel: building needs the headers of torch 2.14 or later, got "
                       "${torch_version}. What is built runs on 2.10 and later.")

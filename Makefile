@@ -36,9 +36,10 @@ demo: install
 
 test: test-cpp test-python
 
-test-cpp: install
-	cmake --build $(BUILD)
-	ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
+test-cpp: $(VENV)/.has-build $(VENV)/.has-test
+	cmake --preset sanitize
+	cmake --build --preset sanitize
+	ctest --test-dir build/sanitize --output-on-failure --parallel $(JOBS)
 
 test-python: install $(VENV)/.has-test
 	$(PYTEST_ENV) $(VENV)/bin/python $(PYTEST)
@@ -71,7 +72,7 @@ format: $(VENV)/.has-lint
 	ruff check --select I --fix
 	ruff format
 
-# The build folder lasts, so this is incremental, and the C++ tests and clang-tidy share it.
+# The build folder lasts, so this is incremental, and clang-tidy and test-cpu-only use it too.
 install: $(VENV)/.has-build
 	rm -rf $(BUILD)/dist
 	$(VENV)/bin/python -m pip wheel . --verbose --no-deps --no-build-isolation --wheel-dir $(BUILD)/dist \

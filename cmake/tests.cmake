@@ -6,6 +6,8 @@ if(NOT GTest_FOUND)
   add_subdirectory(${googletest_source} googletest EXCLUDE_FROM_ALL SYSTEM)
 endif()
 
+keel_find_python_package(torch)  # The vendors' headers lie beside it.
+
 # A GoogleTest binary that ctest runs. Its sources are left out of keel_tests.
 function(keel_add_tests name)
   add_executable(${name} ${ARGN})

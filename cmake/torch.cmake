@@ -4,7 +4,6 @@ if(NOT torch_folder)
   message(FATAL_ERROR "torchkeel: ${Python_EXECUTABLE} has no torch. Run `make setup`, or "
                       "configure with -DKEEL_BUILD_TORCH=OFF for the C++ library alone.")
 endif()
-set(torch_headers ${torch_folder}/torch/include)
 if(torch_version VERSION_LESS 2.14)
   message(FATAL_ERROR "torchkeel: building needs the headers of torch 2.14 or later, got "
                       "${torch_version}. What is built runs on 2.10 and later.")
@@ -17,7 +16,8 @@ add_library(torch_cpu SHARED ${PROJECT_BINARY_DIR}/empty.cpp)
 
 # Only torch/ is shown: beside it lies a copy of fmt that would hide ours.
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/torch_include)
-file(CREATE_LINK ${torch_headers}/torch ${PROJECT_BINARY_DIR}/torch_include/torch SYMBOLIC)
+file(CREATE_LINK ${torch_folder}/torch/include/torch ${PROJECT_BINARY_DIR}/torch_include/torch
+     SYMBOLIC)
 
 add_library(keel::torch INTERFACE IMPORTED)
 target_include_directories(keel::torch INTERFACE ${PROJECT_BINARY_DIR}/torch_include)

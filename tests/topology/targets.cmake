@@ -4,12 +4,11 @@ target_link_libraries(cached_query_benchmark PRIVATE keel)
 add_custom_target(topology_doubles)
 
 # pip brings all three headers: with torch, with its Triton, and as nvidia-nvml-dev.
-set(packages ${torch_headers}/../..)
-set(cuda_folders ${CUDAToolkit_INCLUDE_DIRS} ${packages}/nvidia/cu13/include)
+set(cuda_folders ${CUDAToolkit_INCLUDE_DIRS} ${torch_folder}/nvidia/cu13/include)
 find_path(KEEL_CUDA_HEADER_DIR cuda.h HINTS ${cuda_folders})
 find_path(KEEL_NVML_HEADER_DIR nvml.h HINTS ${cuda_folders})
 find_path(KEEL_HIP_HEADER_DIR hip/hip_runtime_api.h
-          HINTS ${packages}/triton/backends/amd/include /opt/rocm/include)
+          HINTS ${torch_folder}/triton/backends/amd/include /opt/rocm/include)
 if(NOT (KEEL_CUDA_HEADER_DIR AND KEEL_NVML_HEADER_DIR AND KEEL_HIP_HEADER_DIR))
   # A test that fails, so that the checks cannot go missing unseen.
   message(WARNING "torchkeel: the topology tests need cuda.h, nvml.h and hip/hip_runtime_api.h. "

@@ -1,5 +1,5 @@
 # pip puts nvjpeg.h among the headers of another CUDA version than the toolkit's, so only it is shown.
-find_file(KEEL_NVJPEG_HEADER nvjpeg.h HINTS ${torch_headers}/../../nvidia/cu13/include)
+find_file(KEEL_NVJPEG_HEADER nvjpeg.h HINTS ${torch_folder}/nvidia/cu13/include)
 if(KEEL_NVJPEG_HEADER)
   file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/nvjpeg_include)
   file(CREATE_LINK ${KEEL_NVJPEG_HEADER} ${PROJECT_BINARY_DIR}/nvjpeg_include/nvjpeg.h SYMBOLIC)

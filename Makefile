@@ -28,7 +28,7 @@ PYTEST_ENV := env --unset PYTHONPATH OMP_NUM_THREADS=1 \
 CXX_FOLDERS := include src bindings tests examples
 
 .PHONY: demo test lint format install setup test-cpp test-python test-oldest-torch test-cpu-only \
-	setup-oldest-torch wheel check-release fuzz clean
+	setup-oldest-torch wheel check-release pin-api fuzz clean
 .NOTPARALLEL:
 
 demo: install
@@ -90,6 +90,13 @@ wheel: $(VENV)/.has-build $(VENV)/.has-release $(TOOLCHAIN)/.is-complete
 	$(VENV)/bin/auditwheel repair --plat manylinux_2_28_$$(uname -m) --only-plat \
 		--exclude libtorch_cpu.so --wheel-dir dist $(RELEASE)/dist/*.whl
 	$(VENV)/bin/python -m build --no-isolation --sdist --outdir dist
+
+RELEASE_CHECKS ?= newest oldest git
+check-release: wheel
+	bash .ci/check_release.sh $(CONDA) $(RELEASE_CHECKS)
+
+pin-api: install $(VENV)/.has-test
+	env --unset PYTHONPATH $(VENV)/bin/python tests/packaging/public_api.py
 
 setup: $(VENV)/.has-build $(VENV)/.has-test $(VENV)/.has-lint
 

@@ -40,6 +40,8 @@ def jit_statistics() -> JitStatistics:
 
 def call(operator: Callable[..., _Result], *arguments: object) -> _Result:
     """Calls an operator. Its errors get back the types that the stable ABI drops."""
+    if torch.version.hip:
+        _refuse_amd_tensors(operator, arguments)
     try:
         return operator(*arguments)
     except RuntimeError as error:
@@ -48,6 +50,16 @@ def call(operator: Callable[..., _Result], *arguments: object) -> _Result:
         if str(error).startswith(_WRONG_ARGUMENT):
             raise ValueError(str(error).removeprefix(_WRONG_ARGUMENT)) from None
         raise
+
+
+def _refuse_amd_tensors(operator: Callable[..., object], arguments: tuple[object, ...]) -> None:
+    """ROCm's tensors call their device "cuda" too, but only the JPEG operators can use them."""
+    name = operator.__name__.removeprefix("_").removesuffix(".default").removesuffix("_into")
+    if "jpeg" not in name and any(getattr(argument, "is_cuda", False) for argument in arguments):
+        raise ValueError(
+            f"{name}: tensors must be on the CPU or an NVIDIA GPU, got an AMD GPU "
+            f"(this torch is built for ROCm {torch.version.hip})"
+        )
 
 
 def bytes_of(text: torch.Tensor) -> bytes:

@@ -12,14 +12,18 @@ USAGE_ERROR = 2  # As argparse exits.
 INTERRUPTED = 130  # As a shell reports SIGINT.
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="torchkeel", description=torchkeel.__doc__)
     parser.add_argument("--version", action="version", version=torchkeel.__version__)
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     for command in demo, bench, doctor, topology, env, cache:
         name, summary = command.__name__.rpartition(".")[2], command.__doc__
         command.add_arguments(commands.add_parser(name, help=summary, description=summary))
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = make_parser().parse_args(argv)
     try:
         status: int = arguments.run(arguments)
     except CommandError as error:

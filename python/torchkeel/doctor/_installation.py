@@ -47,7 +47,7 @@ def check_build(machine: Topology) -> Iterator[Finding]:
     if with_cuda or machine.vendor != "nvidia":
         yield Finding("torchkeel", "ok", summary)
     else:
-        remedy = "Put nvcc 12 or later on PATH, and install torchkeel again."
+        remedy = "Install the wheel, or build again with CUDA's headers. See docs/install.md."
         yield Finding("torchkeel", "warning", f"{summary}, so it cannot use the GPU", remedy)
 
 

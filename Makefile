@@ -20,44 +20,56 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 unexport PYTHONDONTWRITEBYTECODE
 
 # Tests use the installed package. One thread a worker, so that workers do not fight for the cores.
-PYTEST := -m pytest --numprocesses $(JOBS) --timeout 600 --quiet
+PYTEST_WORKERS ?= $(JOBS)
+PYTEST := -m pytest --numprocesses $(PYTEST_WORKERS) --dist worksteal --timeout 600 --quiet
 PYTEST_ENV := env --unset PYTHONPATH OMP_NUM_THREADS=1 \
 	TORCHKEEL_ROCJPEG_DOUBLE=$(BUILD)/rocjpeg_double/librocjpeg.so.1 \
 	TORCHKEEL_TOPOLOGY_DOUBLES=$(BUILD)/topology_doubles
 
+# Tests of the kernels' arithmetic, the benchmarks and the docs, which are the same on every torch.
+ANY_TORCH_FILES := tests/*/test_*accuracy*.py tests/*/test_*oracle.py tests/*/test_*sanitizer.py \
+	tests/jpeg/test_jpeg_corpus.py tests/jpeg/test_jpeg_damage.py tests/jpeg/test_jpeg_exactness.py \
+	tests/cli/test_bench*.py tests/docs
+
+CTEST_OPTIONS := --output-on-failure --no-tests=error --parallel $(JOBS)
+
 CXX_FOLDERS := include src bindings tests examples
 
-.PHONY: demo test lint format install setup test-cpp test-python test-oldest-torch test-cpu-only \
-	setup-oldest-torch wheel check-release pin-api fuzz clean
-.NOTPARALLEL:
+.PHONY: demo test lint format install setup test-cpp test-python test-speed test-oldest-torch \
+	test-cpu-only wheel check-release pin-api fuzz clean
 
 demo: install
 	$(VENV)/bin/torchkeel demo
 
-test: test-cpp test-python
+test: test-python test-speed test-cpp
 
+# Under `make --jobs`, work that can fill any number of cores gives way to the work that cannot.
 test-cpp: $(VENV)/.has-build $(VENV)/.has-test
 	cmake --preset sanitize
-	cmake --build --preset sanitize
-	ctest --test-dir build/sanitize --output-on-failure --parallel $(JOBS)
+	nice cmake --build --preset sanitize
+	nice ctest --test-dir build/sanitize --label-exclude speed $(CTEST_OPTIONS)
+
+test-speed: install
+	ctest --test-dir $(BUILD) --label-regex speed $(CTEST_OPTIONS)
 
 test-python: install $(VENV)/.has-test
 	$(PYTEST_ENV) $(VENV)/bin/python $(PYTEST)
 
 # The very wheel that was built against the newest torch.
-test-oldest-torch: install setup-oldest-torch
+test-oldest-torch: install $(OLDEST_VENV)/.has-oldest-torch
 	$(call install_wheel,$(OLDEST_VENV))
-	$(PYTEST_ENV) $(OLDEST_VENV)/bin/python $(PYTEST) -m 'not builds and not any_torch'
+	$(PYTEST_ENV) $(OLDEST_VENV)/bin/python $(PYTEST) -m 'not builds and not any_torch' \
+		$(addprefix --ignore=,$(wildcard $(ANY_TORCH_FILES)))
 
 test-cpu-only: install $(VENV)/.has-test
-	$(VENV)/bin/python -m pytest --quiet -m builds tests/packaging
+	$(VENV)/bin/python -m pytest --quiet -m builds tests/packaging/test_cpu_only_build.py
 
 lint: install $(VENV)/.has-lint
 	find $(CXX_FOLDERS) -regex '.*\.\(cpp\|h\|cuh\)' | xargs clang-format --dry-run --Werror
 	ruff format --check
 	ruff check
 	mypy
-	python .ci/tidy.py $(BUILD) --jobs $(JOBS)
+	nice python .ci/tidy.py $(BUILD) --jobs $(JOBS)
 
 # Needs CMake, and clang with libFuzzer, but no torch. The corpus grows from run to run.
 FUZZ_SECONDS ?= 60
@@ -77,7 +89,7 @@ install: $(VENV)/.has-build
 	rm -rf $(BUILD)/dist
 	$(VENV)/bin/python -m pip wheel . --verbose --no-deps --no-build-isolation --wheel-dir $(BUILD)/dist \
 		-C build-dir=$(BUILD) -C build.targets=torchkeel -C build.targets=rocjpeg_double \
-		-C build.targets=topology_doubles \
+		-C build.targets=topology_doubles -C build.targets=cached_query_benchmark \
 		-C cmake.define.KEEL_BUILD_TESTS=ON -C cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
 	$(call install_wheel,$(VENV))
 
@@ -100,8 +112,6 @@ pin-api: install $(VENV)/.has-test
 
 setup: $(VENV)/.has-build $(VENV)/.has-test $(VENV)/.has-lint
 
-setup-oldest-torch: $(OLDEST_VENV)/.has-oldest-torch
-
 clean:
 	rm -rf build dist python/torchkeel/*.so
 
@@ -111,10 +121,12 @@ install_with_pip = pip install --no-compile
 install_with_uv = uv pip install --python $(@D)/bin/python
 
 # Installs a dependency group of pyproject.toml into the environment that the stamp file lies in.
+# The lock lets one installer at a time change it.
 define install_group
-	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet 'pip>=25.1' $(INSTALLER)
-	$(@D)/bin/python -m $(install_with_$(INSTALLER)) --group $*
+	mkdir -p $(@D)
+	flock $(@D) sh -ec 'test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D); \
+		$(@D)/bin/python -m pip install --quiet "pip>=25.1" $(INSTALLER); \
+		$(@D)/bin/python -m $(install_with_$(INSTALLER)) --group $*'
 	touch $@
 endef
 

@@ -75,5 +75,6 @@ foreach(program peer_matrix cached_query_benchmark first_query_race)
                FAKE_MACHINE=${machines}/fabric.txt "FAKE_MACHINE_CHANGES=has imex_channel")
   set_property(TEST ${program} PROPERTY ENVIRONMENT_MODIFICATION CUDA_VISIBLE_DEVICES=unset:)
 endforeach()
+set_property(TEST cached_query_benchmark PROPERTY LABELS speed)
 set_property(TEST peer_matrix PROPERTY PASS_REGULAR_EXPRESSION
              "\n   1 yes yes  no  no\n   2  no  no yes yes\n.*no: CUDA offers no peer access")

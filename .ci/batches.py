@@ -2,9 +2,10 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-LARGEST_BATCH = 8  # Keeps the cores evenly busy, and a failed batch cheap.
+LARGEST_BATCH = 20  # Keeps the cores evenly busy, and a failed batch cheap.
 
 UNNAMED_NAMESPACE = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.M | re.S)
 # clang-format leaves only the declarations of a namespace unindented.
@@ -18,12 +19,18 @@ class Source:
     flags: tuple[str, ...]
     text: str
 
+    @property
+    def is_header(self):
+        return self.path.suffix == ".cuh"
+
+    @cached_property
     def private_names(self):
         return set(DECLARED_NAME.findall("".join(UNNAMED_NAMESPACE.findall(self.text))))
 
+    @cached_property
     def must_be_alone(self):
         # Macros would reach the files that follow, and Highway has a file include itself.
-        if re.search(r"^#(define|undef|pragma) ", self.text, re.M):
+        if re.search(r"^#(define |undef |pragma |include .*(host_cuda|on_host))", self.text, re.M):
             return True
         # Another file's use of a name would hide that this one's `using` is idle.
         code = re.sub(r"//.*", "", self.text)
@@ -33,10 +40,12 @@ class Source:
         )
 
     def can_join(self, other):
+        if self.is_header or other.is_header:
+            return (self.path.parent, self.flags) == (other.path.parent, other.flags)
         return (
-            (self.path.parent, self.flags) == (other.path.parent, other.flags)
-            and not (self.must_be_alone() or other.must_be_alone())
-            and self.private_names().isdisjoint(other.private_names())
+            self.flags == other.flags
+            and not (self.must_be_alone or other.must_be_alone)
+            and self.private_names.isdisjoint(other.private_names)
         )
 
 
@@ -54,8 +63,10 @@ def make_batches(sources):
 
 
 def joined_text(batch):
-    """Pasted, not included, since some checks look only at the main file.
+    """Source files are pasted, not included, since some checks look only at the main file.
 
     An #undef makes readability-duplicate-include forget the includes before it.
     """
+    if batch[0].is_header:
+        return "".join(f'#include "{header.path}"\n' for header in batch)
     return "#undef KEEL_NEXT_FILE\n".join(source.text for source in batch)

@@ -53,20 +53,22 @@ def findings(path, flags):
 
 
 def count_clean(batch):
-    """A batch can only pass its files. If it fails, each is judged alone."""
-    if len(batch) > 1:
-        with tempfile.TemporaryDirectory() as folder:
-            joined = Path(folder, "batch.cpp")
-            joined.write_text(joined_text(batch))
-            found = findings(joined, (*batch[0].flags, f"-iquote{batch[0].path.parent}"))
-        if not found:
-            return len(batch)
-        reason = found.splitlines()[0].rpartition("error: ")[2]
-        print(f"clang-tidy: taking {batch[0].path.parent} file by file: {reason}", flush=True)
+    """A batch can only pass its files. If it fails it is halved, until each is judged alone."""
+    if len(batch) == 1:
+        found = findings(batch[0].path, batch[0].flags)
+        print(found, end="", flush=True)
+        return 0 if found else 1
 
-    reports = [findings(source.path, source.flags) for source in batch]
-    print(*reports, sep="", end="", flush=True)
-    return reports.count("")
+    with tempfile.TemporaryDirectory() as folder:
+        joined = Path(folder, "batch.cpp")
+        joined.write_text(joined_text(batch))
+        found = findings(joined, (*batch[0].flags, f"-iquote{batch[0].path.parent}"))
+    if not found:
+        return len(batch)
+    reason = found.splitlines()[0].rpartition("error: ")[2]
+    print(f"clang-tidy: halving {len(batch)} files from {batch[0].path} on: {reason}", flush=True)
+    half = len(batch) // 2
+    return count_clean(batch[:half]) + count_clean(batch[half:])
 
 
 def main():

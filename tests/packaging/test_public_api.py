@@ -9,8 +9,6 @@ from public_api import PINNED, command_entries, operator_entries, python_entries
 from torchkeel import cli
 
 ENTRIES = [line for line in PINNED.read_text().splitlines() if not line.startswith("#")]
-# An integration imports the library that it serves, which need not be installed.
-OPTIONAL = {"torchkeel.integrations.torchrl": "torchrl"}
 
 
 def parameters_of(entry):
@@ -67,8 +65,8 @@ def test_commands_and_flags_are_kept():
 
 @pytest.mark.parametrize("module", [entry[7:] for entry in ENTRIES if entry.startswith("module ")])
 def test_python_signatures_are_kept(module):
-    if module in OPTIONAL:
-        pytest.importorskip(OPTIONAL[module])
+    if module.startswith("torchkeel.integrations."):
+        pytest.importorskip(module.rpartition(".")[2])  # The library that it serves.
     following = ENTRIES[ENTRIES.index(f"module {module}") + 1 :]
     end = next(index for index, entry in enumerate(following) if not entry.startswith("python "))
     assert_kept(following[:end], python_entries(module))

@@ -374,6 +374,7 @@ BLOCKS = {
     "attention-flex": functools.partial(attention_suite, "flex"),
     "attention-score-form": functools.partial(attention_suite, "score-form"),
     "attention-captures": attention_captures,
+    "attention-flash": functools.partial(attention_suite, "flash"),
     "attention-costs": attention_costs,
     "attention-cpu": functools.partial(
         attention_suite, "sdpa", part="attention-cpu", with_mean=False

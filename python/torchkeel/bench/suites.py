@@ -128,7 +128,7 @@ SUITES = {
 PROBES = ("cold-start", "disk-start", "compiles", "memory", "decoding", "block-mask", "host-time")
 
 DEFAULT_SUITES = {
-    "cuda": ("cudnn", "flex", "score-form", "cudnn-shapes", "captures", "flash", *PROBES),
+    "cuda": ("cudnn", "flex", "score-form", "cudnn-shapes", "flash", "captures", *PROBES),
     "cpu": ("sdpa", "cold-start", "memory"),
 }
 

@@ -22,6 +22,10 @@ int64_t divisor_of(Expr value) {
 
 int64_t power_of_two_in(int64_t number) { return number & -number; }
 
+Expr residue_of(Expr value, int64_t modulus) {
+  return make(Op::kMod, {value, value.builder().integer(modulus)});
+}
+
 Expr without_abs(Expr value) { return value.op() == Op::kAbs ? value.operand(0) : value; }
 
 }  // namespace
@@ -80,12 +84,19 @@ std::optional<std::pair<Expr, Expr>> Congruences::bounds_of(Expr value) const {
   const int64_t known = selectivity(value);
   if (known == 1) return std::nullopt;
   Builder& builder = value.builder();
-  const auto residue_of = [&](Expr x) { return make(Op::kMod, {x, builder.integer(known)}); };
   const Expr dividend = value.operand(0);
-  const Expr residue = residue_of(at_corner_.at(without_abs(dividend).id()));
-  const Expr other = dividend.op() == Op::kAbs ? residue_of(-residue) : residue;
+  const Expr residue = residue_of(at_corner_.at(without_abs(dividend).id()), known);
+  const Expr other = dividend.op() == Op::kAbs ? residue_of(-residue, known) : residue;
   return {{minimum(residue, other),
            maximum(residue, other) + builder.integer(divisor_of(value) - known)}};
+}
+
+Expr Congruences::may_be_equal(Expr a, Expr b) const {
+  Builder& builder = a.builder();
+  const int64_t modulus = std::gcd(moduli_.at(a.id()), moduli_.at(b.id()));
+  if (a.type() != Type::kInt || modulus == 1) return builder.boolean(true);
+  return equal(residue_of(at_corner_.at(a.id()), modulus),
+               residue_of(at_corner_.at(b.id()), modulus));
 }
 
 int period_of(Expr keep) {

@@ -21,6 +21,9 @@ class Congruences {
   // The least and greatest value of a remainder, if the period says anything about it.
   std::optional<std::pair<Expr, Expr>> bounds_of(Expr value) const;
 
+  // A bool that is false on a tile where the residues of two values keep them from being equal.
+  Expr may_be_equal(Expr a, Expr b) const;
+
   // How many of a remainder's values there are for each that the tile may hold. Otherwise 1.
   int64_t selectivity(Expr value) const;
 

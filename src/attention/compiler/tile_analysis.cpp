@@ -197,6 +197,14 @@ Interval apply_rule(Expr value, const std::vector<Interval>& operands) {
   }
 }
 
+// Ranges that overlap still cannot meet if their residues differ.
+Interval tightened(const Interval& plain, Expr value, const Congruences& congruences) {
+  if (value.op() != Op::kEqual && value.op() != Op::kNotEqual) return plain;
+  const Expr possible = congruences.may_be_equal(value.operand(0), value.operand(1));
+  return value.op() == Op::kEqual ? between(plain.lower, plain.upper & possible)
+                                  : between(plain.lower | ~possible, plain.upper);
+}
+
 }  // namespace
 
 TileTests analyse_tiles(Expr keep, int period) {
@@ -221,7 +229,8 @@ TileTests analyse_tiles(Expr keep, int period) {
       tabulated.insert(value.id());
       return supplied(value);
     }
-    return has_rule(value) ? apply_rule(value, operands) : loosest(value);
+    const Interval result = has_rule(value) ? apply_rule(value, operands) : loosest(value);
+    return congruences ? tightened(result, value, *congruences) : result;
   };
   for (const Expr value : keep.builder().reachable({keep})) {
     intervals.emplace(value.id(), interval_of(value));

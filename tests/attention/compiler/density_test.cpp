@@ -30,6 +30,7 @@ TEST_F(Density, OfAPeriodicMaskFallsOnlyInPeriodicTiles) {
 
 TEST_F(Density, OfALongerPeriodFallsByTheLongestStride) {
   EXPECT_EQ(in_periodic_tiles(equal(k % 64, 0)), PeriodAndDensity(8, 0.125));
+  EXPECT_EQ(in_periodic_tiles(equal(k % 16, 5)), PeriodAndDensity(8, 0.125));
 }
 
 TEST_F(Density, FollowsTheWidthOfTheTiles) {

@@ -34,6 +34,7 @@ class VendorGpu : public Gpu {
   Memory allocate(size_t bytes) override {
     typename Hold::Address address{};
     hold_.api.check(hold_.call(hold_.api.allocate, &address, bytes), "allocate GPU memory");
+    // NOLINTNEXTLINE(bugprone-bitwise-pointer-cast): only HIP's addresses are pointers.
     return {std::bit_cast<void*>(address),
             [this, address](void*) { hold_.call(hold_.api.free, address); }};
   }

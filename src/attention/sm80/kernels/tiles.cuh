@@ -118,6 +118,8 @@ KEEL_DEVICE void add_product(Accumulator<kColumns> (&sums)[kStrips], auto left, 
   constexpr int kSquares = kColumns / 16;
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
+    // Grids have one row, so this is never taken. Without a branch, ptxas gathers the chores again.
+    if (kChores > 0 && step > 0 && blockIdx.y == step) break;
     uint4 lefts[kStrips];
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) lefts[strip] = left(strip, step);
@@ -136,7 +138,6 @@ KEEL_DEVICE void add_product(Accumulator<kColumns> (&sums)[kStrips], auto left, 
       for (int i = 0; i < kChores; ++i) {
         if (i * kSteps / kChores == step) chore(i);
       }
-      __syncwarp();  // Or ptxas gathers the chores again.
     }
   }
 }

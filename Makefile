@@ -26,10 +26,10 @@ PYTEST_ENV := env --unset PYTHONPATH OMP_NUM_THREADS=1 \
 	TORCHKEEL_ROCJPEG_DOUBLE=$(BUILD)/rocjpeg_double/librocjpeg.so.1 \
 	TORCHKEEL_TOPOLOGY_DOUBLES=$(BUILD)/topology_doubles
 
-# Tests of the kernels' arithmetic, the benchmarks and the docs, which are the same on every torch.
+# Tests of the kernels' arithmetic and of the benchmarks, which are the same on every torch.
 ANY_TORCH_FILES := tests/*/test_*accuracy*.py tests/*/test_*oracle.py tests/*/test_*sanitizer.py \
 	tests/jpeg/test_jpeg_corpus.py tests/jpeg/test_jpeg_damage.py tests/jpeg/test_jpeg_exactness.py \
-	tests/cli/test_bench*.py tests/docs
+	tests/cli/test_bench*.py
 
 CTEST_OPTIONS := --output-on-failure --no-tests=error --parallel $(JOBS)
 

@@ -11,6 +11,10 @@ UNNAMED_NAMESPACE = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.M | 
 # clang-format leaves only the declarations of a namespace unindented.
 DECLARED_NAME = re.compile(r"^(?!TEST|INSTANTIATE|template)[\w\[].*?\b(\w+)(?:[(\[{]| [={:])", re.M)
 IMPORTED_NAME = re.compile(r"^ *(?:using [\w:]+::|namespace )(\w+)(?:;| =)", re.M)
+# Highway's files, which include themselves, all define a macro.
+REACHES_LATER_FILES = re.compile(
+    r"^(#(define|undef|pragma) |#include .*(host_cuda|on_host)|using namespace (?!std::))", re.M
+)
 
 
 @dataclass(frozen=True)
@@ -29,8 +33,7 @@ class Source:
 
     @cached_property
     def must_be_alone(self):
-        # Macros would reach the files that follow, and Highway has a file include itself.
-        if re.search(r"^#(define |undef |pragma |include .*(host_cuda|on_host))", self.text, re.M):
+        if REACHES_LATER_FILES.search(self.text):
             return True
         # Another file's use of a name would hide that this one's `using` is idle.
         code = re.sub(r"//.*", "", self.text)

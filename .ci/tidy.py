@@ -62,7 +62,8 @@ def count_clean(batch):
     with tempfile.TemporaryDirectory() as folder:
         joined = Path(folder, "batch.cpp")
         joined.write_text(joined_text(batch))
-        found = findings(joined, (*batch[0].flags, f"-iquote{batch[0].path.parent}"))
+        folders = sorted({f"-iquote{source.path.parent}" for source in batch})
+        found = findings(joined, (*batch[0].flags, *folders))
     if not found:
         return len(batch)
     reason = found.splitlines()[0].rpartition("error: ")[2]

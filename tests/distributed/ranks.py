@@ -17,7 +17,7 @@ import torch.distributed as dist
 PATIENCE = 120  # Seconds. A rank that waits this long has hung.
 # They take seconds to import, so one process does it and the ranks are forked from it.
 PRELOADED = [f"torch.distributed.{name}" for name in ("fsdp", "checkpoint", "tensor.parallel")]
-PRELOADED += ["torch._dynamo", "pytest", "torchkeel.distributed", "torchkeel.sparse"]
+PRELOADED += ["torch._inductor.lowering", "pytest", "torchkeel.distributed", "torchkeel.rnn"]
 
 
 class Group:

@@ -31,6 +31,7 @@ def test_two_ranks_under_torchrun_print_the_losses_of_one(ranks):
         runpy.run_path(str(EXAMPLE))["train"](options, torch.device("cpu"))
 
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command += ["--run-path", "--start-method=fork"]  # The ranks need not import torch again.
     command += ["--local-addr=127.0.0.1", EXAMPLE, f"--length={LENGTH}", f"--steps={STEPS}"]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)

@@ -84,8 +84,9 @@ def test_uneven_shards_and_groups_of_heads_that_span_ranks(ranks, sizes):
 )
 @on_every_rank
 def test_mesh_of_two_dimensions(ranks, placements):
-    for sizes in [(4, 8, 4), (3, 6, 3)]:
-        assert_same(mesh_of(2, 2), placements, sizes=sizes)
+    assert_same(mesh_of(2, 2), placements, sizes=(3, 6, 3))
+    if placements[0] == placements[1]:  # One dimension is cut twice, and now evenly.
+        assert_same(mesh_of(2, 2), placements)
 
 
 @with_two

@@ -5,8 +5,10 @@ import functools
 import pytest
 import torch
 from example import Example
+from functorch.compile import make_boxed_func
 from probes import one_by_one
 from test_tracer import EXPRESSIONS
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import flex_attention as torch_flex
 from torch.utils.checkpoint import checkpoint
@@ -45,6 +47,23 @@ def test_new_captures_and_block_masks_need_no_recompile(device, backend):
         attend = functools.partial(compiled, slopes=example.slopes, block_mask=example.block_mask)
         example.check(example.run(attend))
     assert counter.frame_count == 1
+
+
+def test_no_argument_in_the_graph_has_a_line_break():
+    """Inductor describes a GPU kernel's nodes in comments, and does not escape them."""
+    described = []
+
+    def describe(graph, inputs):
+        described.extend(node.format_node() for node in graph.graph.nodes)
+        return make_boxed_func(graph)
+
+    def layer(query):
+        block_mask = create_block_mask(lambda b, h, q, k: k <= q, None, None, 9, 9, "cpu")
+        return flex_attention(query, query, query, lambda s, b, h, q, k: s * 2, block_mask)
+
+    compile_whole(layer, backend=aot_autograd(fw_compiler=describe))(torch.ones(1, 1, 9, 8))
+    assert sum("return " in text and "torchkeel" in text for text in described) == 2
+    assert not any("\n" in text for text in described)
 
 
 def test_one_graph_serves_every_length(device):

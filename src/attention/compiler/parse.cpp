@@ -190,7 +190,7 @@ Type type_of(DType dtype) {
 }
 
 Source parse(std::string_view text, std::span<const CaptureType> captures) {
-  std::vector<std::string_view> lines = split(text, "\r\n");
+  std::vector<std::string_view> lines = split(text, ";\r\n");
   if (lines.empty()) lines = {"score float", "const bool 1", "return 0 1"};
 
   Parser parser(captures);

@@ -18,7 +18,7 @@ from torch import Tensor
 from .program import Number
 
 # An infinity stays a constant, since the compiler finds masks by it.
-_NUMBER = re.compile(r"^const (int|float) (-?\d\S*)$", re.MULTILINE)
+_NUMBER = re.compile(r"const (int|float) (-?\d[^;]*)")
 _REMEMBERED = 1024  # As many as C++ keeps programs.
 # Ints that start below this are taken for lengths or positions, which will stay within int32.
 _SMALL = 2**24
@@ -112,7 +112,7 @@ def _with_loads(text: str, places: dict[int, tuple[int, int]]) -> str:
     shift = 1 + max(position for _, position in places.values())
     lines = [f"const int {position}" for position in range(shift)]
     number = -1
-    for line in text.splitlines():
+    for line in text.split(";"):
         words = line.split()
         if _NUMBER.match(line) and (number := number + 1) in places:
             capture, position = places[number]
@@ -121,7 +121,7 @@ def _with_loads(text: str, places: dict[int, tuple[int, int]]) -> str:
             first = {"return": 1, "load": 3}.get(words[0], 2)
             line = " ".join([*words[:first], *[str(int(node) + shift) for node in words[first:]]])
         lines.append(line)
-    return "\n".join([*lines, ""])
+    return ";".join(lines)
 
 
 def _literals(sources: Iterable[Any], seen: set[int]) -> Iterator[Number]:

@@ -91,7 +91,8 @@ class Program:
         return Expr(self, len(self.lines) - 1, kind, dtype)
 
     def text(self, score: Expr, mask: Expr) -> str:
-        return "\n".join(self.lines) + f"\nreturn {score.node} {mask.node}\n"
+        # Inductor copies a string argument into a comment, where a line break would become code.
+        return ";".join(self.lines) + f";return {score.node} {mask.node}"
 
     def gradient_sources(self, root: Expr) -> set[int | str]:
         """What `root` has a derivative by: "score", and the numbers of captures."""

@@ -9,6 +9,8 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <string>
+#include <string_view>
 
 #include "base/error.h"
 #include "base/out_of_memory.h"
@@ -75,6 +77,13 @@ void* current_stream(int device) {
   return stream;
 }
 
+// Older versions of torch only log why a shim failed.
+std::string_view last_shim_error() {
+  static const auto what = reinterpret_cast<const char* (*)()>(
+      dlsym(RTLD_DEFAULT, "torch_exception_get_what_without_backtrace"));
+  return what != nullptr ? what() : "";
+}
+
 // torch's OpenMP threads do not survive fork, and a child that waits for them hangs.
 std::atomic<bool> in_forked_child = false;
 const int kForkWatch = pthread_atfork(nullptr, nullptr, [] { in_forked_child = true; });
@@ -121,8 +130,8 @@ Tensor allocate_bytes(std::span<const int64_t> sizes, Device device, const char*
           std::ssize(sizes), sizes.data(), strides.data(), aoti_torch_dtype_uint8(),
           on_gpu ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), device.index,
           &handle) != TORCH_SUCCESS) {
-    fail_for_memory("could not allocate {} bytes of {} on {}", bytes, purpose,
-                    on_gpu ? fmt::format("cuda:{}", device.index) : "the CPU");
+    const std::string place = on_gpu ? fmt::format("cuda:{}", device.index) : "the CPU";
+    fail_to_allocate(fmt::format("{} bytes of {} on {}", bytes, purpose, place), last_shim_error());
   }
   return Tensor(handle);
 }

@@ -13,7 +13,7 @@ _Result = TypeVar("_Result")
 
 LIBRARY_PATH = Path(__file__).with_name("libtorchkeel.so")
 _OLDEST_TORCH = (2, 10)
-_OUT_OF_MEMORY = "torchkeel: out of memory"  # Matches bindings/torch/convert.cpp.
+_OUT_OF_MEMORY = "torchkeel: out of memory"  # Matches src/base/out_of_memory.h.
 _WRONG_ARGUMENT = "torchkeel: wrong argument: "  # Matches bindings/torch/boxed.h.
 
 

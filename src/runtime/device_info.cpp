@@ -71,12 +71,4 @@ std::optional<std::string> why_no_tensor_cores(const DeviceInfo& device) {
                      device.major, device.minor);
 }
 
-std::optional<std::string> why_not_hopper(const DeviceInfo& device) {
-  if (device.major != 9 || device.minor != 0) {
-    return fmt::format("it needs a Hopper GPU (compute capability 9.0), and the {} has {}.{}",
-                       device.name, device.major, device.minor);
-  }
-  return std::nullopt;
-}
-
 }  // namespace keel::runtime

@@ -7,6 +7,8 @@
 
 namespace keel::runtime {
 
+inline constexpr int kReservedSharedBytes = 1024;  // By the driver, for each block.
+
 struct DeviceInfo {
   std::string name;
   int major = 0;  // Compute capability.
@@ -21,6 +23,14 @@ struct DeviceInfo {
   bool is_hopper() const { return level() == 90; }
   bool has_float8() const { return level() >= 89; }
   bool overlaps_kernels() const { return level() >= 90; }  // See LaunchShape::starts_early.
+
+  // The shared memory that each of so many blocks may have on one multiprocessor, and the inverse.
+  int shared_bytes_for_each(int blocks) const {
+    return (shared_bytes_per_block + kReservedSharedBytes) / blocks - kReservedSharedBytes;
+  }
+  int blocks_with(int shared_bytes) const {
+    return (shared_bytes_per_block + kReservedSharedBytes) / (shared_bytes + kReservedSharedBytes);
+  }
 
   // What kernels are compiled for.
   std::string architecture() const {
@@ -37,6 +47,5 @@ DeviceInfo restricted_to(std::string_view backend, DeviceInfo device);
 const DeviceInfo& device_info(int device);
 
 std::optional<std::string> why_no_tensor_cores(const DeviceInfo& device);
-std::optional<std::string> why_not_hopper(const DeviceInfo& device);
 
 }  // namespace keel::runtime

@@ -386,5 +386,5 @@ def test_pages_past_two_to_the_31_elements():
 
 @pytest.mark.gpu
 def test_the_gpu_says_what_it_cannot_run():
-    with pytest.raises(ValueError, match=r"decode: on a GPU .* from 1 to 256, got 264"):
+    with pytest.raises(ValueError, match=r"decode: the GPU back end .* from 1 to 256, got 264"):
         Case("cuda", dims=(64, 264)).run()

@@ -14,7 +14,10 @@ from torchkeel.attention import (
     TraceError,
     and_masks,
     create_block_mask,
+    create_mask,
+    decode,
     flex_attention,
+    varlen_attn,
 )
 
 X = torch.zeros(2, 4, 6, 8)
@@ -265,3 +268,29 @@ def test_the_gpu_says_why_it_declines(gpu_backend, dtype, head_dim):
     x = torch.zeros(1, 1, 4, head_dim, dtype=dtype, device="cuda")
     with pytest.raises(ValueError, match=f"the {gpu_backend} back end cannot run this call: "):
         flex_attention(x, x, x)
+
+
+def branches(b, h, q, k):
+    return q > 0 and k > 0
+
+
+LENGTHS = torch.tensor([6, 6])
+STARTS = torch.tensor([0, 4])
+
+
+@pytest.mark.parametrize(
+    ("name", "error", "call"),
+    [
+        ("decode", TraceError, lambda: decode(X, X, X, LENGTHS, mask_mod=branches)),
+        ("decode", TraceError, lambda: decode(X, X, X, LENGTHS, branches)),
+        ("decode", ValueError, lambda: decode(X, X[..., :4], X, LENGTHS)),
+        ("varlen_attn", TraceError, lambda: varlen_attn(*[X[0]] * 3, STARTS, mask_mod=branches)),
+        ("varlen_attn", ValueError, lambda: varlen_attn(X[0], X[0, :, :3], X[0, :, :3], STARTS)),
+        ("varlen_attn", ValueError, lambda: varlen_attn(X[0], X[0], X[0, :3], STARTS)),
+        ("create_block_mask", TraceError, lambda: create_block_mask(branches, 1, 1, 6, 6, "cpu")),
+        ("create_mask", TraceError, lambda: create_mask(branches, 1, 1, 6, 6, "cpu")),
+    ],
+)
+def test_an_error_names_the_function_that_was_called(name, error, call):
+    with pytest.raises(error, match=f"^{name}: "):
+        call()

@@ -1,6 +1,8 @@
 """The ready-made masks and modifications follow their definitions, and skip what they can."""
 
+import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -85,6 +87,14 @@ def test_a_mask_follows_its_definition_here_and_in_torch(device, name):
         assert create(make(device), 2, 1, LENGTH, LENGTH, device).tolist() == wanted
 
 
+@pytest.mark.parametrize("name", [name for name in MASKS if name != "with functions"])
+def test_a_mask_survives_pickling(name):
+    mask = MASKS[name][0]("cpu")
+    both = mask, pickle.loads(pickle.dumps(~mask))
+    kept, dropped = (create_mask(each, 2, 1, LENGTH, LENGTH, "cpu") for each in both)
+    assert torch.equal(kept, ~dropped)
+
+
 def biases(score_mod, heads, length):
     """What `score_mod` makes of a zero score: with one key kept, that is the LSE."""
     x = torch.zeros(length, heads, length, 1)
@@ -130,6 +140,25 @@ def test_chain_applies_from_first_to_last():
     capped = mods.chain(mods.alibi(1), mods.soft_cap(0.05))
     wanted = 0.05 * torch.tanh(-DISTANCE.abs() / 256 / 0.05)
     torch.testing.assert_close(biases(capped, 1, LENGTH)[0], wanted)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copied_module_reads_its_own_parameters(duplicate):
+    module = torch.nn.Module()
+    module.table = torch.nn.Parameter(torch.randn(5, 5))
+    parts = mods.alibi(5), mods.alibi(torch.ones(5)), mods.soft_cap(9)
+    learned = mods.relative_bias(module.table), mods.bucketed_bias(module.table)
+    module.score_mod = mods.shift_score(mods.chain(*parts, *learned), 1)
+    twin = duplicate(module)
+    result = biases(twin.score_mod, 5, LENGTH)
+    assert torch.equal(result, biases(module.score_mod, 5, LENGTH))
+    result.sum().backward()
+    assert twin.table.grad.any()
+    assert module.table.grad is None
+
+
+def test_the_widest_window_keeps_every_pair():
+    assert create_mask(mods.sliding_window(2**63 - 1, causal=False), 1, 1, 3, 3, "cpu").all()
 
 
 def test_a_composition_is_accurate(device):
@@ -197,6 +226,8 @@ def test_they_can_be_made_inside_a_compiled_function():
     ("call", "error", "message"),
     [
         (lambda: mods.sliding_window(0), ValueError, "sliding_window: size must be positive"),
+        (lambda: mods.sliding_window(2**63), ValueError, rf"size must be less .* got {2**63}"),
+        (lambda: mods.prefix_lm(2**64 - 1), ValueError, "prefix_lm: length must be less than"),
         (lambda: mods.sinks(1.5), TypeError, "sinks: count must be an int, got 1.5"),
         (lambda: mods.prefix_lm(torch.ones(2)), TypeError, "must hold integers"),
         (lambda: mods.documents([0, 1]), TypeError, "ids must be a tensor, got list"),

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 
 import pytest
 import torch
@@ -198,3 +199,9 @@ WRONG_CALLS = [
 def test_a_wrong_call_is_named(changes, error, message):
     with pytest.raises(error, match=f"^varlen_attn: .*{message}"):
         varlen_attn(**{"query": X, "key": X, "value": X, "cu_seq_q": STARTS, **changes})
+
+
+def test_a_window_of_the_largest_int_is_no_window():
+    x, starts = torch.randn(9, 2, 8), cumulative([4, 5], "cpu")
+    widest = varlen_attn(x, x, x, starts, window_size=(sys.maxsize, sys.maxsize))
+    assert torch.equal(widest, varlen_attn(x, x, x, starts))

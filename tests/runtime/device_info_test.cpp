@@ -13,6 +13,13 @@ namespace {
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
+TEST(SharedMemory, IsDividedAmongBlocksAfterTheDriversShare) {
+  EXPECT_EQ(cards::kA100.shared_bytes_for_each(1), 163 * 1024);
+  EXPECT_EQ(cards::kRtx4090.shared_bytes_for_each(2), 49 * 1024);
+  EXPECT_EQ(cards::kRtx4090.blocks_with(49 * 1024), 2);
+  EXPECT_EQ(cards::kRtx4090.blocks_with(49 * 1024 + 1), 1);
+}
+
 TEST(ForcedBackend, LeavesAHopperCardOnlyWhatAnOlderOneHas) {
   const DeviceInfo ampere = restricted_to("sm80", cards::kH100);
   EXPECT_FALSE(ampere.is_hopper() || ampere.has_float8());

@@ -18,6 +18,7 @@ from ._slicing import selected_mask, selected_queries, selections
 from ._tracer import MaskMod
 
 DEFAULT_BLOCK_SIZE = 128
+_LARGEST_INT = 2**63 - 1
 
 
 def noop_mask(batch: Tensor, head: Tensor, token_q: Tensor, token_kv: Tensor) -> Tensor:
@@ -42,6 +43,8 @@ def checked_size(operator: str, name: str, size: Any) -> int:
         size = int(size)
     if size < 0:
         raise ValueError(f"{operator}: {name} must not be negative, got {size}")
+    if size > _LARGEST_INT:
+        raise ValueError(f"{operator}: {name} must be less than 2**63, got {size}")
     result: int = size
     return result
 

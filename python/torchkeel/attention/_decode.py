@@ -10,7 +10,8 @@ from torch import Tensor
 from torchkeel import _native
 from torchkeel._library import define, needs_dispatch, register_as_constant, require_tensors
 
-from ._dispatch import OPERATORS, call_traced
+from . import _formulas
+from ._dispatch import OPERATORS, call_traced, rename
 from ._tracer import MaskMod, Mods, ScoreMod
 
 
@@ -67,14 +68,14 @@ def decode(
     if torch.is_autocast_enabled("cuda" if query.is_cuda else "cpu"):
         query = query.to(key.dtype)
 
-    mods = Mods(score_mod, _is_causal if causal and query.size(2) > 1 else None, mask_mod)
+    mods = Mods(score_mod, _formulas.causal if causal and query.size(2) > 1 else None, mask_mod)
     arguments = query, key, value, lengths, page_table, scale, int(splits)
-    output, lse = call_traced("decode", mods, query.device, arguments)
+    try:
+        output, lse = call_traced("decode", mods, query.device, arguments)
+    except Exception as error:
+        rename(error, "decode")
+        raise
     return (output, lse) if return_lse else output
-
-
-def _is_causal(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
-    return k <= q
 
 
 def _check_types(

@@ -13,6 +13,13 @@ from ._tracer import Mods, trace
 OPERATORS: dict[str, Callable[..., Any]] = {"attend": attend, "classify_blocks": classify_blocks}
 
 
+def rename(error: Exception, function: str) -> None:
+    """Makes an error of `flex_attention` name the `function` that the user called."""
+    prefix = "flex_attention:"
+    if len(error.args) == 1 and str(error).startswith(prefix):
+        error.args = (f"{function}:{str(error).removeprefix(prefix)}",)
+
+
 def call_traced(name: str, mods: Mods, device: torch.device, arguments: tuple[Any, ...]) -> Any:
     """`OPERATORS[name](program, captures, *arguments)`."""
     if torch.compiler.is_dynamo_compiling():

@@ -14,7 +14,7 @@ from ._block_mask import (
     checked_size,
     require_callable,
 )
-from ._dispatch import call_traced
+from ._dispatch import call_traced, rename
 from ._tracer import MaskMod, Mods, ScoreMod
 
 DeviceLike = torch.device | str | int | None
@@ -129,5 +129,9 @@ def _classify(
         device = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.empty(0, device=device).device  # "cuda" gets its index.
     mods = Mods(mask=mask_mod)
-    states: Tensor = call_traced("classify_blocks", mods, device, (shape, *block_size, device))
+    try:
+        states: Tensor = call_traced("classify_blocks", mods, device, (shape, *block_size, device))
+    except Exception as error:
+        rename(error, operator)
+        raise
     return states

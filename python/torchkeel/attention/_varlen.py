@@ -9,9 +9,12 @@ from torch import Tensor
 from torchkeel._library import require_tensors
 
 from ._attention import flex_attention
+from ._dispatch import rename
 from ._tracer import MaskMod, ScoreMod
 
 _INTS: tuple[type[Any], ...] = int, torch.SymInt, numbers.Integral
+# Positions are int32, so a wider window is none. Adding it to one could wrap.
+_WIDEST_WINDOW = 2**32
 
 
 class _Packing(NamedTuple):
@@ -39,9 +42,9 @@ class _Packing(NamedTuple):
             end = torch.minimum(end, start + self.key_lengths[b])
         keep = (start <= k) & (k < end)
         diagonal = q + (end - self.query_starts[b + 1])  # The last query faces the last key.
-        if left >= 0:
+        if 0 <= left <= _WIDEST_WINDOW:
             keep = keep & (diagonal - left <= k)
-        if right >= 0:
+        if 0 <= right <= _WIDEST_WINDOW:
             keep = keep & (k <= diagonal + right)
         return keep
 
@@ -102,17 +105,21 @@ def varlen_attn(
         return keep if mask_mod is None else keep & mask_mod(*packing.indices(h, q, k))
 
     wants_lse = return_aux is not None and bool(return_aux.lse)
-    results = flex_attention(
-        query.transpose(0, 1).unsqueeze(0),
-        key.transpose(0, 1).unsqueeze(0),
-        value.transpose(0, 1).unsqueeze(0),
-        packed_score,
-        scale=scale,
-        enable_gqa=enable_gqa,
-        return_lse=wants_lse,
-        mask_mod=packed_mask,
-        dropout_p=dropout_p,
-    )
+    try:
+        results = flex_attention(
+            query.transpose(0, 1).unsqueeze(0),
+            key.transpose(0, 1).unsqueeze(0),
+            value.transpose(0, 1).unsqueeze(0),
+            packed_score,
+            scale=scale,
+            enable_gqa=enable_gqa,
+            return_lse=wants_lse,
+            mask_mod=packed_mask,
+            dropout_p=dropout_p,
+        )
+    except Exception as error:
+        rename(error, "varlen_attn")
+        raise
     if not wants_lse:
         return results.squeeze(0).transpose(0, 1)
     return results[0].squeeze(0).transpose(0, 1), results[1].squeeze(0)

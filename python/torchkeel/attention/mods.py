@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from . import _formulas
 from ._block_mask import checked_size, require_callable
 from ._tracer import MaskMod, ScoreMod
 
@@ -37,8 +37,6 @@ __all__ = [
     "soft_cap",
 ]
 
-_INT32 = torch.iinfo(torch.int32)
-
 
 class Mask:
     """A `mask_mod` that combines with others, and with plain functions, by `&`, `|` and `~`."""
@@ -52,14 +50,14 @@ class Mask:
 
     def __and__(self, other: MaskMod) -> Mask:
         require_callable("Mask", other)
-        return Mask(lambda b, h, q, k: self.function(b, h, q, k) & other(b, h, q, k))
+        return Mask(partial(_formulas.both, self.function, other))
 
     def __or__(self, other: MaskMod) -> Mask:
         require_callable("Mask", other)
-        return Mask(lambda b, h, q, k: self.function(b, h, q, k) | other(b, h, q, k))
+        return Mask(partial(_formulas.either, self.function, other))
 
     def __invert__(self) -> Mask:
-        return Mask(lambda b, h, q, k: ~self.function(b, h, q, k))
+        return Mask(partial(_formulas.inverse, self.function))
 
     __rand__ = __and__
     __ror__ = __or__
@@ -67,27 +65,23 @@ class Mask:
 
 def causal() -> Mask:
     """Each query sees its own position and those before it."""
-    return Mask(lambda b, h, q, k: k <= q)
+    return Mask(_formulas.causal)
 
 
 def sliding_window(size: int, *, causal: bool = True) -> Mask:
     """The `size` keys that end at the query. If not `causal`, also the `size - 1` after it."""
     size = _positive("sliding_window", "size", size)
-    if causal:
-        return Mask(lambda b, h, q, k: (k <= q) & (q - k < size))
-    return Mask(lambda b, h, q, k: (q - k).abs() < size)
+    return Mask(partial(_formulas.causal_window if causal else _formulas.two_sided_window, size))
 
 
 def sinks(count: int) -> Mask:
     """The first `count` keys, causally. StreamingLLM is `sliding_window(size) | sinks(count)`."""
-    count = checked_size("sinks", "count", count)
-    return Mask(lambda b, h, q, k: (k < count) & (k <= q))
+    return Mask(partial(_formulas.sinks, checked_size("sinks", "count", count)))
 
 
 def prefix_lm(length: int | Tensor) -> Mask:
     """Causal, but every query sees the first `length` keys: an int, or one for each sequence."""
-    length_of = _per_sequence("prefix_lm", "length", length)
-    return Mask(lambda b, h, q, k: (k < length_of(b)) | (k <= q))
+    return Mask(partial(_formulas.prefix_lm, _per_sequence("prefix_lm", "length", length)))
 
 
 def documents(ids: Tensor, key_ids: Tensor | None = None) -> Mask:
@@ -95,7 +89,7 @@ def documents(ids: Tensor, key_ids: Tensor | None = None) -> Mask:
     of_keys = ids if key_ids is None else key_ids
     _require_tensor("documents", "ids", ids, (1, 2), integer=True)
     _require_tensor("documents", "key_ids", of_keys, (1, 2), integer=True)
-    return Mask(lambda b, h, q, k: _row_at(ids, b, q) == _row_at(of_keys, b, k))
+    return Mask(partial(_formulas.documents, ids, of_keys))
 
 
 def document_ids(offsets: Tensor, length: int) -> Tensor:
@@ -118,11 +112,7 @@ def packed_documents(offsets: Tensor, length: int, within: MaskMod | None = None
         return documents(ids)
     require_callable("packed_documents", within)
     positions = (torch.arange(length, device=ids.device) - offsets.gather(-1, ids.long())).int()
-
-    def inside(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
-        return within(b, h, _row_at(positions, b, q).long(), _row_at(positions, b, k).long())
-
-    return documents(ids) & inside
+    return documents(ids) & partial(_formulas.at_positions, within, positions)
 
 
 def neighbourhood(shape: tuple[int, int], window: tuple[int, int], *, inward: bool = True) -> Mask:
@@ -134,60 +124,36 @@ def neighbourhood(shape: tuple[int, int], window: tuple[int, int], *, inward: bo
     rows, columns = _pair("window", window)
     if inward and (rows > height or columns > width):
         raise ValueError(f"neighbourhood: window must fit in the shape {shape}, got {window}")
-
-    def near(q: Tensor, k: Tensor, size: int, extent: int) -> Tensor:
-        first = q - size // 2
-        if inward:
-            first = first.clamp(0, extent - size)
-        return (first <= k) & (k < first + size)
-
-    def keep(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
-        in_rows = near(q // width, k // width, rows, height)
-        return in_rows & near(q % width, k % width, columns, width)
-
-    return Mask(keep)
+    return Mask(partial(_formulas.neighbourhood, [height, width], [rows, columns], inward))
 
 
 def shift_mask(mask_mod: MaskMod, offset: int | Tensor) -> Mask:
     """For queries that start at position `offset`: an int, or one for each sequence."""
     require_callable("shift_mask", mask_mod)
-    offset_of = _per_sequence("shift_mask", "offset", offset)
-    return Mask(lambda b, h, q, k: mask_mod(b, h, q + offset_of(b), k))
+    offset = _per_sequence("shift_mask", "offset", offset)
+    return Mask(partial(_formulas.shifted_mask, mask_mod, offset))
 
 
 def shift_score(score_mod: ScoreMod, offset: int | Tensor) -> ScoreMod:
     """Like `shift_mask`, for a score modification."""
     _require_score_mods("shift_score", score_mod)
-    offset_of = _per_sequence("shift_score", "offset", offset)
-    return lambda score, b, h, q, k: score_mod(score, b, h, q + offset_of(b), k)
+    offset = _per_sequence("shift_score", "offset", offset)
+    return partial(_formulas.shifted_score, score_mod, offset)
 
 
 def chain(*score_mods: ScoreMod) -> ScoreMod:
     """Applies `score_mods` from first to last."""
     _require_score_mods("chain", *score_mods)
-
-    def chained(score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
-        for score_mod in score_mods:
-            score = score_mod(score, b, h, q, k)
-        return score
-
-    return chained
+    return partial(_formulas.chain, score_mods)
 
 
 def alibi(heads: int | Tensor) -> ScoreMod:
     """Subtracts `slope * abs(q - k)`. Give the slopes, or the number of heads for the paper's."""
     if isinstance(heads, Tensor):
-        slopes = heads
-        _require_tensor("alibi", "the slopes", slopes, (1,))
-        return lambda score, b, h, q, k: score - slopes[h] * (q - k).abs()
-    # Heads beyond a power of two take the slopes that lie between those of the others.
+        _require_tensor("alibi", "the slopes", heads, (1,))
+        return partial(_formulas.alibi, heads)
     regular = 1 << (int(_positive("alibi", "heads", heads)).bit_length() - 1)
-
-    def biased(score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
-        step = torch.where(h < regular, h + 1.0, h - (regular - 0.5))
-        return score - torch.exp2(step * (-8 / regular)) * (q - k).abs()
-
-    return biased
+    return partial(_formulas.geometric_alibi, regular)
 
 
 def soft_cap(cap: float) -> ScoreMod:
@@ -196,7 +162,7 @@ def soft_cap(cap: float) -> ScoreMod:
         raise TypeError(f"soft_cap: cap must be a number, got {type(cap).__name__}")
     if not 0 < cap < math.inf:
         raise ValueError(f"soft_cap: cap must be positive and finite, got {cap}")
-    return lambda score, b, h, q, k: cap * torch.tanh(score * (1 / cap))
+    return partial(_formulas.soft_cap, cap)
 
 
 def relative_bias(table: Tensor) -> ScoreMod:
@@ -208,8 +174,7 @@ def relative_bias(table: Tensor) -> ScoreMod:
     if table.size(-1) % 2 == 0:
         shape = tuple(table.shape)
         raise ValueError(f"relative_bias: table must have an odd last size, got shape {shape}")
-    reach = table.size(-1) // 2
-    return lambda score, b, h, q, k: score + _row_at(table, h, _around(k - q, reach))
+    return partial(_formulas.relative_bias, table)
 
 
 def bucketed_bias(table: Tensor, max_distance: int = 128, *, causal: bool = False) -> ScoreMod:
@@ -228,7 +193,7 @@ def bucketed_bias(table: Tensor, max_distance: int = 128, *, causal: bool = Fals
     far = (exact + (growth * (per_side - exact)).long()).clamp(max=per_side - 1)
     buckets = torch.where(distance < exact, distance, far)
     buckets = (buckets if causal else buckets + per_side * (ahead > 0)).int()
-    return lambda score, b, h, q, k: score + table[buckets[_around(k - q, max_distance)], h]
+    return partial(_formulas.bucketed_bias, table, buckets)
 
 
 def apply_sinks(output: Tensor, lse: Tensor, logits: Tensor) -> Tensor:
@@ -246,26 +211,11 @@ def apply_sinks(output: Tensor, lse: Tensor, logits: Tensor) -> Tensor:
     return (output * share.unsqueeze(-1)).to(output.dtype)
 
 
-def _around(distance: Tensor, reach: int) -> Tensor:
-    return distance.clamp(-reach, reach) + reach
-
-
-def _row_at(table: Tensor, row: Tensor, column: Tensor) -> Tensor:
-    return table[column] if table.dim() == 1 else table[row, column]
-
-
-def _per_sequence(operator: str, name: str, value: int | Tensor) -> Callable[[Tensor], Any]:
+def _per_sequence(operator: str, name: str, value: int | Tensor) -> int | Tensor:
     if not isinstance(value, Tensor):
-        number = checked_size(operator, name, value)
-        return lambda b: number
+        return checked_size(operator, name, value)
     _require_tensor(operator, name, value, (0, 1), integer=True)
-
-    def read(b: Tensor) -> Tensor:
-        element = value[b] if value.dim() else value + torch.zeros_like(b)
-        # Known bounds let the compiler move it across a comparison, away from the distance.
-        return element.long().clamp(_INT32.min, _INT32.max)
-
-    return read
+    return value
 
 
 def _positive(operator: str, name: str, size: int) -> int:

@@ -4,15 +4,14 @@
 
 #include "attention/cuda/launcher.h"
 #include "attention/cuda/limits.h"
-#include "base/error.h"
+#include "base/backend.h"
 
 namespace keel::attention::cuda {
 
 void classify_blocks(const MaskProblem& problem, const Context& context) {
   const TensorView& states = problem.blocks.states;
   const int device = states.device.index;
-  const auto refusal = why_not(problem, runtime::device_info(device));
-  require(!refusal, "create_block_mask: the GPU back end declines: {}", refusal.value_or(""));
+  require_backend("create_block_mask", "GPU", why_not(problem, runtime::device_info(device)));
   if (states.numel() == 0) return;
 
   const Launcher launcher(classify_source, problem.program, {.pass = Pass::kClassify}, device,

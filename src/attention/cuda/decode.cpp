@@ -7,6 +7,7 @@
 
 #include "attention/cuda/decode_arguments.h"
 #include "attention/cuda/launcher.h"
+#include "attention/cuda/limits.h"
 #include "base/arithmetic.h"
 #include "base/dtype.h"
 #include "jit/modules.h"
@@ -19,8 +20,8 @@ constexpr int64_t kSmallestDim = 64;
 constexpr int64_t kLargestDim = 256;
 constexpr int64_t kDimStep = 8;  // Copies are of 16 bytes.
 
-// Positions and rows are 32-bit in the kernels. Addresses are 64-bit.
-constexpr int64_t kMostIndices = int64_t{1} << 29;
+// Rows are 32-bit in the kernels. Addresses are 64-bit.
+constexpr int64_t kMostParts = int64_t{1} << 29;
 
 // A split's start and end cost about as much as this many keys.
 constexpr int64_t kFewestKeysInSplit = 128;
@@ -36,9 +37,7 @@ int resident_blocks(int dim) { return dim == kLargestDim ? 1 : 2; }
 // With three stages at dimension 128, a multiprocessor has 128 KiB or more in flight, several times
 // what the memory's latency asks for. The last rings fit every card.
 DecodeRings rings_for(int dim, const runtime::DeviceInfo& device) {
-  constexpr int kReservedBytes = 1024;  // By the driver, for each block.
-  const int room =
-      (device.shared_bytes_per_block + kReservedBytes) / resident_blocks(dim) - kReservedBytes;
+  const int room = device.shared_bytes_for_each(resident_blocks(dim));
   for (const DecodeRings rings : {DecodeRings{4, 3}, DecodeRings{4, 2}}) {
     if (rings.shared_bytes(dim) <= room) return rings;
   }
@@ -90,31 +89,19 @@ DecodeResults results_of(const Shape& shape, int64_t splits, const Outputs& outp
 
 std::optional<std::string> why_not_decode(const DecodeProblem& problem,
                                           const runtime::DeviceInfo& device) {
-  if (auto reason = runtime::why_no_tensor_cores(device)) return reason;
   const Shape& shape = problem.shape;
-  const DType dtype = problem.inputs.query.dtype;
-  if (dtype != DType::kFloat32 && dtype != DType::kBFloat16 && dtype != DType::kFloat16) {
-    return fmt::format("on a GPU the dtype must be float32, bfloat16 or float16, got {}",
-                       name_of(dtype));
-  }
+  if (auto reason = why_not(*problem.program, shape.queries, shape.keys, device)) return reason;
+  if (auto reason = why_not(problem.inputs.query.dtype)) return reason;
   for (const int64_t dim : {shape.head_dim, shape.value_dim}) {
     if (dim == 0 || dim > kLargestDim) {
-      return fmt::format("on a GPU head dimensions must be from 1 to {}, got {}", kLargestDim, dim);
+      return fmt::format("head dimensions must be from 1 to {}, got {}", kLargestDim, dim);
     }
   }
   const int64_t parts = checked_product(
       {shape.batch, shape.heads, shape.queries, std::max<int64_t>(problem.splits, 1)});
-  if (std::max(parts, shape.keys) > kMostIndices) {
-    return fmt::format(
-        "on a GPU the capacity, and batch x heads x queries x splits, must be at most {}, got {} "
-        "and {}",
-        kMostIndices, shape.keys, parts);
-  }
-  if (const int words = lay_out_essentials(*problem.program).words; words > kProgramWords) {
-    return fmt::format(
-        "the captured tensors must fit {} words of kernel arguments, and need {}; stack some of "
-        "them into one tensor",
-        kProgramWords, words);
+  if (parts > kMostParts) {
+    return fmt::format("batch x heads x queries x splits must be at most {}, got {}", kMostParts,
+                       parts);
   }
   return std::nullopt;
 }
@@ -179,11 +166,11 @@ void decode(const DecodeProblem& problem, const Outputs& outputs, const Context&
       .program = launcher.bind_program(pairs, inputs.modification.captures, inputs.block_mask)};
   launcher.launch(launcher.kernels().pass, plan.launch, &arguments);
   if (plan.splits == 1) return;
-  jit::kernel_of<merge_source>(inputs.query.dtype, stream.device)
-      .launch({.blocks = static_cast<unsigned>(outputs.lse.numel()),
-               .threads = kDecodeThreads,
-               .starts_early = info.level() >= 90},
-              stream, &arguments.results);
+  jit::launch<merge_source>(inputs.query.dtype,
+                            {.blocks = static_cast<unsigned>(outputs.lse.numel()),
+                             .threads = kDecodeThreads,
+                             .starts_early = info.overlaps_kernels()},
+                            stream, &arguments.results);
 }
 
 jit::Source decode_source(const Program& program, const Variant& variant,

@@ -17,8 +17,10 @@ constexpr int kHeadDimStep = 8;  // Rows of 16 bytes, which copies move whole.
 constexpr int64_t kMostPositions = int64_t{1} << 29;
 constexpr int64_t kMostTiles = int64_t{1} << 30;
 
-std::optional<std::string> why_not_run(const Program& program, int64_t queries, int64_t keys,
-                                       const runtime::DeviceInfo& device) {
+}  // namespace
+
+std::optional<std::string> why_not(const Program& program, int64_t queries, int64_t keys,
+                                   const runtime::DeviceInfo& device) {
   if (auto reason = runtime::why_no_tensor_cores(device)) return reason;
   if (std::max(queries, keys) > kMostPositions) {
     return fmt::format("lengths must be at most {}, got {} and {}", kMostPositions, queries, keys);
@@ -32,16 +34,19 @@ std::optional<std::string> why_not_run(const Program& program, int64_t queries, 
   return std::nullopt;
 }
 
-}  // namespace
+std::optional<std::string> why_not(DType dtype) {
+  if (dtype == DType::kFloat32 || dtype == DType::kBFloat16 || dtype == DType::kFloat16) {
+    return std::nullopt;
+  }
+  return fmt::format("the dtype must be float32, bfloat16 or float16, got {}", name_of(dtype));
+}
 
 std::optional<std::string> why_not(const Problem& problem, const runtime::DeviceInfo& device) {
   const Shape& shape = problem.shape;
-  if (auto reason = why_not_run(*problem.program, shape.queries, shape.keys, device)) return reason;
+  if (auto reason = why_not(*problem.program, shape.queries, shape.keys, device)) return reason;
   const DType dtype = problem.inputs.query.dtype;
+  if (auto reason = why_not(dtype)) return reason;
   const bool any_dim = dtype == DType::kFloat32;
-  if (!any_dim && dtype != DType::kBFloat16 && dtype != DType::kFloat16) {
-    return fmt::format("the dtype must be float32, bfloat16 or float16, got {}", name_of(dtype));
-  }
   for (const int64_t dim : {shape.head_dim, shape.value_dim}) {
     if (any_dim && (dim == 0 || dim > kWideHeadDim)) {
       return fmt::format("head dimensions must be from 1 to {}, got {}", kWideHeadDim, dim);
@@ -68,7 +73,7 @@ std::optional<std::string> why_not(const MaskProblem& problem, const runtime::De
     return fmt::format("batch x heads must be at most {}, got {} x {}", kMostTiles, states.sizes[0],
                        states.sizes[1]);
   }
-  return why_not_run(*problem.program, problem.queries, problem.keys, device);
+  return why_not(*problem.program, problem.queries, problem.keys, device);
 }
 
 }  // namespace keel::attention::cuda

@@ -1,6 +1,7 @@
 // What no GPU back end can run.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -8,6 +9,11 @@
 #include "runtime/device_info.h"
 
 namespace keel::attention::cuda {
+
+// These two hold for decoding too.
+std::optional<std::string> why_not(const Program& program, int64_t queries, int64_t keys,
+                                   const runtime::DeviceInfo& device);
+std::optional<std::string> why_not(DType dtype);
 
 std::optional<std::string> why_not(const Problem& problem, const runtime::DeviceInfo& device);
 std::optional<std::string> why_not(const MaskProblem& problem, const runtime::DeviceInfo& device);

@@ -2,8 +2,7 @@
 
 #include "attention/cpu/decode.h"
 #include "attention/decode/problem.h"
-#include "base/argument.h"
-#include "base/error.h"
+#include "base/backend.h"
 
 #if KEEL_WITH_CUDA
 #include "attention/cuda/decode.h"
@@ -22,8 +21,7 @@ std::optional<std::string> why_not(const DecodeProblem& problem) {
 #if KEEL_WITH_CUDA
   return cuda::why_not_decode(problem, runtime::device_info(device.index));
 #else
-  return fmt::format("tensors must be on the CPU, since torchkeel was built without CUDA, got {}",
-                     name_of(device));
+  reject_without_cuda("decode", device);
 #endif
 }
 
@@ -42,8 +40,7 @@ void run(const DecodeProblem& problem, const Outputs& outputs, const Context& co
 
 void decode(const DecodeInputs& inputs, const DecodeOutputs& outputs, const Context& context) {
   const DecodeProblem problem = validate(inputs, outputs);
-  const std::optional<std::string> refusal = why_not(problem);
-  require(!refusal, "decode: {}", refusal.value_or(""));
+  require_backend("decode", "GPU", why_not(problem));
   Outputs results;
   results.output = outputs.output;
   results.lse = outputs.lse;

@@ -34,9 +34,7 @@ bool multiplies_float8(const runtime::DeviceInfo& device) {
 
 // With a warp for each scheduler, a block needs a second beside it to hide its barriers.
 Design fitted(Design design, const runtime::DeviceInfo& device) {
-  constexpr int kReservedBytes = 1024;  // By the driver, for each block.
-  const int blocks = design.tiling.warps() > kSchedulers ? 1 : 2;
-  const int room = (device.shared_bytes_per_block + kReservedBytes) / blocks - kReservedBytes;
+  const int room = device.shared_bytes_for_each(design.tiling.warps() > kSchedulers ? 1 : 2);
   while (design.tiling.stages > kLeastStages && design.shared_bytes() > room) {
     --design.tiling.stages;
   }

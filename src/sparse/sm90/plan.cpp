@@ -30,9 +30,7 @@ constexpr int64_t kStepLatency = 330;   // From a stage's arrival to its release
 constexpr int64_t kSplitLatency = 600;  // Two cluster barriers, and a trip to a neighbour.
 
 int64_t blocks_at_once(const Tiling& tiling, const runtime::DeviceInfo& device) {
-  constexpr int kReservedBytes = 1024;  // By the driver, for each block.
-  return (device.shared_bytes_per_block + kReservedBytes) /
-         (tiling.shared_bytes() + kReservedBytes);
+  return device.blocks_with(tiling.shared_bytes());
 }
 
 Plan plan_with(const Tiling& tiling, const Shape& shape, const runtime::DeviceInfo& device) {

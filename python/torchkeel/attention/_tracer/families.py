@@ -145,7 +145,7 @@ def _referred_to(source: Any) -> Iterable[Any]:
     if isinstance(source, MethodType):
         return (source.__func__,)
     if isinstance(source, functools.partial):
-        return (source.func,)
+        return source.func, *source.args, *source.keywords.values()
     if isinstance(source, torch.nn.Module):
         return (type(source).forward,)
     if isinstance(source, tuple | list):

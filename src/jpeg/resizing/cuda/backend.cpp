@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "base/arithmetic.h"
+#include "base/backend.h"
 #include "base/error.h"
 #include "jit/modules.h"
 #include "jit/spelling.h"
@@ -15,9 +16,7 @@
 namespace keel::jpeg::resizing::cuda {
 
 jit::Source source(DType dtype, const runtime::DeviceInfo& device) {
-  require(device.level() >= 80,
-          "resize: needs compute capability 8.0 or later, and the {} has {}.{}", device.name,
-          device.major, device.minor);
+  require_backend("resize", "GPU", runtime::why_no_tensor_cores(device));
   return jit::kernel_source("keel_jpeg_resize", "jpeg/resizing/cuda", "resize", "kBlockThreads",
                             "Arguments", fmt::format("resize<{}>", jit::device_type(dtype)),
                             device);

@@ -68,6 +68,15 @@ struct ProgramArguments {
   long long words[kProgramWords];
 };
 
+// Hands work items to a grid. An item is one tile of queries (forward) or of keys
+// (backward) in one slice, which is a batch and a head.
+struct Schedule {
+  unsigned* claimed;  // Starts at zero. Null when there is a block for each item.
+  int slices;
+  int tiles;
+  int slices_per_round;  // So many run side by side, with the operands that they share in L2.
+};
+
 struct DropoutArguments {
   const long long* seed;
   DropoutRule rule;

@@ -8,6 +8,10 @@ namespace {
 
 constexpr int kSmallHeadDim = 64;
 
+// Each half of L2 keeps its own copy of what its multiprocessors read, and streamed tiles need
+// room.
+constexpr int kL2Fraction = 3;
+
 Blocks alignment_of(const Problem& problem) {
   const std::optional<BlockMask>& mask = problem.inputs.block_mask;
   if (!mask) return Blocks::kNone;
@@ -54,6 +58,10 @@ Problem with_some_heads(Problem problem) {
 float gradient_scale(const Problem& problem) {
   const Node& slope = problem.program->graph[problem.program->slope];
   return problem.inputs.scale * (slope.op == Op::kConst ? slope.real : 1);
+}
+
+int64_t key_heads_in_l2(int64_t bytes, const runtime::DeviceInfo& device) {
+  return std::max<int64_t>(device.l2_bytes / kL2Fraction / std::max<int64_t>(bytes, 1), 1);
 }
 
 }  // namespace keel::attention::cuda

@@ -1,8 +1,9 @@
-// Which kernel serves a problem.
+// Which kernel serves a problem, and what else the planners share.
 #pragma once
 
 #include "attention/cuda/arguments.h"
 #include "attention/problem.h"
+#include "runtime/device_info.h"
 
 namespace keel::attention::cuda {
 
@@ -37,5 +38,8 @@ Problem with_some_heads(Problem problem);
 
 // The scale, times the modification's slope if that is a constant.
 float gradient_scale(const Problem& problem);
+
+// How many key heads can be swept at once, if their tiles share `bytes` for each.
+int64_t key_heads_in_l2(int64_t bytes, const runtime::DeviceInfo& device);
 
 }  // namespace keel::attention::cuda

@@ -53,19 +53,12 @@ struct Matrices {
   bool has_aligned_rows;  // Each is a dense run of whole 16-byte chunks. Always so in 16 bits.
 };
 
-// There is a block for each tile of held rows in each slice, which is a batch and a head.
-struct Grid {
-  int slices;
-  int tiles;
-  int slices_per_round;  // So many run side by side, with the operands that they share in L2.
-};
-
 struct Operands {
   Matrices query, key, value;
   float scale;
   int key_heads;
   int heads_per_key_head;
-  Grid grid;
+  Schedule schedule;  // With a block for each item.
   DropoutArguments dropout;
   ProgramArguments program;
 };

@@ -39,7 +39,7 @@ TensorView writable(const Launcher& launcher, const TensorView& tensor) {
   return is_usable(tensor) ? tensor : launcher.writable(tensor);
 }
 
-Operands operands_of(const Problem& problem, const Launcher& launcher, const Grid& grid) {
+Operands operands_of(const Problem& problem, const Launcher& launcher, const Schedule& schedule) {
   const Inputs& inputs = problem.inputs;
   const Shape& shape = problem.shape;
   return {.query = readable(launcher, inputs.query),
@@ -48,7 +48,7 @@ Operands operands_of(const Problem& problem, const Launcher& launcher, const Gri
           .scale = inputs.scale,
           .key_heads = static_cast<int>(shape.key_heads),
           .heads_per_key_head = static_cast<int>(shape.heads / shape.key_heads),
-          .grid = grid,
+          .schedule = schedule,
           .dropout = dropout_of(problem),
           .program = launcher.bind_program(shape, inputs.modification.captures, inputs.block_mask)};
 }
@@ -68,7 +68,7 @@ void forward(const Problem& problem, const Outputs& outputs, const Context& cont
 
   const TensorView output = writable(launcher, outputs.output);
   const ForwardArguments arguments{
-      .operands = operands_of(problem, launcher, plan.grid),
+      .operands = operands_of(problem, launcher, plan.schedule),
       .output = matrices_of(output),
       .lse = static_cast<float*>(outputs.lse.data),
       .lse_residual = static_cast<float*>(outputs.lse_residual.data),
@@ -97,7 +97,7 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
   const int64_t slices = shape.batch * shape.heads;
   const int64_t padded = ceil_div(shape.queries, plan.tiling.streamed) * plan.tiling.streamed;
   const int64_t sum_bytes = sums_atomically(variant) ? variant.head_dim * sizeof(float) : 0;
-  BackwardArguments arguments{.operands = operands_of(problem, launcher, plan.grid),
+  BackwardArguments arguments{.operands = operands_of(problem, launcher, plan.schedule),
                               .output = readable(launcher, saved.output),
                               .d_output = readable(launcher, gradients.output),
                               .d_query = matrices_of(d_query),
@@ -123,7 +123,7 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
     launcher.launch_warps(kernels.finish_backward, warps, &arguments);
   } else {
     const Plan own = plan_job(Job::kQueryGradient, variant, shape, runtime::device_info(device));
-    arguments.operands.grid = own.grid;
+    arguments.operands.schedule = own.schedule;
     launcher.launch(kernels.query_gradient, own.launch, &arguments);
   }
   launcher.deliver(d_query, gradients.query);

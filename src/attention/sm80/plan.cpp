@@ -39,9 +39,6 @@ constexpr auto kQueryGradientTilings = std::to_array<Tiling>({
 // Of the columns of dK and dV in float32, a warp has registers for so many.
 constexpr int kFloat32Columns = 128;
 
-// Each half of L2 keeps its own copy of what its multiprocessors read, and held tiles need room.
-constexpr int kL2Fraction = 3;
-
 // Above 128, each half of it is a whole number of the products' steps.
 int float32_width(int64_t elements) {
   const int64_t step = elements <= kFloat32Columns ? 32 : 64;
@@ -88,9 +85,7 @@ int64_t slices_in_l2(Job job, const Variant& variant, const Shape& shape,
   const int64_t sum_bytes = sums_atomically(variant) ? variant.head_dim * 4 : 0;
   const int64_t bytes = job == Job::kKeyGradient ? group * shape.queries * (row_bytes + sum_bytes)
                                                  : shape.keys * row_bytes;
-  const int64_t key_heads =
-      std::max<int64_t>(device.l2_bytes / kL2Fraction / std::max<int64_t>(bytes, 1), 1);
-  return job == Job::kKeyGradient ? key_heads : key_heads * group;
+  return key_heads_in_l2(bytes, device) * (job == Job::kKeyGradient ? 1 : group);
 }
 
 }  // namespace
@@ -127,7 +122,8 @@ Plan plan_job(Job job, const Variant& variant, const Shape& shape,
   const int64_t round = std::min(slices, slices_in_l2(job, variant, shape, device));
   return {
       .tiling = tiling,
-      .grid = {static_cast<int>(slices), static_cast<int>(tiles), static_cast<int>(round)},
+      .schedule = {nullptr, static_cast<int>(slices), static_cast<int>(tiles),
+                   static_cast<int>(round)},
       .launch = {.blocks = static_cast<unsigned>(slices * tiles),
                  .threads = static_cast<unsigned>(tiling.threads()),
                  .shared_bytes = static_cast<unsigned>(shared_bytes(job, variant.dtype, tiling))}};

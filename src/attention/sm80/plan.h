@@ -18,7 +18,7 @@ Tiling tiling_of(Job job, const Variant& variant, const runtime::DeviceInfo& dev
 
 struct Plan {
   Tiling tiling;
-  Grid grid;
+  Schedule schedule;
   runtime::LaunchShape launch;
 };
 

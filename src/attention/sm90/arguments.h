@@ -46,15 +46,6 @@ constexpr int block_threads(bool backward, int head_dim) {
 
 inline constexpr int kSharedBytes = 227 * 1024;  // A block has its multiprocessor to itself.
 
-// Hands work items to a persistent grid. An item is one tile of queries (forward) or of keys
-// (backward) in one slice, which is a batch and a head.
-struct Schedule {
-  unsigned* claimed;  // Starts at zero. Null when there is a block for each item.
-  int slices;
-  int tiles;
-  int slices_per_round;  // So many run side by side, with the operands that they share in L2.
-};
-
 struct ForwardArguments {
   device::TensorMap query, key, value, output;
   float* lse;

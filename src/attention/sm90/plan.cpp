@@ -7,15 +7,6 @@
 namespace keel::attention::sm90 {
 namespace {
 
-// Each half of L2 keeps its own copy of what its multiprocessors read, and streamed tiles need
-// room.
-constexpr int kL2Fraction = 3;
-
-// How many key heads can be swept at once, if their tiles share `bytes` for each.
-int64_t key_heads_in_l2(int64_t bytes, const runtime::DeviceInfo& device) {
-  return std::max<int64_t>(device.l2_bytes / kL2Fraction / std::max<int64_t>(bytes, 1), 1);
-}
-
 Plan plan_of(const Variant& variant, const Shape& shape, int64_t slices, int64_t slices_per_round,
              const runtime::DeviceInfo& device) {
   const bool forward = variant.pass == Pass::kForward;

@@ -67,11 +67,11 @@ TEST_F(AmperePlanning, ThereIsABlockForEachTileOfHeldRows) {
 }
 
 TEST_F(AmperePlanning, ARoundHoldsWholeGroupsOfHeadsWhoseKeysFitInL2) {
-  EXPECT_EQ(plan(Job::kOutput).grid.slices_per_round, 3 * 4);
+  EXPECT_EQ(plan(Job::kOutput).schedule.slices_per_round, 3 * 4);
   problem.shape.keys = 1 << 20;
-  EXPECT_EQ(plan(Job::kOutput).grid.slices_per_round, 4);
+  EXPECT_EQ(plan(Job::kOutput).schedule.slices_per_round, 4);
   problem.shape.keys = 0;
-  EXPECT_EQ(plan(Job::kOutput).grid.slices_per_round, 4 * 32);
+  EXPECT_EQ(plan(Job::kOutput).schedule.slices_per_round, 4 * 32);
 }
 
 TEST_F(AmperePlanning, ADeterministicPassAddsNothingAtomically) {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "attention/cuda/kernels/program.cuh"
+#include "attention/cuda/kernels/schedule.cuh"
 #include "attention/sm80/kernels/rows.cuh"
 #include "device/memory.cuh"
 
@@ -95,19 +96,6 @@ KEEL_DEVICE void sweep(const ProgramArguments& program, const Route& route,
 
 KEEL_DEVICE int count_tiles(u32 length, u32 tile) { return (length + tile - 1) / tile; }
 
-struct Item {
-  u32 slice;
-  int rank;  // Within a round, items of rank 0 start first.
-};
-
-KEEL_DEVICE Item item_of_block(const Grid& grid) {
-  const u32 round_items = grid.slices_per_round * grid.tiles;
-  const int first_slice = blockIdx.x / round_items * grid.slices_per_round;
-  const u32 width = op::min(grid.slices_per_round, grid.slices - first_slice);
-  const u32 in_round = blockIdx.x % round_items;
-  return {first_slice + in_round % width, int(in_round / width)};
-}
-
 // The tiles of a block that holds queries. Late queries go first, since a causal mask gives them
 // the most keys. Late keys go first too: position biases peak there, so the softmax settles early.
 template <class RenderedProgram, Tiling kTiling>
@@ -122,9 +110,10 @@ struct AcrossKeys {
 
   KEEL_DEVICE explicit AcrossKeys(const Operands& operands) {
     const ProgramArguments& program = operands.program;
-    const auto [slice, rank] = item_of_block(operands.grid);
+    const Item item = locate(operands.schedule, blockIdx.x);
+    const u32 slice = item.slice;
     queries = {int(slice / program.heads), int(slice % program.heads),
-               (operands.grid.tiles - 1 - rank) * kQueries};
+               (operands.schedule.tiles - 1 - item.rank) * kQueries};
     key_head = u32(queries.head) / operands.heads_per_key_head;
     count = count_tiles(program.keys, kKeys);
   }
@@ -151,8 +140,9 @@ struct AcrossQueries {
   int count;
 
   KEEL_DEVICE explicit AcrossQueries(const Operands& operands) {
-    const auto [slice, rank] = item_of_block(operands.grid);
-    keys = {int(slice / operands.key_heads), int(slice % operands.key_heads), rank * kKeys};
+    const Item item = locate(operands.schedule, blockIdx.x);
+    const u32 slice = item.slice;
+    keys = {int(slice / operands.key_heads), int(slice % operands.key_heads), item.rank * kKeys};
     first_head = keys.head * operands.heads_per_key_head;
     per_head = count_tiles(operands.program.queries, kQueries);
     count = per_head * operands.heads_per_key_head;

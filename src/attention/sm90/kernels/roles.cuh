@@ -6,6 +6,7 @@
 //   consumers  Two warpgroups. They do the arithmetic, on the registers that the others gave up.
 #pragma once
 
+#include "attention/cuda/kernels/schedule.cuh"
 #include "attention/sm90/kernels/notes.cuh"
 
 namespace keel::attention::sm90 {
@@ -34,19 +35,6 @@ struct TicketQueue {
     return ticket;
   }
 };
-
-struct Item {
-  int slice;
-  int rank;  // Within a round, items of rank 0 start first.
-};
-
-KEEL_DEVICE Item locate(const Schedule& schedule, u32 item) {
-  const u32 round_items = schedule.slices_per_round * schedule.tiles;
-  const int first_slice = item / round_items * schedule.slices_per_round;
-  const u32 width = op::min(schedule.slices_per_round, schedule.slices - first_slice);
-  const u32 in_round = item % round_items;
-  return {first_slice + int(in_round % width), int(in_round / width)};
-}
 
 KEEL_DEVICE u32 claim_next(const Schedule& schedule) {
   if (schedule.claimed == nullptr) return gridDim.x;

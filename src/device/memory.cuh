@@ -66,6 +66,10 @@ KEEL_DEVICE void add_without_waiting(float* to, float term) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(term));
 }
 
+KEEL_DEVICE void add_without_waiting(i64* to, i64 term) {
+  asm volatile("red.global.add.u64 [%0], %1;" ::"l"(to), "l"(term));
+}
+
 // Adds to two neighbouring floats, each atomically, without waiting.
 KEEL_DEVICE void add_pair(float* to, float first, float second) {
   if constexpr (kLevel >= 90) {

@@ -24,6 +24,14 @@ runtime::Kernel kernel_of(const Variant& variant, int device) {
   });
 }
 
+// And for a `source_of(DeviceInfo)`, which has no variants.
+template <auto source_of>
+runtime::Kernel kernel_of(int device) {
+  static Memo<int, runtime::Kernel> kernels;
+  return kernels.get(device,
+                     [&] { return kernel_of(source_of(runtime::device_info(device)), device); });
+}
+
 template <auto source_of, class Variant>
 void launch(const Variant& variant, const runtime::LaunchShape& shape,
             const runtime::Stream& stream, const void* arguments) {

@@ -1,5 +1,7 @@
 """Under torch.use_deterministic_algorithms, every result has the same bits on every run."""
 
+import math
+
 import pytest
 import torch
 from autograd_reference import assert_matches, differentiate, fused
@@ -21,14 +23,16 @@ def _deterministic_on_several_threads():
     torch.set_num_threads(threads)
 
 
-def assert_repeats(device, make_score_mod=None, parameters=(), mask_mod=None, shape=None):
-    inputs = random_inputs(shape or SHAPES[device], device, grad_lse=True)
+def assert_repeats(
+    device, make_score_mod=None, parameters=(), mask_mod=None, shape=None, repeats=None, **options
+):
+    inputs = random_inputs(shape or SHAPES[device], device, grad_lse=True, **options)
     attend = fused(make_score_mod, mask_mod=mask_mod)
     torch.use_deterministic_algorithms(True)
     first = differentiate(attend, inputs, parameters)
     # Gathered on the device, since each wait for a GPU is slow while other workers share it.
     differing = torch.zeros(len(first), dtype=torch.int64, device=device)
-    for _ in range(REPEATS[device]):
+    for _ in range(repeats or REPEATS[device]):
         again = differentiate(attend, inputs, parameters)
         differing += torch.stack([(a != b).any() for a, b in zip(first, again, strict=True)])
     torch.use_deterministic_algorithms(False)
@@ -41,26 +45,50 @@ def test_gradients_repeat(device, mask_mod):
     assert_repeats(device, mask_mod=mask_mod)
 
 
-def bias(table):
-    return lambda s, b, h, q, k: s + table[(q - k) % 7]
+def biases(gain, by_query, by_key, by_distance, by_pair):
+    """A load for each way in which the GPU sums a gradient."""
+    return lambda s, b, h, q, k: (
+        s * gain + by_query[q % 5] * by_key[k % 6] + by_distance[(q - k) % 7] + by_pair[q * k % 9]
+    )
 
 
-def test_gradient_of_a_learned_bias_repeats_on_the_cpu():
-    assert_repeats("cpu", bias, [torch.linspace(-1, 1, 7)])
+def tables(device):
+    return [
+        torch.tensor(0.5, device=device),
+        *(torch.linspace(-1, 1, n, device=device) for n in (5, 6, 7, 9)),
+    ]
+
+
+def test_gradients_of_learned_biases_repeat(device):
+    shape = Shape(300, 333, 2, 4, 2) if device == "cuda" else None
+    assert_repeats(device, biases, tables(device), causal, shape)
 
 
 @pytest.mark.gpu
-def test_gradient_of_a_learned_bias_is_refused_or_warned_of_on_the_gpu():
-    inputs = random_inputs(SHAPES["cpu"], "cuda", grad_lse=True)
-    parameters = [torch.linspace(-1, 1, 7, device="cuda")]
+@pytest.mark.sanitizer
+@pytest.mark.parametrize(
+    ("dtype", "head_dim"),
+    [(torch.float16, 64), (torch.bfloat16, 256), (torch.float32, 32)],
+    ids=str,
+)
+def test_every_kernel_repeats_the_gradients_of_learned_biases(dtype, head_dim):
+    shape = Shape(200, 270, 2, 4, 2, head_dim=head_dim)
+    assert_repeats("cuda", biases, tables("cuda"), shape=shape, dtype=dtype, repeats=3)
+
+
+@pytest.mark.parametrize("size", [2.0**-100, 2.0**100, math.inf])
+def test_gradient_of_a_bias_scales_with_the_incoming_gradient(device, size):
+    query, key, value, *_ = random_inputs(SHAPES["cpu"], device, dtype=torch.float32)
+    table = torch.zeros(3, device=device, requires_grad=True)
+    attend = fused(lambda t: lambda s, b, h, q, k: s + t[k % 2])
     torch.use_deterministic_algorithms(True)
-    with pytest.raises(RuntimeError, match="does not have a deterministic implementation"):
-        differentiate(fused(bias), inputs, parameters)
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    with pytest.warns(UserWarning, match="does not have a deterministic implementation"):
-        results = differentiate(fused(bias), inputs, parameters)
-    torch.use_deterministic_algorithms(False)
-    assert_matches(results, inputs, bias, parameters, None)
+    _, lse = attend(query, key, value, table)
+    plain, scaled = (
+        torch.autograd.grad(lse, table, torch.full_like(lse, x), retain_graph=True)[0]
+        for x in (1, size)
+    )
+    assert torch.equal(scaled[:2], plain[:2] * size)
+    assert scaled[2] == 0
 
 
 @pytest.mark.gpu

@@ -5,7 +5,6 @@ start with a traced program and its captures. Later options can follow as argume
 and later results can join the lists.
 """
 
-import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -93,9 +92,7 @@ def run_forward(
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
     output, lse, saved = _results_of(call)
     trainable = call.trainable() if expects_backward else []
-    # As in `run_backward`, a GPU that trains a capture falls back on its usual kernel.
-    deterministic = torch.are_deterministic_algorithms_enabled() and not trainable
-    sequel = trainable, deterministic, expects_backward
+    sequel = trainable, torch.are_deterministic_algorithms_enabled(), expects_backward
     results = output, lse, saved[0], saved[1] if call.max_scores else None
     _native.call(_FORWARD_INTO, *call[:-1], *sequel, *results)
     return output, lse, saved
@@ -124,9 +121,6 @@ def _allocate_backward(*arguments: Any) -> list[Tensor]:
 def run_backward(*arguments: Any) -> list[Tensor]:
     call = _BackwardCall(*arguments[SHARED_ARGUMENTS:])
     deterministic = torch.are_deterministic_algorithms_enabled()
-    if deterministic and call.trainable and call.output.is_cuda:
-        _alert_not_deterministic()
-        deterministic = False
     gradients = _allocate_backward(*arguments)
     _native.call(
         _native.ops._flex_attention_backward_into.default,
@@ -137,16 +131,6 @@ def run_backward(*arguments: Any) -> list[Tensor]:
         gradients[3:],
     )
     return gradients
-
-
-def _alert_not_deterministic() -> None:
-    message = (
-        "flex_attention: the gradient of a captured tensor does not have a deterministic "
-        "implementation on CUDA, but you set torch.use_deterministic_algorithms(True)"
-    )
-    if not torch.is_deterministic_algorithms_warn_only_enabled():
-        raise RuntimeError(f"{message}. Pass warn_only=True to run it anyway")
-    warnings.warn(message, stacklevel=2)
 
 
 def _allocate_states(

@@ -4,6 +4,7 @@
 
 #include "attention/compiler/axis.h"
 #include "attention/dropout.h"
+#include "device/exact_sum.h"
 
 namespace keel::attention::cuda {
 
@@ -90,6 +91,12 @@ struct StridedTensor {
 struct CopyArguments {
   StridedTensor from, to;
   long long sizes[4];
+};
+
+struct RoundArguments {
+  const device::ExactSum* sums;
+  float* gradient;
+  long long count;
 };
 
 }  // namespace keel::attention::cuda

@@ -113,24 +113,36 @@ ProgramArguments Launcher::bind_program(const Shape& shape, std::span<const Tens
 void Launcher::bind_gradients(const Shape& shape, std::span<const TensorView> gradients,
                               ProgramArguments& arguments) const {
   const Layout& layout = kernels_->layout;
+  const int64_t sum_bytes = layout.sums_exactly ? sizeof(device::ExactSum) : sizeof(float);
   for (size_t i = 0; i < gradients.size(); ++i) {
-    describe(gradients[i], &arguments.words[layout.gradient_words.at(i)]);
+    TensorView sums = gradients[i];
+    if (layout.sums_exactly) sums.data = allocate_zeros(checked_product({sums.numel(), sum_bytes}));
+    describe(sums, &arguments.words[layout.gradient_words.at(i)]);
   }
   for (const Table& table : layout.sum_tables) {
     if (table.axis == Axis::kMany) continue;
-    const int64_t bytes = checked_product({granules_of(table, shape), kGranule, table.value_bytes});
+    const int64_t bytes = checked_product({granules_of(table, shape), kGranule, sum_bytes});
     arguments.words[table.word] = std::bit_cast<int64_t>(allocate_zeros(bytes));
   }
 }
 
-void Launcher::scatter_sums(const Shape& shape, const ProgramArguments& arguments) const {
+void Launcher::scatter_sums(const Shape& shape, std::span<const TensorView> gradients,
+                            const ProgramArguments& arguments) const {
   if (shape.queries == 0 || shape.keys == 0) return;
+  const Layout& layout = kernels_->layout;
   int64_t most_granules = 0;
-  for (const Table& table : kernels_->layout.sum_tables) {
-    if (table.axis != Axis::kMany)
-      most_granules = std::max(most_granules, granules_of(table, shape));
+  for (const Table& table : layout.sum_tables) {
+    if (table.axis == Axis::kMany) continue;
+    most_granules = std::max(most_granules, granules_of(table, shape));
   }
   launch_warps(kernels_->scatter_sums, most_granules, &arguments);
+  for (size_t i = 0; i < gradients.size() && layout.sums_exactly; ++i) {
+    const RoundArguments round{
+        .sums = std::bit_cast<const device::ExactSum*>(arguments.words[layout.gradient_words[i]]),
+        .gradient = static_cast<float*>(gradients[i].data),
+        .count = gradients[i].numel()};
+    launch_warps(jit::kernel_of<round_source>(stream_.device), ceil_div(round.count, 32), &round);
+  }
 }
 
 void Launcher::launch(const runtime::Kernel& kernel, const runtime::LaunchShape& shape,

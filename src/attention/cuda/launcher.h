@@ -34,7 +34,8 @@ class Launcher {
   void bind_gradients(const Shape& shape, std::span<const TensorView> gradients,
                       ProgramArguments& arguments) const;
   // After it: adds those tables to the gradients.
-  void scatter_sums(const Shape& shape, const ProgramArguments& arguments) const;
+  void scatter_sums(const Shape& shape, std::span<const TensorView> gradients,
+                    const ProgramArguments& arguments) const;
 
   // Does nothing for a shape of no blocks.
   void launch(const runtime::Kernel& kernel, const runtime::LaunchShape& shape,

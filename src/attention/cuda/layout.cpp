@@ -72,7 +72,6 @@ Layout lay_out_essentials(const Program& program) {
     layout.sum_tables.push_back({.axis = axis,
                                  .per_batch = true,
                                  .per_head = true,
-                                 .value_bytes = sizeof(float),
                                  .word = axis == Axis::kMany ? 0 : layout.words++});
   }
   for (const NodeId id : program.bounded) {

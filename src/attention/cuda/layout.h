@@ -26,6 +26,7 @@ struct Layout {
   std::vector<int> gradient_words;
   // For each trainable load, the table that its terms are summed in, unless its axis is kMany.
   std::vector<Table> sum_tables;
+  bool sums_exactly = false;  // Whether those tables and the gradients hold ExactSums, not floats.
   int words = 0;
 
   bool has_tables() const { return !value_tables.empty() || !bound_tables.empty(); }

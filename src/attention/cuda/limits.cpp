@@ -56,9 +56,6 @@ std::optional<std::string> why_not(const Problem& problem, const runtime::Device
                          kHeadDimStep, kWideHeadDim, dim);
     }
   }
-  if (problem.deterministic && !problem.program->trainable_loads.empty()) {
-    return "the gradient of a captured tensor is added up atomically, so it is not deterministic";
-  }
   const int64_t tiles = ceil_div(std::max(shape.queries, shape.keys), kGranule);
   if (shape.batch * shape.heads > kMostTiles / std::max<int64_t>(tiles, 1)) {
     return fmt::format("batch x heads x tiles must be at most {}, got {} x {} x {}", kMostTiles,

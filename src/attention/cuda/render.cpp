@@ -67,19 +67,20 @@ class Renderer {
 
   std::string definition(size_t number, const TrainableLoad& load, const Table& sums) const {
     const bool is_direct = sums.axis == Axis::kMany;
+    const char* sum = layout_.sums_exactly ? "ExactSum" : "float";
     const std::string base = is_direct ? "DirectLoad"
-                                       : fmt::format("SummedLoad<Axis::{}, {}>",
+                                       : fmt::format("SummedLoad<{}, Axis::{}, {}>", sum,
                                                      spell(kAxisNames, sums.axis), sums.word);
     return fmt::format(
         "struct Load{} : {} {{\n"
         "  template <class Pair>\n"
         "  KEEL_DEVICE static float slope(const Pair& at, float score) {{\n{}  }}\n"
         "  template <class Site>\n"
-        "  KEEL_DEVICE static float* element(const Site& at) {{\n{}"
-        "    return op::Capture<float, {}>{{at.program.words + {}}}.address({});\n  }}\n}};\n\n",
+        "  KEEL_DEVICE static auto* element(const Site& at) {{\n{}"
+        "    return op::Capture<{}, {}>{{at.program.words + {}}}.address({});\n  }}\n}};\n\n",
         number, base, body(Site::kPair, load.slope),
-        statements(is_direct ? Site::kPair : Site::kTableEntry, load.indices), load.indices.size(),
-        layout_.gradient_words.at(load.gradient), indices(load.indices));
+        statements(is_direct ? Site::kPair : Site::kTableEntry, load.indices), sum,
+        load.indices.size(), layout_.gradient_words.at(load.gradient), indices(load.indices));
   }
 
  private:

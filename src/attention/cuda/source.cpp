@@ -14,6 +14,7 @@ Layout layout_for(const Program& program, const Variant& variant) {
   if (!has_windows) return lay_out_essentials(program);
   Layout layout = lay_out_for_tiles(program, variant.head_dim);
   for (Table& table : layout.value_tables) table.period = variant.period;
+  layout.sums_exactly = variant.sums_exactly;
   return layout;
 }
 
@@ -45,6 +46,11 @@ jit::Source classify_source(const Program& program, const Variant& variant,
                                          "classify_blocks<Rendered>(arguments)");
   return jit::unit(name, "attention/cuda", "classify", program_text(program, variant) + kernel,
                    device);
+}
+
+jit::Source round_source(const runtime::DeviceInfo& device) {
+  return jit::kernel_source("keel_attention_round", "attention/cuda", "round_sums",
+                            "kSupportThreads", "RoundArguments", "round_sums", device);
 }
 
 jit::Source copy_source(DType dtype, const runtime::DeviceInfo& device) {

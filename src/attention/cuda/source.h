@@ -24,6 +24,9 @@ std::string program_text(const Program& program, const Variant& variant);
 jit::Source classify_source(const Program& program, const Variant& variant,
                             const runtime::DeviceInfo& device);
 
+// Adds ExactSums to floats.
+jit::Source round_source(const runtime::DeviceInfo& device);
+
 // Copies between any two layouts.
 jit::Source copy_source(DType dtype, const runtime::DeviceInfo& device);
 

@@ -38,7 +38,8 @@ Variant variant_of(const Problem& problem, Pass pass) {
           .keeps_score = program.graph[program.score].op == Op::kScore && problem.inputs.scale > 0,
           .drops = problem.dropout.has_value(),
           .finds_max_scores = problem.writes_max_scores,
-          .takes_turns = problem.deterministic};
+          .takes_turns = problem.deterministic,
+          .sums_exactly = problem.deterministic && !program.trainable_loads.empty()};
 }
 
 Problem sequel_of(Problem problem) {

@@ -20,6 +20,7 @@ struct Variant {
   bool drops = false;
   bool finds_max_scores = false;
   bool takes_turns = false;
+  bool sums_exactly = false;  // The gradients of captures.
   // The shape of Hopper's tiles.
   int period = 1;  // They take every so many queries and keys.
   bool halves_keys = false;

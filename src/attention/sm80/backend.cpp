@@ -118,7 +118,7 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
   const int64_t warps = slices * ceil_div(shape.queries, queries_for_warp);
   launcher.launch_warps(kernels.prepare_backward, warps, &arguments);
   launcher.launch(kernels.pass, plan.launch, &arguments);
-  launcher.scatter_sums(shape, arguments.operands.program);
+  launcher.scatter_sums(shape, gradients.captures, arguments.operands.program);
   if (sums_atomically(variant)) {
     launcher.launch_warps(kernels.finish_backward, warps, &arguments);
   } else {

@@ -97,7 +97,8 @@ Variant plan_variant(const Problem& problem, Pass pass) {
           .dtype = DType::kFloat32,
           .head_dim = float32_width(std::max(problem.shape.head_dim, problem.shape.value_dim)),
           .blocks = variant.blocks,
-          .drops = variant.drops};
+          .drops = variant.drops,
+          .sums_exactly = variant.sums_exactly};
 }
 
 bool sums_atomically(const Variant& variant) {

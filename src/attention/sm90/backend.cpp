@@ -158,7 +158,7 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
       .schedule = start_schedule(launcher, plan),
       .program = program};
   launch_attention(launcher, plan, &arguments);
-  launcher.scatter_sums(shape, program);
+  launcher.scatter_sums(shape, gradients.captures, program);
 
   const FinishArguments finish{.d_query = store_map(d_query, plan),
                                .query_tiles = query_tiles,

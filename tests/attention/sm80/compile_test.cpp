@@ -75,13 +75,15 @@ TEST_F(AmpereKernels, EveryFeatureCompilesForEveryCard) {
 TEST_F(AmpereKernels, EveryKindOfTrainedLoadCompiles) {
   trains = true;
   const Value score = s * load(kFloats, h) + load(kFloats, abs(q - k)) + load(kFloats, q * k);
-  const Variant variant{.pass = Pass::kBackward, .head_dim = 256};
-  jit::expect_compiles(source(score, always, variant, cards::kRtx5090));
+  const Variant exact{
+      .pass = Pass::kBackward, .head_dim = 64, .takes_turns = true, .sums_exactly = true};
+  expect_all_compile(score, always, {exact, {.pass = Pass::kBackward, .head_dim = 256}});
 }
 
-TEST_F(AmpereKernels, TheCopyCompilesForEveryCard) {
+TEST_F(AmpereKernels, TheSmallKernelsCompileForEveryCard) {
   for (const runtime::DeviceInfo& card : cards::kBesidesHopper) {
     jit::expect_full_speed(cuda::copy_source(DType::kBFloat16, card));
+    jit::expect_full_speed(cuda::round_source(card));
   }
 }
 

@@ -5,6 +5,7 @@
 #include "attention/sm80/source.h"
 #include "attention/sm90/source.h"
 #include "jit/cards.h"
+#include "jit/every_card.h"
 #include "jit/full_speed.h"
 
 namespace keel::attention::compiler_test {
@@ -108,9 +109,10 @@ TEST_F(Kernels, ALearnedRelativeBiasRunsAtFullSpeed) {
 TEST_F(Kernels, EveryKindOfTrainedLoadCompiles) {
   trains = true;
   const Value score = s * load(kFloats, h) + load(kFloats, q) + load(kFloats, q * k);
-  EXPECT_FALSE(
-      jit::compile(source(score, k <= q, {.pass = Pass::kBackward, .head_dim = 64, .drops = true}))
-          .cubin.empty());
+  sm90::Variant variant{.pass = Pass::kBackward, .head_dim = 64, .drops = true};
+  jit::expect_compiles(source(score, k <= q, variant));
+  variant.takes_turns = variant.sums_exactly = true;
+  jit::expect_compiles(source(score, k <= q, variant));
 }
 
 TEST_F(Kernels, PackedDocumentsWithAlibiRunAtFullSpeed) {

@@ -84,13 +84,15 @@ TEST_F(Planning, BlocksThatCutTilesAreLookedUpForEachPair) {
   EXPECT_EQ(variant().blocks, Blocks::kAnySize);
 }
 
-TEST_F(Planning, DeterministicCaptureGradientsAreRefused) {
-  Problem wrong = problem;
-  wrong.deterministic = true;
-  EXPECT_EQ(why_not(wrong, device), std::nullopt);
-  wrong.program =
+TEST_F(Planning, OnlyDeterministicCaptureGradientsAreSummedExactly) {
+  const auto sums_exactly = [&] { return plan_backward(problem, device).variant.sums_exactly; };
+  problem.deterministic = true;
+  EXPECT_FALSE(sums_exactly());
+  problem.program =
       compile("load float 0\nconst bool 1\nreturn 0 1", {.captures = {{DType::kFloat32, 0, true}}});
-  EXPECT_THAT(why_not(wrong, device), Optional(HasSubstr("gradient of a captured tensor")));
+  EXPECT_TRUE(sums_exactly());
+  problem.deterministic = false;
+  EXPECT_FALSE(sums_exactly());
 }
 
 TEST_F(Planning, RefusalsGiveTheRequirementAndTheValue) {

@@ -2,10 +2,11 @@
 //
 // A rendered program has a type for each load that is trained, with
 //   float slope(pair, float score)   the modified score's derivative by the loaded value
-//   float* element(site)             where that value's gradient lies
+//   Sum* element(site)               where that value's gradient lies
 // Where many pairs load the same element, as under a relative bias, atomic additions would queue on
 // it. So a warp first sums along the axis that names the element, and adds to a table with an entry
 // for each batch, head and index. A small kernel then adds the table's entries to their elements.
+// A Sum is a float, or in a deterministic pass an ExactSum.
 #pragma once
 
 #include "attention/cuda/kernels/program.cuh"
@@ -15,6 +16,17 @@ namespace keel::attention::cuda {
 
 KEEL_DEVICE void add_atomically(float* to, float term) {
   if (term != 0) add_without_waiting(to, term);
+}
+
+KEEL_DEVICE void add_atomically(ExactSum* to, float term) {
+  if (term == 0) return;
+  if (fabsf(term) < kInfinity) {
+    const auto [digit, low, high] = ExactSum::share_of(__float_as_uint(term));
+    add_without_waiting(&to->digits[digit], low);
+    add_without_waiting(&to->digits[digit + 1], high);
+  } else {
+    add_without_waiting(&to->non_finite, term);
+  }
 }
 
 // The sum over the lanes that differ only in the bits from `kFirst` up to `kEnd`.
@@ -52,7 +64,7 @@ KEEL_DEVICE void add_load_gradient(const Pair& corner, const Accumulator<kColumn
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) add_atomically(Load::element(pair(i)), term(i));
   } else {
-    float* sums = Load::values(corner.program, corner.batch, corner.head);
+    auto* sums = Load::values(corner.program, corner.batch, corner.head);
     if constexpr (Load::kAxis == Axis::kKey) {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
@@ -99,7 +111,7 @@ KEEL_DEVICE void scatter_sums(const ProgramArguments& program) {
       for (int i = lane_index(); i < kGranule; i += kWarpSize) {
         const int entry = granule * kGranule + i;
         add_atomically(Load::element(Load::site(program, batch, head, entry)),
-                       Load::values(program, batch, head)[entry]);
+                       static_cast<float>(Load::values(program, batch, head)[entry]));
       }
     });
   }

@@ -23,8 +23,8 @@ struct Coverage {
 };
 
 // What each of TrainedLoads derives from. capture_gradients.cuh says what else they have.
-template <Axis kAxis, int kWord>
-struct SummedLoad : Table<float, kAxis, true, true, kWord> {};
+template <class Sum, Axis kAxis, int kWord>
+struct SummedLoad : Table<Sum, kAxis, true, true, kWord> {};
 
 struct DirectLoad {
   static constexpr Axis kAxis = Axis::kMany;

@@ -87,7 +87,10 @@ def test_gradient_of_a_bias_scales_with_the_incoming_gradient(device, size):
         torch.autograd.grad(lse, table, torch.full_like(lse, x), retain_graph=True)[0]
         for x in (1, size)
     )
-    assert torch.equal(scaled[:2], plain[:2] * size)
+    if math.isfinite(size):
+        assert torch.equal(scaled, plain * size)
+    else:  # A loss scaler must see the overflow.
+        assert not scaled[:2].isfinite().any()
     assert scaled[2] == 0
 
 

@@ -20,6 +20,7 @@ from torchkeel.attention import (
     create_block_mask,
     create_mask,
     flex_attention,
+    mods,
 )
 
 compile_whole = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
@@ -192,6 +193,18 @@ def test_branching_on_a_traced_value_is_still_an_error():
         torch.compile(flex_attention, backend="aot_eager")(
             x, x, x, lambda score, b, h, q, k: score if q > k else -score
         )
+
+
+def test_export_leaves_a_dynamic_length_unbounded():
+    class Layer(torch.nn.Module):
+        def forward(self, x, offsets):
+            ids = mods.document_ids(offsets, x.size(2))
+            return flex_attention(x, x, x, mask_mod=mods.documents(ids))
+
+    short, long, offsets = torch.randn(1, 2, 9, 8), torch.randn(1, 2, 30, 8), torch.tensor([0, 5])
+    lengths = {2: torch.export.Dim("length")}, None
+    exported = torch.export.export(Layer(), (short, offsets), dynamic_shapes=lengths)
+    assert torch.equal(exported.module()(long, offsets), Layer()(long, offsets))
 
 
 @pytest.mark.parametrize("strict", [False, True])

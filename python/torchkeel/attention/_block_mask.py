@@ -43,7 +43,8 @@ def checked_size(operator: str, name: str, size: Any) -> int:
         size = int(size)
     if size < 0:
         raise ValueError(f"{operator}: {name} must not be negative, got {size}")
-    if size > _LARGEST_INT:
+    # On a symbolic size this would be a guard, which torch.export refuses for an unbounded Dim.
+    if not torch.compiler.is_compiling() and size > _LARGEST_INT:
         raise ValueError(f"{operator}: {name} must be less than 2**63, got {size}")
     result: int = size
     return result

@@ -22,13 +22,6 @@ namespace {
 
 using torch::stable::Tensor;
 
-std::vector<TensorView> views(const std::vector<Tensor>& tensors) {
-  std::vector<TensorView> result;
-  result.reserve(tensors.size());
-  for (const Tensor& tensor : tensors) result.push_back(view(tensor));
-  return result;
-}
-
 attention::Inputs inputs_of(const attention::Modification& modification, const Tensor& query,
                             const Tensor& key, const Tensor& value, double scale,
                             const std::optional<Tensor>& block_states, int64_t query_block,

@@ -1,4 +1,5 @@
-// The private operator behind the tiles and the picture of python/torchkeel/attention/_explain.py.
+// The private operator behind the tiles and the picture of
+// python/torchkeel/attention/_explanation.py.
 #include "keel/attention_survey.h"
 
 #include <torch/csrc/stable/library.h>
@@ -21,9 +22,7 @@ void survey_tiles(const std::string& program, const std::vector<Tensor>& capture
                   const std::optional<Tensor>& block_states, int64_t query_block, int64_t key_block,
                   int64_t queries, int64_t keys, bool exact, int64_t query_tile, int64_t key_tile,
                   const Tensor& tiles) {
-  std::vector<TensorView> captured;
-  captured.reserve(captures.size());
-  for (const Tensor& capture : captures) captured.push_back(view(capture));
+  const std::vector<TensorView> captured = views(captures);
   attention::Survey survey{{program, captured}, std::nullopt, queries, keys, exact};
   if (block_states) survey.block_mask = {view(*block_states), query_block, key_block};
   attention::survey_tiles(survey, {view(tiles), query_tile, key_tile}, CallScope(tiles).context());

@@ -117,6 +117,13 @@ std::optional<TensorView> view(const std::optional<Tensor>& tensor) {
   return tensor ? std::optional(view(*tensor)) : std::nullopt;
 }
 
+std::vector<TensorView> views(const std::vector<Tensor>& tensors) {
+  std::vector<TensorView> result;
+  result.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) result.push_back(view(tensor));
+  return result;
+}
+
 Tensor allocate_bytes(std::span<const int64_t> sizes, Device device, const char* purpose) {
   std::array<int64_t, kMaxRank> strides{};
   int64_t bytes = 1;

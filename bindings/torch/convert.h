@@ -17,6 +17,7 @@ namespace keel::torch_binding {
 // Throws std::invalid_argument for a dtype, device, layout or rank that the core has no name for.
 TensorView view(const torch::stable::Tensor& tensor);
 std::optional<TensorView> view(const std::optional<torch::stable::Tensor>& tensor);
+std::vector<TensorView> views(const std::vector<torch::stable::Tensor>& tensors);
 
 // A contiguous uint8 tensor. `purpose` is for the out-of-memory error.
 torch::stable::Tensor allocate_bytes(std::span<const int64_t> sizes, Device device,

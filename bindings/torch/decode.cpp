@@ -22,9 +22,7 @@ void decode(const std::string& program, const std::vector<Tensor>& captures, con
             const Tensor& key, const Tensor& value, const Tensor& lengths,
             const std::optional<Tensor>& page_table, double scale, int64_t splits,
             const Tensor& output, const Tensor& lse) {
-  std::vector<TensorView> captured;
-  captured.reserve(captures.size());
-  for (const Tensor& capture : captures) captured.push_back(view(capture));
+  const std::vector<TensorView> captured = views(captures);
   attention::decode({.query = view(query),
                      .key = view(key),
                      .value = view(value),

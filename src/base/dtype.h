@@ -1,4 +1,4 @@
-// Sizes and names of dtypes.
+// Sizes, names and sets of dtypes.
 #pragma once
 
 #include <array>
@@ -7,6 +7,9 @@
 #include "keel/tensor.h"
 
 namespace keel {
+
+// What every family computes in, on every device.
+inline constexpr std::array kWideFloats{DType::kFloat32, DType::kBFloat16, DType::kFloat16};
 
 constexpr int size_of(DType dtype) {
   constexpr std::array kSizes{1, 1, 1, 2, 4, 8, 2, 2, 4, 8, 1, 1};

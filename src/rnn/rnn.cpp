@@ -9,6 +9,7 @@
 
 #include "base/argument.h"
 #include "base/backend.h"
+#include "base/dtype.h"
 #include "base/error.h"
 #include "rnn/cpu/backend.h"
 #include "rnn/problem.h"
@@ -23,7 +24,6 @@ namespace {
 
 using Shape = std::initializer_list<int64_t>;
 
-constexpr std::array kGpuFloats{DType::kFloat32, DType::kBFloat16, DType::kFloat16};
 constexpr std::array kCpuFloats{DType::kFloat32, DType::kBFloat16, DType::kFloat16,
                                 DType::kFloat64};
 
@@ -36,7 +36,7 @@ Problem measure(const Layer& layer) {
   const Argument weight(op, "weight_hh", layer.hidden_weight);
   const bool on_cpu = layer.hidden_weight.device.kind == Device::Kind::kCpu;
   weight.has_dimensions(2, "[gates * hidden_size, outputs]")
-      .has_dtype_in(on_cpu ? std::span<const DType>(kCpuFloats) : kGpuFloats);
+      .has_dtype_in(on_cpu ? std::span<const DType>(kCpuFloats) : kWideFloats);
   const Problem problem = problem_of(layer);
   if (weight.is_empty() || weight.sizes()[0] % problem.gates() != 0) {
     weight.reject("have a multiple of {} rows and not be empty, got shape {}", problem.gates(),

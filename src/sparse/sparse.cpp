@@ -8,6 +8,7 @@
 
 #include "base/argument.h"
 #include "base/backend.h"
+#include "base/dtype.h"
 #include "sparse/cpu/backend.h"
 #include "sparse/packing.h"
 
@@ -22,7 +23,6 @@ namespace keel::sparse {
 namespace {
 
 constexpr std::array kFloat8{DType::kFloat8E4M3, DType::kFloat8E5M2};
-constexpr std::array kWideFloats{DType::kFloat32, DType::kBFloat16, DType::kFloat16};
 
 struct Backend {
   decltype(&cpu::quantize_rows) quantize_rows;

@@ -35,9 +35,7 @@ std::optional<std::string> why_not(const Program& program, int64_t queries, int6
 }
 
 std::optional<std::string> why_not(DType dtype) {
-  if (dtype == DType::kFloat32 || dtype == DType::kBFloat16 || dtype == DType::kFloat16) {
-    return std::nullopt;
-  }
+  if (std::ranges::find(kWideFloats, dtype) != kWideFloats.end()) return std::nullopt;
   return fmt::format("the dtype must be float32, bfloat16 or float16, got {}", name_of(dtype));
 }
 

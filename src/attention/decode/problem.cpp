@@ -5,13 +5,13 @@
 
 #include "attention/validate.h"
 #include "base/argument.h"
+#include "base/dtype.h"
 #include "base/error.h"
 
 namespace keel::attention {
 namespace {
 
 constexpr std::string_view kDecode = "decode";
-constexpr std::array kFloatTypes{DType::kFloat32, DType::kBFloat16, DType::kFloat16};
 constexpr std::array kIndexTypes{DType::kInt32, DType::kInt64};
 
 int64_t validate_capacity(const DecodeInputs& inputs) {
@@ -43,7 +43,7 @@ Shape validate_shapes(const DecodeInputs& inputs) {
                                                     : "[batch, key_heads, capacity, dimension]";
   Argument(kDecode, "query", query)
       .has_dimensions(4, "[batch, heads, queries, head_dim]")
-      .has_dtype_in(kFloatTypes);
+      .has_dtype_in(kWideFloats);
   Argument(kDecode, "key", key)
       .has_dimensions(4, layout)
       .has_shape({key.sizes[0], key.sizes[1], key.sizes[2], query.sizes[3]})

@@ -1,6 +1,5 @@
 #include "attention/sm80/backend.h"
 
-#include <bit>
 #include <cstdint>
 
 #include "attention/cuda/launcher.h"
@@ -15,8 +14,8 @@ namespace {
 Matrices matrices_of(const TensorView& tensor) {
   constexpr int kChunkBytes = 16;
   const int chunk = kChunkBytes / size_of(tensor.dtype);
-  bool aligned = std::bit_cast<uintptr_t>(tensor.data) % kChunkBytes == 0 &&
-                 tensor.sizes[3] % chunk == 0 && tensor.strides[3] == 1;
+  bool aligned = is_aligned_to(kChunkBytes, tensor.data) && tensor.sizes[3] % chunk == 0 &&
+                 tensor.strides[3] == 1;
   for (int dim = 0; dim < 3; ++dim) {
     aligned &= tensor.sizes[dim] == 1 || tensor.strides[dim] % chunk == 0;
   }
@@ -95,7 +94,7 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
   const TensorView d_key = writable(launcher, gradients.key);
   const TensorView d_value = writable(launcher, gradients.value);
   const int64_t slices = shape.batch * shape.heads;
-  const int64_t padded = ceil_div(shape.queries, plan.tiling.streamed) * plan.tiling.streamed;
+  const int64_t padded = round_up(shape.queries, plan.tiling.streamed);
   const int64_t sum_bytes = sums_atomically(variant) ? variant.head_dim * sizeof(float) : 0;
   BackwardArguments arguments{.operands = operands_of(problem, launcher, plan.schedule),
                               .output = readable(launcher, saved.output),

@@ -42,7 +42,7 @@ constexpr int kFloat32Columns = 128;
 // Above 128, each half of it is a whole number of the products' steps.
 int float32_width(int64_t elements) {
   const int64_t step = elements <= kFloat32Columns ? 32 : 64;
-  return static_cast<int>(ceil_div(elements, step) * step);
+  return static_cast<int>(round_up(elements, step));
 }
 
 int shared_bytes(Job job, DType dtype, const Tiling& tiling) {

@@ -21,7 +21,6 @@ struct DeviceInfo {
   // The compute capability whose instructions kernels may use, as in 89.
   int level() const { return forced_level != 0 ? forced_level : 10 * major + minor; }
   bool is_hopper() const { return level() == 90; }
-  bool has_float8() const { return level() >= 89; }
   bool overlaps_kernels() const { return level() >= 90; }  // See LaunchShape::starts_early.
 
   // The shared memory that each of so many blocks may have on one multiprocessor, and the inverse.

@@ -22,12 +22,14 @@ TEST(SharedMemory, IsDividedAmongBlocksAfterTheDriversShare) {
 
 TEST(ForcedBackend, LeavesAHopperCardOnlyWhatAnOlderOneHas) {
   const DeviceInfo ampere = restricted_to("sm80", cards::kH100);
-  EXPECT_FALSE(ampere.is_hopper() || ampere.has_float8());
+  EXPECT_FALSE(ampere.is_hopper());
+  EXPECT_EQ(ampere.level(), 80);
   EXPECT_EQ(ampere.shared_bytes_per_block, cards::kA100.shared_bytes_per_block);
   EXPECT_EQ(ampere.architecture(), "sm_90");
 
   const DeviceInfo ada = restricted_to("sm89", cards::kH100);
-  EXPECT_TRUE(ada.has_float8() && !ada.is_hopper());
+  EXPECT_FALSE(ada.is_hopper());
+  EXPECT_EQ(ada.level(), 89);
   EXPECT_EQ(ada.shared_bytes_per_block, cards::kRtx4090.shared_bytes_per_block);
 
   for (const char* backend : {"", "auto", "sm90"}) {

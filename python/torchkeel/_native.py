@@ -1,11 +1,12 @@
 """Loads the C++ extension, which registers its operators under `torch.ops.torchkeel`."""
 
 import ctypes
+import json
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -65,6 +66,10 @@ def _refuse_amd_tensors(operator: Callable[..., object], arguments: tuple[object
 def bytes_of(text: torch.Tensor) -> bytes:
     """Text that an operator returned through bindings/torch/text.h."""
     return ctypes.string_at(text.data_ptr(), text.numel())
+
+
+def load_json(text: torch.Tensor) -> Any:
+    return json.loads(bytes_of(text))
 
 
 def _nvrtc_of_torch(cuda_version: str) -> str:

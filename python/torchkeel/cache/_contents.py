@@ -1,6 +1,5 @@
 """What the cache holds. A build for the CPU has no cache, which reads as an empty one."""
 
-import json
 import os
 import tempfile
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from torchkeel._native import build_info, bytes_of, call, ops
+from torchkeel._native import build_info, bytes_of, call, load_json, ops
 
 _PROBE_BYTES = 2**20  # More than most entries.
 
@@ -66,5 +65,5 @@ def why_not_writable() -> str | None:
 
 
 def _entries_from(operator: Callable[..., Tensor], *arguments: object) -> list[Entry]:
-    rows = json.loads(bytes_of(call(operator, *arguments))) if folder() else []
+    rows = load_json(call(operator, *arguments)) if folder() else []
     return [Entry(*row) for row in rows]

@@ -18,7 +18,7 @@ from torchkeel.image._options import (
     on_real_device,
     parse_options,
 )
-from torchkeel.image._outcomes import error_of, load_json, outcome_of, publish
+from torchkeel.image._outcomes import error_of, outcome_of, publish
 
 _Source = TypeVar("_Source", bound=Source)
 _decode_jpeg = _native.ops._decode_jpeg.default
@@ -140,7 +140,7 @@ def decode_files(
         publish(op, files, usual, {})
         return images
 
-    notes = {index: outcome_of(files, index, fields) for index, fields in load_json(report)}
+    notes = {index: outcome_of(files, index, fields) for index, fields in _native.load_json(report)}
     publish(op, files, usual, notes)
     bad = [(index, outcome.error) for index, outcome in notes.items() if outcome.error]
     if bad and on_error == "raise":

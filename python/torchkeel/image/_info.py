@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torchkeel import _native
 from torchkeel.image._inputs import Files, Source
 from torchkeel.image._options import CURRENT_GPU, MAX_PIXELS, MAX_SCANS, Device, parse_options
-from torchkeel.image._outcomes import error_of, load_json, outcome_of
+from torchkeel.image._outcomes import error_of, outcome_of
 from torchkeel.image._rocm import is_amd
 
 
@@ -54,7 +54,7 @@ def jpeg_info(
         options = options._replace(gpu=0)
     files = Files(op, (input,))
     text = _native.call(_native.ops._inspect_jpeg, *files.arrays(), *options, is_amd(options))
-    fields = load_json(text)
+    fields = _native.load_json(text)
     outcome = outcome_of(files, 0, fields.pop("outcome"))
     if outcome.error:
         raise error_of(op, files, 0, outcome.error)

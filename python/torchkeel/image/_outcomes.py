@@ -1,15 +1,11 @@
 """What became of each file: its back end, why it fell back, and why it failed."""
 
 import contextlib
-import json
 import logging
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from torchkeel import _native
 from torchkeel.image._inputs import Files
 from torchkeel.image._options import BACKENDS
 
@@ -52,10 +48,6 @@ def record_outcomes() -> Iterator[list[Outcome]]:
         yield outcomes
     finally:
         _records.reset(token)
-
-
-def load_json(text: Tensor) -> Any:
-    return json.loads(_native.bytes_of(text))
 
 
 def outcome_of(files: Files, index: int, fields: list[Any]) -> Outcome:

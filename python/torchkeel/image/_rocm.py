@@ -12,7 +12,6 @@ from torch import Tensor
 from torchkeel import _native
 from torchkeel.image._inputs import Files
 from torchkeel.image._options import CPU, Options
-from torchkeel.image._outcomes import load_json
 
 # Like images are converted together to save launches. Each pixel takes about 40 bytes meanwhile.
 _PIXELS_AT_ONCE = 2**23
@@ -52,7 +51,7 @@ def decode(
         )
 
     alike = defaultdict(list)
-    for index, layout in enumerate(load_json(layouts)):
+    for index, layout in enumerate(_native.load_json(layouts)):
         if layout is None:
             results[index] = results[index].to(device)
         else:

@@ -1,7 +1,6 @@
 """`discover` and what it returns."""
 
 import dataclasses
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,7 +91,7 @@ def discover(*, start_driver: bool = False) -> Topology:
             and a later fork is safe.
     """
     text = _native.call(_native.ops._discover, bool(start_driver))
-    fields = json.loads(_native.bytes_of(text))
+    fields = _native.load_json(text)
     for group in "devices", "hidden":
         fields[group] = [_device_of(device) for device in fields[group]]
     has_gpus = fields["devices"] or fields["hidden"]

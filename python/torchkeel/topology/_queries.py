@@ -1,6 +1,5 @@
 """The questions that start CUDA or HIP. The C++ layer caches their answers."""
 
-import json
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -85,7 +84,7 @@ def _reason(query: Callable[..., Any], *arguments: object) -> str | None:
 
 
 def _json(query: Callable[..., Any], *arguments: object) -> Any:
-    return json.loads(_native.bytes_of(_native.call(query, *arguments)))
+    return _native.load_json(_native.call(query, *arguments))
 
 
 def _indices(op: str, **devices: DeviceLike) -> list[int]:

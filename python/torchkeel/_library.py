@@ -11,6 +11,9 @@ from torch.overrides import has_torch_function
 
 from torchkeel import _native
 
+# What every family computes in, on every device. As in src/base/dtype.h.
+WIDE_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 
 

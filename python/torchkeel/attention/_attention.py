@@ -8,15 +8,13 @@ import torch
 from torch import Tensor
 
 from torchkeel import _native
-from torchkeel._library import has_dtensor
+from torchkeel._library import WIDE_FLOATS, has_dtensor
 
 from ._block_mask import BlockMask
 from ._dispatch import call_traced
 from ._explanation import Call, Explanation
 from ._torch_masks import converted
 from ._tracer import MaskMod, Mods, ScoreMod, trace
-
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 FlexKernelOptions = dict[str, Any]  # They tune torch's kernels, so any key is taken and ignored.
 
@@ -208,7 +206,7 @@ def _checked_shape(name: str, tensor: Tensor) -> torch.Size:
             f"flex_attention: {name} must be [batch, heads, length, dimension], "
             f"got shape {tuple(shape)}"
         )
-    if tensor.dtype not in _DTYPES:
+    if tensor.dtype not in WIDE_FLOATS:
         raise ValueError(
             f"flex_attention: {name} must be float32, bfloat16 or float16, got {tensor.dtype}"
         )

@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkeel._library import require_tensors
-
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+from torchkeel._library import WIDE_FLOATS, require_tensors
 
 
 class PagedCache:
@@ -39,7 +37,7 @@ class PagedCache:
         pages = _positive("pages", pages)
         key_heads = _positive("key_heads", key_heads)
         page_size = _positive("page_size", page_size)
-        if dtype is not None and dtype not in _DTYPES:
+        if dtype is not None and dtype not in WIDE_FLOATS:
             raise ValueError(
                 f"PagedCache: dtype must be float32, bfloat16 or float16, got {dtype!r}"
             )

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, parallel
 
-from torchkeel._library import require_tensors
+from torchkeel._library import WIDE_FLOATS, require_tensors
 from torchkeel.sparse._functions import compress, decompress, quantize_rows, scaled_linear
 from torchkeel.sparse._linear import (
     PACKED_NAMES,
@@ -31,7 +31,6 @@ from ._parts import needs_grad
 
 _OUTPUTS, _INPUTS = 0, 1  # The dimensions of a weight.
 _UNSAVED = ("values", "meta")
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ROW_ALIGNMENT = 16  # Of FP8 rows that the kernels read without a copy.
 
 
@@ -86,7 +85,7 @@ class ShardedSparseLinear(SparseLinear):
 
     def _whole_input(self, input: Tensor) -> DTensor:
         require_tensors("SparseLinear", ("input",), input)
-        if input.dtype not in _DTYPES or input.device != self.values.device:
+        if input.dtype not in WIDE_FLOATS or input.device != self.values.device:
             raise ValueError(
                 f"SparseLinear: the input must be float32, bfloat16 or float16 on "
                 f"{self.values.device}, got {input.dtype} on {input.device}"

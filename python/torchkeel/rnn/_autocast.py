@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_ELIGIBLE = (torch.float32, torch.bfloat16, torch.float16)
+from torchkeel._library import WIDE_FLOATS
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
@@ -20,11 +20,13 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
 
 def are_cast_alike(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Whether autocast will give `tensor` and one of `dtype` the same dtype."""
-    return tensor.dtype in _ELIGIBLE and dtype in _ELIGIBLE and autocast_dtype(tensor) is not None
+    return (
+        tensor.dtype in WIDE_FLOATS and dtype in WIDE_FLOATS and autocast_dtype(tensor) is not None
+    )
 
 
 def cast(tensors: Sequence[Tensor | None], dtype: torch.dtype) -> list[Any]:
     return [
-        tensor.to(dtype) if tensor is not None and tensor.dtype in _ELIGIBLE else tensor
+        tensor.to(dtype) if tensor is not None and tensor.dtype in WIDE_FLOATS else tensor
         for tensor in tensors
     ]

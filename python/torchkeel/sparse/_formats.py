@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ._archive import CheckpointError
-from ._linear import FP8_DTYPES, SparseLinear
+from ._functions import FP8_DTYPES
+from ._linear import SparseLinear
 from ._pruning import GROUP
 
 FLOAT_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)

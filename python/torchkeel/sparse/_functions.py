@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
-from torchkeel._library import needs_dispatch, require_tensors
+from torchkeel._library import WIDE_FLOATS, needs_dispatch, require_tensors
 
 from . import _operators
 
-_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-_WIDE_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _OPERANDS = ("input", "input_scale", "values", "meta", "weight_scale", "bias")
 
 
@@ -19,7 +18,7 @@ def quantize_rows(x: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> tuple[
     Neither requires grad.
     """
     require_tensors("quantize_rows", ("x",), x)
-    if dtype not in _FLOAT8:
+    if dtype not in FP8_DTYPES:
         raise ValueError(f"quantize_rows: dtype must be float8_e4m3fn or float8_e5m2, got {dtype}")
     is_matrix = x.dim() == 2
     rows = x if is_matrix else _as_matrix("quantize_rows", "x", x)
@@ -91,7 +90,7 @@ def scaled_linear(
     _require_matrix("scaled_linear", "values", values)
     if out_dtype is None:
         out_dtype = torch.bfloat16 if bias is None else bias.dtype
-    elif out_dtype not in _WIDE_FLOATS:
+    elif out_dtype not in WIDE_FLOATS:
         raise ValueError(
             f"scaled_linear: out_dtype must be float32, bfloat16 or float16, got {out_dtype}"
         )

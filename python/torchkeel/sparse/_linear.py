@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ._dense import bias_of, is_dense, quantizable, require_finite, weight_of
-from ._functions import compress, decompress, quantize_rows, scaled_linear
+from ._functions import FP8_DTYPES, compress, decompress, quantize_rows, scaled_linear
 from ._pruning import prune_magnitude
 
-FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 PACKED_NAMES = ("values", "meta", "weight_scale")
 
 

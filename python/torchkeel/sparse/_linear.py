@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ._dense import bias_of, is_dense, quantizable, require_finite, weight_of
 from ._functions import FP8_DTYPES, compress, decompress, quantize_rows, scaled_linear
+from ._operators import packed_shapes
 from ._pruning import prune_magnitude
 
 PACKED_NAMES = ("values", "meta", "weight_scale")
@@ -40,8 +41,7 @@ class SparseLinear(nn.Module):
         self.in_features = in_features
         self.out_features = out_features
         self.fast_accum = fast_accum
-        values = (out_features, _round_up(in_features, 32) // 2)
-        meta = (_round_up(out_features, 64), _round_up(in_features, 128) // 8)
+        values, meta = packed_shapes(out_features, in_features)
         self.values = torch.zeros(values, dtype=weight_dtype, device=device)
         self.register_buffer("meta", torch.zeros(meta, dtype=torch.uint8, device=device))
         scale = torch.ones(out_features, dtype=torch.float32, device=device)
@@ -246,7 +246,3 @@ def _dequantize(values: Tensor, meta: Tensor, weight_scale: Tensor, in_features:
 def _output_dtype(input: Tensor) -> torch.dtype:
     kind = "cuda" if input.is_cuda else "cpu"
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else input.dtype
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return size + -size % multiple

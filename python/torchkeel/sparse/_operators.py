@@ -29,11 +29,17 @@ def run_quantize_rows(input: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor
     return quantized, scale
 
 
+def packed_shapes(rows: int, columns: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Of a weight's values and its meta. As in src/sparse/packing.h."""
+    values = rows, (columns + 31) // 32 * 16
+    meta = (rows + 63) // 64 * 64, (columns + 127) // 128 * 16
+    return values, meta
+
+
 def _allocate_packed(weight: Tensor, check: bool) -> tuple[Tensor, Tensor]:
     rows, columns = weight.shape
-    values = weight.new_empty((rows, (columns + 31) // 32 * 16))
-    meta_shape = (rows + 63) // 64 * 64, (columns + 127) // 128 * 16
-    return values, weight.new_empty(meta_shape, dtype=torch.uint8)
+    values, meta = packed_shapes(rows, columns)
+    return weight.new_empty(values), weight.new_empty(meta, dtype=torch.uint8)
 
 
 def run_compress(weight: Tensor, check: bool) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ from torchkeel import _native
 from torchkeel._library import WIDE_FLOATS, has_dtensor
 
 from ._block_mask import BlockMask
+from ._checks import checked_scale, on_another_device, require_mods
 from ._dispatch import call_traced
 from ._explanation import Call, Explanation
 from ._torch_masks import converted
@@ -146,17 +147,14 @@ def _prepare(
     enable_gqa: bool,
 ) -> tuple[Mods, tuple[Any, ...]]:
     """What to trace, and the operator's arguments after the program and its captures."""
-    if score_mod is not None and not callable(score_mod):
-        raise _not_a_function("score_mod", score_mod)
-    if mask_mod is not None and not callable(mask_mod):
-        raise _not_a_function("mask_mod", mask_mod)
+    require_mods("flex_attention", score_mod, mask_mod)
     batch, heads, queries, head_dim = _checked_shape("query", query)
     key_batch, key_heads, keys, _ = _checked_shape("key", key)
     value_batch = _checked_shape("value", value)[0]
     device = query.device
     if key.device != device or value.device != device:
         name, tensor = ("key", key) if key.device != device else ("value", value)
-        raise _on_another_device(name, tensor, device)
+        raise on_another_device("flex_attention", name, tensor, device)
     if not enable_gqa and heads != key_heads:
         raise ValueError(
             f"flex_attention: query heads ({heads}) must equal key heads ({key_heads}), "
@@ -169,12 +167,7 @@ def _prepare(
     if key_batch == 1 and value_batch == 1 and batch != 1:
         key, value = key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)
 
-    if scale is None:
-        scale = max(head_dim, 1) ** -0.5
-    elif not isinstance(scale, (float, int, torch.SymFloat)):
-        if not isinstance(scale, numbers.Real):
-            raise TypeError(f"flex_attention: scale must be a number, got {type(scale).__name__}")
-        scale = float(scale)
+    scale = checked_scale("flex_attention", scale, head_dim)
     if block_mask is None:
         return Mods(score_mod, mask_mod, None), (query, key, value, scale, None, 0, 0)
 
@@ -186,7 +179,7 @@ def _prepare(
             f"got {queries} and {keys}. Make a new one, or pass mask_mod= instead"
         )
     if states.device != device:
-        raise _on_another_device("block_mask", states, device)
+        raise on_another_device("flex_attention", "block_mask", states, device)
     while states.ndim < 4:
         states = states.unsqueeze(0)
     query_block, key_block = blocks.BLOCK_SIZE
@@ -220,13 +213,3 @@ def _from_torch(block_mask: Any) -> BlockMask:
             "Pass a function as mask_mod=, and index a mask tensor inside it"
         )
     return converted(block_mask)
-
-
-def _not_a_function(name: str, argument: object) -> TypeError:
-    return TypeError(f"flex_attention: {name} must be a function, got {type(argument).__name__}")
-
-
-def _on_another_device(name: str, tensor: Tensor, device: torch.device) -> ValueError:
-    return ValueError(
-        f"flex_attention: {name} must be on the query's device, {device}, got {tensor.device}"
-    )

@@ -11,6 +11,7 @@ from torchkeel import _native
 from torchkeel._library import define, needs_dispatch, register_as_constant, require_tensors
 
 from . import _formulas
+from ._checks import checked_scale, on_another_device, require_mods
 from ._dispatch import OPERATORS, call_traced, rename
 from ._tracer import MaskMod, Mods, ScoreMod
 
@@ -53,17 +54,10 @@ def decode(
         no keys has a zero output and an LSE of -inf. There are no gradients.
     """
     _check_types(query, key, value, lengths, page_table)
-    for name, function in (("score_mod", score_mod), ("mask_mod", mask_mod)):
-        if function is not None and not callable(function):
-            raise TypeError(f"decode: {name} must be a function, got {type(function).__name__}")
+    require_mods("decode", score_mod, mask_mod)
     if not isinstance(splits, (int, numbers.Integral)):
         raise TypeError(f"decode: splits must be an int, got {type(splits).__name__}")
-    if scale is None:
-        scale = max(query.size(3), 1) ** -0.5
-    elif not isinstance(scale, (float, int, torch.SymFloat)):
-        if not isinstance(scale, numbers.Real):
-            raise TypeError(f"decode: scale must be a number, got {type(scale).__name__}")
-        scale = float(scale)
+    scale = checked_scale("decode", scale, query.size(3))
     # The cache sets the dtype, since casting it would cost more than the attention.
     if torch.is_autocast_enabled("cuda" if query.is_cuda else "cpu"):
         query = query.to(key.dtype)
@@ -87,9 +81,7 @@ def _check_types(
     require_tensors("decode", names, *tensors)
     for name, tensor in zip(names, tensors, strict=False):
         if tensor.device != query.device:
-            raise ValueError(
-                f"decode: {name} must be on the query's device, {query.device}, got {tensor.device}"
-            )
+            raise on_another_device("decode", name, tensor, query.device)
     for name, tensor in zip(names, (query, key, value), strict=False):
         if tensor.dim() != 4:
             raise ValueError(f"decode: {name} must have 4 dimensions, got {tuple(tensor.shape)}")

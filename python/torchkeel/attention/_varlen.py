@@ -9,6 +9,7 @@ from torch import Tensor
 from torchkeel._library import require_tensors
 
 from ._attention import flex_attention
+from ._checks import on_another_device, require_mods
 from ._dispatch import rename
 from ._tracer import MaskMod, ScoreMod
 
@@ -146,10 +147,7 @@ def _check_options(return_aux: Any, window_size: Any, score_mod: Any, mask_mod: 
         raise ValueError(
             f"varlen_attn: window_size must be two ints of at least -1, got {window_size!r}"
         )
-    for name, function in (("score_mod", score_mod), ("mask_mod", mask_mod)):
-        if function is not None and not callable(function):
-            got = type(function).__name__
-            raise TypeError(f"varlen_attn: {name} must be a function, got {got}")
+    require_mods("varlen_attn", score_mod, mask_mod)
 
 
 def _pack(query: Tensor, cu_seq_q: Tensor, cu_seq_k: Tensor, seqused_k: Tensor | None) -> _Packing:
@@ -176,8 +174,5 @@ def _as_int32(name: str, tensor: Tensor, query: Tensor, size: int | None = None)
             f"varlen_attn: {name} must have shape [{wanted}], got {list(tensor.shape)}"
         )
     if tensor.device != query.device:
-        raise ValueError(
-            f"varlen_attn: {name} must be on the query's device, {query.device}, "
-            f"got {tensor.device}"
-        )
+        raise on_another_device("varlen_attn", name, tensor, query.device)
     return tensor.int().contiguous()

@@ -50,6 +50,13 @@ def checked_size(operator: str, name: str, size: Any) -> int:
     return result
 
 
+def positive_size(operator: str, name: str, size: Any) -> int:
+    checked = checked_size(operator, name, size)
+    if checked == 0:
+        raise ValueError(f"{operator}: {name} must be positive, got 0")
+    return checked
+
+
 def require_callable(operator: str, *mask_mods: object) -> None:
     for mask_mod in mask_mods:
         if not callable(mask_mod):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from . import _formulas
-from ._block_mask import checked_size, require_callable
+from ._block_mask import checked_size, positive_size, require_callable
 from ._tracer import MaskMod, ScoreMod
 
 __all__ = [
@@ -70,7 +70,7 @@ def causal() -> Mask:
 
 def sliding_window(size: int, *, causal: bool = True) -> Mask:
     """The `size` keys that end at the query. If not `causal`, also the `size - 1` after it."""
-    size = _positive("sliding_window", "size", size)
+    size = positive_size("sliding_window", "size", size)
     return Mask(partial(_formulas.causal_window if causal else _formulas.two_sided_window, size))
 
 
@@ -152,7 +152,7 @@ def alibi(heads: int | Tensor) -> ScoreMod:
     if isinstance(heads, Tensor):
         _require_tensor("alibi", "the slopes", heads, (1,))
         return partial(_formulas.alibi, heads)
-    regular = 1 << (int(_positive("alibi", "heads", heads)).bit_length() - 1)
+    regular = 1 << (int(positive_size("alibi", "heads", heads)).bit_length() - 1)
     return partial(_formulas.geometric_alibi, regular)
 
 
@@ -182,7 +182,7 @@ def bucketed_bias(table: Tensor, max_distance: int = 128, *, causal: bool = Fals
     _require_tensor("bucketed_bias", "table", table, (2,))
     per_side = table.size(0) if causal else table.size(0) // 2
     exact = per_side // 2
-    if not 0 < exact < _positive("bucketed_bias", "max_distance", max_distance):
+    if not 0 < exact < positive_size("bucketed_bias", "max_distance", max_distance):
         raise ValueError(
             "bucketed_bias: table must have from 2 to 2 * max_distance - 1 buckets for each "
             f"direction, got {per_side} and max_distance={max_distance}"
@@ -218,17 +218,10 @@ def _per_sequence(operator: str, name: str, value: int | Tensor) -> int | Tensor
     return value
 
 
-def _positive(operator: str, name: str, size: int) -> int:
-    size = checked_size(operator, name, size)
-    if size == 0:
-        raise ValueError(f"{operator}: {name} must be positive, got 0")
-    return size
-
-
 def _pair(name: str, sizes: tuple[int, int]) -> list[int]:
     if not isinstance(sizes, (tuple, list)) or len(sizes) != 2:
         raise TypeError(f"neighbourhood: {name} must be two ints, got {sizes!r}")
-    return [_positive("neighbourhood", name, size) for size in sizes]
+    return [positive_size("neighbourhood", name, size) for size in sizes]
 
 
 def _require_tensor(

@@ -19,7 +19,7 @@ from torchkeel.attention import _operators
 from torchkeel.attention._attention import _check_options, _prepare, explain
 from torchkeel.attention._autograd import _saveable
 from torchkeel.attention._block_lists import block_count
-from torchkeel.attention._block_mask import DEFAULT_BLOCK_SIZE, BlockMask, checked_size
+from torchkeel.attention._block_mask import DEFAULT_BLOCK_SIZE, BlockMask, positive_size
 from torchkeel.attention._tracer import MaskMod, ScoreMod, trace
 
 from ._agreement import agreement, member_group
@@ -237,8 +237,8 @@ def _blocks_at(states: Tensor, dim: int, positions: Tensor, block: int) -> Tenso
 def _width(layout: SequenceLayout, steps: int | None, mask_block: int) -> int:
     if steps is None:
         steps = max(block_count(layout.length, _KEYS_PER_STEP), min(layout.ranks, _FEWEST_STEPS))
-    elif checked_size(_OPERATOR, "steps", steps) == 0:
-        raise ValueError(f"{_OPERATOR}: steps must be positive, got 0")
+    else:
+        steps = positive_size(_OPERATOR, "steps", steps)
     # Whole tiles of neighbouring keys are what range analysis can skip.
     unit = mask_block or math.gcd(layout.block_size, DEFAULT_BLOCK_SIZE)
     return block_count(max(*layout.lengths, 1), int(steps) * unit) * unit

@@ -12,7 +12,12 @@ from torch import Tensor
 
 from torchkeel._library import require_tensors
 from torchkeel.attention._block_lists import block_count
-from torchkeel.attention._block_mask import DEFAULT_BLOCK_SIZE, BlockMask, checked_size
+from torchkeel.attention._block_mask import (
+    DEFAULT_BLOCK_SIZE,
+    BlockMask,
+    checked_size,
+    positive_size,
+)
 from torchkeel.attention._masks import DeviceLike, create_block_mask
 from torchkeel.attention._tracer import MaskMod
 
@@ -232,9 +237,8 @@ def _checked_sizes(length: int, ranks: int, block_size: int) -> tuple[int, int, 
     length = checked_size("SequenceLayout", "length", length)
     if length >= 2**31:
         raise ValueError(f"SequenceLayout: length must be below 2**31, got {length}")
-    for name, size in (("ranks", ranks), ("block_size", block_size)):
-        if checked_size("SequenceLayout", name, size) == 0:
-            raise ValueError(f"SequenceLayout: {name} must be positive, got 0")
+    ranks = positive_size("SequenceLayout", "ranks", ranks)
+    block_size = positive_size("SequenceLayout", "block_size", block_size)
     return length, int(ranks), int(block_size)
 
 

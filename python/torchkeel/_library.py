@@ -54,6 +54,10 @@ def has_dtensor(*arguments: object) -> bool:
     return any(hasattr(argument, "device_mesh") for argument in arguments)
 
 
+def needs_grad(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
 def are_transforms_active() -> bool:
     """Whether a tensor could carry a tangent, or be wrapped by torch.func."""
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()

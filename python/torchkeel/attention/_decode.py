@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from torchkeel import _native
-from torchkeel._library import define, needs_dispatch, register_as_constant, require_tensors
+from torchkeel._library import (
+    define,
+    needs_dispatch,
+    needs_grad,
+    register_as_constant,
+    require_tensors,
+)
 
 from . import _formulas
 from ._checks import checked_scale, on_another_device, require_mods
@@ -115,7 +121,7 @@ _operator = define(
 
 
 def _dispatch(program: str, captures: list[Tensor], *arguments: Any) -> Sequence[Tensor]:
-    if torch.is_grad_enabled() and any(capture.requires_grad for capture in captures):
+    if needs_grad(*captures):
         raise NotImplementedError(
             "decode: there are no gradients, but a captured tensor requires grad. Call it under "
             "torch.no_grad(), or train with flex_attention"

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchkeel._library import has_dtensor, refuse_transformed, require_tensors
+from torchkeel._library import has_dtensor, needs_grad, refuse_transformed, require_tensors
 from torchkeel.attention import _operators
 from torchkeel.attention._attention import _check_options, _prepare, explain
 from torchkeel.attention._autograd import _saveable
@@ -25,7 +25,7 @@ from torchkeel.attention._tracer import MaskMod, ScoreMod, trace
 from ._agreement import agreement, member_group
 from ._exchange import Exchange, Step
 from ._layout import SequenceLayout
-from ._parts import describe_attention, needs_grad, reindexed
+from ._parts import describe_attention, reindexed
 from ._softmax import RunningSoftmax
 
 _OPERATOR = "context_parallel_attention"

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchkeel._library import require_tensors
+from torchkeel._library import needs_grad, require_tensors
 from torchkeel.attention._block_lists import block_count
 from torchkeel.attention._block_mask import (
     DEFAULT_BLOCK_SIZE,
@@ -114,7 +114,7 @@ class SequenceLayout:
             facts["the layout"], facts["dim"] = self, dim % tensor.dim()
             facts["the shape of a token"] = list(tokens.shape[1:])
             facts["the dtype"], facts["the kind of device"] = tensor.dtype, tensor.device.type
-            facts["requires_grad"] = tensor.requires_grad and torch.is_grad_enabled()
+            facts["requires_grad"] = needs_grad(tensor)
         whole: Tensor = _Unshard.apply(tokens, self, group)
         return whole.movedim(0, dim)
 

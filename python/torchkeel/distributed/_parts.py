@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchkeel.attention._tracer import MaskMod, Mods
@@ -42,7 +41,3 @@ def describe_attention(mods: Mods, arguments: tuple[Any, ...], dropout_p: float)
         "whether there is a score_mod": mods.score is not None,
         "the number of masks": (mods.mask is not None) + (mods.extra_mask is not None),
     }
-
-
-def needs_grad(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from torchkeel._library import refuse_transformed
+from torchkeel._library import needs_grad, refuse_transformed
 from torchkeel.attention import _operators
 from torchkeel.attention._attention import AuxOutput, AuxRequest, _check_options, _prepare
 from torchkeel.attention._dispatch import OPERATORS, call_traced
@@ -23,7 +23,7 @@ from torchkeel.attention._tracer import Mods, trace
 
 from ._agreement import agreement
 from ._mesh import from_local, own_span, require_own_shape
-from ._parts import describe_attention, needs_grad, reindexed
+from ._parts import describe_attention, reindexed
 
 _OPERATOR = "flex_attention"
 _NAMES = "query", "key", "value"

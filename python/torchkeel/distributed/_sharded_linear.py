@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, parallel
 
-from torchkeel._library import WIDE_FLOATS, require_tensors
+from torchkeel._library import WIDE_FLOATS, needs_grad, require_tensors
 from torchkeel.sparse._functions import compress, decompress, quantize_rows, scaled_linear
 from torchkeel.sparse._linear import (
     PACKED_NAMES,
@@ -27,7 +27,6 @@ from torchkeel.sparse._pruning import GROUP
 
 from ._agreement import agreement
 from ._mesh import from_local, own_span, require_own_shape
-from ._parts import needs_grad
 
 _OUTPUTS, _INPUTS = 0, 1  # The dimensions of a weight.
 _UNSAVED = ("values", "meta")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from torchkeel._library import are_transforms_active, is_observed, refuse_transformed
+from torchkeel._library import are_transforms_active, is_observed, needs_grad, refuse_transformed
 
 from . import _operators
 from ._operators import DIFFERENTIABLE, LAYER, TENSORS
@@ -23,7 +23,7 @@ def run_layer(tensors: Sequence[Any], *options: Any) -> Sequence[Any]:
     given = [tensor for tensor in tensors if tensor is not None]
     if not is_dynamo_compiling():
         refuse_transformed(options[0], *given)
-    for_backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
+    for_backward = needs_grad(*given)
     results: Sequence[Any] = _operators.rnn(*tensors, *options, for_backward)
     return results[:4]
 

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from example import Example
+from layouts import heads_interleaved, transposed
 from operator_rules import (
     assert_same_after_fork,
     fill,
@@ -110,8 +111,8 @@ def misaligned(tensor):
 
 LAYOUTS = {
     "misaligned": misaligned,
-    "heads inside tokens": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
-    "rows not contiguous": lambda x: x.mT.contiguous().mT,
+    "heads inside tokens": heads_interleaved,
+    "rows not contiguous": transposed,
     "odd row stride": lambda x: torch.nn.functional.pad(x, (0, 3), value=math.nan)[..., :-3],
     "every other element": lambda x: x.repeat_interleave(2, dim=-1)[..., ::2],
     "expanded heads": lambda x: x[:, :1].expand_as(x),

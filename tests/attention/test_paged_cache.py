@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from operator_rules import torch_must_not_synchronise
 from reference import default_dtype
 
 from torchkeel.attention import PagedCache, decode
@@ -62,13 +63,10 @@ def test_reserving_more_leaves_an_evicted_page_evicted(device):
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_nothing_in_a_step_synchronises():
     cache, (tensors,) = reserved_cache("cuda"), random_steps("cuda", 1)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with torch_must_not_synchronise():
         cache.release(0)
         cache.reserve(0, 12)
         output = step(cache, *tensors)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(output, tensors[2])
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchkeel.sparse import compress
 
 E4M3, E5M2 = FLOAT8 = torch.float8_e4m3fn, torch.float8_e5m2
+NAN_BYTE = 0xFF  # In both FP8 formats, and repeated in every wider one.
 
 
 def same_bytes(a, b):
@@ -49,10 +50,11 @@ def exact_operands(device, tokens=5, rows=72, columns=160, seed=0):
     return Operands(*[x.to(device) for x in operands]), weight.to(device), result.to(device)
 
 
-def strided(tensor, strides, offset=0):
-    """A copy with these strides. Every other byte is 0xff, which is NaN in each float dtype."""
-    extent = offset + 1 + sum(n * stride for n, stride in zip(tensor.shape, strides, strict=True))
-    storage = torch.full((extent * tensor.itemsize,), 0xFF, dtype=torch.uint8, device=tensor.device)
+def strided(tensor, strides, offset=0, margin=1):
+    """A copy with these strides. Every other byte is NaN, and `margin` more elements follow."""
+    span = sum(n * stride for n, stride in zip(tensor.shape, strides, strict=True))
+    size = (offset + span + margin) * tensor.itemsize
+    storage = torch.full((size,), NAN_BYTE, dtype=torch.uint8, device=tensor.device)
     return storage.view(tensor.dtype).as_strided(tensor.shape, strides, offset).copy_(tensor)
 
 

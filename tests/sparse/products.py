@@ -5,16 +5,15 @@ import itertools
 import math
 
 import torch
+from operands import E4M3, E5M2, strided
 from poison import poison_free_memory
 
 from torchkeel.bench.sparse.oracle import Operands, Oracle
 from torchkeel.bench.tolerance import Mismatch
 from torchkeel.sparse import compress, scaled_linear
 
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 PAIRINGS = list(itertools.product([E4M3, E5M2], repeat=2))
 OUT_DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-NAN_BYTE = 0xFF  # In both FP8 formats, and repeated in every wider one.
 
 # Every group that 2:4 allows. Pairs come four times each, so that most groups are full.
 _PATTERNS = torch.tensor(
@@ -144,12 +143,7 @@ def restrided(tensor, layout):
         "misaligned": ([columns, 1], 1),
         "every_other": ([2 * columns, 2], 0),
     }[layout]
-    strides = strides[-tensor.ndim :]
-    size = offset + 64 + sum(n * stride for n, stride in zip(tensor.shape, strides, strict=True))
-    storage = torch.full(
-        [size * tensor.itemsize], NAN_BYTE, dtype=torch.uint8, device=tensor.device
-    )
-    return storage.view(tensor.dtype).as_strided(tensor.shape, strides, offset).copy_(tensor)
+    return strided(tensor, strides[-tensor.ndim :], offset, margin=64)
 
 
 LAYOUTS = ["transposed", "sliced", "ragged_rows", "misaligned", "every_other"]

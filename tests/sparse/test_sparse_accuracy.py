@@ -5,11 +5,11 @@ import itertools
 
 import pytest
 import torch
+from operands import NAN_BYTE
 from products import (
     E4M3,
     E5M2,
     LAYOUTS,
-    NAN_BYTE,
     OUT_DTYPES,
     PAIRINGS,
     assert_accurate,

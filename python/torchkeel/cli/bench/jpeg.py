@@ -88,7 +88,7 @@ def render(report: Json, console: Console) -> None:
     )
     for title, key, cell in (
         ("Images a second", "contenders", _rate_cell),
-        ("The peer's time over ours on the same device", "speedup", _ratio_cell),
+        ("The peer's time over ours on the same device", "speedup", shared.ratio_cell),
         ("Images with libjpeg-turbo's pixels (worst difference)", "contenders", _pixels_cell),
     ):
         if any(row[key] for row in report["rows"]):
@@ -114,10 +114,6 @@ def _table(rows: list[Json], key: str, cell: Callable[..., str]) -> Table:
 
 def _rate_cell(entry: Json) -> str:
     return "FAILED" if entry["problem"] else f"{entry['images_per_second']:,.0f}"
-
-
-def _ratio_cell(ratio: float | None) -> str:
-    return "-" if ratio is None else f"{ratio:.2f}x"
 
 
 def _pixels_cell(entry: Json) -> str:

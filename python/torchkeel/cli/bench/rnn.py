@@ -108,17 +108,14 @@ def _case_table(cases: list[Json], label: str, key: str, show: Callable[[float],
 
 
 def _ratio_table(comparisons: list[Json]) -> Table:
-    def ratio(value: float | None, suffix: str = "x") -> str:
-        return "-" if value is None else f"{value:.2f}{suffix}"
-
     headings = ["each case", "geometric\nmean", "target", "met"]
     table = shared.make_table("row", headings)
     for each in comparisons:
         target = "-" if each["target"] is None else f"{each['target']:g}x"
         table.add_row(
             f"{each['row']}: {each['ours']} against {' or '.join(each['peers'])}",
-            " ".join(ratio(value, "") for value in each["ratios"].values()),
-            ratio(each["geometric_mean"]),
+            " ".join(shared.ratio_cell(value, "") for value in each["ratios"].values()),
+            shared.ratio_cell(each["geometric_mean"]),
             target + (f", each {each['least']:g}x" if each["least"] else ""),
             {None: "-", True: "yes", False: "NO"}[each["met"]],
         )

@@ -101,6 +101,10 @@ def make_table(label: str, headings: Iterable[str]) -> Table:
     return table
 
 
+def ratio_cell(ratio: float | None, suffix: str = "x") -> str:
+    return "-" if ratio is None else f"{ratio:.2f}{suffix}"
+
+
 def print_problems(problems: Iterable[str], console: Console) -> None:
     for problem in problems:
         console.print(f"FAILED {problem}", style="red")

@@ -118,7 +118,7 @@ def _time_cell(entry: Json) -> str:
 
 def _ratio_table(group: Json) -> Table:
     def cells(speedup: Json) -> list[str]:
-        return ["-" if ratio is None else f"{ratio:.2f}x" for ratio in speedup.values()]
+        return [shared.ratio_cell(ratio) for ratio in speedup.values()]
 
     table = shared.make_table("ratio against", (_HEADINGS[peer] for peer in group["minimum"]))
     for row in group["rows"]:

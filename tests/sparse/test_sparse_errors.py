@@ -96,6 +96,8 @@ def test_a_wrong_value_is_named(operands, call, message):
         (lambda o: scaled_linear(o.input, 1.0, *o[2:]), "input_scale must be a tensor, got float"),
         (lambda o: scaled_linear(*o[:5], torch.float16), "bias must be a tensor, got dtype"),
         (lambda o: quantize_rows(torch.eye(4).to_sparse()), "x must be a dense tensor"),
+        (lambda o: quantize_rows(torch.eye(4).to_sparse_csc()), "x must be a dense tensor"),
+        (lambda o: quantize_rows(torch.eye(4).to_sparse_bsr(2)), "x must be a dense tensor"),
     ],
 )
 def test_a_wrong_type_is_named(operands, call, message):

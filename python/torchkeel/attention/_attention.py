@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchkeel import _native
-from torchkeel._library import WIDE_FLOATS, has_dtensor
+from torchkeel._library import WIDE_FLOATS, has_dtensor, require_tensor
 
 from ._block_mask import BlockMask
 from ._checks import checked_scale, on_another_device, require_mods
@@ -189,10 +189,7 @@ def _prepare(
 
 def _checked_shape(name: str, tensor: Tensor) -> torch.Size:
     """Checks what C++ cannot see, and what allocation relies on."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"flex_attention: {name} must be a tensor, got {type(tensor).__name__}")
-    if tensor.is_nested or tensor.layout != torch.strided:
-        raise TypeError(f"flex_attention: {name} must be a dense tensor, not sparse or nested")
+    require_tensor("flex_attention", name, tensor)
     shape = tensor.shape
     if len(shape) != 4:
         raise ValueError(

@@ -177,7 +177,7 @@ def _prepare(
     for case, worker in owners.items():
         worker.submit(race.prepare, case, settings)
     pool = [crew.hire(_ONE_COMPILE_THREAD) for _ in range(min(workers, len(usual)))]
-    failures = {}
+    failures: dict[Case, dict[str, Entry] | None] = {}
     for case, worker in itertools.chain(
         deal(pool, race.prepare, usual, settings), owners.copy().items()
     ):

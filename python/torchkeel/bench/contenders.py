@@ -30,13 +30,13 @@ def ours(case: Case, settings: Settings) -> Attend:
 
 
 def peer(case: Case, settings: Settings) -> Attend:
-    make: Callable[[Workload, Settings], Attend] = {
+    makers: dict[str, Callable[[Workload, Settings], Attend]] = {
         "cuDNN": functools.partial(_sdpa_on, SDPBackend.CUDNN_ATTENTION),
         "FA2": functools.partial(_sdpa_on, SDPBackend.FLASH_ATTENTION),
         "flex": compiled_flex,
         "SDPA": _sdpa_with_bias,
-    }[case.suite.peer]
-    attend = make(workload_of(case, settings), settings)
+    }
+    attend = makers[case.suite.peer](workload_of(case, settings), settings)
     if not case.kernel_options:
         return attend
     tuned: Callable[..., Tensor] = attend

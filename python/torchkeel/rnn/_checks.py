@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.nn import RNNBase
 from torch.nn.utils.rnn import PackedSequence
 
+from torchkeel._library import require_tensor
+
 from ._autocast import are_cast_alike
 from ._states import ZERO, State
 
@@ -45,7 +47,7 @@ def check_call(
 
 def _check_input(layer: RNNBase, input: Any, ranks: tuple[int, ...]) -> _Shape:
     """Returns the input's shape less its last dimension."""
-    _check_type(layer.mode, "input", input)
+    require_tensor(layer.mode, "input", input)
     shape = tuple(input.shape)
     if len(shape) not in ranks:
         problem = f"input must have {' or '.join(map(str, ranks))} dimensions"
@@ -77,7 +79,7 @@ def _check_state(layer: RNNBase, name: str, state: Any, leading: _Shape, input: 
 def _check_tensor(
     op: str, name: str, tensor: Any, shape: _Shape, dtype: torch.dtype, input: Tensor
 ) -> None:
-    _check_type(op, name, tensor)
+    require_tensor(op, name, tensor)
     if tensor.shape != shape:
         problem = f"have shape {list(shape)}, got {list(tensor.shape)}"
     elif tensor.device != input.device:
@@ -87,10 +89,3 @@ def _check_tensor(
     else:
         return
     raise ValueError(f"{op}: {name} must {problem}")
-
-
-def _check_type(op: str, name: str, tensor: Any) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{op}: {name} must be a tensor, got {type(tensor).__name__}")
-    if tensor.is_nested or tensor.layout is not torch.strided:
-        raise TypeError(f"{op}: {name} must be a dense tensor, not sparse or nested")

@@ -12,14 +12,14 @@ using runtime::DeviceInfo;
 
 constexpr Variant kHalfGru{.cell = Cell::kGru, .dtype = DType::kBFloat16};
 
-TEST(RnnKernels, TheDefaultLoopsRunAtFullSpeedOnHopper) {
+TEST(RnnGpuKernels, TheDefaultLoopsRunAtFullSpeedOnHopper) {
   jit::expect_full_speed(loop_source({.precision = Precision::kTf32}, cards::kH100));
   jit::expect_full_speed(loop_source(
       {.pass = Pass::kBackward, .precision = Precision::kTf32, .tile_rows = 2, .tile_units = 2},
       cards::kH100));
 }
 
-TEST(RnnKernels, OnlyCardsWithFastFloat64SumInIt) {
+TEST(RnnGpuKernels, OnlyCardsWithFastFloat64SumInIt) {
   for (const auto& card : {cards::kA100, cards::kH100, cards::kB200}) {
     EXPECT_THAT(loop_source({}, card).text, testing::HasSubstr("Doubles"));
   }
@@ -29,7 +29,7 @@ TEST(RnnKernels, OnlyCardsWithFastFloat64SumInIt) {
 }
 
 // The A100 and the RTX 4090, which each have their own way with `ieee`, get the first two.
-TEST(RnnKernels, ForwardLoopsCompileForTheOtherCards) {
+TEST(RnnGpuKernels, ForwardLoopsCompileForTheOtherCards) {
   const std::vector<Variant> variants{
       {.precision = Precision::kIeee},
       {.cell = Cell::kGru, .precision = Precision::kIeee},
@@ -40,7 +40,7 @@ TEST(RnnKernels, ForwardLoopsCompileForTheOtherCards) {
   });
 }
 
-TEST(RnnKernels, BackwardLoopsCompileForTheOtherCards) {
+TEST(RnnGpuKernels, BackwardLoopsCompileForTheOtherCards) {
   const std::vector<Variant> variants{
       {.cell = Cell::kGru, .precision = Precision::kTf32x3, .aligned = false},
       {.dtype = DType::kBFloat16, .tile_rows = 2, .tile_units = 2},
@@ -52,7 +52,7 @@ TEST(RnnKernels, BackwardLoopsCompileForTheOtherCards) {
   });
 }
 
-TEST(RnnKernels, SingleStepsCompileForTheOtherCards) {
+TEST(RnnGpuKernels, SingleStepsCompileForTheOtherCards) {
   const std::vector<Variant> variants{{.precision = Precision::kTf32},
                                       {.precision = Precision::kIeee},
                                       {.cell = Cell::kGru, .precision = Precision::kTf32x3},
@@ -62,7 +62,7 @@ TEST(RnnKernels, SingleStepsCompileForTheOtherCards) {
   });
 }
 
-TEST(RnnKernels, ProductsCompileForTheOtherCards) {
+TEST(RnnGpuKernels, ProductsCompileForTheOtherCards) {
   const std::vector<ProductVariant> variants{
       {.precision = Precision::kIeee, .right_transposed = true},
       {.precision = Precision::kTf32x3, .left_transposed = true},
@@ -73,7 +73,7 @@ TEST(RnnKernels, ProductsCompileForTheOtherCards) {
   });
 }
 
-TEST(RnnKernels, TheSmallKernelsRunAtFullSpeedOnEveryCard) {
+TEST(RnnGpuKernels, TheSmallKernelsRunAtFullSpeedOnEveryCard) {
   const auto check = [](const Variant& variant, const DeviceInfo& card) {
     jit::expect_full_speed(pack_source(variant, card));
     jit::expect_full_speed(bias_source(variant, card));

@@ -41,7 +41,8 @@ def small_model(kind, device, **options):
         hidden_size=64,
         intermediate_size=32,
         num_hidden_layers=2,
-        num_attention_heads=4,
+        # Each head has one sink, and the baseline's largest error among a few of those is luck.
+        num_attention_heads=16 if kind == "gpt_oss" else 4,
         num_key_value_heads=2,
         head_dim=16,
         initializer_range=0.1,  # With the usual 0.02 every softmax would be nearly flat.

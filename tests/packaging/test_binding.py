@@ -64,8 +64,8 @@ def test_call_restores_only_the_out_of_memory_type(message, expected):
 
 @pytest.mark.gpu
 def test_scratch_that_does_not_fit_is_an_out_of_memory_error():
-    # TMA cannot read a broadcast key, so the call needs a copy of it: 512 GiB.
-    query = torch.zeros(1, 16, 1, 64, dtype=torch.bfloat16, device="cuda")
-    key = query.expand(1, 16, 2**28, 64)
+    # The kernels for many queries need dense rows, so the call copies this key: 512 GiB.
+    query = torch.zeros(1, 16, 256, 64, dtype=torch.bfloat16, device="cuda")
+    key = query.new_zeros(()).expand(1, 16, 2**28, 64)
     with pytest.raises(torch.OutOfMemoryError, match="scratch space on cuda:0"):
         torchkeel.attention.flex_attention(query, key, key)

@@ -8,7 +8,9 @@ import sys
 import tempfile
 import traceback
 from datetime import timedelta
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
+from unittest import mock
 
 import pytest
 import torch
@@ -27,7 +29,11 @@ class Group:
 
     def start(self):
         context = multiprocessing.get_context(self.start_method)
-        multiprocessing.set_forkserver_preload(PRELOADED)
+        if self.start_method == "forkserver":
+            multiprocessing.set_forkserver_preload(PRELOADED)
+            # torch reaches for any GPU that it can see, and a forked process cannot start one.
+            with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+                forkserver.ensure_running()
         self.folder = tempfile.TemporaryDirectory(prefix="torchkeel-ranks-")
         for rank in range(self.size):
             ours, theirs = context.Pipe()

@@ -33,9 +33,12 @@ ANY_TORCH_FILES := tests/*/test_*accuracy*.py tests/*/test_*oracle.py tests/*/te
 
 CTEST_OPTIONS := --output-on-failure --no-tests=error --parallel $(JOBS)
 
+# GCC 12's leak checker can misread the thread-local storage of a loaded library, and then crashes.
+ASAN_ENV := ASAN_OPTIONS=intercept_tls_get_addr=0
+
 CXX_FOLDERS := include src bindings tests examples
 
-.PHONY: demo test lint format install setup test-cpp test-python test-speed test-oldest-torch \
+.PHONY: demo test lint format install setup test-cpp test-kernels test-python test-speed test-oldest-torch \
 	test-cpu-only wheel check-release pin-api fuzz clean
 
 demo: install
@@ -47,7 +50,10 @@ test: test-python test-speed test-cpp
 test-cpp: $(VENV)/.has-build $(VENV)/.has-test
 	cmake --preset sanitize
 	nice cmake --build --preset sanitize
-	nice ctest --test-dir build/sanitize --label-exclude speed $(CTEST_OPTIONS)
+	$(ASAN_ENV) nice ctest --test-dir build/sanitize --label-exclude speed $(CTEST_OPTIONS)
+
+test-kernels: export TORCHKEEL_TEST_EVERY_KERNEL = 1
+test-kernels: test-cpp
 
 test-speed: install
 	ctest --test-dir $(BUILD) --label-regex speed $(CTEST_OPTIONS)

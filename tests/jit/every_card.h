@@ -1,34 +1,42 @@
-// Compile tests for the cards that nobody has at hand.
+// Which kernels the tests compile, and for which of the cards that nobody has at hand.
 #pragma once
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include <cstddef>
 #include <cstdlib>
 #include <iterator>
+#include <ranges>
+#include <utility>
+#include <vector>
 
 #include "jit/cards.h"
 #include "jit/compile.h"
 
 namespace keel::jit {
 
-// Calls `check(variant, card)` with the variants dealt out to the cards besides Hopper in turn,
-// and round again if there are fewer variants than cards. All pairs take minutes, so they wait for
-// TORCHKEEL_TEST_EVERY_CARD=1.
+// Compiling every kernel takes many minutes, so only `make test-kernels` asks for it.
+inline bool wants_every_kernel() { return std::getenv("TORCHKEEL_TEST_EVERY_KERNEL") != nullptr; }
+
+// All of `cases`, or the first and the last.
+template <class Cases>
+auto sample(const Cases& cases) {
+  std::vector chosen(std::begin(cases), std::end(cases));
+  if (wants_every_kernel() || chosen.size() <= 2) return chosen;
+  return decltype(chosen){chosen.front(), chosen.back()};
+}
+
+// Calls `check(variant, card)` for every variant on every card besides Hopper. The sample is the
+// first variant on the oldest card, and the last on the newest, which also has the least memory.
 template <class Variants, class Check>
 void spread_over_cards(const Variants& variants, Check check) {
-  const bool wants_all = std::getenv("TORCHKEEL_TEST_EVERY_CARD") != nullptr;
-  const size_t count = std::size(variants);
-  const size_t card_count = cards::kBesidesHopper.size();
-  size_t index = 0;
+  std::vector<std::pair<std::ranges::range_value_t<Variants>, runtime::DeviceInfo>> pairs;
   for (const auto& variant : variants) {
-    for (size_t card = 0; card < card_count; ++card) {
-      if (!wants_all && index % card_count != card % count) continue;
-      SCOPED_TRACE(cards::kBesidesHopper.at(card).name);
-      check(variant, cards::kBesidesHopper.at(card));
-    }
-    ++index;
+    for (const runtime::DeviceInfo& card : cards::kBesidesHopper) pairs.emplace_back(variant, card);
+  }
+  for (const auto& [variant, card] : sample(pairs)) {
+    SCOPED_TRACE(card.name);
+    check(variant, card);
   }
 }
 

@@ -1,6 +1,8 @@
 // Compiles the kernels with NVRTC, which needs no GPU, and reads ptxas's report.
 #include <gtest/gtest.h>
 
+#include <array>
+
 #include "attention/compiler/tracer.h"
 #include "attention/sm80/source.h"
 #include "attention/sm90/source.h"
@@ -41,11 +43,13 @@ class Kernels : public testing::Test, public Tracer {
 };
 
 TEST_F(Kernels, EachDtypeAndHeadDimensionRunsAtFullSpeed) {
-  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
-    for (const int head_dim : {64, 128}) {
-      expect_both_passes_at_full_speed(s, always, Blocks::kNone, dtype, head_dim);
-      expect_full_speed(sm90::finish_source({.dtype = dtype, .head_dim = head_dim}, cards::kH100));
-    }
+  const std::array<std::pair<DType, int>, 4> kinds{{{DType::kBFloat16, 128},
+                                                    {DType::kBFloat16, 64},
+                                                    {DType::kFloat16, 128},
+                                                    {DType::kFloat16, 64}}};
+  for (const auto& [dtype, head_dim] : jit::sample(kinds)) {
+    expect_both_passes_at_full_speed(s, always, Blocks::kNone, dtype, head_dim);
+    expect_full_speed(sm90::finish_source({.dtype = dtype, .head_dim = head_dim}, cards::kH100));
   }
 }
 
@@ -55,18 +59,27 @@ TEST_F(Kernels, Float32OfWidth64RunsAtFullSpeed) {
 }
 
 TEST_F(Kernels, TheReferenceScoresRunAtFullSpeed) {
-  for (const Value score : {s + to_float(d), s + to_float(d * 2), s * 2, alibi,
-                            s + to_float(q + k) * 0.01, s * call(Op::kExp, to_float(d) * -0.1),
-                            s + call(Op::kSin, to_float(q - k) * 6.2831853 / 64) * 0.1,
-                            s - call(Op::kLog, to_float(d) + 1)}) {
-    expect_both_passes_at_full_speed(score, always);
-  }
+  const std::array scores{s + to_float(d),
+                          s + to_float(d * 2),
+                          s * 2,
+                          alibi,
+                          s + to_float(q + k) * 0.01,
+                          s * call(Op::kExp, to_float(d) * -0.1),
+                          s + call(Op::kSin, to_float(q - k) * 6.2831853 / 64) * 0.1,
+                          s - call(Op::kLog, to_float(d) + 1)};
+  for (const Value score : jit::sample(scores)) expect_both_passes_at_full_speed(score, always);
 }
 
 TEST_F(Kernels, TheReferenceMasksRunAtFullSpeed) {
-  for (const Value mask :
-       {k <= q, d <= 256, equal(q / 64, k / 64), equal((q + k) % 2, 0), equal(h % 2, 0) & (k <= q),
-        equal(k % 4, 0) | equal(q, k), (k <= q) | (k < 4), equal(d & (d - 1), 0)}) {
+  const std::array masks{k <= q,
+                         d <= 256,
+                         equal(q / 64, k / 64),
+                         equal((q + k) % 2, 0),
+                         equal(h % 2, 0) & (k <= q),
+                         equal(k % 4, 0) | equal(q, k),
+                         (k <= q) | (k < 4),
+                         equal(d & (d - 1), 0)};
+  for (const Value mask : jit::sample(masks)) {
     expect_both_passes_at_full_speed(s, mask, Blocks::kWholeTiles);
   }
 }

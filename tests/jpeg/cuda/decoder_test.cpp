@@ -171,7 +171,9 @@ TEST(JpegPlanning, PiecesGrowWithTheBatch) {
 TEST(JpegGpuKernels, CompileWithoutSpills) { jit::expect_full_speed(decoder_source(cards::kH100)); }
 
 TEST(JpegGpuKernels, CompileForTheOtherCards) {
-  for (const auto& card : cards::kBesidesHopper) jit::expect_compiles(decoder_source(card));
+  for (const auto& card : jit::sample(cards::kBesidesHopper)) {
+    jit::expect_compiles(decoder_source(card));
+  }
 }
 
 }  // namespace

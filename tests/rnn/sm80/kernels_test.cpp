@@ -28,13 +28,12 @@ TEST(RnnGpuKernels, OnlyCardsWithFastFloat64SumInIt) {
   }
 }
 
-// The A100 and the RTX 4090, which each have their own way with `ieee`, get the first two.
 TEST(RnnGpuKernels, ForwardLoopsCompileForTheOtherCards) {
   const std::vector<Variant> variants{
       {.precision = Precision::kIeee},
-      {.cell = Cell::kGru, .precision = Precision::kIeee},
       {.dtype = DType::kFloat16, .projects = true, .aligned = false},
-      {.precision = Precision::kTf32, .tile_rows = 2}};
+      {.precision = Precision::kTf32, .tile_rows = 2},
+      {.cell = Cell::kGru, .precision = Precision::kIeee}};
   jit::spread_over_cards(variants, [](const Variant& variant, const DeviceInfo& card) {
     jit::expect_compiles(loop_source(variant, card));
   });

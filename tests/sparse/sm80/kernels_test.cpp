@@ -141,7 +141,7 @@ TEST(SparseMmaLayout, OnlyZeroNibblesChangeWhateverTheirNeighbours) {
 TEST(SparseMmaKernels, EveryDesignRunsAtFullSpeedOnEveryCard) {
   constexpr std::array kFormats{DType::kFloat8E4M3, DType::kFloat8E5M2};
   size_t turn = 0;
-  for (const auto& card : cards::kBesidesHopper) {
+  for (const auto& card : jit::sample(cards::kBesidesHopper)) {
     SCOPED_TRACE(card.name);
     const std::array modes{designs(false, card), designs(true, card)};
     for (size_t i = 0; i < modes[0].size(); ++i, ++turn) {

@@ -1,5 +1,6 @@
 """The `device` fixture, the `gpu` marker and a private kernel cache."""
 
+import fcntl
 import functools
 import os
 import re
@@ -61,6 +62,22 @@ def pytest_make_collect_report(collector):
         stand_in.add_marker("gpu")
         return pytest.CollectReport(collector.nodeid, "passed", None, [stand_in])
     return report
+
+
+@pytest.fixture(autouse=True)
+def _turn_on_the_gpu(request, tmp_path_factory):
+    """Workers share the GPU, but leave it to a test that is marked `alone`."""
+    if not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    folder = tmp_path_factory.getbasetemp().parent  # The same for every worker.
+    with open(folder / "queue.lock", "w") as queue, open(folder / "gpu.lock", "w") as gpu:
+        fcntl.flock(queue, fcntl.LOCK_EX)  # Or newcomers would overtake the test that waits.
+        is_alone = request.node.get_closest_marker("alone")
+        fcntl.flock(gpu, fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH)
+        fcntl.flock(queue, fcntl.LOCK_UN)
+        yield
+        fcntl.flock(gpu, fcntl.LOCK_UN)  # Closing is not enough if a forked child lives on.
 
 
 @pytest.fixture(scope="session")

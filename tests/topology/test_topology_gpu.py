@@ -142,8 +142,9 @@ def measured_by_command(folder):
     return {(row["source"], row["destination"]): row for row in rows}
 
 
+@pytest.mark.alone
 def test_topology_command_measures_what_torch_does(tmp_path):
-    # Other workers share the GPU, and can only slow a copy, so each side's best counts.
+    # The host's other work can only slow a copy, so each side's best counts.
     runs = [measured_by_command(tmp_path) for _ in range(5)]
     data = torch.zeros(128 << 20, dtype=torch.uint8)
     for source, tensor in (None, data.pin_memory()), (0, data.cuda()):

@@ -38,13 +38,16 @@ ASAN_ENV := ASAN_OPTIONS=intercept_tls_get_addr=0
 
 CXX_FOLDERS := include src bindings tests examples
 
-.PHONY: demo test lint format install setup test-cpp test-kernels test-python test-speed test-oldest-torch \
+.PHONY: demo test test-all lint format install setup test-cpp test-kernels test-python test-speed test-oldest-torch \
 	test-cpu-only wheel check-release pin-api fuzz clean
 
 demo: install
 	$(VENV)/bin/torchkeel demo
 
 test: test-python test-speed test-cpp
+
+# With what is too slow for every change.
+test-all: test-kernels test test-cpu-only test-oldest-torch
 
 # Under `make --jobs`, work that can fill any number of cores gives way to the work that cannot.
 test-cpp: $(VENV)/.has-build $(VENV)/.has-test
@@ -62,10 +65,10 @@ test-python: install $(VENV)/.has-test
 	$(PYTEST_ENV) $(VENV)/bin/python $(PYTEST)
 
 # The very wheel that was built against the newest torch.
+OLDEST_TORCH_TESTS ?= $(filter-out $(wildcard $(ANY_TORCH_FILES)),$(wildcard tests/*/test_*.py tests/*/*/test_*.py))
 test-oldest-torch: install $(OLDEST_VENV)/.has-oldest-torch
 	$(call install_wheel,$(OLDEST_VENV))
-	$(PYTEST_ENV) $(OLDEST_VENV)/bin/python $(PYTEST) -m 'not builds and not any_torch' \
-		$(addprefix --ignore=,$(wildcard $(ANY_TORCH_FILES)))
+	$(PYTEST_ENV) $(OLDEST_VENV)/bin/python $(PYTEST) -m 'not builds and not any_torch' $(OLDEST_TORCH_TESTS)
 
 test-cpu-only: install $(VENV)/.has-test
 	$(VENV)/bin/python -m pytest --quiet -m builds tests/packaging/test_cpu_only_build.py

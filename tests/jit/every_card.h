@@ -18,16 +18,14 @@ namespace keel::jit {
 // Compiling every kernel takes many minutes, so only `make test-kernels` asks for it.
 inline bool wants_every_kernel() { return std::getenv("TORCHKEEL_TEST_EVERY_KERNEL") != nullptr; }
 
-// All of `cases`, or the first and the last.
+// All of `cases`, or only the first.
 template <class Cases>
 auto sample(const Cases& cases) {
   std::vector chosen(std::begin(cases), std::end(cases));
-  if (wants_every_kernel() || chosen.size() <= 2) return chosen;
-  return decltype(chosen){chosen.front(), chosen.back()};
+  return wants_every_kernel() ? chosen : decltype(chosen){chosen.front()};
 }
 
-// Calls `check(variant, card)` for every variant on every card besides Hopper. The sample is the
-// first variant on the oldest card, and the last on the newest, which also has the least memory.
+// Calls `check(variant, card)` for a sample of the variants on the cards besides Hopper.
 template <class Variants, class Check>
 void spread_over_cards(const Variants& variants, Check check) {
   std::vector<std::pair<std::ranges::range_value_t<Variants>, runtime::DeviceInfo>> pairs;

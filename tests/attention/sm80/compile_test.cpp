@@ -30,7 +30,7 @@ class AmpereKernels : public testing::Test, public Tracer {
 
   static std::vector<Variant> both_passes(DType dtype, const std::vector<int>& widths) {
     std::vector<Variant> variants;
-    for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
+    for (const Pass pass : {Pass::kBackward, Pass::kForward}) {
       for (const int width : widths) variants.push_back({pass, dtype, width});
     }
     return variants;

@@ -85,7 +85,7 @@ TEST_F(Kernels, TheReferenceMasksRunAtFullSpeed) {
 }
 
 TEST_F(Kernels, FittedTilesRunAtFullSpeed) {
-  for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
+  for (const Pass pass : jit::sample(std::array{Pass::kForward, Pass::kBackward})) {
     expect_full_speed(
         source(s, equal(k % 4, 0) | equal(q, k),
                {.pass = pass, .head_dim = 128, .blocks = Blocks::kAnySize, .period = 4}));
@@ -123,9 +123,10 @@ TEST_F(Kernels, EveryKindOfTrainedLoadCompiles) {
   trains = true;
   const Value score = s * load(kFloats, h) + load(kFloats, q) + load(kFloats, q * k);
   sm90::Variant variant{.pass = Pass::kBackward, .head_dim = 64, .drops = true};
-  jit::expect_compiles(source(score, k <= q, variant));
-  variant.takes_turns = variant.sums_exactly = true;
-  jit::expect_compiles(source(score, k <= q, variant));
+  for (const bool is_deterministic : jit::sample(std::array{false, true})) {
+    variant.takes_turns = variant.sums_exactly = is_deterministic;
+    jit::expect_compiles(source(score, k <= q, variant));
+  }
 }
 
 TEST_F(Kernels, PackedDocumentsWithAlibiRunAtFullSpeed) {

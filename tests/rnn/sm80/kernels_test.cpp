@@ -30,9 +30,9 @@ TEST(RnnGpuKernels, OnlyCardsWithFastFloat64SumInIt) {
 
 TEST(RnnGpuKernels, ForwardLoopsCompileForTheOtherCards) {
   const std::vector<Variant> variants{
-      {.precision = Precision::kIeee},
-      {.dtype = DType::kFloat16, .projects = true, .aligned = false},
       {.precision = Precision::kTf32, .tile_rows = 2},
+      {.dtype = DType::kFloat16, .projects = true, .aligned = false},
+      {.precision = Precision::kIeee},
       {.cell = Cell::kGru, .precision = Precision::kIeee}};
   jit::spread_over_cards(variants, [](const Variant& variant, const DeviceInfo& card) {
     jit::expect_compiles(loop_source(variant, card));

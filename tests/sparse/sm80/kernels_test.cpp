@@ -5,6 +5,7 @@
 #include <array>
 #include <bit>
 #include <set>
+#include <vector>
 
 #include "device/host_cuda.h"
 // The kernels' headers come after their stand-in for CUDA.
@@ -141,13 +142,15 @@ TEST(SparseMmaLayout, OnlyZeroNibblesChangeWhateverTheirNeighbours) {
 TEST(SparseMmaKernels, EveryDesignRunsAtFullSpeedOnEveryCard) {
   constexpr std::array kFormats{DType::kFloat8E4M3, DType::kFloat8E5M2};
   size_t turn = 0;
-  for (const auto& card : jit::sample(cards::kBesidesHopper)) {
+  for (const auto& card : cards::kBesidesHopper) {
     SCOPED_TRACE(card.name);
     const std::array modes{designs(false, card), designs(true, card)};
+    std::vector<jit::Source> sources;
     for (size_t i = 0; i < modes[0].size(); ++i, ++turn) {
-      jit::expect_full_speed(linear_source(
+      sources.push_back(linear_source(
           {kFormats.at(turn / 2 % 2), kFormats.at(turn / 4 % 2), modes.at(turn % 2).at(i)}, card));
     }
+    for (const jit::Source& source : jit::sample(sources)) jit::expect_full_speed(source);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "jit/cards.h"
+#include "jit/every_card.h"
 #include "jit/full_speed.h"
 #include "sparse/sm90/plan.h"
 #include "sparse/sm90/source.h"
@@ -47,6 +48,8 @@ TEST(SparsePlanning, EveryPlanCoversItsShapeInWholeClusters) {
 TEST(SparseHopperKernels, EveryTilingFitsAndRunsAtFullSpeed) {
   for (const Tiling& tiling : tilings()) {
     EXPECT_LE(tiling.shared_bytes(), kH100.shared_bytes_per_block);
+  }
+  for (const Tiling& tiling : jit::sample(tilings())) {
     jit::expect_full_speed(linear_source({.tiling = tiling,
                                           .accurate = can_be_accurate(tiling),
                                           .tma_store = can_store_by_tma(tiling)},

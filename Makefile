@@ -30,6 +30,8 @@ PYTEST_ENV := env --unset PYTHONPATH OMP_NUM_THREADS=1 \
 ANY_TORCH_FILES := tests/*/test_*accuracy*.py tests/*/test_*oracle.py tests/*/test_*sanitizer.py \
 	tests/jpeg/test_jpeg_corpus.py tests/jpeg/test_jpeg_damage.py tests/jpeg/test_jpeg_exactness.py \
 	tests/cli/test_bench*.py
+OLDEST_TORCH_TESTS ?= $(filter-out $(wildcard $(ANY_TORCH_FILES)), \
+	$(wildcard tests/*/test_*.py tests/*/*/test_*.py))
 
 CTEST_OPTIONS := --output-on-failure --no-tests=error --parallel $(JOBS)
 
@@ -65,7 +67,6 @@ test-python: install $(VENV)/.has-test
 	$(PYTEST_ENV) $(VENV)/bin/python $(PYTEST)
 
 # The very wheel that was built against the newest torch.
-OLDEST_TORCH_TESTS ?= $(filter-out $(wildcard $(ANY_TORCH_FILES)),$(wildcard tests/*/test_*.py tests/*/*/test_*.py))
 test-oldest-torch: install $(OLDEST_VENV)/.has-oldest-torch
 	$(call install_wheel,$(OLDEST_VENV))
 	$(PYTEST_ENV) $(OLDEST_VENV)/bin/python $(PYTEST) -m 'not builds and not any_torch' $(OLDEST_TORCH_TESTS)

@@ -193,7 +193,6 @@ DTYPES += [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
 @pytest.mark.parametrize("first", DTYPES, ids=str)
-@pytest.mark.any_torch
 def test_type_promotion_and_casts_follow_torch(first):
     functions = [operator.add, operator.mul, operator.lt, torch.maximum]
     functions.append(lambda a, b: torch.where(a != 0, a, b))

@@ -40,7 +40,9 @@ void spread_over_cards(const Variants& variants, Check check) {
 
 // Unlike expect_full_speed, this allows spills.
 inline void expect_compiles(const Source& source) {
-  EXPECT_THAT(compile(source).log, testing::Not(testing::HasSubstr("warning"))) << source.text;
+  const Binary binary = compile(source);
+  EXPECT_FALSE(binary.cubin.empty());
+  EXPECT_THAT(binary.log, testing::Not(testing::HasSubstr("warning"))) << source.text;
 }
 
 }  // namespace keel::jit

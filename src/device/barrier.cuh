@@ -92,17 +92,17 @@ class Pipeline {
   Barrier empty_[kStages];
 };
 
-// A hardware barrier among `kThreads` threads. Id 0 belongs to __syncthreads.
-template <int kThreads>
+// A hardware barrier among some of a block's threads. Id 0 belongs to __syncthreads.
 struct NamedBarrier {
   int id;
+  int threads;
 
   KEEL_DEVICE void sync() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
   }
 
   KEEL_DEVICE void arrive() const {
-    asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
   }
 };
 
@@ -110,5 +110,8 @@ struct NamedBarrier {
 KEEL_DEVICE void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
+
+// Orders TMA's accesses to global memory with this thread's own.
+KEEL_DEVICE void fence_global_proxy() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 }  // namespace keel::device

@@ -44,6 +44,10 @@ KEEL_DEVICE void store_if(bool wanted, void* to, const u32* words) {
   }
 }
 
+KEEL_DEVICE void prefetch(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
 KEEL_DEVICE void prefetch_if(bool wanted, const void* from) {
   asm volatile(KEEL_IF("%1", "prefetch.global.L2 [%0]")::"l"(from), "r"(u32{wanted}));
 }

@@ -89,4 +89,9 @@ KEEL_DEVICE u32 round_to_tf32(float value) {
   return bits;
 }
 
+// For a product of floats that are each split into a leading and a trailing TF32 number. An
+// infinite operand spoils the terms with a trailing one, and the leading product alone is then
+// right.
+KEEL_DEVICE float usable_correction(float terms) { return fabsf(terms) < kInfinity ? terms : 0; }
+
 }  // namespace keel::device

@@ -1,14 +1,29 @@
 // Matrices in shared memory and in registers, in the layouts that TMA and wgmma use.
 #pragma once
 
+#include "device/mma.cuh"
 #include "device/warp.cuh"
 
 namespace keel::device {
 
+inline constexpr int kChunkColumns = 8;   // Of 16 bits, in the widest access.
 inline constexpr int kPanelColumns = 64;  // Of 16 bits: the span of the 128-byte swizzle.
 inline constexpr int kPanelRowBytes = 128;
 inline constexpr int kWarpRows = 16;
 inline constexpr int kWarpgroupRows = kWarpsPerGroup * kWarpRows;
+
+// Adds to `sum` the products of two chunks of 16-bit elements, in order.
+template <class Element>
+KEEL_DEVICE float add_products(float sum, uint4 left, uint4 right) {
+  struct Chunk {
+    Element elements[kChunkColumns];
+  };
+  const auto a = __builtin_bit_cast(Chunk, left);
+  const auto b = __builtin_bit_cast(Chunk, right);
+#pragma unroll
+  for (int i = 0; i < kChunkColumns; ++i) sum += float(a.elements[i]) * float(b.elements[i]);
+  return sum;
+}
 
 // A matrix of 16-bit elements, cut into panels of 64 columns. In each row of a panel, the index of
 // a 16-byte chunk is XORed with the row's last three bits, which spreads a column over all banks.
@@ -21,7 +36,7 @@ struct alignas(1024) SharedTile {
 
   // `column` is a multiple of 8.
   KEEL_DEVICE u32 address(u32 row, u32 column) const {
-    const u32 chunk = (column % kPanelColumns / 8) ^ (row % 8);
+    const u32 chunk = (column % kPanelColumns / kChunkColumns) ^ (row % 8);
     return shared_address(this) + (column / kPanelColumns * kRows + row) * kPanelRowBytes +
            chunk * 16;
   }
@@ -124,11 +139,13 @@ KEEL_DEVICE Fragment<kColumns> load_fragment(const SharedTile<kRows, kColumns>& 
   Fragment<kColumns> fragment;
 #pragma unroll
   for (int step = 0; step < fragment.kSteps; ++step) {
+    const uint4 square =
+        load_fragments(tile.address(first_row + lane % 16, step * 16 + lane / 16 * 8));
     u32* pairs = fragment.pairs + 4 * step;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-                 : "r"(tile.address(first_row + lane % 16, step * 16 + lane / 16 * 8))
-                 : "memory");
+    pairs[0] = square.x;
+    pairs[1] = square.y;
+    pairs[2] = square.z;
+    pairs[3] = square.w;
   }
   return fragment;
 }

@@ -79,6 +79,9 @@ KEEL_DEVICE void store_box(const void* from, const TensorMap& map, BoxIndex to) 
 // Returns once this thread's stores have read their shared memory.
 KEEL_DEVICE void await_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
+// Returns once they have also written global memory.
+KEEL_DEVICE void await_landing() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
 // Both addresses and the size are multiples of 16 bytes.
 template <class T>
 KEEL_DEVICE void load_bytes(T& to, const void* from, Barrier& done) {

@@ -43,13 +43,25 @@ struct BFloat16 {
   KEEL_DEVICE explicit operator float() const { return __uint_as_float(u32{bits} << 16); }
 };
 
+// To nearest. Unlike `pack`, it also serves the cards before Ampere.
 template <class Element>
 KEEL_DEVICE Element round_to(float value) {
   if constexpr (kSame<Element, float>) {
     return value;
-  } else {
+  } else if constexpr (kLevel >= 80) {
     return {static_cast<u16>(Element::pack(value, 0))};
+  } else if constexpr (kSame<Element, Float16>) {
+    u16 bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return {bits};
+  } else {
+    const u32 wide = __float_as_uint(value);
+    return {static_cast<u16>(isnan(value) ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16)};
   }
+}
+
+KEEL_DEVICE float4 operator+(float4 a, float4 b) {
+  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
 }
 
 // One instruction, good to 2 ulps. Results below 2^-126 become zero.

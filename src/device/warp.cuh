@@ -34,19 +34,34 @@ KEEL_DEVICE bool elect_one() {
   return elected != 0;
 }
 
-// Combines `value` over each run of `kLanes` neighbouring lanes. All of them get the result.
-template <int kLanes, class T, class Combine>
+// Combines `value` over the lanes that lie `kApart` apart in each run of `kLanes` neighbouring
+// ones. All of them get the result.
+template <int kLanes, int kApart = 1, class T, class Combine>
 KEEL_DEVICE T reduce_lanes(T value, Combine combine) {
 #pragma unroll
-  for (int step = 1; step < kLanes; step *= 2) {
+  for (int step = kApart; step < kLanes; step *= 2) {
     value = combine(value, __shfl_xor_sync(kAllLanes, value, step));
   }
   return value;
 }
 
+template <int kLanes, int kApart = 1, class T>
+KEEL_DEVICE T sum_lanes(T value) {
+  return reduce_lanes<kLanes, kApart>(value, [](T a, T b) { return a + b; });
+}
+
+// It passes over a NaN.
 template <int kLanes>
-KEEL_DEVICE float sum_lanes(float value) {
-  return reduce_lanes<kLanes>(value, [](float a, float b) { return a + b; });
+KEEL_DEVICE float max_lanes(float value) {
+  return reduce_lanes<kLanes>(value, [](float a, float b) { return fmaxf(a, b); });
+}
+
+// Calls `visit(i)` in one warp of the grid for each i below `count`. A block has `kThreads`.
+template <int kThreads, class Visit>
+KEEL_DEVICE void for_each_in_warps(i64 count, Visit visit) {
+  constexpr int kWarps = kThreads / kWarpSize;
+#pragma unroll 1
+  for (i64 i = blockIdx.x * kWarps + warp_index(); i < count; i += gridDim.x * kWarps) visit(i);
 }
 
 // A warpgroup gives up registers, or claims those that another gave up.

@@ -29,14 +29,6 @@ KEEL_DEVICE void add_atomically(ExactSum* to, float term) {
   }
 }
 
-// The sum over the lanes that differ only in the bits from `kFirst` up to `kEnd`.
-template <int kFirst, int kEnd>
-KEEL_DEVICE float sum_across(float value) {
-#pragma unroll
-  for (int step = kFirst; step < kEnd; step *= 2) value += __shfl_xor_sync(kAllLanes, value, step);
-  return value;
-}
-
 // Two rows down and two columns on, nine lanes further, the distance is the same. Only the first
 // lane of such a chain gets its sum.
 KEEL_DEVICE float sum_along_diagonal(float value) {
@@ -71,13 +63,13 @@ KEEL_DEVICE void add_load_gradient(const Pair& corner, const Accumulator<kColumn
         float sum = 0;
 #pragma unroll
         for (int i = 2 * row; i < scores.kSize; i += 4) sum += term(i) + term(i + 1);
-        sum = sum_across<1, 4>(sum);
+        sum = sum_lanes<4>(sum);
         if (lane_index() % 4 == 0) add_atomically(sums + pair(2 * row).key, sum);
       }
     } else if constexpr (Load::kAxis == Axis::kQuery) {
 #pragma unroll
       for (int i = 0; i < scores.kSize; i += i % 2 == 0 ? 1 : 3) {
-        const float sum = sum_across<4, kWarpSize>(term(i) + term(i + 2));
+        const float sum = sum_lanes<kWarpSize, 4>(term(i) + term(i + 2));
         if (lane_index() < 4) add_atomically(sums + pair(i).query, sum);
       }
     } else {

@@ -7,16 +7,6 @@
 
 namespace keel::attention::cuda {
 
-// A pair outside any tile. Programs for this kernel have no tables of values.
-struct LonePair {
-  const ProgramArguments& program;
-  int batch;
-  int head;
-  int query;
-  int key;
-  int distance = query - key;
-};
-
 template <class Program>
 KEEL_DEVICE Coverage inspect_as_warp(const Region& region) {
   Coverage seen{false, true};

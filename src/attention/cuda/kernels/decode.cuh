@@ -9,32 +9,30 @@
 
 #include "attention/cuda/kernels/decode_merge.cuh"
 #include "attention/cuda/kernels/sequences.cuh"
+#include "device/byte_tile.cuh"
 #include "device/memory.cuh"
 #include "device/mma.cuh"
 #include "device/warp.cuh"
 
 namespace keel::attention::cuda {
 
-inline constexpr int kChunkColumns = 8;  // 16 bytes.
-inline constexpr int kLineChunks = 8;    // 128 bytes: a cache line, and all the banks.
+inline constexpr int kLineChunks = 8;  // 128 bytes: a cache line, and all the banks.
 inline constexpr int kNoKey = -1;
 inline constexpr int kNoPage = -1;
 
-// 16-bit elements. The chunks of a line are permuted, so that eight rows use all the banks.
+// Of 16-bit elements.
 template <int kDim>
-struct StagedTile {
-  uint4 chunks[kDecodeTile][kDim / kChunkColumns];
-
-  KEEL_DEVICE uint4& at(int row, int line, int chunk) {
-    return chunks[row][line * kLineChunks + (chunk ^ (row % kLineChunks))];
+struct StagedTile : ByteTile<kDecodeTile, kDim * sizeof(u16)> {
+  KEEL_DEVICE const uint4& in_line(int row, int line, int chunk) const {
+    return this->at(0, row, chunk, line * kLineChunks);
   }
 
   // What this lane names to load the square at `column`: its left half, top then bottom, and its
   // right half.
-  KEEL_DEVICE const uint4& square(int column) {
+  KEEL_DEVICE const uint4& square(int column) const {
     const int chunk = column / kChunkColumns;
-    return at(lane_index() % kDecodeTile, chunk / kLineChunks,
-              chunk % kLineChunks + lane_index() / kDecodeTile);
+    return in_line(lane_index() % kDecodeTile, chunk / kLineChunks,
+                   chunk % kLineChunks + lane_index() / kDecodeTile);
   }
 };
 
@@ -122,7 +120,7 @@ class Decoder {
         };
         elements = {pair(0), pair(2), pair(4), pair(6)};
       }
-      storage_.queries.at(row, chunk / kLineChunks, chunk % kLineChunks) = elements;
+      storage_.queries.put(row, chunk, elements);
     }
   }
 
@@ -197,7 +195,7 @@ class Decoder {
         for (int line = 0; line < kDim / kChunkColumns / kLineChunks; ++line) {
           const int column = (line * kLineChunks + chunk) * kChunkColumns;
           start_copy<16>(page != kNoPage && column < columns,
-                         shared_address(&tile.at(row, line, chunk)), source + column);
+                         shared_address(&tile.in_line(row, line, chunk)), source + column);
         }
       };
       copy_row(target.keys, arguments_.key, arguments_.head_dim);
@@ -232,8 +230,8 @@ class Decoder {
       const DecodeRow& row = rows[i / 2 % 2];
       const int position = sequence_.first_position + row.query;
       const int key = keys[i / 4 * 8 + lane_index() % 4 * 2 + i % 2];
-      const DecodePair pair{arguments_.program, batch_, row.head, op::max(position, 0),
-                            op::max(key, 0)};
+      const LonePair pair{arguments_.program, batch_, row.head, op::max(position, 0),
+                          op::max(key, 0)};
       float& score = scores[i / 4][i % 4];
       score = Program::score(pair, __fmul_rn(score, arguments_.scale));
       if (!(Program::keep(pair) & (position >= 0) & (key != kNoKey))) score = -kInfinity;
@@ -249,7 +247,7 @@ class Decoder {
       float max = softmax.max;
 #pragma unroll
       for (int i = 0; i < 4; ++i) max = fmaxf(max, scores[i / 2][2 * row + i % 2]);
-      max = reduce_lanes<4>(max, [](float a, float b) { return fmaxf(a, b); });
+      max = max_lanes<4>(max);
       const float rescale = relative_weight(softmax.max, max);
       softmax = {max, softmax.sum * rescale};
 #pragma unroll

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/cuda/decode_arguments.h"
+#include "attention/cuda/kernels/strided.cuh"
 #include "device/grid.cuh"
 
 namespace keel::attention::cuda {
@@ -57,9 +58,7 @@ struct DecodeRow {
 
   template <class Element>
   KEEL_DEVICE Element& element(const StridedTensor& tensor, int column) const {
-    const auto& strides = tensor.strides;
-    return static_cast<Element*>(tensor.data)[batch * strides[0] + head * strides[1] +
-                                              query * strides[2] + column * strides[3]];
+    return row_of<Element>(tensor, batch, head, query)[column * tensor.strides[3]];
   }
 };
 
@@ -94,8 +93,8 @@ KEEL_DEVICE void write_split(const DecodeResults& results, const DecodeRow& row,
 // A block for each row.
 template <class Element>
 KEEL_DEVICE void merge_splits(const DecodeResults& results) {
-  constexpr int kAtOnce =
-      18;  // Two rounds for a split on each multiprocessor twice, at 8 key heads.
+  // At 8 key heads, two rounds take two splits from each multiprocessor.
+  constexpr int kAtOnce = 18;
   const int number = blockIdx.x;
   const int slice = number / results.queries;
   const DecodeRow row{slice / results.heads, slice % results.heads, number % results.queries};

@@ -43,13 +43,6 @@ template <class T> KEEL_DEVICE T bit_and(T a, T b) { return a & b; }
 template <class T> KEEL_DEVICE T bit_or(T a, T b) { return a | b; }
 template <class T> KEEL_DEVICE T bit_xor(T a, T b) { return a ^ b; }
 
-KEEL_DEVICE float abs(float x) { return fabsf(x); }
-KEEL_DEVICE float div(float a, float b) { return a / b; }
-KEEL_DEVICE float fmod(float a, float b) { return fmodf(a, b); }
-KEEL_DEVICE float pow(float a, float b) { return powf(a, b); }
-KEEL_DEVICE float atan2(float a, float b) { return atan2f(a, b); }
-KEEL_DEVICE float round(float x) { return rintf(x); }
-
 #define KEEL_FROM_LIBM(name) KEEL_DEVICE float name(float x) { return name##f(x); }
 KEEL_FROM_LIBM(floor) KEEL_FROM_LIBM(ceil) KEEL_FROM_LIBM(trunc) KEEL_FROM_LIBM(sqrt)
 KEEL_FROM_LIBM(exp) KEEL_FROM_LIBM(exp2) KEEL_FROM_LIBM(expm1)
@@ -59,9 +52,16 @@ KEEL_FROM_LIBM(asin) KEEL_FROM_LIBM(acos) KEEL_FROM_LIBM(atan)
 KEEL_FROM_LIBM(sinh) KEEL_FROM_LIBM(cosh) KEEL_FROM_LIBM(tanh)
 KEEL_FROM_LIBM(erf) KEEL_FROM_LIBM(erfc)
 #undef KEEL_FROM_LIBM
-    // clang-format on
 
-    KEEL_DEVICE float min(float a, float b) {
+KEEL_DEVICE float abs(float x) { return fabsf(x); }
+KEEL_DEVICE float div(float a, float b) { return a / b; }
+KEEL_DEVICE float fmod(float a, float b) { return fmodf(a, b); }
+KEEL_DEVICE float pow(float a, float b) { return powf(a, b); }
+KEEL_DEVICE float atan2(float a, float b) { return atan2f(a, b); }
+KEEL_DEVICE float round(float x) { return rintf(x); }
+// clang-format on
+
+KEEL_DEVICE float min(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
@@ -74,8 +74,8 @@ KEEL_DEVICE float max(float a, float b) {
 // The hardware gives the least i64 for NaN.
 KEEL_DEVICE i64 truncate(float x) { return x == x ? __float2ll_rz(x) : 0; }
 
-KEEL_DEVICE float round_to_float16(float x) { return float(Float16{u16(Float16::pack(x, 0))}); }
-KEEL_DEVICE float round_to_bfloat16(float x) { return float(BFloat16{u16(BFloat16::pack(x, 0))}); }
+KEEL_DEVICE float round_to_float16(float x) { return float(round_to<Float16>(x)); }
+KEEL_DEVICE float round_to_bfloat16(float x) { return float(round_to<BFloat16>(x)); }
 
 template <Integer T>
 KEEL_DEVICE T shift_left(T a, T count) {

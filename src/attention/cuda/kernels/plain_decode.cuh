@@ -60,7 +60,7 @@ class PlainDecoder {
     }
   }
 
-  KEEL_DEVICE void attend(const DecodePair& pair, bool exists) {
+  KEEL_DEVICE void attend(const LonePair& pair, bool exists) {
     const Place place = place_of(arguments_, pair.batch, pair.key);
     const bool kept = exists & place.is_in(arguments_) & Program::keep(pair);
     const u32 wanted = __ballot_sync(kAllLanes, kept);
@@ -78,8 +78,7 @@ class PlainDecoder {
 
     const float score =
         kept ? Program::score(pair, __fmul_rn(product, arguments_.scale)) : -kInfinity;
-    const float max = reduce_lanes<kWarpSize>(fmaxf(score, softmax_.max),
-                                              [](float a, float b) { return fmaxf(a, b); });
+    const float max = max_lanes<kWarpSize>(fmaxf(score, softmax_.max));
     const float rescale = relative_weight(softmax_.max, max);
     const float weight = relative_weight(score, max);
     softmax_ = {max, softmax_.sum * rescale + weight};

@@ -40,6 +40,31 @@ KEEL_DEVICE u8& block_state(const BlockStates& blocks, int batch, int head, u32 
                      row * blocks.strides[2] + column * blocks.strides[3]];
 }
 
+// The state of a pair's block.
+KEEL_DEVICE int block_state_at(const ProgramArguments& program, const Position& pair) {
+  return block_state(program.blocks, pair.batch, pair.head,
+                     u32(pair.query) / program.blocks.query_block,
+                     u32(pair.key) / program.blocks.key_block);
+}
+
+// For a pair of a tile, which may overhang the lengths.
+KEEL_DEVICE int nearest_block_state(const ProgramArguments& program, const Position& pair) {
+  return block_state_at(program, {pair.batch, pair.head, op::min(pair.query, program.queries - 1),
+                                  op::min(pair.key, program.keys - 1)});
+}
+
+// A pair outside any tile. Programs for it have no tables of values.
+struct LonePair {
+  const ProgramArguments& program;
+  int batch;
+  int head;
+  int query;
+  int key;
+  int distance = query - key;
+
+  KEEL_DEVICE int block_state() const { return block_state_at(program, {batch, head, query, key}); }
+};
+
 // The pairs of a tile that exist, with the states of the blocks that they touch.
 template <class Program>
 KEEL_DEVICE Region region_of(const ProgramArguments& program, const Position& tile, int queries,

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/cuda/arguments.h"
-#include "attention/cuda/kernels/operations.cuh"
+#include "device/arithmetic.cuh"
 
 namespace keel::attention::cuda {
 
@@ -14,11 +14,9 @@ struct Item {
 };
 
 KEEL_DEVICE Item locate(const Schedule& schedule, u32 item) {
-  const u32 round_items = schedule.slices_per_round * schedule.tiles;
-  const int first_slice = item / round_items * schedule.slices_per_round;
-  const u32 width = op::min(schedule.slices_per_round, schedule.slices - first_slice);
-  const u32 in_round = item % round_items;
-  return {first_slice + int(in_round % width), int(in_round / width)};
+  const auto [slice, rank] =
+      place_in_bands(item, schedule.slices, schedule.tiles, schedule.slices_per_round);
+  return {slice, rank};
 }
 
 }  // namespace keel::attention::cuda

@@ -6,20 +6,6 @@
 
 namespace keel::attention::cuda {
 
-struct DecodePair {
-  const ProgramArguments& program;
-  int batch;
-  int head;
-  int query;
-  int key;
-  int distance = query - key;
-
-  KEEL_DEVICE int block_state() const {
-    return cuda::block_state(program.blocks, batch, head, u32(query) / program.blocks.query_block,
-                             u32(key) / program.blocks.key_block);
-  }
-};
-
 // An element's 32-bit words, the lowest first.
 KEEL_DEVICE const u32* words_of(const IndexTensor& tensor, int row, int column) {
   const i64 offset = row * tensor.strides[0] + column * tensor.strides[1];

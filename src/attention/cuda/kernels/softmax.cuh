@@ -73,9 +73,7 @@ class OnlineSoftmax {
   }
 
   // The greatest modified score. Kernels that never ask pay nothing for it.
-  KEEL_DEVICE float greatest(int row) const {
-    return scale_ * reduce_lanes<4>(greatest_[row], [](float a, float b) { return fmaxf(a, b); });
-  }
+  KEEL_DEVICE float greatest(int row) const { return scale_ * max_lanes<4>(greatest_[row]); }
 
  private:
   KEEL_DEVICE Rescale raise_references(const float (&peak)[2]) {
@@ -85,8 +83,7 @@ class OnlineSoftmax {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         const float before = scaled(reference_[row]);
-        reference_[row] = reduce_lanes<4>(fmaxf(reference_[row], peak[row]),
-                                          [](float a, float b) { return fmaxf(a, b); });
+        reference_[row] = max_lanes<4>(fmaxf(reference_[row], peak[row]));
         const float drop = before - shift(row);
         rescale.factors[row] = fast_exp2(kUnmodified ? drop : drop * kLog2E);
         sum_[row] *= rescale.factors[row];

@@ -17,10 +17,10 @@ KEEL_DEVICE T* row_of(const StridedTensor& tensor, i64 batch, i64 head, i64 row)
 // Copies between any two layouts, for tensors whose rows are not aligned.
 template <class Element>
 KEEL_DEVICE void copy_strided(const CopyArguments& arguments) {
-  constexpr int kWarps = kSupportThreads / kWarpSize;
-  const auto [batches, heads, rows, columns] = arguments.sizes;
-  for (i64 i = blockIdx.x * kWarps + warp_index(); i < batches * heads * rows;
-       i += gridDim.x * kWarps) {
+  const i64 heads = arguments.sizes[1];
+  const i64 rows = arguments.sizes[2];
+  const i64 columns = arguments.sizes[3];
+  for_each_in_warps<kSupportThreads>(arguments.sizes[0] * heads * rows, [&](i64 i) {
     const i64 slice = i / rows;
     const Element* from = row_of<Element>(arguments.from, slice / heads, slice % heads, i % rows);
     Element* to = row_of<Element>(arguments.to, slice / heads, slice % heads, i % rows);
@@ -28,7 +28,7 @@ KEEL_DEVICE void copy_strided(const CopyArguments& arguments) {
     for (int column = lane_index(); column < columns; column += kWarpSize) {
       to[column * arguments.to.strides[3]] = from[column * arguments.from.strides[3]];
     }
-  }
+  });
 }
 
 }  // namespace keel::attention::cuda

@@ -1,12 +1,13 @@
 // Tables of the values that depend on just one of query, key and distance.
 //
 // A small kernel fills them before attention runs. A table of values spares the tiles a costly
-// subexpression. A table of bounds holds the least
-// and greatest value in each granule, for range analysis.
+// subexpression. A table of bounds holds the least and greatest value in each granule, for range
+// analysis.
 #pragma once
 
 #include "attention/cuda/arguments.h"
 #include "attention/cuda/kernels/operations.cuh"
+#include "device/arithmetic.cuh"
 #include "device/tile.cuh"
 
 namespace keel::attention::cuda {
@@ -68,8 +69,7 @@ struct Table {
   }
 
   KEEL_DEVICE static int phase_length(const ProgramArguments& p, Axis axis = kAxis) {
-    return table_length(axis, (p.queries + kPeriod - 1) / kPeriod,
-                        (p.keys + kPeriod - 1) / kPeriod);
+    return table_length(axis, ceil_div(p.queries, kPeriod), ceil_div(p.keys, kPeriod));
   }
 
   // The entries of the pairs of a tile that starts at this one lie side by side.
@@ -132,14 +132,13 @@ struct TableList {};
 // Calls `visit(batch, head, granule)` in one warp of the grid for each granule.
 template <class Table, class Visit>
 KEEL_DEVICE void for_each_granule(const ProgramArguments& program, Visit visit) {
-  constexpr int kWarps = kSupportThreads / kWarpSize;
   const int granules = Table::granules(program);
   const int heads = Table::heads(program);
   const i64 count = i64{granules} * heads * Table::batches(program);
-  for (i64 i = blockIdx.x * kWarps + warp_index(); i < count; i += gridDim.x * kWarps) {
+  for_each_in_warps<kSupportThreads>(count, [&](i64 i) {
     const int slice = i / granules;
     visit(slice / heads, slice % heads, static_cast<int>(i - i64{slice} * granules));
-  }
+  });
 }
 
 template <class Table>

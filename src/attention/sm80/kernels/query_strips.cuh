@@ -31,23 +31,18 @@ class QuerySums {
 // Calls `visit(first query)` in one warp of the grid for each strip.
 template <class Visit>
 KEEL_DEVICE void for_each_strip(const ProgramArguments& program, Visit visit) {
-  constexpr int kWarps = kSupportThreads / kWarpSize;
-  const int strips = count_tiles(program.queries, kStripRows);
+  const int strips = ceil_div<u32>(program.queries, kStripRows);
   const i64 count = i64{program.batch * program.heads} * strips;
-#pragma unroll 1
-  for (i64 i = blockIdx.x * kWarps + warp_index(); i < count; i += gridDim.x * kWarps) {
+  for_each_in_warps<kSupportThreads>(count, [&](i64 i) {
     const int slice = i / strips;
     visit(Row{slice / program.heads, slice % program.heads,
               int(i - i64{slice} * strips) * kStripRows});
-  }
+  });
 }
 
 // Writes the Statistics. A quad takes a query.
 template <class Element, int kWidth, class Program>
 KEEL_DEVICE void prepare(const BackwardArguments& arguments) {
-  struct alignas(16) Chunk {
-    Element elements[kChunkColumns];
-  };
   const ProgramArguments& program = arguments.operands.program;
   for_each_strip(program, [&](Row first) {
 #pragma unroll 1
@@ -56,20 +51,14 @@ KEEL_DEVICE void prepare(const BackwardArguments& arguments) {
       const bool exists = query.index < program.queries;
       const auto read = [&](const Matrices& from, int column) {
         const u16* chunk = start_of<u16>(from.tensor, query) + column;
-        return __builtin_bit_cast(Chunk, exists && column < from.columns
-                                             ? *reinterpret_cast<const uint4*>(chunk)
-                                             : uint4{});
+        return exists && column < from.columns ? *reinterpret_cast<const uint4*>(chunk) : uint4{};
       };
       float delta = 0;
 #pragma unroll
       for (int across = 0; across < kWidth; across += 4 * kChunkColumns) {
         const int column = across + lane_index() % 4 * kChunkColumns;
-        const Chunk output = read(arguments.output, column);
-        const Chunk d_output = read(arguments.d_output, column);
-#pragma unroll
-        for (int i = 0; i < kChunkColumns; ++i) {
-          delta += float(output.elements[i]) * float(d_output.elements[i]);
-        }
+        const uint4 output = read(arguments.output, column);
+        delta = add_products<Element>(delta, output, read(arguments.d_output, column));
       }
       delta = sum_lanes<4>(delta);
       if (!exists || lane_index() % 4 != 0) continue;

@@ -94,8 +94,6 @@ KEEL_DEVICE void sweep(const ProgramArguments& program, const Route& route,
   __syncthreads();
 }
 
-KEEL_DEVICE int count_tiles(u32 length, u32 tile) { return (length + tile - 1) / tile; }
-
 // The tiles of a block that holds queries. Late queries go first, since a causal mask gives them
 // the most keys. Late keys go first too: position biases peak there, so the softmax settles early.
 template <class RenderedProgram, Tiling kTiling>
@@ -115,7 +113,7 @@ struct AcrossKeys {
     queries = {int(slice / program.heads), int(slice % program.heads),
                (operands.schedule.tiles - 1 - item.rank) * kQueries};
     key_head = u32(queries.head) / operands.heads_per_key_head;
-    count = count_tiles(program.keys, kKeys);
+    count = ceil_div<u32>(program.keys, kKeys);
   }
 
   KEEL_DEVICE Position corner(int i) const {
@@ -144,7 +142,7 @@ struct AcrossQueries {
     const u32 slice = item.slice;
     keys = {int(slice / operands.key_heads), int(slice % operands.key_heads), item.rank * kKeys};
     first_head = keys.head * operands.heads_per_key_head;
-    per_head = count_tiles(operands.program.queries, kQueries);
+    per_head = ceil_div<u32>(operands.program.queries, kQueries);
     count = per_head * operands.heads_per_key_head;
   }
 

@@ -11,8 +11,6 @@
 
 namespace keel::attention::sm80 {
 
-inline constexpr int kChunkColumns = 8;  // 16 bytes.
-
 // Consecutive rows of a tensor, padded with zeros in both directions.
 template <int kRows, Tiling kTiling>
 class SharedRows {

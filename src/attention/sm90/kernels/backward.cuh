@@ -69,7 +69,7 @@ struct Backward : Loader {
       store_fragment(pooled, warp_ * kWarpRows, d_scores);
       fence_async_proxy();
       Accumulator<kHeadDim / 2> d_query;
-      NamedBarrier<kConsumerThreads>{1}.sync();
+      among_consumers(1).sync();
 
       start_product<Element>(d_query, columns_of(pooled),
                              columns_of(shared_.keys, group() * (kHeadDim / 2)));

@@ -188,8 +188,7 @@ struct BackwardLoader {
       outbox.template store<Element>(
           d_query, row_of<u16>(arguments_.d_query, tile.batch, tile.head, query) + column,
           arguments_.d_query.strides[2] * kPeriod,
-          (arguments_.program.queries - query + kPeriod - 1) / kPeriod,
-          arguments_.head_dim - column);
+          ceil_div(arguments_.program.queries - query, kPeriod), arguments_.head_dim - column);
     }
 
     // For a warp that keeps both dK and dV. `differentiate(d_key, d_value)` adds a tile's terms.

@@ -246,8 +246,8 @@ struct Forward {
       return shared_.values[value_use_ % kStages];
     }
 
-    KEEL_DEVICE void await_turn() const { NamedBarrier<kConsumerThreads>{1 + group()}.sync(); }
-    KEEL_DEVICE void pass_turn() const { NamedBarrier<kConsumerThreads>{2 - group()}.arrive(); }
+    KEEL_DEVICE void await_turn() const { among_consumers(1 + group()).sync(); }
+    KEEL_DEVICE void pass_turn() const { among_consumers(2 - group()).arrive(); }
 
     KEEL_DEVICE const auto& keys() const { return shared_.keys[key_use_ % kStages]; }
     KEEL_DEVICE const auto& notes() const { return shared_.notes[key_use_ % kNotes]; }

@@ -126,9 +126,7 @@ struct Pair {
     if constexpr (Program::kBlocks == Blocks::kWholeTiles) {
       return notes.ticket.flags & Ticket::kInFullBlock ? kFullBlock : kPartialBlock;
     }
-    return cuda::block_state(program.blocks, batch, head,
-                             u32(op::min(query, program.queries - 1)) / program.blocks.query_block,
-                             u32(op::min(key, program.keys - 1)) / program.blocks.key_block);
+    return nearest_block_state(program, {batch, head, query, key});
   }
 };
 

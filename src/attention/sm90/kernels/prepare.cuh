@@ -9,10 +9,7 @@ namespace keel::attention::sm90 {
 template <class Element, int kHeadDim, int kPeriod>
 KEEL_DEVICE void write_statistics(const PrepareArguments& arguments, RowIndex tile,
                                   QueryStatistics& statistics) {
-  struct alignas(16) Chunk {
-    Element elements[8];
-  };
-  constexpr int kLanesPerRow = kHeadDim / 8;
+  constexpr int kLanesPerRow = kHeadDim / kChunkColumns;
   constexpr int kRowsPerPass = kSupportThreads / kLanesPerRow;
   constexpr int kPasses = kBackwardTileQueries / kRowsPerPass;
   static_assert(kPasses <= kLanesPerRow, "each lane writes the statistics of at most one row");
@@ -26,18 +23,13 @@ KEEL_DEVICE void write_statistics(const PrepareArguments& arguments, RowIndex ti
   for (int pass = 0; pass < kPasses; ++pass) {
     const int query = first_query + (pass * kRowsPerPass + first_row) * kPeriod;
     uint4 bits[2] = {};
-    if (query < arguments.program.queries && chunk * 8 < arguments.value_dim) {
+    if (query < arguments.program.queries && chunk * kChunkColumns < arguments.value_dim) {
       bits[0] =
           reinterpret_cast<uint4*>(row_of<Element>(arguments.output, batch, head, query))[chunk];
       bits[1] =
           reinterpret_cast<uint4*>(row_of<Element>(arguments.d_output, batch, head, query))[chunk];
     }
-    const auto output = __builtin_bit_cast(Chunk, bits[0]);
-    const auto d_output = __builtin_bit_cast(Chunk, bits[1]);
-    float dot = 0;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) dot += float(output.elements[i]) * float(d_output.elements[i]);
-    dot = sum_lanes<kLanesPerRow>(dot);
+    const float dot = sum_lanes<kLanesPerRow>(add_products<Element>(0, bits[0], bits[1]));
     if (chunk == pass) delta = dot;
   }
 

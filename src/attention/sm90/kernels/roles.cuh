@@ -12,7 +12,8 @@
 namespace keel::attention::sm90 {
 
 inline constexpr int kConsumerWarps = 2 * kWarpsPerGroup;
-inline constexpr int kConsumerThreads = kConsumerWarps * kWarpSize;
+
+KEEL_DEVICE NamedBarrier among_consumers(int id) { return {id, kConsumerWarps * kWarpSize}; }
 
 // For each thread of a role. Together the warpgroups have what the block starts with.
 struct Registers {

@@ -29,12 +29,13 @@ class Turns {
     counter_ = counter;
     while (read_counter(counter_) != turn) {
     }
-    asm volatile("fence.proxy.async.global;" ::: "memory");
+    fence_global_proxy();
   }
 
   KEEL_DEVICE void end() {
     if (counter_ == nullptr) return;
-    asm volatile("cp.async.bulk.wait_group 0;\nfence.proxy.async.global;" ::: "memory");
+    await_landing();
+    fence_global_proxy();
     __syncwarp();
     if (elect_one()) advance_counter(counter_);
     counter_ = nullptr;

@@ -39,7 +39,6 @@ struct WideBackward : Loader {
     using Reader = Loader::Reader;
     using Reader::arguments_, Reader::shared_, Reader::group, Reader::stage;
     using Gradients = ScoreGradients<Element, Program, kFeatures.drops>;
-    using Meeting = NamedBarrier<kConsumerThreads>;
 
     static constexpr int kWeighed = 1;
     static constexpr int kPooled = 2;
@@ -57,7 +56,7 @@ struct WideBackward : Loader {
         outbox.template store<Element>(sums, is_key_side() ? arguments_.d_key : arguments_.d_value,
                                        rows);
         outbox.wait_until_sent();
-        Meeting{kPooled}.sync();  // The handover is free again.
+        among_consumers(kPooled).sync();  // The handover is free again.
       }
     }
 
@@ -76,17 +75,17 @@ struct WideBackward : Loader {
 
       typename Gradients::Operand operand;
       if (is_key_side()) {
-        Meeting{kWeighed}.sync();
+        among_consumers(kWeighed).sync();
         operand = gradients.chain(read_chunks<kBackwardTileQueries>(handover().weighed), product);
         store_fragment(pooled, this->first_key(), operand);
         fence_async_proxy();
       } else {
         operand = gradients.weigh(product);
         write_chunks(handover().weighed, product);
-        Meeting{kWeighed}.arrive();
+        among_consumers(kWeighed).arrive();
       }
       start_adding_product<Element>(sums, operand, columns_of(is_key_side() ? queries : d_outputs));
-      Meeting{kPooled}.sync();
+      among_consumers(kPooled).sync();
       finish<0>(sums);  // dQ needs the operand's registers.
       this->release_stage();
 

@@ -2,6 +2,7 @@
 // time. The arithmetic is libjpeg-turbo's, in 16-bit fixed point.
 #pragma once
 
+#include "device/arithmetic.cuh"
 #include "jpeg/cuda/kernels/upsample.cuh"
 
 namespace keel::jpeg::cuda {
@@ -16,7 +17,7 @@ class Painter {
     __syncthreads();
 
     const u32 height = work.height;
-    const u32 runs_per_row = (work.width + kRunPixels - 1) / kRunPixels;
+    const u32 runs_per_row = ceil_div(work.width, kRunPixels);
     const u32 first = (blockIdx.x - work.first_task) * kRunsPerTask;
     const u32 end = min(first + kRunsPerTask, runs_per_row * height);
     // Neighbouring threads write neighbouring bytes, also where the image is turned on its side.
@@ -61,7 +62,7 @@ class Painter {
   }
 
   KEEL_DEVICE static void ycbcr_to_rgb(Run& first, Run& second, Run& third) {
-    const auto rounded = [](int sum) { return min(max(sum >> 16, 0), 255); };
+    const auto rounded = [](int sum) { return clamp(sum >> 16, 0, 255); };
 #pragma unroll
     for (int i = 0; i < kRunPixels; ++i) {
       const int luma = (first.values[i] << 16) + kHalf;

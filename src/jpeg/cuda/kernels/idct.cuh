@@ -3,7 +3,7 @@
 // overflows them, but a file can, so they wrap and saturate here just as they do there.
 #pragma once
 
-#include "device/basics.cuh"
+#include "device/arithmetic.cuh"
 
 namespace keel::jpeg::cuda {
 
@@ -16,8 +16,6 @@ KEEL_DEVICE constexpr u32 fixed(double value) {
   // NOLINTNEXTLINE(*-incorrect-roundings): not negative.
   return static_cast<u32>(value * (1 << kConstantBits) + 0.5);
 }
-
-KEEL_DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }
 
 // Transforms eight values that lie `kStride` apart, and drops `kShift` bits. Sums are unsigned, so
 // that they may wrap.

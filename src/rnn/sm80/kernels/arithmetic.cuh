@@ -114,10 +114,9 @@ struct Tf32x3 : Floats<false> {
     };
     add(a - leading(a), leading(b));
     add(leading(a), b - leading(b));
-    // An infinite operand spoils these terms, and the last product alone gives the right result.
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (!(fabsf(part.halves[i / 4][i % 4]) < kInfinity)) part.halves[i / 4][i % 4] = 0;
+      part.halves[i / 4][i % 4] = usable_correction(part.halves[i / 4][i % 4]);
     }
     add(leading(a), leading(b));
 #pragma unroll

@@ -12,6 +12,7 @@
 // for all who read round n. Thread blocks wait for each other, so the launch is cooperative.
 #pragma once
 
+#include "device/barrier.cuh"
 #include "rnn/sm80/kernels/arithmetic.cuh"
 #include "rnn/sm80/kernels/site.cuh"
 
@@ -226,24 +227,21 @@ class Loop {
   template <int kResults>
   KEEL_DEVICE void add_splits(Patch (&products)[kResults], int split) const {
     void* partial_sums = &shared_storage<uint4>();
-    const auto meet = [&] {
-      asm volatile("bar.sync %0, %1;" ::"r"(1 + warp_ / splits()), "r"(splits() * kWarpSize)
-                   : "memory");
-    };
+    const NamedBarrier item_warps{1 + warp_ / splits(), splits() * kWarpSize};
     if (split != 0) {
 #pragma unroll
       for (int i = 0; i < kResults; ++i) {
         write_patch(partial_sums, warp_ * kSavedGates + i, products[i]);
       }
     }
-    meet();
+    item_warps.sync();
     for (int warp = warp_ + 1; split == 0 && warp < warp_ + splits(); ++warp) {
 #pragma unroll
       for (int i = 0; i < kResults; ++i) {
         products[i] += read_patch(partial_sums, warp * kSavedGates + i);
       }
     }
-    meet();
+    item_warps.sync();
   }
 
   const LoopArguments& arguments_;

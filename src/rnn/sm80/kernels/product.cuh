@@ -28,12 +28,12 @@ struct MatrixPanel<false, kAligned> : TermPanel<kAligned> {
 template <class Arithmetic, class Left, class Right>
 KEEL_DEVICE void multiply(const ProductArguments& arguments) {
   using Product = PanelProduct<Arithmetic, Left, Right>;
-  const u32 column_tiles = (arguments.right.lines + kPanelLines - 1) / kPanelLines;
+  const u32 column_tiles = ceil_div(arguments.right.lines, kPanelLines);
   const u32 tiles = gridDim.x / arguments.splits;
   const i64 split = blockIdx.x / tiles;
   const i64 first_row = i64{blockIdx.x % tiles / column_tiles} * kPanelLines;
   const i64 first_column = i64{blockIdx.x % column_tiles} * kPanelLines;
-  const i64 panels = (arguments.terms + Left::kTerms - 1) / Left::kTerms;
+  const i64 panels = ceil_div(arguments.terms, Left::kTerms);
   const i64 first_panel = panels * split / arguments.splits;
 
   Product product;

@@ -1,6 +1,7 @@
 // Where a patch lies in the layer's tensors, and what resets do to it.
 #pragma once
 
+#include "device/arithmetic.cuh"
 #include "device/memory.cuh"
 #include "rnn/sm80/kernels/patch.cuh"
 
@@ -74,9 +75,7 @@ class Site {
 
   KEEL_DEVICE int row_tile() const { return row_tile_; }
   KEEL_DEVICE int unit_tile() const { return unit_tile_; }
-  KEEL_DEVICE int index() const {
-    return row_tile_ * ((units_ + kPatchSide - 1) / kPatchSide) + unit_tile_;
-  }
+  KEEL_DEVICE int index() const { return row_tile_ * ceil_div(units_, kPatchSide) + unit_tile_; }
 
   // From [time, batch, gates, units]. What lies outside, or in a missing tensor, is zero.
   KEEL_DEVICE Loaded load(const void* tensor, int time = 0, int gate = 0, int gates = 1) const {

@@ -25,7 +25,7 @@ class SingleStep {
   using Unit = Cell<kLstm, Place>;
 
   KEEL_DEVICE explicit SingleStep(const StepArguments& arguments) : arguments_(arguments) {
-    const int slices = (arguments.hidden + kStepUnits - 1) / kStepUnits;
+    const int slices = ceil_div(arguments.hidden, kStepUnits);
     first_row_ = blockIdx.x / slices * kPanelLines;
     first_unit_ = blockIdx.x % slices * kStepUnits;
   }
@@ -55,8 +55,7 @@ class SingleStep {
                  arguments_.hidden, exists);
     }
 
-    const auto panels_of = [](int terms) { return (terms + Panel::kTerms - 1) / Panel::kTerms; };
-    const int input_panels = panels_of(arguments_.inputs);
+    const int input_panels = ceil_div(arguments_.inputs, Panel::kTerms);
     const auto fill = [&](Product::Stage& stage, int index) {
       const bool is_input = index < input_panels;
       const int terms = is_input ? arguments_.inputs : arguments_.hidden;
@@ -75,7 +74,7 @@ class SingleStep {
       if (!kLstm && index == input_panels) swap_shares();
       if (row_tile(0) * kPatchSide < arguments_.batch) product_.template add<Unit::kGates>(stage);
     };
-    Product::stream(input_panels + panels_of(arguments_.hidden), fill, use);
+    Product::stream(input_panels + ceil_div(arguments_.hidden, Panel::kTerms), fill, use);
     if (!kLstm) swap_shares();
   }
 

@@ -14,7 +14,7 @@ KEEL_DEVICE void pack(const PackArguments& arguments) {
   for (i64 i = thread; i < arguments.zero_count; i += threads) arguments.zeros[i] = 0;
 
   for (const PackingJob& job : arguments.jobs) {
-    const int term_tiles = (job.terms + kPatchSide - 1) / kPatchSide;
+    const int term_tiles = ceil_div(job.terms, kPatchSide);
     for (i64 index = thread / kWarpSize; index < job.block_count; index += threads / kWarpSize) {
       const i64 tile = index / job.gates;
       const auto* gate =
@@ -39,7 +39,7 @@ KEEL_DEVICE void pack(const PackArguments& arguments) {
 template <class Element>
 KEEL_DEVICE void finish_biases(const BiasArguments& arguments) {
   const i64 hidden = arguments.hidden;
-  const i64 columns = (hidden + kPatchSide - 1) / kPatchSide * kSavedGates * kPatchSide;
+  const i64 columns = ceil_div(hidden, kPatchSide) * kSavedGates * kPatchSide;
   const i64 column = i64{blockIdx.x} * kWarps + warp_index();
   float sum = 0;
   for (int tile = lane_index(); tile < arguments.row_tiles; tile += kWarpSize) {

@@ -1,6 +1,7 @@
 // The output of a linear kernel on any GPU: its tiles, and the scales and the bias that it needs.
 #pragma once
 
+#include "device/arithmetic.cuh"
 #include "device/types.cuh"
 #include "sparse/cuda/arguments.h"
 
@@ -32,14 +33,11 @@ struct Corner {
   int feature;
 };
 
-// Where the tile numbered `tile` lies, in tiles. A wave of blocks covers a band of tokens, so that
-// both operands are reused from L2.
+// Where the tile numbered `tile` lies, in tiles. A wave of blocks covers a band of tokens.
 KEEL_DEVICE Corner place_of(u32 tile, int token_tiles, int feature_tiles) {
   constexpr int kBandTiles = 8;
-  const u32 band_size = kBandTiles * feature_tiles;
-  const int band_start = tile / band_size * kBandTiles;
-  const u32 width = min(kBandTiles, token_tiles - band_start);
-  return {int(band_start + tile % band_size % width), int(tile % band_size / width)};
+  const auto [token, feature] = place_in_bands(tile, token_tiles, feature_tiles, kBandTiles);
+  return {token, feature};
 }
 
 }  // namespace keel::sparse::cuda

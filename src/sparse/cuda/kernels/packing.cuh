@@ -3,6 +3,7 @@
 // are contiguous.
 #pragma once
 
+#include "device/arithmetic.cuh"
 #include "device/warp.cuh"
 #include "sparse/cuda/arguments.h"
 
@@ -23,8 +24,8 @@ struct Piece {
   bool exists;      // Padding included.
 
   KEEL_DEVICE explicit Piece(const PackingArguments& arguments) {
-    const u32 steps = (arguments.columns + kStepColumns - 1) / kStepColumns;
-    const int padded_rows = (arguments.rows + kSlabRows - 1) / kSlabRows * kSlabRows;
+    const u32 steps = ceil_div(arguments.columns, kStepColumns);
+    const int padded_rows = ceil_div(arguments.rows, kSlabRows) * kSlabRows;
     const u32 warp = blockIdx.x * (kPackingThreads / kWarpSize) + threadIdx.x / kWarpSize;
     row = warp / steps * 8 + lane_index() / 4;
     column = warp % steps * kStepColumns + lane_index() % 4 * 32;
@@ -136,7 +137,7 @@ KEEL_DEVICE void decompress(const PackingArguments& arguments) {
 
 // Copies bytes from any layout, a row to a block, and fills each row's last chunk with zeros.
 KEEL_DEVICE void copy_rows(const CopyArguments& arguments) {
-  const int padded = (arguments.columns + kChunkBytes - 1) / kChunkBytes * kChunkBytes;
+  const int padded = ceil_div(arguments.columns, kChunkBytes) * kChunkBytes;
   for (int column = threadIdx.x; column < padded; column += kPackingThreads) {
     *byte_at(arguments.to, blockIdx.x, column) =
         column < arguments.columns ? *byte_at(arguments.from, blockIdx.x, column) : 0;

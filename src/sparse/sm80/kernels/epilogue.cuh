@@ -105,8 +105,7 @@ class Epilogue {
     float4 total = partials[0][token][own_quad()];
 #pragma unroll
     for (int split = 1; split < kTiling.splits; ++split) {
-      const float4 part = partials[split][token][own_quad()];
-      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+      total = total + partials[split][token][own_quad()];
     }
     return total;
   }

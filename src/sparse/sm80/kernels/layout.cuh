@@ -1,31 +1,16 @@
-// Where things lie in shared memory and in a warp's registers. The host can run this too.
+// Where things lie in a warp's registers. The host can run this too.
 //
 // ldmatrix gives a lane four bytes of values, which are two neighbouring groups. A float16 product
 // wants groups t and 4 + t in lane t instead. The order of a sum's terms is free, so it takes the
 // eight groups of a run as 0, 2, 4, 6, 1, 3, 5, 7, and the positions and the input follow suit.
 #pragma once
 
+#include "device/byte_tile.cuh"
 #include "device/float8.cuh"
 
 namespace keel::sparse::sm80 {
 
 using namespace device;
-
-// A matrix of bytes. Its 16-byte chunks are permuted in each row, so that the same chunk of eight
-// neighbouring rows covers all the banks.
-template <int kRows, int kBytes>
-struct ByteTile {
-  static constexpr int kHeight = kRows;
-  static constexpr int kChunks = kBytes / 16;
-  static_assert(kChunks == 4 || kChunks % 8 == 0);
-
-  uint4 chunks[kRows][kChunks];
-
-  // `first_row` is a multiple of 8, and apart so that a loop over it needs no new permutation.
-  KEEL_DEVICE const uint4& at(u32 first_row, u32 row, u32 chunk) const {
-    return chunks[first_row + row][chunk ^ (kChunks == 4 ? row / 2 % 4 : row % 8)];
-  }
-};
 
 // From the positions of a run in two rows: the nibbles of the even or the odd groups of each.
 KEEL_DEVICE u32 alternate_nibbles(u32 upper_row, u32 lower_row, u32 odd) {

@@ -102,12 +102,12 @@ class StageLoader {
  public:
   KEEL_DEVICE StageLoader(const LinearArguments& arguments, Corner corner)
       : values_(arguments.values, corner.feature, arguments.features, 0,
-                count(arguments.columns, kRunColumns)),
-        meta_(arguments.meta, 0, count(arguments.columns, kStepColumns), corner.feature,
+                ceil_div<u32>(arguments.columns, kRunColumns)),
+        meta_(arguments.meta, 0, ceil_div<u32>(arguments.columns, kStepColumns), corner.feature,
               arguments.features),
         input_(arguments.input, corner.token, arguments.tokens, 0,
-               kMethod == Method::kWidenedAhead ? 4 * count(arguments.columns, kRunColumns)
-                                                : count(arguments.columns, kChunkBytes)) {}
+               kMethod == Method::kWidenedAhead ? 4 * ceil_div<u32>(arguments.columns, kRunColumns)
+                                                : ceil_div<u32>(arguments.columns, kChunkBytes)) {}
 
   // One group of copies. Past the last column they read nothing.
   KEEL_DEVICE void start_next(Buffer& stage) {
@@ -121,8 +121,6 @@ class StageLoader {
   }
 
  private:
-  KEEL_DEVICE static int count(u32 columns, u32 width) { return (columns + width - 1) / width; }
-
   Window<decltype(Buffer::values), kTiling.threads()> values_;
   Window<decltype(Buffer::meta), kTiling.threads()> meta_;
   Window<decltype(Buffer::input), kTiling.threads()> input_;

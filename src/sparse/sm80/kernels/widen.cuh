@@ -2,6 +2,7 @@
 // padded with zeros to whole runs, and has each run's groups in the order that layout.cuh gives.
 #pragma once
 
+#include "device/arithmetic.cuh"
 #include "device/grid.cuh"
 #include "sparse/sm80/arguments.h"
 #include "sparse/sm80/kernels/layout.cuh"
@@ -20,7 +21,7 @@ template <class Input>
 KEEL_DEVICE void widen(const WideningArguments& arguments) {
   admit_next_kernel();
   await_previous_kernel();
-  const u32 chunks = (arguments.columns + kRunColumns - 1) / kRunColumns * 2;
+  const u32 chunks = ceil_div(arguments.columns, kRunColumns) * 2;
   const u64 index = u64{blockIdx.x} * kWideningThreads + threadIdx.x;
   const auto token = i64(index / chunks);
   const auto chunk = int(index % chunks);

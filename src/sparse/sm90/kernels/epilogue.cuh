@@ -13,7 +13,7 @@ template <class Output, Tiling kTiling>
 class Epilogue {
   static constexpr int kTokens = kTiling.tokens;
   static constexpr int kThreads = kTiling.groups * kWarpgroupSize;
-  static constexpr int kScalesPerThread = (kTokens + kWarpgroupSize - 1) / kWarpgroupSize;
+  static constexpr int kScalesPerThread = ceil_div(kTokens, kWarpgroupSize);
 
   using Sums = Accumulator<kTokens>;
   static constexpr int kQuads = Sums::kSize / 4;  // A quad is 2 features of 2 tokens.
@@ -92,23 +92,21 @@ class Epilogue {
 
   // Each block of the cluster finishes a share of the tokens. The order of the additions is fixed.
   KEEL_DEVICE void add_up_and_store(const Sums& sums, Partials& partials, int rank) const {
-    NamedBarrier<kThreads>{1 + kTiling.groups}.sync();  // The partials overwrite the stages.
+    NamedBarrier{1 + kTiling.groups, kThreads}.sync();  // The partials overwrite the stages.
 #pragma unroll
     for (int n = 0; n < kQuads; ++n) {
       partials[n][threadIdx.x] = quad_of(sums, n);
     }
     sync_cluster();
 
-    constexpr int kShare = (kQuads + kTiling.splits - 1) / kTiling.splits;
+    constexpr int kShare = ceil_div(kQuads, kTiling.splits);
     float4 totals[kShare] = {};
 #pragma unroll
     for (int n = 0; n < kShare; ++n) {
       const int quad = min(n * kTiling.splits + rank, kQuads - 1);
 #pragma unroll
       for (int block = 0; block < kTiling.splits; ++block) {
-        const float4 part = read_from(block, partials[quad][threadIdx.x]);
-        float4& total = totals[n];
-        total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+        totals[n] = totals[n] + read_from(block, partials[quad][threadIdx.x]);
       }
     }
 #pragma unroll
@@ -131,13 +129,8 @@ class Epilogue {
       const int feature = feature_of(i / 2);
       if (corner_.token + token >= arguments_.tokens || feature >= arguments_.features) continue;
       const float value = result(values[i], i / 2, token);
-      Output& to = static_cast<Output*>(
-          arguments_.output)[i64{corner_.token + token} * arguments_.features + feature];
-      if constexpr (kSame<Output, float>) {
-        to = value;
-      } else {
-        to.bits = u16(Output::pack(value, 0));
-      }
+      const i64 offset = i64{corner_.token + token} * arguments_.features + feature;
+      static_cast<Output*>(arguments_.output)[offset] = round_to<Output>(value);
     }
   }
 
@@ -153,8 +146,8 @@ class Epilogue {
     return i * kWarpgroupSize + threadIdx.x % kWarpgroupSize;
   }
 
-  KEEL_DEVICE auto group_barrier() const {
-    return NamedBarrier<kWarpgroupSize>{1 + int(warp_ / kWarpsPerGroup)};
+  KEEL_DEVICE NamedBarrier group_barrier() const {
+    return {1 + int(warp_ / kWarpsPerGroup), kWarpgroupSize};
   }
 
   const LinearArguments& arguments_;

@@ -8,6 +8,7 @@
 //   splits      its blocks take parts of the columns of one tile, and add up their sums at the end
 #pragma once
 
+#include "device/memory.cuh"
 #include "device/sparse_wgmma.cuh"
 #include "sparse/sm90/kernels/epilogue.cuh"
 
@@ -17,8 +18,7 @@ namespace keel::sparse::sm90 {
 inline constexpr int kPrefetchedSteps = 8;
 
 KEEL_DEVICE void prefetch_line(const Matrix& bytes, i64 row, i64 column) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<u8*>(bytes.data) +
-                                                row * bytes.row_stride + column));
+  prefetch(static_cast<u8*>(bytes.data) + row * bytes.row_stride + column);
 }
 
 // With `kAccurate`, each stage's sums are added in float32. The tensor cores keep about 14 bits.

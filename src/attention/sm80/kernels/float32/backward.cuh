@@ -14,10 +14,9 @@ namespace keel::attention::sm80::float32 {
 
 // A warp for each query writes its Statistics.
 KEEL_DEVICE void prepare(const BackwardArguments& arguments) {
-  constexpr int kWarps = kSupportThreads / kWarpSize;
   const ProgramArguments& program = arguments.operands.program;
   const i64 count = i64{program.batch * program.heads} * program.queries;
-  for (i64 i = blockIdx.x * kWarps + warp_index(); i < count; i += gridDim.x * kWarps) {
+  for_each_in_warps<kSupportThreads>(count, [&](i64 i) {
     const int slice = i / program.queries;
     const Row query{slice / program.heads, slice % program.heads,
                     int(i - i64{slice} * program.queries)};
@@ -29,14 +28,14 @@ KEEL_DEVICE void prepare(const BackwardArguments& arguments) {
       delta += double{start_of<float>(output, query)[column * output.strides[3]]} *
                start_of<float>(d_output, query)[column * d_output.strides[3]];
     }
-    delta = reduce_lanes<kWarpSize>(delta, [](double a, double b) { return a + b; });
+    delta = sum_lanes<kWarpSize>(delta);
     if (arguments.d_lse.data != nullptr) delta -= *start_of<float>(arguments.d_lse, query);
-    if (lane_index() != 0) continue;
+    if (lane_index() != 0) return;
     const float lse = arguments.lse[i];
     arguments.statistics[i] = lse == -kInfinity
                                   ? Statistics{kInfinity, 0, 0}
                                   : Statistics{lse, expf(-arguments.lse_residual[i]), float(delta)};
-  }
+  });
 }
 
 // What a thread's pairs add to the gradients.

@@ -44,7 +44,7 @@ class RowSoftmax {
   };
 
   KEEL_DEVICE Total total() const {
-    const double sum = reduce_lanes<4>(sum_, [](double a, double b) { return a + b; });
+    const double sum = sum_lanes<4>(sum_);
     if (sum == 0) return {0, -kInfinity, 0, -kInfinity};
     const double log_sum = log(sum);
     const float lse = peak_ + log_sum;

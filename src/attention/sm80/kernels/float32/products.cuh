@@ -50,10 +50,7 @@ struct BlockSums {
     if (!kTransposed) mma_tf32(corrections, a.leading, b.trailing);
   }
 
-  // An infinite operand spoils the correction, and the leading product alone is then right.
-  KEEL_DEVICE float correction(int i) const {
-    return fabsf(corrections[i]) < kInfinity ? corrections[i] : 0;
-  }
+  KEEL_DEVICE float correction(int i) const { return usable_correction(corrections[i]); }
 };
 
 // The dot product of each of 16 rows of `left` with each row of `right`. Rows are zero from

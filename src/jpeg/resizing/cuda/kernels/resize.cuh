@@ -4,6 +4,7 @@
 // at any scale a source pixel is read about twice, and shared memory has a fixed size.
 #pragma once
 
+#include "device/arithmetic.cuh"
 #include "device/types.cuh"
 #include "jpeg/resizing/arguments.h"
 #include "jpeg/resizing/axis.h"
@@ -12,8 +13,8 @@ namespace keel::jpeg::resizing::cuda {
 
 using namespace device;
 
-inline constexpr int kChunkColumns =
-    1024;  // 16 kB, which lets eight blocks share a multiprocessor.
+// 16 kB, which lets eight blocks share a multiprocessor.
+inline constexpr int kChunkColumns = 1024;
 
 // Weighted sums. The weights' own sum rides along, so one division normalises both axes.
 struct alignas(16) Blend {
@@ -46,7 +47,7 @@ KEEL_DEVICE Blend blend_rows(const Region& region, const Taps& rows, int column)
 template <class T>
 KEEL_DEVICE T rounded(float value) {
   if constexpr (kSame<T, u8>) {
-    return static_cast<u8>(min(max(__float2int_rn(value), 0), 255));
+    return static_cast<u8>(clamp(__float2int_rn(value), 0, 255));
   } else {
     return round_to<T>(value);
   }
@@ -56,7 +57,7 @@ template <class T>
 KEEL_DEVICE void resize(const Arguments& arguments) {
   __shared__ Blend line[kChunkColumns];
 
-  const unsigned runs = (arguments.width + kBlockThreads - 1) / kBlockThreads;
+  const unsigned runs = ceil_div(arguments.width, kBlockThreads);
   const unsigned image = blockIdx.x / runs / arguments.height;
   const unsigned y = blockIdx.x / runs % arguments.height;
   const unsigned first_x = blockIdx.x % runs * kBlockThreads;

@@ -1,5 +1,4 @@
-// The scan with its 16-bit floats, which are rounded one at a time. `pack` needs an Ampere GPU, and
-// these do not.
+// The scan with its 16-bit floats. They are apart so that the host can run the scan itself.
 #pragma once
 
 #include "device/types.cuh"
@@ -7,17 +6,12 @@
 
 namespace keel::rnn::advantages::cuda {
 
-struct Float16 : device::Float16 {
-  KEEL_DEVICE explicit Float16(float value) {
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-  }
+template <class Half>
+struct Rounded : Half {
+  KEEL_DEVICE explicit Rounded(float value) : Half(device::round_to<Half>(value)) {}
 };
 
-struct BFloat16 : device::BFloat16 {
-  KEEL_DEVICE explicit BFloat16(float value) {
-    const device::u32 wide = __float_as_uint(value);
-    bits = isnan(value) ? 0x7FC0 : (wide + 0x7FFF + (wide >> 16 & 1)) >> 16;
-  }
-};
+using Float16 = Rounded<device::Float16>;
+using BFloat16 = Rounded<device::BFloat16>;
 
 }  // namespace keel::rnn::advantages::cuda

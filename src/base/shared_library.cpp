@@ -3,14 +3,31 @@
 #include <dlfcn.h>
 #include <link.h>
 
+#include <utility>
+
 #include "base/error.h"
 
 namespace keel {
 
-std::optional<SharedLibrary> SharedLibrary::open(const std::string& name, std::string& errors) {
+std::optional<SharedLibrary> SharedLibrary::open(const std::string& name) {
   if (void* handle = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL)) return SharedLibrary(handle);
-  errors += fmt::format("\n  {}", dlerror());
   return std::nullopt;
+}
+
+std::optional<SharedLibrary> SharedLibrary::open_any(const Names& names) {
+  for (const std::string& name : names) {
+    if (const auto library = open(name)) return library;
+  }
+  return std::nullopt;
+}
+
+SharedLibrary SharedLibrary::open_or_fail(const Names& names, std::string_view complaint) {
+  std::string reasons;
+  for (const std::string& name : names) {
+    if (const auto library = open(name)) return *library;
+    reasons += fmt::format("\n  {}", dlerror());
+  }
+  fail("torchkeel: {}:{}", complaint, reasons);
 }
 
 std::optional<SharedLibrary> SharedLibrary::already_open(const char* name) {
@@ -18,15 +35,7 @@ std::optional<SharedLibrary> SharedLibrary::already_open(const char* name) {
   return std::nullopt;
 }
 
-std::optional<SharedLibrary> SharedLibrary::open_any(std::span<const std::string> names,
-                                                     std::string& errors) {
-  for (const std::string& name : names) {
-    if (const auto library = open(name, errors)) return library;
-  }
-  return std::nullopt;
-}
-
-std::optional<SharedLibrary> SharedLibrary::any_already_open(std::span<const std::string> names) {
+std::optional<SharedLibrary> SharedLibrary::any_already_open(const Names& names) {
   for (const std::string& name : names) {
     if (const auto library = already_open(name.c_str())) return library;
   }
@@ -48,5 +57,16 @@ void* SharedLibrary::address_of(const char* name) const {
 }
 
 void* SharedLibrary::address_or_null(const char* name) const { return dlsym(handle_, name); }
+
+void PreferredLibrary::set(std::string name) {
+  const std::scoped_lock lock(mutex_);
+  name_ = std::move(name);
+}
+
+SharedLibrary::Names PreferredLibrary::followed_by(SharedLibrary::Names others) {
+  const std::scoped_lock lock(mutex_);
+  if (!name_.empty()) others.insert(others.begin(), name_);
+  return others;
+}
 
 }  // namespace keel

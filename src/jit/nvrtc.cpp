@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <filesystem>
 #include <memory>
-#include <mutex>
 #include <utility>
 
 #include "base/error.h"
@@ -18,19 +17,17 @@ namespace {
 struct Nvrtc {
   SharedLibrary library;
 
-#define KEEL_NVRTC_FUNCTION(member, name) decltype(&(name)) member = KEEL_FIND(library, name)
-  KEEL_NVRTC_FUNCTION(get_version, nvrtcVersion);
-  KEEL_NVRTC_FUNCTION(error_string, nvrtcGetErrorString);
-  KEEL_NVRTC_FUNCTION(count_architectures, nvrtcGetNumSupportedArchs);
-  KEEL_NVRTC_FUNCTION(get_architectures, nvrtcGetSupportedArchs);
-  KEEL_NVRTC_FUNCTION(create_program, nvrtcCreateProgram);
-  KEEL_NVRTC_FUNCTION(destroy_program, nvrtcDestroyProgram);
-  KEEL_NVRTC_FUNCTION(compile_program, nvrtcCompileProgram);
-  KEEL_NVRTC_FUNCTION(log_size, nvrtcGetProgramLogSize);
-  KEEL_NVRTC_FUNCTION(get_log, nvrtcGetProgramLog);
-  KEEL_NVRTC_FUNCTION(cubin_size, nvrtcGetCUBINSize);
-  KEEL_NVRTC_FUNCTION(get_cubin, nvrtcGetCUBIN);
-#undef KEEL_NVRTC_FUNCTION
+  KEEL_BIND(get_version, nvrtcVersion);
+  KEEL_BIND(error_string, nvrtcGetErrorString);
+  KEEL_BIND(count_architectures, nvrtcGetNumSupportedArchs);
+  KEEL_BIND(get_architectures, nvrtcGetSupportedArchs);
+  KEEL_BIND(create_program, nvrtcCreateProgram);
+  KEEL_BIND(destroy_program, nvrtcDestroyProgram);
+  KEEL_BIND(compile_program, nvrtcCompileProgram);
+  KEEL_BIND(log_size, nvrtcGetProgramLogSize);
+  KEEL_BIND(get_log, nvrtcGetProgramLog);
+  KEEL_BIND(cubin_size, nvrtcGetCUBINSize);
+  KEEL_BIND(get_cubin, nvrtcGetCUBIN);
 
   void check(nvrtcResult result) const {
     if (result != NVRTC_SUCCESS) fail("torchkeel: NVRTC failed: {}", error_string(result));
@@ -43,27 +40,13 @@ struct Nvrtc {
   }
 };
 
-struct Preference {
-  std::mutex mutex;
-  std::string library;
-};
-
-Preference& preference() {
-  static Preference instance;
-  return instance;
-}
+PreferredLibrary preferred;
 
 SharedLibrary open_library() {
-  const std::scoped_lock lock(preference().mutex);
-  std::string errors;
-  for (const char* name : {preference().library.c_str(), "libnvrtc.so.13", "libnvrtc.so.12"}) {
-    if (*name == '\0') continue;
-    if (const auto library = SharedLibrary::open(name, errors)) return *library;
-  }
-  fail(
-      "torchkeel: GPU kernels need NVRTC 12 or 13, which comes with CUDA builds of torch and with "
-      "the CUDA toolkit. It was not found:{}",
-      errors);
+  return SharedLibrary::open_or_fail(
+      preferred.followed_by({"libnvrtc.so.13", "libnvrtc.so.12"}),
+      "GPU kernels need NVRTC 12 or 13, which comes with CUDA builds of torch and with the CUDA "
+      "toolkit. It was not found");
 }
 
 // NVRTC asks the loader for its builtins by soname, which fails in a folder that the loader does
@@ -71,8 +54,7 @@ SharedLibrary open_library() {
 void load_builtins(const Nvrtc& api) {
   const auto [major, minor] = api.version();
   const auto name = fmt::format("libnvrtc-builtins.so.{}.{}", major, minor);
-  std::string ignored;
-  SharedLibrary::open(api.library.path().replace_filename(name), ignored);
+  SharedLibrary::open(api.library.path().replace_filename(name));
 }
 
 const Nvrtc& nvrtc() {
@@ -125,10 +107,7 @@ std::vector<char> cubin_of(nvrtcProgram program) {
 
 }  // namespace
 
-void prefer_nvrtc(std::string library) {
-  const std::scoped_lock lock(preference().mutex);
-  preference().library = std::move(library);
-}
+void prefer_nvrtc(std::string library) { preferred.set(std::move(library)); }
 
 const std::string& nvrtc_identity() {
   // NVRTC does not report its patch level, so the size of its file stands in.

@@ -1,11 +1,12 @@
 #include "jpeg/vendor.h"
 
+#include <fmt/format.h>
+
 #include <cstdint>
 #include <cstring>
 
 #include "base/arithmetic.h"
 #include "base/environment.h"
-#include "base/error.h"
 #include "jpeg/markers.h"
 
 namespace keel::jpeg {
@@ -22,15 +23,14 @@ int64_t expected_restarts(const Header& header) {
 
 }  // namespace
 
-SharedLibrary open_vendor_library(const char* variable, const std::vector<std::string>& candidates,
+SharedLibrary open_vendor_library(const char* variable, const SharedLibrary::Names& candidates,
                                   std::string_view need) {
-  std::string errors;
   if (const std::string file = from_environment(variable); !file.empty()) {
-    if (const auto library = SharedLibrary::open(file, errors)) return *library;
-    fail("torchkeel: {} names a library that could not be opened:{}", variable, errors);
+    return SharedLibrary::open_or_fail(
+        {file}, fmt::format("{} names a library that could not be opened", variable));
   }
-  if (const auto library = SharedLibrary::open_any(candidates, errors)) return *library;
-  fail("torchkeel: {}. {} may name its file. It was not found:{}", need, variable, errors);
+  return SharedLibrary::open_or_fail(
+      candidates, fmt::format("{}. {} may name its file. It was not found", need, variable));
 }
 
 std::optional<std::string> why_not_plain(const Job& job) {

@@ -5,7 +5,6 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "base/shared_library.h"
 #include "jpeg/decoder.h"
@@ -14,7 +13,7 @@ namespace keel::jpeg {
 
 // Opens the file that the environment variable names, or else the first candidate that loads.
 // Throws with `need` and the loader's reasons.
-SharedLibrary open_vendor_library(const char* variable, const std::vector<std::string>& candidates,
+SharedLibrary open_vendor_library(const char* variable, const SharedLibrary::Names& candidates,
                                   std::string_view need);
 
 // Hardware decodes a damaged file without a word, so it gets only the plainest: 8-bit grey or YCbCr

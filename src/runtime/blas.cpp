@@ -2,12 +2,10 @@
 
 #include <cublasLt.h>
 
-#include <array>
 #include <atomic>
 #include <bit>
 #include <compare>
 #include <memory>
-#include <string>
 
 #include "base/dtype.h"
 #include "base/error.h"
@@ -21,30 +19,26 @@ namespace {
 
 // torch has loaded the one that suits its driver, and a second copy would cost half a gigabyte.
 SharedLibrary open_library() {
-  const std::array<std::string, 2> names{"libcublasLt.so.13", "libcublasLt.so.12"};
+  const SharedLibrary::Names names{"libcublasLt.so.13", "libcublasLt.so.12"};
   if (const auto library = SharedLibrary::any_already_open(names)) return *library;
-  std::string errors;
-  if (const auto library = SharedLibrary::open_any(names, errors)) return *library;
-  fail("torchkeel: this GPU call needs cuBLASLt, which was not found:{}", errors);
+  return SharedLibrary::open_or_fail(names, "this GPU call needs cuBLASLt, which was not found");
 }
 
 struct Blas {
   SharedLibrary library = open_library();
 
-#define KEEL_BLAS_FUNCTION(member, name) decltype(&(name)) member = KEEL_FIND(library, name)
-  KEEL_BLAS_FUNCTION(status_string, cublasLtGetStatusString);
-  KEEL_BLAS_FUNCTION(create_handle, cublasLtCreate);
-  KEEL_BLAS_FUNCTION(create_layout, cublasLtMatrixLayoutCreate);
-  KEEL_BLAS_FUNCTION(destroy_layout, cublasLtMatrixLayoutDestroy);
-  KEEL_BLAS_FUNCTION(create_operation, cublasLtMatmulDescCreate);
-  KEEL_BLAS_FUNCTION(destroy_operation, cublasLtMatmulDescDestroy);
-  KEEL_BLAS_FUNCTION(set_operation, cublasLtMatmulDescSetAttribute);
-  KEEL_BLAS_FUNCTION(create_preference, cublasLtMatmulPreferenceCreate);
-  KEEL_BLAS_FUNCTION(destroy_preference, cublasLtMatmulPreferenceDestroy);
-  KEEL_BLAS_FUNCTION(set_preference, cublasLtMatmulPreferenceSetAttribute);
-  KEEL_BLAS_FUNCTION(choose_algorithm, cublasLtMatmulAlgoGetHeuristic);
-  KEEL_BLAS_FUNCTION(matmul, cublasLtMatmul);
-#undef KEEL_BLAS_FUNCTION
+  KEEL_BIND(status_string, cublasLtGetStatusString);
+  KEEL_BIND(create_handle, cublasLtCreate);
+  KEEL_BIND(create_layout, cublasLtMatrixLayoutCreate);
+  KEEL_BIND(destroy_layout, cublasLtMatrixLayoutDestroy);
+  KEEL_BIND(create_operation, cublasLtMatmulDescCreate);
+  KEEL_BIND(destroy_operation, cublasLtMatmulDescDestroy);
+  KEEL_BIND(set_operation, cublasLtMatmulDescSetAttribute);
+  KEEL_BIND(create_preference, cublasLtMatmulPreferenceCreate);
+  KEEL_BIND(destroy_preference, cublasLtMatmulPreferenceDestroy);
+  KEEL_BIND(set_preference, cublasLtMatmulPreferenceSetAttribute);
+  KEEL_BIND(choose_algorithm, cublasLtMatmulAlgoGetHeuristic);
+  KEEL_BIND(matmul, cublasLtMatmul);
 };
 
 const Blas& blas() {

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "base/cuda_driver.h"
 #include "base/error.h"
 #include "base/out_of_memory.h"
 #include "runtime/per_device.h"
@@ -9,23 +10,11 @@
 namespace keel::runtime {
 namespace {
 
-std::string describe(const Driver& api, CUresult result) {
-  const char* name = nullptr;
-  const char* meaning = nullptr;
-  if (api.error_name(result, &name) != CUDA_SUCCESS ||
-      api.error_string(result, &meaning) != CUDA_SUCCESS) {
-    return fmt::format("CUDA error {}", static_cast<int>(result));
-  }
-  return fmt::format("{} ({})", meaning, name);
-}
-
 Driver start_driver() {
-  std::string errors;
-  const auto library = SharedLibrary::open("libcuda.so.1", errors);
-  if (!library) fail("torchkeel: GPU calls need the NVIDIA driver, which was not found:{}", errors);
-  const Driver api{*library};
+  const Driver api{SharedLibrary::open_or_fail(
+      {kCudaDriverLibrary}, "GPU calls need the NVIDIA driver, which was not found")};
   if (const CUresult result = api.init(0); result != CUDA_SUCCESS) {
-    fail("torchkeel: could not start the NVIDIA driver: {}", describe(api, result));
+    fail("torchkeel: could not start the NVIDIA driver: {}", describe_cuda_result(api, result));
   }
   return api;
 }
@@ -47,7 +36,7 @@ const Driver& driver() {
 void check(CUresult result, std::string_view action, std::string_view subject) {
   if (result == CUDA_SUCCESS) return;
   const std::string what = fmt::format("could not {}{}{}: {}", action, subject.empty() ? "" : " ",
-                                       subject, describe(driver(), result));
+                                       subject, describe_cuda_result(driver(), result));
   if (result == CUDA_ERROR_OUT_OF_MEMORY) fail_for_memory("{}", what);
   fail("torchkeel: {}", what);
 }

@@ -13,37 +13,35 @@ namespace keel::runtime {
 struct Driver {
   SharedLibrary library;
 
-#define KEEL_DRIVER_FUNCTION(member, name) decltype(&(name)) member = KEEL_FIND(library, name)
-  KEEL_DRIVER_FUNCTION(init, cuInit);
-  KEEL_DRIVER_FUNCTION(error_name, cuGetErrorName);
-  KEEL_DRIVER_FUNCTION(error_string, cuGetErrorString);
-  KEEL_DRIVER_FUNCTION(device_count, cuDeviceGetCount);
-  KEEL_DRIVER_FUNCTION(device_get, cuDeviceGet);
-  KEEL_DRIVER_FUNCTION(device_name, cuDeviceGetName);
-  KEEL_DRIVER_FUNCTION(device_attribute, cuDeviceGetAttribute);
-  KEEL_DRIVER_FUNCTION(retain_primary_context, cuDevicePrimaryCtxRetain);
-  KEEL_DRIVER_FUNCTION(current_context, cuCtxGetCurrent);
-  KEEL_DRIVER_FUNCTION(push_context, cuCtxPushCurrent);
-  KEEL_DRIVER_FUNCTION(pop_context, cuCtxPopCurrent);
-  KEEL_DRIVER_FUNCTION(exchange_capture_mode, cuThreadExchangeStreamCaptureMode);
-  KEEL_DRIVER_FUNCTION(load_module, cuModuleLoadData);
-  KEEL_DRIVER_FUNCTION(module_function, cuModuleGetFunction);
-  KEEL_DRIVER_FUNCTION(function_attribute, cuFuncGetAttribute);
-  KEEL_DRIVER_FUNCTION(set_function_attribute, cuFuncSetAttribute);
-  KEEL_DRIVER_FUNCTION(launch_kernel, cuLaunchKernelEx);
-  KEEL_DRIVER_FUNCTION(memset_async, cuMemsetD8Async);
-  KEEL_DRIVER_FUNCTION(copy_to_device, cuMemcpyHtoDAsync);
-  KEEL_DRIVER_FUNCTION(copy_to_host, cuMemcpyDtoHAsync);
-  KEEL_DRIVER_FUNCTION(allocate_pinned, cuMemHostAlloc);
-  KEEL_DRIVER_FUNCTION(free_pinned, cuMemFreeHost);
-  KEEL_DRIVER_FUNCTION(create_event, cuEventCreate);
-  KEEL_DRIVER_FUNCTION(destroy_event, cuEventDestroy);
-  KEEL_DRIVER_FUNCTION(record_event, cuEventRecord);
-  KEEL_DRIVER_FUNCTION(query_event, cuEventQuery);
-  KEEL_DRIVER_FUNCTION(await_event, cuEventSynchronize);
-  KEEL_DRIVER_FUNCTION(capture_status, cuStreamIsCapturing);
-  KEEL_DRIVER_FUNCTION(encode_tensor_map, cuTensorMapEncodeTiled);
-#undef KEEL_DRIVER_FUNCTION
+  KEEL_BIND(init, cuInit);
+  KEEL_BIND(error_name, cuGetErrorName);
+  KEEL_BIND(error_string, cuGetErrorString);
+  KEEL_BIND(device_count, cuDeviceGetCount);
+  KEEL_BIND(device_get, cuDeviceGet);
+  KEEL_BIND(device_name, cuDeviceGetName);
+  KEEL_BIND(device_attribute, cuDeviceGetAttribute);
+  KEEL_BIND(retain_primary_context, cuDevicePrimaryCtxRetain);
+  KEEL_BIND(current_context, cuCtxGetCurrent);
+  KEEL_BIND(push_context, cuCtxPushCurrent);
+  KEEL_BIND(pop_context, cuCtxPopCurrent);
+  KEEL_BIND(exchange_capture_mode, cuThreadExchangeStreamCaptureMode);
+  KEEL_BIND(load_module, cuModuleLoadData);
+  KEEL_BIND(module_function, cuModuleGetFunction);
+  KEEL_BIND(function_attribute, cuFuncGetAttribute);
+  KEEL_BIND(set_function_attribute, cuFuncSetAttribute);
+  KEEL_BIND(launch_kernel, cuLaunchKernelEx);
+  KEEL_BIND(memset_async, cuMemsetD8Async);
+  KEEL_BIND(copy_to_device, cuMemcpyHtoDAsync);
+  KEEL_BIND(copy_to_host, cuMemcpyDtoHAsync);
+  KEEL_BIND(allocate_pinned, cuMemHostAlloc);
+  KEEL_BIND(free_pinned, cuMemFreeHost);
+  KEEL_BIND(create_event, cuEventCreate);
+  KEEL_BIND(destroy_event, cuEventDestroy);
+  KEEL_BIND(record_event, cuEventRecord);
+  KEEL_BIND(query_event, cuEventQuery);
+  KEEL_BIND(await_event, cuEventSynchronize);
+  KEEL_BIND(capture_status, cuStreamIsCapturing);
+  KEEL_BIND(encode_tensor_map, cuTensorMapEncodeTiled);
 };
 
 // Throws if there is no driver or it cannot start. Creates no context.

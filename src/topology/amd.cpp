@@ -12,15 +12,14 @@
 namespace keel::topology {
 namespace {
 
-std::array<std::string, 4> hip_libraries() {
+SharedLibrary::Names hip_libraries() {
   return {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5", "libamdhip64.so"};
 }
 
 // A second copy of HIP would not share the first one's devices, so that of the process comes first.
 std::optional<SharedLibrary> open_hip() {
   if (const auto library = SharedLibrary::any_already_open(hip_libraries())) return library;
-  std::string errors;
-  return SharedLibrary::open_any(hip_libraries(), errors);
+  return SharedLibrary::open_any(hip_libraries());
 }
 
 struct Hip : hip::Api {

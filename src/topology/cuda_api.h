@@ -46,44 +46,43 @@ struct AllocationProperties {
   std::array<unsigned char, 8> flags{};
 };
 
-// X(member, symbol, parameters). Each returns a Result.
-#define KEEL_CUDA_FUNCTIONS(X)                                                                   \
-  X(init, cuInit, (unsigned))                                                                    \
-  X(error_name, cuGetErrorName, (Result, const char**))                                          \
-  X(error_string, cuGetErrorString, (Result, const char**))                                      \
-  X(device_count, cuDeviceGetCount, (int*))                                                      \
-  X(device_get, cuDeviceGet, (Ordinal*, int))                                                    \
-  X(device_name, cuDeviceGetName, (char*, int, Ordinal))                                         \
-  X(device_uuid, cuDeviceGetUuid_v2, (Uuid*, Ordinal))                                           \
-  X(device_pci_address, cuDeviceGetPCIBusId, (char*, int, Ordinal))                              \
-  X(can_access_peer, cuDeviceCanAccessPeer, (int*, Ordinal, Ordinal))                            \
-  X(retain_context, cuDevicePrimaryCtxRetain, (Context*, Ordinal))                               \
-  X(release_context, cuDevicePrimaryCtxRelease_v2, (Ordinal))                                    \
-  X(push_context, cuCtxPushCurrent_v2, (Context))                                                \
-  X(pop_context, cuCtxPopCurrent_v2, (Context*))                                                 \
-  X(enable_peer_access, cuCtxEnablePeerAccess, (Context, unsigned))                              \
-  X(disable_peer_access, cuCtxDisablePeerAccess, (Context))                                      \
-  X(create_stream, cuStreamCreate, (Stream*, unsigned))                                          \
-  X(destroy_stream, cuStreamDestroy_v2, (Stream))                                                \
-  X(await_stream, cuStreamSynchronize, (Stream))                                                 \
-  X(allocate, cuMemAlloc_v2, (Address*, size_t))                                                 \
-  X(free, cuMemFree_v2, (Address))                                                               \
-  X(allocate_pinned, cuMemHostAlloc, (void**, size_t, unsigned))                                 \
-  X(free_pinned, cuMemFreeHost, (void*))                                                         \
-  X(copy, cuMemcpyAsync, (Address, Address, size_t, Stream))                                     \
-  X(granularity, cuMemGetAllocationGranularity, (size_t*, const AllocationProperties*, int))     \
-  X(create, cuMemCreate, (Allocation*, size_t, const AllocationProperties*, unsigned long long)) \
-  X(export_handle, cuMemExportToShareableHandle, (void*, Allocation, int, unsigned long long))   \
-  X(import_handle, cuMemImportFromShareableHandle, (Allocation*, void*, int))                    \
-  X(release, cuMemRelease, (Allocation))
+// X(member, symbol, type)
+#define KEEL_CUDA_FUNCTIONS(X)                                                       \
+  X(init, cuInit, Result(unsigned));                                                 \
+  X(error_name, cuGetErrorName, Result(Result, const char**));                       \
+  X(error_string, cuGetErrorString, Result(Result, const char**));                   \
+  X(device_count, cuDeviceGetCount, Result(int*));                                   \
+  X(device_get, cuDeviceGet, Result(Ordinal*, int));                                 \
+  X(device_name, cuDeviceGetName, Result(char*, int, Ordinal));                      \
+  X(device_uuid, cuDeviceGetUuid_v2, Result(Uuid*, Ordinal));                        \
+  X(device_pci_address, cuDeviceGetPCIBusId, Result(char*, int, Ordinal));           \
+  X(can_access_peer, cuDeviceCanAccessPeer, Result(int*, Ordinal, Ordinal));         \
+  X(retain_context, cuDevicePrimaryCtxRetain, Result(Context*, Ordinal));            \
+  X(release_context, cuDevicePrimaryCtxRelease_v2, Result(Ordinal));                 \
+  X(push_context, cuCtxPushCurrent_v2, Result(Context));                             \
+  X(pop_context, cuCtxPopCurrent_v2, Result(Context*));                              \
+  X(enable_peer_access, cuCtxEnablePeerAccess, Result(Context, unsigned));           \
+  X(disable_peer_access, cuCtxDisablePeerAccess, Result(Context));                   \
+  X(create_stream, cuStreamCreate, Result(Stream*, unsigned));                       \
+  X(destroy_stream, cuStreamDestroy_v2, Result(Stream));                             \
+  X(await_stream, cuStreamSynchronize, Result(Stream));                              \
+  X(allocate, cuMemAlloc_v2, Result(Address*, size_t));                              \
+  X(free, cuMemFree_v2, Result(Address));                                            \
+  X(allocate_pinned, cuMemHostAlloc, Result(void**, size_t, unsigned));              \
+  X(free_pinned, cuMemFreeHost, Result(void*));                                      \
+  X(copy, cuMemcpyAsync, Result(Address, Address, size_t, Stream));                  \
+  X(granularity, cuMemGetAllocationGranularity,                                      \
+    Result(size_t*, const AllocationProperties*, int));                              \
+  X(create, cuMemCreate,                                                             \
+    Result(Allocation*, size_t, const AllocationProperties*, unsigned long long));   \
+  X(export_handle, cuMemExportToShareableHandle,                                     \
+    Result(void*, Allocation, int, unsigned long long));                             \
+  X(import_handle, cuMemImportFromShareableHandle, Result(Allocation*, void*, int)); \
+  X(release, cuMemRelease, Result(Allocation))
 
 struct Api {
   SharedLibrary library;
-
-#define KEEL_MEMBER(member, symbol, parameters) \
-  Result(*member) parameters = library.find<Result parameters>(#symbol);
-  KEEL_CUDA_FUNCTIONS(KEEL_MEMBER)
-#undef KEEL_MEMBER
+  KEEL_CUDA_FUNCTIONS(KEEL_BIND_AS);
 };
 
 }  // namespace keel::topology::cuda

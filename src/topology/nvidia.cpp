@@ -3,6 +3,7 @@
 #include <bit>
 #include <string_view>
 
+#include "base/cuda_driver.h"
 #include "base/error.h"
 #include "topology/cuda_api.h"
 #include "topology/driver.h"
@@ -13,19 +14,10 @@
 namespace keel::topology {
 namespace {
 
-constexpr const char* kCudaLibrary = "libcuda.so.1";
-
 struct Cuda : cuda::Api {
-  std::string describe(cuda::Result result) const {
-    const char* name = nullptr;
-    const char* meaning = nullptr;
-    const bool is_known = error_name(result, &name) == cuda::kSuccess &&
-                          error_string(result, &meaning) == cuda::kSuccess;
-    return is_known ? fmt::format("{} ({})", meaning, name) : fmt::format("CUDA error {}", result);
-  }
-
   void check(cuda::Result result, std::string_view action) const {
-    if (result != cuda::kSuccess) fail("could not {}: {}", action, describe(result));
+    if (result == cuda::kSuccess) return;
+    fail("could not {}: {}", action, describe_cuda_result(*this, result));
   }
 
   cuda::Ordinal ordinal(int device) const {
@@ -98,7 +90,7 @@ class CudaHold {
   Verdict refusal(std::string_view step, cuda::Result result) const {
     const bool lacks_channel = result == cuda::kNotPermitted;
     return {fmt::format("CUDA could not {} memory with a fabric handle: {}{}", step,
-                        api.describe(result),
+                        describe_cuda_result(api, result),
                         lacks_channel ? ". The process needs an IMEX channel, a device in "
                                         "/dev/nvidia-caps-imex-channels"
                                       : ""),
@@ -119,7 +111,7 @@ class NvidiaDriver : public Driver {
 
   // Until someone has called cuInit, counting the devices fails and starts nothing.
   bool is_running() const override {
-    const auto library = SharedLibrary::already_open(kCudaLibrary);
+    const auto library = SharedLibrary::already_open(kCudaDriverLibrary);
     if (!library) return false;
     auto* const device_count = library->find_or<cuda::Result(int*)>("cuDeviceGetCount", nullptr);
     int count = 0;
@@ -159,8 +151,7 @@ class NvidiaDriver : public Driver {
 
   Enumeration enumerate() override {
     using enum Enumeration::Status;
-    std::string errors;
-    const auto library = SharedLibrary::open(kCudaLibrary, errors);
+    const auto library = SharedLibrary::open(kCudaDriverLibrary);
     if (!library) return {kNotInstalled, {}, "NVIDIA's driver (libcuda.so.1) was not found"};
     const Cuda& api = api_.emplace(Cuda{{*library}});
     const cuda::Result result = api.init(0);
@@ -205,9 +196,6 @@ Driver& nvidia_driver() {
   return *instance;
 }
 
-bool cuda_is_installed() {
-  std::string errors;
-  return SharedLibrary::open(kCudaLibrary, errors).has_value();
-}
+bool cuda_is_installed() { return SharedLibrary::open(kCudaDriverLibrary).has_value(); }
 
 }  // namespace keel::topology

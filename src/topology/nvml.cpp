@@ -19,8 +19,7 @@ using Mask = std::array<unsigned long, 128>;  // 8192 CPUs, as many as Linux run
 class Session {
  public:
   Session() {
-    std::string errors;
-    if (const auto library = SharedLibrary::open("libnvidia-ml.so.1", errors)) {
+    if (const auto library = SharedLibrary::open("libnvidia-ml.so.1")) {
       api_.emplace(Api{*library});
       status_ = api_->init();
     }

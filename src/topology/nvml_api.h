@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <type_traits>
 
 #include "base/shared_library.h"
 
@@ -67,35 +68,36 @@ struct VersionedFabricInfo {
   unsigned health = 0;
 };
 
-// X(member, symbol, parameters). Each returns a Result.
-#define KEEL_NVML_FUNCTIONS(X)                                                                  \
-  X(init, nvmlInit_v2, ())                                                                      \
-  X(shutdown, nvmlShutdown, ())                                                                 \
-  X(driver_version, nvmlSystemGetDriverVersion, (char*, unsigned))                              \
-  X(cuda_version, nvmlSystemGetCudaDriverVersion, (int*))                                       \
-  X(device_count, nvmlDeviceGetCount_v2, (unsigned*))                                           \
-  X(device_by_index, nvmlDeviceGetHandleByIndex_v2, (unsigned, Handle*))                        \
-  X(device_by_address, nvmlDeviceGetHandleByPciBusId_v2, (const char*, Handle*))                \
-  X(name, nvmlDeviceGetName, (Handle, char*, unsigned))                                         \
-  X(uuid, nvmlDeviceGetUUID, (Handle, char*, unsigned))                                         \
-  X(pci_info, nvmlDeviceGetPciInfo_v3, (Handle, PciInfo*))                                      \
-  X(memory_info, nvmlDeviceGetMemoryInfo, (Handle, MemoryInfo*))                                \
-  X(capability, nvmlDeviceGetCudaComputeCapability, (Handle, int*, int*))                       \
-  X(cpu_affinity, nvmlDeviceGetCpuAffinity, (Handle, unsigned, unsigned long*))                 \
-  X(memory_affinity, nvmlDeviceGetMemoryAffinity, (Handle, unsigned, unsigned long*, unsigned)) \
-  X(pcie_generation, nvmlDeviceGetMaxPcieLinkGeneration, (Handle, unsigned*))                   \
-  X(pcie_width, nvmlDeviceGetCurrPcieLinkWidth, (Handle, unsigned*))                            \
-  X(pcie_max_width, nvmlDeviceGetMaxPcieLinkWidth, (Handle, unsigned*))                         \
-  X(common_ancestor, nvmlDeviceGetTopologyCommonAncestor, (Handle, Handle, int*))               \
-  X(peer_status, nvmlDeviceGetP2PStatus, (Handle, Handle, int, int*))                           \
-  X(link_state, nvmlDeviceGetNvLinkState, (Handle, unsigned, int*))                             \
-  X(link_remote, nvmlDeviceGetNvLinkRemotePciInfo_v2, (Handle, unsigned, PciInfo*))             \
-  X(link_remote_type, nvmlDeviceGetNvLinkRemoteDeviceType, (Handle, unsigned, int*))            \
-  X(mig_mode, nvmlDeviceGetMigMode, (Handle, unsigned*, unsigned*))                             \
-  X(mig_capacity, nvmlDeviceGetMaxMigDeviceCount, (Handle, unsigned*))                          \
-  X(mig_instance, nvmlDeviceGetMigDeviceHandleByIndex, (Handle, unsigned, Handle*))             \
-  X(fabric_info, nvmlDeviceGetGpuFabricInfo, (Handle, FabricInfo*))                             \
-  X(versioned_fabric_info, nvmlDeviceGetGpuFabricInfoV, (Handle, VersionedFabricInfo*))
+// X(member, symbol, type)
+#define KEEL_NVML_FUNCTIONS(X)                                                              \
+  X(init, nvmlInit_v2, Result());                                                           \
+  X(shutdown, nvmlShutdown, Result());                                                      \
+  X(driver_version, nvmlSystemGetDriverVersion, Result(char*, unsigned));                   \
+  X(cuda_version, nvmlSystemGetCudaDriverVersion, Result(int*));                            \
+  X(device_count, nvmlDeviceGetCount_v2, Result(unsigned*));                                \
+  X(device_by_index, nvmlDeviceGetHandleByIndex_v2, Result(unsigned, Handle*));             \
+  X(device_by_address, nvmlDeviceGetHandleByPciBusId_v2, Result(const char*, Handle*));     \
+  X(name, nvmlDeviceGetName, Result(Handle, char*, unsigned));                              \
+  X(uuid, nvmlDeviceGetUUID, Result(Handle, char*, unsigned));                              \
+  X(pci_info, nvmlDeviceGetPciInfo_v3, Result(Handle, PciInfo*));                           \
+  X(memory_info, nvmlDeviceGetMemoryInfo, Result(Handle, MemoryInfo*));                     \
+  X(capability, nvmlDeviceGetCudaComputeCapability, Result(Handle, int*, int*));            \
+  X(cpu_affinity, nvmlDeviceGetCpuAffinity, Result(Handle, unsigned, unsigned long*));      \
+  X(memory_affinity, nvmlDeviceGetMemoryAffinity,                                           \
+    Result(Handle, unsigned, unsigned long*, unsigned));                                    \
+  X(pcie_generation, nvmlDeviceGetMaxPcieLinkGeneration, Result(Handle, unsigned*));        \
+  X(pcie_width, nvmlDeviceGetCurrPcieLinkWidth, Result(Handle, unsigned*));                 \
+  X(pcie_max_width, nvmlDeviceGetMaxPcieLinkWidth, Result(Handle, unsigned*));              \
+  X(common_ancestor, nvmlDeviceGetTopologyCommonAncestor, Result(Handle, Handle, int*));    \
+  X(peer_status, nvmlDeviceGetP2PStatus, Result(Handle, Handle, int, int*));                \
+  X(link_state, nvmlDeviceGetNvLinkState, Result(Handle, unsigned, int*));                  \
+  X(link_remote, nvmlDeviceGetNvLinkRemotePciInfo_v2, Result(Handle, unsigned, PciInfo*));  \
+  X(link_remote_type, nvmlDeviceGetNvLinkRemoteDeviceType, Result(Handle, unsigned, int*)); \
+  X(mig_mode, nvmlDeviceGetMigMode, Result(Handle, unsigned*, unsigned*));                  \
+  X(mig_capacity, nvmlDeviceGetMaxMigDeviceCount, Result(Handle, unsigned*));               \
+  X(mig_instance, nvmlDeviceGetMigDeviceHandleByIndex, Result(Handle, unsigned, Handle*));  \
+  X(fabric_info, nvmlDeviceGetGpuFabricInfo, Result(Handle, FabricInfo*));                  \
+  X(versioned_fabric_info, nvmlDeviceGetGpuFabricInfoV, Result(Handle, VersionedFabricInfo*))
 
 // A function that an old library lacks returns kFunctionNotFound.
 struct Api {
@@ -103,11 +105,11 @@ struct Api {
   const char* (*error_string)(Result) = library.find_or<const char*(Result)>(
       "nvmlErrorString", [](Result) { return "unknown error"; });
 
-#define KEEL_MEMBER(member, symbol, parameters) \
-  Result(*member) parameters =                  \
-      library.find_or<Result parameters>(#symbol, [](auto...) { return kFunctionNotFound; });
-  KEEL_NVML_FUNCTIONS(KEEL_MEMBER)
-#undef KEEL_MEMBER
+#define KEEL_BIND_IF_THERE(member, symbol, type) \
+  std::add_pointer_t<type> member =              \
+      library.find_or<type>(#symbol, [](auto...) { return kFunctionNotFound; })
+  KEEL_NVML_FUNCTIONS(KEEL_BIND_IF_THERE);
+#undef KEEL_BIND_IF_THERE
 };
 
 }  // namespace keel::topology::nvml

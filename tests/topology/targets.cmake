@@ -48,7 +48,7 @@ keel_add_topology_double(old_nvml nvidia-ml 1 nvml topology_machine
                          -Wl,--version-script=${CMAKE_CURRENT_LIST_DIR}/doubles/old_nvml.map)
 
 add_library(topology_vendor_headers OBJECT tests/topology/vendor_headers.cpp)
-target_include_directories(topology_vendor_headers PRIVATE src)
+target_include_directories(topology_vendor_headers PRIVATE src tests)
 target_link_libraries(topology_vendor_headers PRIVATE vendor_headers)
 
 keel_add_tests(keel_topology_tests tests/topology/topology_test.cpp)

@@ -4,44 +4,25 @@
 #include <nvml.h>
 
 #include <cstddef>
-#include <type_traits>
 
+#include "base/vendor_types.h"
 #include "topology/cuda_api.h"
 #include "topology/hip_api.h"
 #include "topology/nvml_api.h"
 
-namespace keel::topology {
-namespace {
+namespace keel {
 
-// A vendor's type as we spell it. An enumeration is an int, if it has the size of one.
-template <class Theirs>
-struct Spell
-    : std::conditional<std::is_enum_v<Theirs> && sizeof(Theirs) == sizeof(int), int, Theirs> {};
-
-template <class Theirs>
-using Spelled = typename Spell<Theirs>::type;
-
-template <>
-struct Spell<void> : std::type_identity<void> {};
-template <class Theirs>
-struct Spell<Theirs*> : std::add_pointer<Spelled<Theirs>> {};
-template <class Theirs>
-struct Spell<const Theirs> : std::add_const<Spelled<Theirs>> {};
-template <class Result, class... Parameters>
-struct Spell<Result(Parameters...)> : std::type_identity<Spelled<Result>(Spelled<Parameters>...)> {
-};
+namespace cuda = topology::cuda;
+namespace hip = topology::hip;
+namespace nvml = topology::nvml;
 
 #define SAME_LAYOUT(Theirs, Ours)                                                    \
   static_assert(sizeof(Theirs) == sizeof(Ours) && alignof(Theirs) == alignof(Ours)); \
-  template <>                                                                        \
-  struct Spell<Theirs> : std::type_identity<Ours> {}
+  KEEL_SPELLED_AS(Theirs, Ours)
 #define SAME_FIELD(Theirs, theirs, Ours, ours)                      \
   static_assert(offsetof(Theirs, theirs) == offsetof(Ours, ours) && \
                 sizeof(Theirs{}.theirs) == sizeof(Ours{}.ours))
 #define SAME_VALUE(theirs, ours) static_assert(static_cast<long>(theirs) == static_cast<long>(ours))
-#define SAME_TYPE(member, symbol, type) \
-  static_assert(std::is_same_v<Spelled<decltype(::symbol)>, type>, #symbol);
-#define SAME_PARAMETERS(member, symbol, parameters) SAME_TYPE(member, symbol, int parameters)
 
 SAME_LAYOUT(CUcontext, cuda::Context);
 SAME_LAYOUT(CUstream, cuda::Stream);
@@ -76,8 +57,7 @@ SAME_FIELD(nvmlGpuFabricInfo_t, status, nvml::FabricInfo, status);
 SAME_FIELD(nvmlGpuFabricInfo_t, cliqueId, nvml::FabricInfo, clique);
 SAME_FIELD(nvmlGpuFabricInfo_t, state, nvml::FabricInfo, stage);
 // The function is declared with the newest version of the struct, and takes any that says its own.
-template <>
-struct Spell<nvmlGpuFabricInfoV_t> : std::type_identity<nvml::VersionedFabricInfo> {};
+KEEL_SPELLED_AS(nvmlGpuFabricInfoV_t, nvml::VersionedFabricInfo);
 SAME_VALUE(nvmlGpuFabricInfo_v2, nvml::VersionedFabricInfo{}.version);
 SAME_FIELD(nvmlGpuFabricInfo_v2_t, version, nvml::VersionedFabricInfo, version);
 SAME_FIELD(nvmlGpuFabricInfo_v2_t, clusterUuid, nvml::VersionedFabricInfo, info.cluster);
@@ -121,18 +101,16 @@ SAME_VALUE(hipErrorPeerAccessAlreadyEnabled, hip::kPeerAccessAlreadyEnabled);
 SAME_VALUE(hipStreamNonBlocking, hip::kNonBlockingStream);
 SAME_VALUE(hipMemcpyDefault, hip::kInferDirection);
 
-}  // namespace
-
-namespace cuda {
-KEEL_CUDA_FUNCTIONS(SAME_PARAMETERS)
+namespace topology::cuda {
+KEEL_CUDA_FUNCTIONS(KEEL_SAME_TYPE);
 }
 
-namespace nvml {
-KEEL_NVML_FUNCTIONS(SAME_PARAMETERS)
+namespace topology::nvml {
+KEEL_NVML_FUNCTIONS(KEEL_SAME_TYPE);
 }
 
-namespace hip {
-KEEL_HIP_FUNCTIONS(SAME_TYPE)
+namespace topology::hip {
+KEEL_HIP_FUNCTIONS(KEEL_SAME_TYPE);
 }
 
-}  // namespace keel::topology
+}  // namespace keel

@@ -2,9 +2,7 @@
 
 #include <fmt/format.h>
 
-#include <mutex>
 #include <utility>
-#include <vector>
 
 #include "base/environment.h"
 #include "jpeg/nvjpeg/backend.h"
@@ -13,27 +11,21 @@
 namespace keel::jpeg::nvjpeg {
 namespace {
 
-std::mutex preference_mutex;
-std::string preferred_library;
+PreferredLibrary preferred;
 
-std::vector<std::string> candidates() {
-  const std::scoped_lock lock(preference_mutex);
-  std::vector<std::string> names;
-  if (!preferred_library.empty()) names.push_back(preferred_library);
+SharedLibrary::Names candidates() {
+  SharedLibrary::Names names;
   const std::string toolkit = from_environment("CUDA_HOME", "/usr/local/cuda");
   for (const char* soname : {"libnvjpeg.so.13", "libnvjpeg.so.12"}) {
     names.emplace_back(soname);
     names.push_back(fmt::format("{}/lib64/{}", toolkit, soname));
   }
-  return names;
+  return preferred.followed_by(std::move(names));
 }
 
 }  // namespace
 
-void prefer_library(std::string library) {
-  const std::scoped_lock lock(preference_mutex);
-  preferred_library = std::move(library);
-}
+void prefer_library(std::string library) { preferred.set(std::move(library)); }
 
 const Api& api() {
   static const Api instance{

@@ -27,30 +27,29 @@ struct Image {
   std::array<size_t, 4> pitches{};
 };
 
-// The member, nvJPEG's name and the parameters of each function. All return a Status.
-#define KEEL_NVJPEG_FUNCTIONS(X)                                                                 \
-  X(get_property, nvjpegGetProperty, Property, int* value)                                       \
-  X(create, nvjpegCreateEx, Engine, void* device_allocator, void* pinned_allocator,              \
-    unsigned flags, Handle**)                                                                    \
-  X(destroy, nvjpegDestroy, Handle*)                                                             \
-  X(create_state, nvjpegJpegStateCreate, Handle*, State**)                                       \
-  X(destroy_state, nvjpegJpegStateDestroy, State*)                                               \
-  X(create_parsed, nvjpegJpegStreamCreate, Handle*, ParsedFile**)                                \
-  X(destroy_parsed, nvjpegJpegStreamDestroy, ParsedFile*)                                        \
-  X(parse_header, nvjpegJpegStreamParseHeader, Handle*, const uint8_t* file, size_t size,        \
-    ParsedFile*)                                                                                 \
-  X(check_support, nvjpegDecodeBatchedSupported, Handle*, ParsedFile*, int* zero_if_supported)   \
-  X(begin_batch, nvjpegDecodeBatchedInitialize, Handle*, State*, int count, int threads, Format) \
-  X(decode_batch, nvjpegDecodeBatched, Handle*, State*, const uint8_t* const* files,             \
-    const size_t* sizes, Image* images, void* stream)
+// X(member, symbol, type)
+#define KEEL_NVJPEG_FUNCTIONS(X)                                                               \
+  X(get_property, nvjpegGetProperty, Status(Property, int* value));                            \
+  X(create, nvjpegCreateEx,                                                                    \
+    Status(Engine, void* device_allocator, void* pinned_allocator, unsigned flags, Handle**)); \
+  X(destroy, nvjpegDestroy, Status(Handle*));                                                  \
+  X(create_state, nvjpegJpegStateCreate, Status(Handle*, State**));                            \
+  X(destroy_state, nvjpegJpegStateDestroy, Status(State*));                                    \
+  X(create_parsed, nvjpegJpegStreamCreate, Status(Handle*, ParsedFile**));                     \
+  X(destroy_parsed, nvjpegJpegStreamDestroy, Status(ParsedFile*));                             \
+  X(parse_header, nvjpegJpegStreamParseHeader,                                                 \
+    Status(Handle*, const uint8_t* file, size_t size, ParsedFile*));                           \
+  X(check_support, nvjpegDecodeBatchedSupported,                                               \
+    Status(Handle*, ParsedFile*, int* zero_if_supported));                                     \
+  X(begin_batch, nvjpegDecodeBatchedInitialize,                                                \
+    Status(Handle*, State*, int count, int threads, Format));                                  \
+  X(decode_batch, nvjpegDecodeBatched,                                                         \
+    Status(Handle*, State*, const uint8_t* const* files, const size_t* sizes, Image* images,   \
+           void* stream))
 
 struct Api {
   SharedLibrary library;
-
-#define KEEL_NVJPEG_MEMBER(member, name, ...) \
-  Status (*member)(__VA_ARGS__) = library.find<Status(__VA_ARGS__)>(#name);
-  KEEL_NVJPEG_FUNCTIONS(KEEL_NVJPEG_MEMBER)
-#undef KEEL_NVJPEG_MEMBER
+  KEEL_NVJPEG_FUNCTIONS(KEEL_BIND_AS);
 };
 
 // Throws if the library is not found. Touches no GPU.

@@ -31,21 +31,17 @@ struct Parameters {
 struct Api {
   SharedLibrary library;
 
-#define KEEL_ROCJPEG_FUNCTION(result, member, name, ...) \
-  result (*member)(__VA_ARGS__) = library.find<result(__VA_ARGS__)>(#name)
-  KEEL_ROCJPEG_FUNCTION(Status, create, rocJpegCreate, Engine, int device, Handle**);
-  KEEL_ROCJPEG_FUNCTION(Status, destroy, rocJpegDestroy, Handle*);
-  KEEL_ROCJPEG_FUNCTION(Status, create_parsed, rocJpegStreamCreate, ParsedFile**);
-  KEEL_ROCJPEG_FUNCTION(Status, destroy_parsed, rocJpegStreamDestroy, ParsedFile*);
-  KEEL_ROCJPEG_FUNCTION(Status, parse, rocJpegStreamParse, const uint8_t* file, size_t size,
-                        ParsedFile*);
+  KEEL_BIND_AS(create, rocJpegCreate, Status(Engine, int device, Handle**));
+  KEEL_BIND_AS(destroy, rocJpegDestroy, Status(Handle*));
+  KEEL_BIND_AS(create_parsed, rocJpegStreamCreate, Status(ParsedFile**));
+  KEEL_BIND_AS(destroy_parsed, rocJpegStreamDestroy, Status(ParsedFile*));
+  KEEL_BIND_AS(parse, rocJpegStreamParse, Status(const uint8_t* file, size_t size, ParsedFile*));
   // It writes on a stream of its own, and waits for that. Each array has `count` elements.
-  KEEL_ROCJPEG_FUNCTION(Status, decode_batch, rocJpegDecodeBatched, Handle*, ParsedFile**,
-                        int count, const Parameters*, Image*);
-  KEEL_ROCJPEG_FUNCTION(const char*, error_name, rocJpegGetErrorName, Status);
+  KEEL_BIND_AS(decode_batch, rocJpegDecodeBatched,
+               Status(Handle*, ParsedFile**, int count, const Parameters*, Image*));
+  KEEL_BIND_AS(error_name, rocJpegGetErrorName, const char*(Status));
   // HIP's, from the runtime that rocJPEG itself loads. Zero is success.
-  KEEL_ROCJPEG_FUNCTION(int, wait_for_stream, hipStreamSynchronize, void* stream);
-#undef KEEL_ROCJPEG_FUNCTION
+  KEEL_BIND_AS(wait_for_stream, hipStreamSynchronize, int(void* stream));
 };
 
 // Throws if the library is not found. Touches no GPU.

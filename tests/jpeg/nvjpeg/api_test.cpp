@@ -4,14 +4,28 @@
 #include <gtest/gtest.h>
 
 #include <cstddef>
-#include <type_traits>
 
+#include "base/vendor_types.h"
 #include "jit/cards.h"
 #include "jit/full_speed.h"
 #include "jpeg/nvjpeg/orient.h"
 
 #if __has_include(<nvjpeg.h>)
 #include <nvjpeg.h>
+
+namespace keel {
+KEEL_SPELLED_AS(nvjpegHandle, jpeg::nvjpeg::Handle);
+KEEL_SPELLED_AS(nvjpegJpegState, jpeg::nvjpeg::State);
+KEEL_SPELLED_AS(nvjpegJpegStream, jpeg::nvjpeg::ParsedFile);
+KEEL_SPELLED_AS(nvjpegStatus_t, jpeg::nvjpeg::Status);
+KEEL_SPELLED_AS(libraryPropertyType, jpeg::nvjpeg::Property);
+KEEL_SPELLED_AS(nvjpegBackend_t, jpeg::nvjpeg::Engine);
+KEEL_SPELLED_AS(nvjpegOutputFormat_t, jpeg::nvjpeg::Format);
+KEEL_SPELLED_AS(nvjpegImage_t, jpeg::nvjpeg::Image);
+KEEL_SPELLED_AS(nvjpegDevAllocator_t, void);
+KEEL_SPELLED_AS(nvjpegPinnedAllocator_t, void);
+KEEL_SPELLED_AS(CUstream_st, void);
+}  // namespace keel
 #endif
 
 namespace keel::jpeg::nvjpeg {
@@ -25,41 +39,16 @@ TEST(Nvjpeg, TheOrientationKernelCompilesForOldAndNewGpus) {
 
 #ifdef NVJPEG_VER_MAJOR
 
-// Our name for each of nvjpeg.h's types.
 template <class Theirs>
-struct Ours : std::type_identity<Theirs> {};
-template <class Theirs>
-struct Ours<Theirs*> : std::add_pointer<typename Ours<Theirs>::type> {};
-template <class Result, class... Parameters>
-struct Ours<Result(Parameters...)>
-    : std::type_identity<typename Ours<Result>::type(typename Ours<Parameters>::type...)> {};
-
-#define KEEL_RENAMES(theirs, ours) \
-  template <>                      \
-  struct Ours<theirs> : std::type_identity<ours> {}
-KEEL_RENAMES(nvjpegHandle, Handle);
-KEEL_RENAMES(nvjpegJpegState, State);
-KEEL_RENAMES(nvjpegJpegStream, ParsedFile);
-KEEL_RENAMES(nvjpegStatus_t, Status);
-KEEL_RENAMES(libraryPropertyType, Property);
-KEEL_RENAMES(nvjpegBackend_t, Engine);
-KEEL_RENAMES(nvjpegOutputFormat_t, Format);
-KEEL_RENAMES(nvjpegImage_t, Image);
-KEEL_RENAMES(nvjpegDevAllocator_t, void);
-KEEL_RENAMES(nvjpegPinnedAllocator_t, void);
-KEEL_RENAMES(CUstream_st, void);
-
-template <class Theirs>
-constexpr bool agree(Theirs theirs, typename Ours<Theirs>::type ours) {
+constexpr bool agree(Theirs theirs, Spelled<Theirs> ours) {
   return sizeof(theirs) == sizeof(ours) && static_cast<int>(theirs) == static_cast<int>(ours);
 }
 
 TEST(Nvjpeg, OurDeclarationsAreThoseOfItsHeader) {
-#define KEEL_SAME_TYPE(member, name, ...) \
-  static_assert(std::is_same_v<Ours<decltype(&name)>::type, decltype(Api::member)>);
-  KEEL_NVJPEG_FUNCTIONS(KEEL_SAME_TYPE)
+  KEEL_NVJPEG_FUNCTIONS(KEEL_SAME_TYPE);
 
   static_assert(agree(NVJPEG_STATUS_SUCCESS, Status::kSuccess));
+  static_assert(agree(NVJPEG_STATUS_ALLOCATOR_FAILURE, Status::kOutOfMemory));
   static_assert(agree(NVJPEG_STATUS_INCOMPLETE_BITSTREAM, Status::kIncompleteBitstream));
   static_assert(agree(MAJOR_VERSION, Property::kMajorVersion));
   static_assert(agree(MINOR_VERSION, Property::kMinorVersion));

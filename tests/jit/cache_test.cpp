@@ -10,9 +10,9 @@
 #include <thread>
 #include <vector>
 
+#include "base/scoped_variable.h"
+#include "base/temporary_folder.h"
 #include "jit/private_file.h"
-#include "jit/scoped_variable.h"
-#include "jit/temporary_folder.h"
 
 namespace keel::jit {
 namespace {

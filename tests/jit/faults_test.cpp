@@ -12,11 +12,11 @@
 #include <stdexcept>
 #include <vector>
 
+#include "base/scoped_variable.h"
+#include "base/temporary_folder.h"
 #include "jit/cache.h"
 #include "jit/compile.h"
 #include "jit/nvrtc.h"
-#include "jit/scoped_variable.h"
-#include "jit/temporary_folder.h"
 #include "jit/upkeep.h"
 
 namespace keel::jit {

@@ -3,7 +3,7 @@
 
 #include <cstdlib>
 
-#include "jit/temporary_folder.h"
+#include "base/temporary_folder.h"
 
 namespace keel::jit {
 namespace {

@@ -2,7 +2,7 @@
 // its own, and its own working folder, which is where this binary looks for libraries first.
 #include "keel/topology.h"
 
-#include <dlfcn.h>
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -12,6 +12,8 @@
 #include <numeric>
 
 #include "base/calls.h"
+#include "base/shared_library.h"
+#include "base/temporary_folder.h"
 #include "topology/doubles/machine.h"
 
 namespace keel::topology {
@@ -20,6 +22,7 @@ namespace {
 namespace fs = std::filesystem;
 using enum LinkKind;
 using fake::machine;
+using testing::HasSubstr;
 using Numbers = std::vector<int>;
 using Pairs = std::set<std::pair<int, int>>;
 
@@ -39,16 +42,11 @@ void install(const std::string& name, const std::string& changes = "",
 }
 
 // What is not installed must not be found on the real machine either.
-bool is_really_installed(const char* library) { return dlopen(library, RTLD_LAZY) != nullptr; }
+bool is_really_installed(const char* library) { return SharedLibrary::open(library).has_value(); }
 
 template <class Function>
 Function* function_of(const char* library, const char* name) {
-  return reinterpret_cast<Function*>(dlsym(dlopen(library, RTLD_NOW), name));
-}
-
-testing::AssertionResult says(std::string_view text, std::string_view part) {
-  if (text.find(part) != std::string_view::npos) return testing::AssertionSuccess();
-  return testing::AssertionFailure() << '"' << text << "\" does not say \"" << part << '"';
+  return SharedLibrary::open(library).value().find<Function>(name);
 }
 
 std::vector<LinkKind> kinds_from_first(const Topology& found) {
@@ -122,7 +120,7 @@ TEST(Discover, FallsBackOnCudaAndLinuxWithoutNvml) {
   EXPECT_EQ(found.devices[5].uuid, "GPU-a5000000-0000-0000-0000-0000000000ff");
   EXPECT_EQ(found.devices[5].cpus, span(64, 95));
   EXPECT_EQ(found.devices[5].pcie_width, 8);
-  EXPECT_TRUE(says(can_access_peer(0, 5).why_not, "it gives no cause"));
+  EXPECT_THAT(can_access_peer(0, 5).why_not, HasSubstr("it gives no cause"));
   fs::remove_all("sys");
   EXPECT_EQ(discover().links[0][1].kind, kUnknown);
 }
@@ -134,7 +132,7 @@ TEST(Discover, CopesWithAnOldNvml) {
   EXPECT_EQ(found.links[0][7], (Link{kNvswitch, 12, kAcrossSockets}));
   EXPECT_EQ(found.devices[7].numa_node, 1);
   EXPECT_EQ(found.devices[7].fabric.state, FabricState::kUnknown);
-  EXPECT_TRUE(says(fabric_supported(7).why_not, "could not allocate"));
+  EXPECT_THAT(fabric_supported(7).why_not, HasSubstr("could not allocate"));
 }
 
 TEST(Discover, GroupsAFabricIntoCliques) {
@@ -152,7 +150,7 @@ TEST(Discover, GroupsAFabricIntoCliques) {
 
 TEST(Discover, LeavesCudaAloneSoThatAForkedChildCanStartIt) {
   install("nvswitch");
-  ASSERT_NE(dlopen("libcuda.so.1", RTLD_NOW), nullptr);  // As torch may have loaded it.
+  ASSERT_TRUE(SharedLibrary::open("libcuda.so.1"));  // As torch may have loaded it.
   EXPECT_EQ(discover().devices.size(), 8);
   EXPECT_EQ(machine().started_in_process, 0);
   expect_nothing_held();
@@ -163,7 +161,7 @@ TEST(Discover, ReportsALostGpuAndListsTheRest) {
   install("nvswitch", "has lost_gpu");
   const Topology found = discover();
   EXPECT_EQ(found.devices.size(), 7);
-  EXPECT_TRUE(says(found.faults.at(0), "GPU is lost"));
+  EXPECT_THAT(found.faults.at(0), HasSubstr("GPU is lost"));
 }
 
 TEST(Discover, ReportsADriverThatCannotStart) {
@@ -171,9 +169,9 @@ TEST(Discover, ReportsADriverThatCannotStart) {
   const Topology found = discover(/*start_driver=*/true);
   EXPECT_EQ(found.devices.size(), 8);
   EXPECT_EQ(listed_gpus(found), Numbers{});
-  EXPECT_TRUE(says(found.faults.at(0), "CUDA_ERROR_SYSTEM_NOT_READY"));
+  EXPECT_THAT(found.faults.at(0), HasSubstr("CUDA_ERROR_SYSTEM_NOT_READY"));
   machine().traits.insert("mismatched_driver");
-  EXPECT_TRUE(says(discover().faults.at(0), "version mismatch"));
+  EXPECT_THAT(discover().faults.at(0), HasSubstr("version mismatch"));
 }
 
 TEST(NoDriver, MeansNoDevicesAndNoFault) {
@@ -190,7 +188,7 @@ TEST(NoDriver, NorIsAnImageWithOnlyTheLibrariesAtFault) {
   install("none", "has stub");
   const Topology found = discover(/*start_driver=*/true);
   EXPECT_TRUE(found.devices.empty() && found.faults.empty());
-  EXPECT_TRUE(says(found.notes.at(1), "is a stub"));
+  EXPECT_THAT(found.notes.at(1), HasSubstr("is a stub"));
 }
 
 TEST(Visibility, IsPredictedFromTheEnvironment) {
@@ -221,7 +219,7 @@ TEST(Visibility, IsNotGuessedFromAnOddList) {
     const Topology found = discover();
     EXPECT_EQ(listed_gpus(found), Numbers{}) << list;
     ASSERT_EQ(found.notes.size(), 1) << list;
-    EXPECT_TRUE(says(found.notes[0], "not a plain list"));
+    EXPECT_THAT(found.notes[0], HasSubstr("not a plain list"));
   }
 }
 
@@ -235,12 +233,12 @@ TEST(Visibility, ReorderedDevicesKeepTheirOwnLinksAndReasons) {
     EXPECT_EQ(found.links[1][2].kind, kPcieSwitch);
   }
   EXPECT_TRUE(can_access_peer(1, 2));
-  EXPECT_TRUE(says(can_access_peer(0, 1).why_not, "PCIe path"));
+  EXPECT_THAT(can_access_peer(0, 1).why_not, HasSubstr("PCIe path"));
 }
 
 TEST(Visibility, OfUnlikeGpusIsLeftToTheDriver) {
   install("bridged", "visible 1 2 0");
-  EXPECT_TRUE(says(discover().notes.at(0), "fastest first"));
+  EXPECT_THAT(discover().notes.at(0), HasSubstr("fastest first"));
   EXPECT_EQ(listed_gpus(discover()), Numbers{});
   setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID", 1);
   EXPECT_EQ(listed_gpus(discover()), span(0, 2));
@@ -249,7 +247,7 @@ TEST(Visibility, OfUnlikeGpusIsLeftToTheDriver) {
   const Topology found = discover();
   ASSERT_EQ(listed_gpus(found), (Numbers{1, 2, 0}));
   EXPECT_EQ(found.links[0][1], (Link{kNvlink, 4, kHostBridge}));
-  EXPECT_TRUE(says(can_access_peer(2, 0).why_not, "this model of GPU"));
+  EXPECT_THAT(can_access_peer(2, 0).why_not, HasSubstr("this model of GPU"));
 }
 
 TEST(Mig, InstancesAreListedAndMatchedByUuid) {
@@ -257,7 +255,7 @@ TEST(Mig, InstancesAreListedAndMatchedByUuid) {
   const Topology all = discover();
   EXPECT_EQ(kinds_from_first(all),
             (std::vector{kSelf, kSameGpu, kSameGpu, kHostBridge, kHostBridge}));
-  EXPECT_TRUE(says(all.notes.at(0), "MIG"));
+  EXPECT_THAT(all.notes.at(0), HasSubstr("MIG"));
 
   setenv("CUDA_VISIBLE_DEVICES", all.devices[4].uuid.c_str(), 1);
   EXPECT_EQ(listed_gpus(discover()), Numbers{1});
@@ -266,7 +264,7 @@ TEST(Mig, InstancesAreListedAndMatchedByUuid) {
   EXPECT_EQ(found.devices[0].uuid, "MIG-a1020000-0000-0000-0000-0000000000ff");
   EXPECT_EQ(found.devices[0].memory_bytes, int64_t{10} << 30);
   EXPECT_EQ(found.hidden.size(), 3);
-  EXPECT_TRUE(says(can_access_peer(0, 1).why_not, "MIG isolates"));
+  EXPECT_THAT(can_access_peer(0, 1).why_not, HasSubstr("MIG isolates"));
 }
 
 TEST(PeerAccess, IsAskedOnceAndMakesNoContext) {
@@ -298,8 +296,9 @@ TEST(PeerAccess, IsEnabledOnlyForThePairAskedFor) {
   install("two_sockets");
   enable_peer_access(1, 3);
   enable_peer_access(1, 3);
-  EXPECT_TRUE(says(error_of<std::runtime_error>([] { enable_peer_access(0, 5); }),
-                   "enable_peer_access: GPU 0 cannot access GPU 5: CUDA offers no peer access"));
+  EXPECT_THAT(
+      error_of<std::runtime_error>([] { enable_peer_access(0, 5); }),
+      HasSubstr("enable_peer_access: GPU 0 cannot access GPU 5: CUDA offers no peer access"));
   EXPECT_TRUE(can_access_peer(1, 3, /*verify=*/true));
   EXPECT_EQ(machine().enabled, (Pairs{{1, 3}}));
   EXPECT_EQ(machine().contexts, (std::map<int, int>{{1, 1}, {3, 1}}));
@@ -329,16 +328,17 @@ TEST(Verify, PassesSoundPairsAndGivesEverythingBack) {
 TEST(Verify, CatchesOneWrongBitOnTheWayBackAndRemembers) {
   install("two_sockets", "has a_flipped_bit");
   EXPECT_TRUE(can_access_peer(0, 1));
-  EXPECT_TRUE(says(can_access_peer(0, 1, /*verify=*/true).why_not,
-                   "from GPU 1 to GPU 0 was damaged: 1 of 262144 words arrived wrong. The usual"));
+  EXPECT_THAT(
+      can_access_peer(0, 1, /*verify=*/true).why_not,
+      HasSubstr("from GPU 1 to GPU 0 was damaged: 1 of 262144 words arrived wrong. The usual"));
   EXPECT_FALSE(can_access_peer(0, 1) || can_access_peer(1, 0));
-  EXPECT_TRUE(says(error_of<std::runtime_error>([] { enable_peer_access(1, 0); }), "IOMMU"));
+  EXPECT_THAT(error_of<std::runtime_error>([] { enable_peer_access(1, 0); }), HasSubstr("IOMMU"));
   expect_nothing_held();
 }
 
 TEST(Verify, CatchesCopiesThatNeverArrive) {
   install("two_sockets", "has dropped_peer_copies");
-  EXPECT_TRUE(says(can_access_peer(2, 3, /*verify=*/true).why_not, "262144 of 262144 words"));
+  EXPECT_THAT(can_access_peer(2, 3, /*verify=*/true).why_not, HasSubstr("262144 of 262144 words"));
 }
 
 TEST(Verify, DoesNotVouchForADirectionThatIsNotOffered) {
@@ -366,24 +366,24 @@ TEST(FabricSupport, IsShownOnceWithAnImexChannel) {
 TEST(FabricSupport, IsRefusedWithoutAnImexChannelThoughTheFabricIsUp) {
   install("fabric");
   EXPECT_EQ(discover().devices[0].fabric.state, FabricState::kReady);
-  EXPECT_TRUE(says(fabric_supported(0).why_not, "needs an IMEX channel"));
+  EXPECT_THAT(fabric_supported(0).why_not, HasSubstr("needs an IMEX channel"));
 }
 
 TEST(FabricSupport, NamesTheStepThatFailed) {
   install("fabric", "has imex_channel has failing_import");
-  EXPECT_TRUE(says(fabric_supported(0).why_not, "could not import"));
+  EXPECT_THAT(fabric_supported(0).why_not, HasSubstr("could not import"));
   machine().traits.insert("failing_export");
-  EXPECT_TRUE(says(fabric_supported(1).why_not, "could not export"));
+  EXPECT_THAT(fabric_supported(1).why_not, HasSubstr("could not export"));
   machine().traits.insert("failed_fabric");
-  EXPECT_TRUE(says(fabric_supported(2).why_not, "failed to join"));
+  EXPECT_THAT(fabric_supported(2).why_not, HasSubstr("failed to join"));
   expect_nothing_held();
 }
 
 TEST(FabricSupport, IsAskedAgainAfterAPassingObstacle) {
   install("fabric", "has imex_channel has starting_fabric has full_memory");
-  EXPECT_TRUE(says(fabric_supported(0).why_not, "still joining"));
+  EXPECT_THAT(fabric_supported(0).why_not, HasSubstr("still joining"));
   machine().traits.erase("starting_fabric");
-  EXPECT_TRUE(says(fabric_supported(0).why_not, "OUT_OF_MEMORY"));
+  EXPECT_THAT(fabric_supported(0).why_not, HasSubstr("OUT_OF_MEMORY"));
   machine().traits.erase("full_memory");
   EXPECT_TRUE(fabric_supported(0));
 }
@@ -413,7 +413,7 @@ TEST(Measure, TimesEveryPathAtNoMoreThanItsSpeed) {
 void install_amd(const std::string& changes = "") {
   const bool has_cuda = is_really_installed("libcuda.so.1");
   install("xgmi", changes, {kHip});
-  if (has_cuda) dlopen("libamdhip64.so.6", RTLD_NOW);
+  if (has_cuda) SharedLibrary::open("libamdhip64.so.6");
 }
 
 TEST(Amd, IsDiscoveredWithoutStartingHip) {
@@ -439,7 +439,7 @@ TEST(Amd, AppliesItsVariablesInTurnToTheGpusThatItMayOpen) {
   EXPECT_EQ(listed_gpus(discover()), Numbers{2});
   setenv("HIP_VISIBLE_DEVICES", "2,0", 1);
   EXPECT_EQ(listed_gpus(discover()), (Numbers{0, 3}));
-  EXPECT_TRUE(says(discover().notes.at(0), "renderD129 cannot be opened"));
+  EXPECT_THAT(discover().notes.at(0), HasSubstr("renderD129 cannot be opened"));
 }
 
 TEST(Amd, IsMatchedByAddressWhereThereAreNoUuids) {
@@ -452,15 +452,15 @@ TEST(Amd, IsMatchedByAddressWhereThereAreNoUuids) {
 TEST(Amd, AnswersEveryQuery) {
   install_amd("visible 0 1 2");
   EXPECT_TRUE(can_access_peer(0, 1, /*verify=*/true));
-  EXPECT_TRUE(says(can_access_peer(0, 2).why_not, "HIP offers no peer access"));
-  EXPECT_TRUE(says(fabric_supported(0).why_not, "AMD"));
+  EXPECT_THAT(can_access_peer(0, 2).why_not, HasSubstr("HIP offers no peer access"));
+  EXPECT_THAT(fabric_supported(0).why_not, HasSubstr("AMD"));
   EXPECT_EQ(measure().size(), 4 * 4 - 1);
   expect_nothing_held();
 }
 
 TEST(Amd, CatchesDamagedCopies) {
   install_amd("has a_flipped_bit");
-  EXPECT_TRUE(says(can_access_peer(2, 3, /*verify=*/true).why_not, "damaged"));
+  EXPECT_THAT(can_access_peer(2, 3, /*verify=*/true).why_not, HasSubstr("damaged"));
 }
 
 TEST(Amd, LeavesNoLastErrorAndTheSameCurrentDevice) {
@@ -476,17 +476,15 @@ TEST(Amd, LeavesNoLastErrorAndTheSameCurrentDevice) {
 }
 
 bool passes_alone(const std::string& name) {
-  std::string folder = fs::temp_directory_path() / "keel-topology-XXXXXX";
-  if (mkdtemp(folder.data()) == nullptr) return false;
+  const TemporaryFolder folder;
   if (fork() == 0) {
-    fs::current_path(folder);
-    setenv("TORCHKEEL_SYSTEM_ROOT", folder.c_str(), 1);
+    fs::current_path(folder.path());
+    setenv("TORCHKEEL_SYSTEM_ROOT", folder.path().c_str(), 1);
     GTEST_FLAG_SET(filter, name);
     std::exit(RUN_ALL_TESTS());
   }
   int status = 0;
   wait(&status);
-  fs::remove_all(folder);
   if (status != 0) std::fprintf(stderr, "%s failed with status %d\n", name.c_str(), status);
   return status == 0;
 }

@@ -6,6 +6,7 @@
 #include <random>
 #include <string>
 
+#include "base/calls.h"
 #include "jpeg/header/agreement.h"
 #include "jpeg/header/examples.h"
 
@@ -31,12 +32,7 @@ Header parsed(const std::string& file, const Limits& limits = {}) {
 }
 
 std::string refusal(const std::string& file, const Limits& limits = {}) {
-  try {
-    parsed(file, limits);
-  } catch (const BadFile& error) {
-    return error.what();
-  }
-  return "accepted";
+  return error_of<BadFile>([&] { parsed(file, limits); });
 }
 
 // `offset` counts from the body of the first segment with this marker.
@@ -215,7 +211,7 @@ TEST(JpegHeader, BrokenExifReadsAsUpright) {
 TEST(JpegHeader, AgreesWithLibjpegOnDamagedFiles) {
   std::mt19937 random(4);
   for (const std::string& sound : assortment()) {
-    ASSERT_EQ(refusal(sound), "accepted");
+    ASSERT_EQ(refusal(sound), "no error");
     for (int trial = 0; trial < 1000; ++trial) {
       std::string file = sound;
       for (int edit = 0; edit <= trial % 3; ++edit) {

@@ -14,10 +14,10 @@
 #include "base/arithmetic.h"
 #include "base/dtype.h"
 #include "base/out_of_memory.h"
+#include "base/scoped_variable.h"
+#include "base/temporary_folder.h"
 #include "fake_driver.h"
 #include "jit/nvrtc.h"
-#include "jit/scoped_variable.h"
-#include "jit/temporary_folder.h"
 #include "keel/attention.h"
 #include "keel/decode.h"
 #include "keel/jpeg.h"
@@ -204,8 +204,8 @@ class OutOfMemory : public testing::TestWithParam<Operation> {
     FAIL() << "it never recovered";
   }
 
-  jit::TemporaryFolder folder;
-  jit::ScopedVariable cache_folder{"TORCHKEEL_CACHE_DIR", folder.path().c_str()};
+  TemporaryFolder folder;
+  ScopedVariable cache_folder{"TORCHKEEL_CACHE_DIR", folder.path().c_str()};
 };
 
 TEST_P(OutOfMemory, ForScratchLeaksNothingAndTheNextCallWorks) {

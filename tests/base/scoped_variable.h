@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-namespace keel::jit {
+namespace keel {
 
 class ScopedVariable {
  public:
@@ -30,4 +30,4 @@ class ScopedVariable {
   std::optional<std::string> before_;
 };
 
-}  // namespace keel::jit
+}  // namespace keel

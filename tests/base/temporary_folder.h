@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 
-namespace keel::jit {
+namespace keel {
 
 class TemporaryFolder {
  public:
@@ -29,4 +29,4 @@ class TemporaryFolder {
   std::filesystem::path path_;
 };
 
-}  // namespace keel::jit
+}  // namespace keel

@@ -52,6 +52,10 @@ Process process_of(int frame_code) {
   return kByLowBits[frame_code & 3];
 }
 
+[[noreturn]] void refuse_hierarchy() {
+  refuse("it is a hierarchical JPEG file, which is not supported");
+}
+
 class Parser {
  public:
   Parser(File file, const Limits& limits) : reader_(file), limits_(limits) {}
@@ -88,7 +92,7 @@ class Parser {
       case marker::kStartOfImage:
         refuse("another image starts at byte {}, before the first has ended", reader_.offset() - 2);
       case marker::kHierarchy:
-        refuse("it is a hierarchical JPEG file, which is not supported");
+        refuse_hierarchy();
       case marker::kJpegLsFrame:
         refuse("it is a JPEG-LS file, which is not supported");
       default:
@@ -138,9 +142,7 @@ class Parser {
   }
 
   void check_coding() {
-    if (header_.process == Process::kHierarchical) {
-      refuse("it is a hierarchical JPEG file, which is not supported");
-    }
+    if (header_.process == Process::kHierarchical) refuse_hierarchy();
     const bool lossless = header_.process == Process::kLossless;
     if (lossless && header_.arithmetic) {
       refuse("it is lossless with arithmetic coding, which is not supported");

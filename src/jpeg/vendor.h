@@ -1,6 +1,7 @@
 // What the back ends on vendors' libraries share. docs/jpeg-vendors.md describes both.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
@@ -23,6 +24,17 @@ std::optional<std::string> why_not_plain(const Job& job);
 // From a job's first scan up to the end-of-image marker. Nothing if another marker than the next
 // restart comes first, or none at all.
 std::optional<File> entropy_coded_data(const Job& job);
+
+// Each vendor's `Image` for contiguous planes that start at `pixels`.
+template <class Image>
+Image planar_image(uint8_t* pixels, const Shape& shape) {
+  Image image;
+  for (int plane = 0; plane < shape.channels; ++plane) {
+    image.planes[plane] = pixels + int64_t{shape.height} * shape.width * plane;
+    image.pitches[plane] = shape.width;
+  }
+  return image;
+}
 
 // These libraries fail a whole batch for one file. Halves the batch until each such file stands
 // alone. `decode(items)` returns the cause of a failure, and `give_up(item, cause)` is told it.

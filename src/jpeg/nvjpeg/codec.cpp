@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/out_of_memory.h"
+#include "jpeg/vendor.h"
 #include "runtime/transfer.h"
 
 namespace keel::jpeg::nvjpeg {
@@ -21,16 +22,6 @@ unsigned creation_flags() {
   check(api().get_property(Property::kMajorVersion, &version.first));
   check(api().get_property(Property::kMinorVersion, &version.second));
   return version >= std::pair(12, 1) ? kInterpolateChroma : 0;
-}
-
-Image image_of(const Task& task) {
-  const auto width = static_cast<size_t>(task.job->header.width);
-  Image image;
-  for (int channel = 0; channel < task.job->shape.channels; ++channel) {
-    image.planes[channel] = task.pixels + width * task.job->header.height * channel;
-    image.pitches[channel] = width;
-  }
-  return image;
 }
 
 }  // namespace
@@ -61,9 +52,11 @@ std::optional<std::string> Codec::decode(std::span<const Task> tasks,
   std::vector<size_t> sizes;
   std::vector<Image> images;
   for (const Task& task : tasks) {
-    files.push_back(task.job->file.data());
-    sizes.push_back(task.job->file.size());
-    images.push_back(image_of(task));
+    const Job& job = *task.job;
+    files.push_back(job.file.data());
+    sizes.push_back(job.file.size());
+    const Shape unturned{job.shape.channels, job.header.height, job.header.width};
+    images.push_back(planar_image<Image>(task.pixels, unturned));
   }
   const Format format = tasks.front().job->shape.channels == 1 ? Format::kLuma : Format::kPlanarRgb;
 

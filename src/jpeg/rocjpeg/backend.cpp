@@ -40,16 +40,6 @@ Task parse(Job& job) {
   return task;
 }
 
-Image image_of(const Job& job) {
-  const Shape buffer = planes_of(job).buffer;
-  Image image;
-  for (int plane = 0; plane < buffer.channels; ++plane) {
-    image.planes[plane] = job.image + int64_t{buffer.height} * buffer.width * plane;
-    image.pitches[plane] = buffer.width;
-  }
-  return image;
-}
-
 // A GPU's decoder, which its threads take turns at. A failure to start is kept, since rocJPEG is
 // slow to try and prints each time.
 class Codec {
@@ -72,8 +62,9 @@ class Codec {
     std::vector<Image> images;
     for (const Task& task : tasks) {
       files.push_back(task.parsed.get());
-      const Image& image = images.emplace_back(image_of(*task.job));
-      parameters.push_back({image.planes[1] == nullptr ? Format::kLuma : Format::kPlanarYuv});
+      const Shape buffer = planes_of(*task.job).buffer;
+      images.push_back(planar_image<Image>(task.job->image, buffer));
+      parameters.push_back({buffer.channels == 1 ? Format::kLuma : Format::kPlanarYuv});
     }
     const std::scoped_lock lock(mutex_);
     const Status status =

@@ -16,6 +16,8 @@ namespace {
 // Why not, which is empty for yes. Null until it is known.
 using Slot = std::atomic<const std::string*>;
 
+using Gpus = std::vector<std::unique_ptr<Gpu>>;
+
 class Queries {
  public:
   int count() const { return count_; }
@@ -46,9 +48,7 @@ class Queries {
       }
       if (device == peer) return;
       // Peer access lasts only as long as both contexts.
-      for (const int index : {device, peer}) {
-        if (!kept_[index]) kept_[index] = driver_.open(index);
-      }
+      hold_both(kept_, device, peer);
       kept_[device]->enable_peer_access(*kept_[peer]);
     });
   }
@@ -56,13 +56,11 @@ class Queries {
   // Holds every context meanwhile, since making two for each pair would take far longer.
   void verify_all(const char* op) {
     locked(op, [&] {
-      std::vector<std::unique_ptr<Gpu>> held(count_);
+      Gpus held(count_);
       for (int device = 0; device < count_; ++device) {
         for (int peer = 0; peer < count_; ++peer) {
           if (slot(verified_, device, peer).load() != nullptr) continue;
-          for (const int index : {device, peer}) {
-            if (!held[index]) held[index] = driver_.open(index);
-          }
+          hold_both(held, device, peer);
           verified(device, peer);
         }
       }
@@ -71,7 +69,7 @@ class Queries {
 
   std::vector<Transfer> time_all(const char* op) {
     return locked(op, [&] {
-      std::vector<std::unique_ptr<Gpu>> gpus(count_);
+      Gpus gpus(count_);
       for (int device = 0; device < count_; ++device) gpus[device] = driver_.open(device);
       std::vector<Transfer> transfers;
       for (int source = kHost; source < count_; ++source) {
@@ -105,6 +103,12 @@ class Queries {
   }
 
   // The rest need the lock. What throws leaves its slot empty, to be tried again.
+
+  void hold_both(Gpus& held, int device, int peer) {
+    for (const int index : {device, peer}) {
+      if (!held[index]) held[index] = driver_.open(index);
+    }
+  }
 
   template <class Judge>
   Answer settle(Slot& known, Judge judge) {
@@ -150,7 +154,7 @@ class Queries {
     return {};
   }
 
-  Transfer time_one(const std::vector<std::unique_ptr<Gpu>>& gpus, int source, int destination) {
+  Transfer time_one(const Gpus& gpus, int source, int destination) {
     Transfer transfer{source, destination};
     Gpu* from = source == kHost ? nullptr : gpus[source].get();
     Gpu* to = destination == kHost ? nullptr : gpus[destination].get();
@@ -174,7 +178,7 @@ class Queries {
 
   std::mutex mutex_;
   std::set<std::string> reasons_;
-  std::vector<std::unique_ptr<Gpu>> kept_ = std::vector<std::unique_ptr<Gpu>>(count_);
+  Gpus kept_ = Gpus(count_);
 };
 
 // Never destroyed: answers point into it, and at exit the driver may have gone before its contexts.

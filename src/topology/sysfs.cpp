@@ -1,5 +1,4 @@
 #include "topology/sysfs.h"
-#include "base/environment.h"
 
 #include <fmt/format.h>
 #include <unistd.h>
@@ -10,6 +9,8 @@
 #include <map>
 #include <sstream>
 #include <utility>
+
+#include "base/environment.h"
 
 namespace keel::topology::sysfs {
 namespace {

@@ -33,8 +33,6 @@ Dependence own_dependence(Op op) {
   }
 }
 
-bool is_bound(const Node& node) { return node.op == Op::kLower || node.op == Op::kUpper; }
-
 // The position of `id` in `ids`, where it is appended if it is new.
 int position_in(std::vector<NodeId>& ids, NodeId id) {
   const auto position = std::find(ids.begin(), ids.end(), id) - ids.begin();
@@ -66,8 +64,7 @@ Expr Builder::add(const Node& node) {
   std::vector<IntRange> ranges;
   for (const NodeId id : node.operands) {
     const Node& operand = entries_[id].node;
-    if (operand.op == Op::kConst)
-      constants.push_back({operand.type, operand.integer, operand.real});
+    if (operand.op == Op::kConst) constants.push_back(Scalar::of_constant(operand));
     ranges.push_back(entries_[id].range);
   }
   if (node.op != Op::kLoad && !constants.empty() && constants.size() == node.operands.size()) {
@@ -136,7 +133,7 @@ Program Builder::finish(const Roots& roots) const {
     needed.insert(needed.end(), load.node().operands.begin(), load.node().operands.end());
   }
   for (const NodeId id : whole.reachable(needed)) {
-    if (is_bound(whole[id])) needed.push_back(bounded_[whole[id].index]);
+    if (is_bound(whole[id].op)) needed.push_back(bounded_[whole[id].index]);
   }
 
   Program program;
@@ -145,7 +142,7 @@ Program Builder::finish(const Roots& roots) const {
   for (const NodeId id : whole.reachable(needed)) {
     Node node = whole[id];
     for (NodeId& operand : node.operands) operand = renamed[operand];
-    if (is_bound(node)) node.index = position_in(program.bounded, renamed[bounded_[node.index]]);
+    if (is_bound(node.op)) node.index = position_in(program.bounded, renamed[bounded_[node.index]]);
     renamed[id] = static_cast<NodeId>(program.graph.nodes.size());
     program.graph.nodes.push_back(std::move(node));
     program.graph.dependence.push_back(entries_[id].dependence);

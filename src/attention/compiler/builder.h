@@ -39,6 +39,8 @@ class Expr {
   bool depends_on(Dependence leaves) const { return (dependence() & leaves) != 0; }
 
   bool is_constant() const { return op() == Op::kConst; }
+  // Whether this is a bool cast to a number.
+  bool is_flag() const { return op() == Op::kCast && operand(0).type() == Type::kBool; }
   // Whether this is a constant, of any type, with that value.
   bool is(double value) const;
 

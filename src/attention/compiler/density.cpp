@@ -29,7 +29,7 @@ class Formula {
       if (!node.operands.empty()) {
         values_[id] = evaluate(node.op, node.type, std::span(operands).first(node.operands.size()));
       } else if (node.op == Op::kConst || node.op == Op::kBatch || node.op == Op::kHead) {
-        values_[id] = {node.type, node.integer, node.real};
+        values_[id] = Scalar::of_constant(node);
       } else {
         values_[id] = leaf(node);
       }

@@ -161,7 +161,7 @@ Tangent binary_tangent(Expr y, const Tangent& da, const Tangent& db) {
 bool is_flat(Expr value) {
   const Op op = value.op();
   return value.type() != Type::kFloat || op == Op::kCast || op == Op::kLoad || op == Op::kDetach ||
-         op == Op::kFloorDiv || (op >= Op::kFloor && op <= Op::kRound);
+         op == Op::kFloorDiv || is_among(op, Op::kFloor, Op::kRound);
 }
 
 // Of the last of `values`, which are all that it needs, by the score or a load.

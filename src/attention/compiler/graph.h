@@ -67,7 +67,13 @@ std::optional<Op> op_named(std::string_view name);
 // "bool", "int" or "float".
 std::string_view name_of(Type type);
 
-constexpr bool is_comparison(Op op) { return op >= Op::kLess && op <= Op::kNotEqual; }
+// In the order of Op, with both ends.
+constexpr bool is_among(Op op, Op first, Op last) { return op >= first && op <= last; }
+
+constexpr bool is_bound(Op op) { return op == Op::kLower || op == Op::kUpper; }
+constexpr bool is_extreme(Op op) { return op == Op::kMin || op == Op::kMax; }
+constexpr bool is_comparison(Op op) { return is_among(op, Op::kLess, Op::kNotEqual); }
+constexpr bool is_equality(Op op) { return op == Op::kEqual || op == Op::kNotEqual; }
 
 using NodeId = int32_t;
 

@@ -132,8 +132,8 @@ LinearForm combine(Expr a, int64_t a_factor, Expr b, int64_t b_factor) {
 // only if the indices then cancel, as they do in max(q, k) - min(q, k).
 LinearForm with_extremes_opened(LinearForm form) {
   for (const auto& [value, factor] : form.terms()) {
-    const bool is_extreme = value.op() == Op::kMin || value.op() == Op::kMax;
-    if (!is_extreme || !value.depends_on(kOnQuery) || !value.depends_on(kOnKey)) continue;
+    const bool is_of_both = value.depends_on(kOnQuery) && value.depends_on(kOnKey);
+    if (!is_extreme(value.op()) || !is_of_both) continue;
     const Expr a = value.operand(0);
     const Expr b = value.operand(1);
     if (!difference_fits(a.range(), b.range())) continue;
@@ -176,9 +176,8 @@ Expr compare_ints(Op op, Expr a, Expr b) {
   const Expr right = factor > 0 ? rest.build() : scaled(distance, wrapping_neg(factor));
 
   // The two differences agree modulo 2^64, so they are equal if both fit.
-  const bool is_safe =
-      op == Op::kEqual || op == Op::kNotEqual ||
-      (difference_fits(a.range(), b.range()) && difference_fits(left.range(), right.range()));
+  const bool is_safe = is_equality(op) || (difference_fits(a.range(), b.range()) &&
+                                           difference_fits(left.range(), right.range()));
   return is_safe ? verbatim(op, {left, right}) : verbatim(op, {a, b});
 }
 

@@ -112,8 +112,7 @@ class Splitter {
   // log(float(c)) is 0 or -inf.
   MaskedValue split_logarithm(Expr value) const {
     const Expr argument = value.operand(0);
-    const bool is_flag = argument.op() == Op::kCast && argument.operand(0).type() == Type::kBool;
-    if (!is_flag || argument.depends_on(kOnScore)) return whole(value);
+    if (!argument.is_flag() || argument.depends_on(kOnScore)) return whole(value);
     return {argument.operand(0), builder_->real(0)};
   }
 

@@ -40,12 +40,10 @@ Type parse_type(std::string_view word) {
   throw std::invalid_argument(fmt::format("the type must be bool, int or float, got '{}'", word));
 }
 
-bool between(Op op, Op first, Op last) { return op >= first && op <= last; }
-
 bool can_give(Op op, Type type) {
-  if (op == Op::kConst || between(op, Op::kLoad, Op::kSelect)) return true;
-  if (between(op, Op::kNeg, Op::kPow)) return type != Type::kBool;
-  if (between(op, Op::kNot, Op::kXor)) return type != Type::kFloat;
+  if (op == Op::kConst || is_among(op, Op::kLoad, Op::kSelect)) return true;
+  if (is_among(op, Op::kNeg, Op::kPow)) return type != Type::kBool;
+  if (is_among(op, Op::kNot, Op::kXor)) return type != Type::kFloat;
   if (is_comparison(op)) return type == Type::kBool;
   if (op == Op::kScore || op >= Op::kDiv) return type == Type::kFloat;
   return type == Type::kInt;
@@ -69,8 +67,7 @@ class Parser {
     require(words.size() >= 2, "expected an operation and a type");
     require(words[0] != "return", "'return' must be the last line");
     const std::optional<Op> op = op_named(words[0]);
-    require(op && !between(*op, Op::kDistance, Op::kBlockState) &&
-                !between(*op, Op::kLower, Op::kUpper),
+    require(op && !is_among(*op, Op::kDistance, Op::kBlockState) && !is_bound(*op),
             "there is no operation '{}'", words[0]);
     Node node{.op = op.value_or(Op::kConst), .type = parse_type(words[1])};
     require(can_give(node.op, node.type), "'{}' cannot have type {}", words[0], words[1]);
@@ -98,7 +95,7 @@ class Parser {
       read_size(node, words);
     } else if (node.op == Op::kLoad) {
       read_load(node, words);
-    } else if (between(node.op, Op::kScore, Op::kKey)) {
+    } else if (is_among(node.op, Op::kScore, Op::kKey)) {
       require_count(node, words, 0);
     } else {
       read_operands(node, words);

@@ -16,6 +16,7 @@ struct Scalar {
   static Scalar of_bool(bool value) { return {.type = Type::kBool, .integer = value ? 1 : 0}; }
   static Scalar of_int(int64_t value) { return {.type = Type::kInt, .integer = value}; }
   static Scalar of_float(float value) { return {.type = Type::kFloat, .real = value}; }
+  static Scalar of_constant(const Node& node) { return {node.type, node.integer, node.real}; }
 };
 
 // The result of any operation but a leaf or a load. `type` is the result's.

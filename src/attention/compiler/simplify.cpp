@@ -20,8 +20,8 @@ using Rewrite = std::optional<Expr>;
 constexpr int kLargestUnrolledPower = 4;
 
 bool is_commutative(Op op) {
-  return op == Op::kAdd || op == Op::kMul || op == Op::kMin || op == Op::kMax || op == Op::kAnd ||
-         op == Op::kOr || op == Op::kXor || op == Op::kEqual || op == Op::kNotEqual;
+  return op == Op::kAdd || op == Op::kMul || is_extreme(op) || op == Op::kAnd || op == Op::kOr ||
+         op == Op::kXor || is_equality(op);
 }
 
 // n, if `a` is the int constant 2^n.
@@ -226,7 +226,7 @@ Rewrite rewrite_float(Op op, Expr a, Expr b) {
 Rewrite rewrite_cast(Type type, Expr a) {
   if (a.type() == type) return a;
   if (type == Type::kBool) return not_equal(a, zero_like(a));
-  if (a.op() == Op::kCast && a.operand(0).type() == Type::kBool) return cast(type, a.operand(0));
+  if (a.is_flag()) return cast(type, a.operand(0));
   return type == Type::kInt && a.type() == Type::kFloat ? exact_int(a) : Rewrite();
 }
 
@@ -242,9 +242,9 @@ Rewrite rewrite_select(Expr condition, Expr a, Expr b) {
 
 // Drops a clamp that cannot change an inequality, as in max(q - w, 0) <= k.
 Rewrite without_idle_clamp(Op op, Expr a, Expr b) {
-  const bool left_is_clamped = a.op() == Op::kMin || a.op() == Op::kMax;
+  const bool left_is_clamped = is_extreme(a.op());
   const Expr clamp = left_is_clamped ? a : b;
-  if (clamp.op() != Op::kMin && clamp.op() != Op::kMax) return std::nullopt;
+  if (!is_extreme(clamp.op())) return std::nullopt;
   const Expr limit = clamp.operand(1);
   const Expr at_limit = left_is_clamped ? verbatim(op, {limit, b}) : verbatim(op, {a, limit});
   const bool needs_both = left_is_clamped == (clamp.op() == Op::kMax);
@@ -254,8 +254,7 @@ Rewrite without_idle_clamp(Op op, Expr a, Expr b) {
 }
 
 Rewrite rewrite_comparison(Op op, Expr a, Expr b) {
-  const bool is_equality = op == Op::kEqual || op == Op::kNotEqual;
-  if (is_equality && b.is(0) && a.op() == Op::kCast && a.operand(0).type() == Type::kBool) {
+  if (is_equality(op) && b.is(0) && a.is_flag()) {
     return op == Op::kNotEqual ? a.operand(0) : ~a.operand(0);
   }
   if (a.type() == Type::kFloat) {
@@ -264,7 +263,7 @@ Rewrite rewrite_comparison(Op op, Expr a, Expr b) {
     return left && right ? make(op, {*left, *right}) : Rewrite();
   }
   if (a == b) return a.builder().boolean(op == Op::kEqual || op == Op::kLessEqual);
-  const Rewrite unclamped = is_equality ? Rewrite() : without_idle_clamp(op, a, b);
+  const Rewrite unclamped = is_equality(op) ? Rewrite() : without_idle_clamp(op, a, b);
   return unclamped ? *unclamped : compare_ints(op, a, b);
 }
 

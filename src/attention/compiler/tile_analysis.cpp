@@ -56,6 +56,7 @@ bool has_rule(Expr value) {
     case Op::kCast:
     case Op::kSelect:
     case Op::kNot:
+    case Op::kDiv:
       return true;
     case Op::kAnd:
     case Op::kOr:
@@ -65,11 +66,9 @@ bool has_rule(Expr value) {
       return value.operand(1).axis() == Axis::kNone;
     case Op::kFloorDiv:
       return is_int && value.operand(1).range().upper > 0;
-    case Op::kDiv:
-      return true;
     default:
-      return is_comparison(op) || (op >= Op::kNeg && op <= Op::kMax) ||
-             (op >= Op::kFloor && op <= Op::kRoundToBFloat16);
+      return is_comparison(op) || is_among(op, Op::kNeg, Op::kMax) ||
+             is_among(op, Op::kFloor, Op::kRoundToBFloat16);
   }
 }
 
@@ -199,7 +198,7 @@ Interval apply_rule(Expr value, const std::vector<Interval>& operands) {
 
 // Ranges that overlap still cannot meet if their residues differ.
 Interval tightened(const Interval& plain, Expr value, const Congruences& congruences) {
-  if (value.op() != Op::kEqual && value.op() != Op::kNotEqual) return plain;
+  if (!is_equality(value.op())) return plain;
   const Expr possible = congruences.may_be_equal(value.operand(0), value.operand(1));
   return value.op() == Op::kEqual ? between(plain.lower, plain.upper & possible)
                                   : between(plain.lower | ~possible, plain.upper);

@@ -43,7 +43,7 @@ inline std::vector<Scalar> run(std::span<const Node> nodes, const Tables& tables
   const auto value_of = [&](const Node& node) -> Scalar {
     switch (node.op) {
       case Op::kConst:
-        return {node.type, node.integer, node.real};
+        return Scalar::of_constant(node);
       case Op::kScore:
         return Scalar::of_float(pair.score);
       case Op::kBatch:

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "attention/cpu/kernels.h"
 #include "base/dtype.h"
 
@@ -9,9 +11,7 @@ namespace keel::attention::cpu {
 
 std::optional<std::string> why_not(const Problem& problem) {
   const DType dtype = problem.inputs.query.dtype;
-  if (dtype == DType::kFloat32 || dtype == DType::kBFloat16 || dtype == DType::kFloat16) {
-    return std::nullopt;
-  }
+  if (std::ranges::find(kWideFloats, dtype) != kWideFloats.end()) return std::nullopt;
   return fmt::format("the dtype must be float32, bfloat16 or float16, but is {}",
                      keel::name_of(dtype));
 }

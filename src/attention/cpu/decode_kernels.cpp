@@ -19,14 +19,7 @@ constexpr int kBlockSums = 8;
 
 template <typename T>
 HWY_INLINE Floats load_row(const ScatteredRows& source, int row, int64_t column) {
-  const T* elements = static_cast<const T*>(source.rows[row]) + column;
-  if constexpr (kHasVectorForm<T>) {
-    return load(elements);
-  } else {
-    std::array<float, kLanes> widened{};
-    for (int lane = 0; lane < kLanes; ++lane) widened[lane] = static_cast<float>(elements[lane]);
-    return load(widened.data());
-  }
+  return load(static_cast<const T*>(source.rows[row]) + column);
 }
 
 template <typename T, int kQueries>
@@ -48,8 +41,7 @@ void score_block(Matrix queries, const ScatteredRows& keys, Matrix scores) {
     }
 #pragma GCC unroll 8
     for (int i = 0; i < kQueries * kKeys; ++i) {
-      scores.row(i / kKeys)[first + i % kKeys] =
-          hn::GetLane(hn::SumOfLanes(kFloats, sums[i / kKeys][i % kKeys]));
+      scores.row(i / kKeys)[first + i % kKeys] = sum_of_lanes(sums[i / kKeys][i % kKeys]);
     }
   }
 }
@@ -96,9 +88,7 @@ void for_each_block(int64_t first, int64_t count, Block block) {
 
 template <typename Block>
 void for_each_block_in(DType dtype, int64_t count, Block block) {
-  if (dtype == DType::kBFloat16) return for_each_block<BFloat16>(0, count, block);
-  if (dtype == DType::kFloat16) return for_each_block<Float16>(0, count, block);
-  for_each_block<float>(0, count, block);
+  with_float_type(dtype, [&]<typename T>(T) { for_each_block<T>(0, count, block); });
 }
 
 void score(Matrix queries, int64_t count, const ScatteredRows& keys, Matrix scores) {
@@ -120,7 +110,7 @@ float weigh(float* scores, PartialSoftmax& softmax) {
     sum = hn::Add(sum, weight);
   }
   const float rescale = hn::GetLane(exp_of_negative(hn::Sub(old_max, shift)));
-  softmax = {hn::GetLane(max), softmax.sum * rescale + hn::GetLane(hn::SumOfLanes(kFloats, sum))};
+  softmax = {hn::GetLane(max), softmax.sum * rescale + sum_of_lanes(sum)};
   return rescale;
 }
 

@@ -8,7 +8,7 @@
 
 #include <hwy/highway.h>
 
-#include <type_traits>
+#include <array>
 
 #include "base/cpu/half.h"
 #include "base/cpu/matrix.h"
@@ -45,10 +45,22 @@ HWY_INLINE void store(VectorOf<double> values, double* target) {
   hn::StoreU(values, kTagOf<double>, target);
 }
 
-// Highway's emulation of float16 does not keep infinities and NaNs in every version.
-template <typename T>
-inline constexpr bool kHasVectorForm =
-    !std::is_same_v<T, Float16> || (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2) || HWY_ARCH_ARM_A64;
+template <typename Vector>
+HWY_INLINE auto sum_of_lanes(Vector values) {
+  return hn::GetLane(hn::SumOfLanes(hn::DFromV<Vector>(), values));
+}
+
+// A float for each byte.
+template <typename Tag>
+HWY_INLINE hn::Vec<Tag> load_bytes(Tag tag, const uint8_t* source) {
+  const auto bytes = hn::LoadU(hn::Rebind<uint8_t, Tag>(), source);
+  return hn::ConvertTo(tag, hn::PromoteTo(hn::Rebind<int32_t, Tag>(), bytes));
+}
+
+// Highway's emulation of float16 does not keep infinities and NaNs in every version, so without
+// the processor's help it is converted a lane at a time.
+inline constexpr bool kHasFloat16Vectors =
+    (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2) || HWY_ARCH_ARM_A64;
 
 using BitsTag = hn::RebindToUnsigned<FloatTag>;
 using HalfBitsTag = hn::Rebind<uint16_t, FloatTag>;
@@ -60,7 +72,14 @@ HWY_INLINE Floats load(const BFloat16* source) {
 }
 
 HWY_INLINE Floats load(const Float16* source) {
-  return hn::PromoteTo(kFloats, hn::BitCast(Float16Tag(), hn::LoadU(HalfBitsTag(), &source->bits)));
+  if constexpr (kHasFloat16Vectors) {
+    const auto bits = hn::LoadU(HalfBitsTag(), &source->bits);
+    return hn::PromoteTo(kFloats, hn::BitCast(Float16Tag(), bits));
+  } else {
+    std::array<float, kLanes> lanes;
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = static_cast<float>(source[lane]);
+    return load(lanes.data());
+  }
 }
 
 // Highway's own demotion truncates in some versions.
@@ -75,8 +94,14 @@ HWY_INLINE void store(Floats values, BFloat16* target) {
 }
 
 HWY_INLINE void store(Floats values, Float16* target) {
-  hn::StoreU(hn::BitCast(HalfBitsTag(), hn::DemoteTo(Float16Tag(), values)), HalfBitsTag(),
-             &target->bits);
+  if constexpr (kHasFloat16Vectors) {
+    const auto bits = hn::BitCast(HalfBitsTag(), hn::DemoteTo(Float16Tag(), values));
+    hn::StoreU(bits, HalfBitsTag(), &target->bits);
+  } else {
+    std::array<float, kLanes> lanes;
+    store(values, lanes.data());
+    for (int lane = 0; lane < kLanes; ++lane) target[lane] = Float16(lanes[lane]);
+  }
 }
 
 }  // namespace keel::HWY_NAMESPACE

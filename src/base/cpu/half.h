@@ -5,6 +5,8 @@
 #include <cmath>
 #include <cstdint>
 
+#include "keel/tensor.h"
+
 namespace keel {
 
 struct BFloat16 {
@@ -51,5 +53,13 @@ struct Float16 {
     return std::bit_cast<float>((magnitude << 13) + kBiasDifference);
   }
 };
+
+// Calls `function` with a zero of the type that stores `dtype`: float32, bfloat16 or float16.
+template <typename Function>
+[[gnu::always_inline]] inline auto with_float_type(DType dtype, Function function) {
+  if (dtype == DType::kBFloat16) return function(BFloat16{});
+  if (dtype == DType::kFloat16) return function(Float16{});
+  return function(float{});
+}
 
 }  // namespace keel

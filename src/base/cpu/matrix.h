@@ -70,4 +70,8 @@ struct TensorRows {
   int64_t column_stride = 0;
 };
 
+inline TensorRows single_row(void* data, DType dtype, int64_t columns, int64_t stride) {
+  return {.data = data, .dtype = dtype, .rows = 1, .columns = columns, .column_stride = stride};
+}
+
 }  // namespace keel

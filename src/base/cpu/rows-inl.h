@@ -6,6 +6,8 @@
 #define KEEL_BASE_ROWS_INL_H
 #endif
 
+#include <type_traits>
+
 #include "base/cpu/floats-inl.h"
 #include "base/cpu/half.h"
 #include "base/cpu/matrix.h"
@@ -13,14 +15,13 @@
 HWY_BEFORE_NAMESPACE();
 namespace keel::HWY_NAMESPACE {
 
-template <typename T>
-int64_t vector_columns(const TensorRows& tensor) {
-  return kHasVectorForm<T> && tensor.column_stride == 1 ? tensor.columns / kLanes * kLanes : 0;
+HWY_INLINE int64_t vector_columns(const TensorRows& tensor) {
+  return tensor.column_stride == 1 ? tensor.columns / kLanes * kLanes : 0;
 }
 
 template <typename T>
 void read_rows_of(const TensorRows source, float scale, MatrixOf<float> target) {
-  const int64_t vectorised = vector_columns<T>(source);
+  const int64_t vectorised = vector_columns(source);
   for (int64_t row = 0; row < source.rows; ++row) {
     const T* from = static_cast<const T*>(source.data) + row * source.row_stride;
     float* to = target.row(row);
@@ -35,7 +36,7 @@ void read_rows_of(const TensorRows source, float scale, MatrixOf<float> target) 
 
 template <typename T>
 void write_rows_of(MatrixOf<float> source, float scale, const TensorRows target) {
-  const int64_t vectorised = vector_columns<T>(target);
+  const int64_t vectorised = vector_columns(target);
   for (int64_t row = 0; row < target.rows; ++row) {
     const float* from = source.row(row);
     T* to = static_cast<T*>(target.data) + row * target.row_stride;
@@ -50,16 +51,12 @@ void write_rows_of(MatrixOf<float> source, float scale, const TensorRows target)
 
 inline void read_rows(const TensorRows& source, float scale, MatrixOf<float> target) {
   if (source.columns == 0) return;
-  if (source.dtype == DType::kBFloat16) return read_rows_of<BFloat16>(source, scale, target);
-  if (source.dtype == DType::kFloat16) return read_rows_of<Float16>(source, scale, target);
-  read_rows_of<float>(source, scale, target);
+  with_float_type(source.dtype, [&]<typename T>(T) { read_rows_of<T>(source, scale, target); });
 }
 
 inline void write_rows(MatrixOf<float> source, float scale, const TensorRows& target) {
   if (target.columns == 0) return;
-  if (target.dtype == DType::kBFloat16) return write_rows_of<BFloat16>(source, scale, target);
-  if (target.dtype == DType::kFloat16) return write_rows_of<Float16>(source, scale, target);
-  write_rows_of<float>(source, scale, target);
+  with_float_type(target.dtype, [&]<typename T>(T) { write_rows_of<T>(source, scale, target); });
 }
 
 template <typename T>

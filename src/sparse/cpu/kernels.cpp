@@ -7,17 +7,18 @@
 #define HWY_TARGET_INCLUDE "sparse/cpu/kernels.cpp"
 #include <hwy/foreach_target.h>  // Before any other header that is compiled for each target.
 
-#include "sparse/cpu/vector/convert-inl.h"
+#include "base/cpu/rows-inl.h"
 #include "sparse/cpu/vector/few_tokens-inl.h"
 #include "sparse/cpu/vector/many_tokens-inl.h"
+#include "sparse/cpu/vector/quantize-inl.h"
 
 namespace keel::sparse::cpu::HWY_NAMESPACE {
 
 const Kernels* kernel_table() {
   static constexpr Kernels kTable{
       .quantize_row = quantize_row,
-      .read_line = read_line,
-      .write_line = write_line,
+      .read_rows = read_rows,
+      .write_rows = write_rows,
       .multiply_few = multiply_few,
       .multiply_many = multiply_many,
   };

@@ -7,6 +7,7 @@
 #include <array>
 #include <cstdint>
 
+#include "base/cpu/matrix.h"
 #include "keel/tensor.h"
 #include "sparse/cpu/float8.h"
 #include "sparse/cpu/packed_rows.h"
@@ -42,20 +43,12 @@ struct DecodedSlab {
   std::array<std::array<StepRow, kBlockRows>, kSlabColumns / kStepColumns> steps;
 };
 
-// Elements of a caller's tensor, in any of the three wide dtypes.
-struct Line {
-  void* data = nullptr;
-  DType dtype = DType::kFloat32;
-  int64_t count = 0;
-  int64_t stride = 1;
-};
-
 struct Kernels {
-  // Returns the scale.
-  float (*quantize_row)(const Line& row, DType format, uint8_t* codes);
+  // Takes a single row, and returns its scale.
+  float (*quantize_row)(const TensorRows& row, DType format, uint8_t* codes);
 
-  void (*read_line)(const Line& source, float* target);
-  void (*write_line)(const float* source, const Line& target);
+  void (*read_rows)(const TensorRows& source, float scale, MatrixOf<float> target);
+  void (*write_rows)(MatrixOf<float> source, float scale, const TensorRows& target);
 
   // `input` is bfloat16 [tokens, 2 * kept], and `sums` [tokens, kBlockRows]. `scratch` has room for
   // the `meta` of kGatheredRows rows.

@@ -91,8 +91,8 @@ class Product {
  private:
   std::vector<float> as_floats(const TensorView& vector) const {
     std::vector<float> floats(vector.sizes[0]);
-    kernels_.read_line({vector.data, vector.dtype, vector.sizes[0], vector.strides[0]},
-                       floats.data());
+    kernels_.read_rows(single_row(vector.data, vector.dtype, vector.sizes[0], vector.strides[0]), 1,
+                       {floats.data()});
     return floats;
   }
 
@@ -137,8 +137,8 @@ class Product {
       line[row] = sums[row * stride] * weight_scale_[feature] * input_scale + bias_[feature];
     }
     const int64_t offset = (token * weight_.rows() + block.first) * size_of(output_.dtype);
-    kernels_.write_line(
-        line.data(), {static_cast<std::byte*>(output_.data) + offset, output_.dtype, block.rows});
+    std::byte* target = static_cast<std::byte*>(output_.data) + offset;
+    kernels_.write_rows({line.data()}, 1, single_row(target, output_.dtype, block.rows, 1));
   }
 
   const Kernels& kernels_ = best_kernels();

@@ -18,8 +18,8 @@ void quantize_rows(const TensorView& input, const TensorView& quantized, const T
   const int64_t task_rows = ceil_div(kTaskElements, std::max<int64_t>(columns, 1));
   parallel_for(context, ceil_div(rows, task_rows), [&](int64_t task, int /*worker*/) {
     for (int64_t row = task * task_rows; row < std::min(rows, (task + 1) * task_rows); ++row) {
-      const Line line{static_cast<std::byte*>(input.data) + row * row_bytes, input.dtype, columns,
-                      input.strides[1]};
+      const TensorRows line = single_row(static_cast<std::byte*>(input.data) + row * row_bytes,
+                                         input.dtype, columns, input.strides[1]);
       static_cast<float*>(scale.data)[row] = kernels.quantize_row(
           line, quantized.dtype, static_cast<uint8_t*>(quantized.data) + row * columns);
     }

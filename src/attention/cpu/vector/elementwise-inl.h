@@ -1,9 +1,9 @@
 // Vector forms of the graph's common operations. The interpreter evaluates the rest lane by lane.
-#if defined(KEEL_CPU_ELEMENTWISE_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef KEEL_CPU_ELEMENTWISE_INL_H
-#undef KEEL_CPU_ELEMENTWISE_INL_H
+#if defined(KEEL_ATTENTION_ELEMENTWISE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef KEEL_ATTENTION_ELEMENTWISE_INL_H
+#undef KEEL_ATTENTION_ELEMENTWISE_INL_H
 #else
-#define KEEL_CPU_ELEMENTWISE_INL_H
+#define KEEL_ATTENTION_ELEMENTWISE_INL_H
 #endif
 
 #include <algorithm>
@@ -13,8 +13,7 @@
 
 #include "attention/cpu/kernels.h"
 #include "attention/cpu/vector/functions-inl.h"
-#include "attention/cpu/vector/lanes-inl.h"
-#include "base/cpu/rows-inl.h"
+#include "base/cpu/floats-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace keel::attention::cpu::HWY_NAMESPACE {
@@ -29,7 +28,7 @@ inline int count_true(const Tile& tile, Operand bools) {
     const auto inside = hn::FirstN(kInts, std::min(+kLanes, tile.queries - column));
     counts = hn::Add(counts, hn::IfThenElseZero(inside, sum));
   }
-  return hn::GetLane(hn::SumOfLanes(kInts, counts));
+  return sum_of_lanes(counts);
 }
 
 #if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128
@@ -235,7 +234,7 @@ inline Elementwise find_float(Op op) {
     case Op::kRound:
       return unary<float>([](Floats x) HWY_ATTR { return hn::Round(x); });
     case Op::kRoundToFloat16:
-      return kHasVectorForm<Float16> ? round_through<Float16>() : nullptr;
+      return round_through<Float16>();
     case Op::kRoundToBFloat16:
       return round_through<BFloat16>();
     case Op::kExp:

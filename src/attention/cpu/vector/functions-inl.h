@@ -1,9 +1,9 @@
 // Exponentials, logarithms and the like, within 4 ulps.
-#if defined(KEEL_CPU_FUNCTIONS_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef KEEL_CPU_FUNCTIONS_INL_H
-#undef KEEL_CPU_FUNCTIONS_INL_H
+#if defined(KEEL_ATTENTION_FUNCTIONS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef KEEL_ATTENTION_FUNCTIONS_INL_H
+#undef KEEL_ATTENTION_FUNCTIONS_INL_H
 #else
-#define KEEL_CPU_FUNCTIONS_INL_H
+#define KEEL_ATTENTION_FUNCTIONS_INL_H
 #endif
 
 #include <hwy/contrib/math/math-inl.h>
@@ -13,10 +13,12 @@
 #include <limits>
 #include <numbers>
 
-#include "attention/cpu/vector/lanes-inl.h"
+#include "base/cpu/floats-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace keel::attention::cpu::HWY_NAMESPACE {
+
+using namespace keel::HWY_NAMESPACE;
 
 // A minimax fit of 2^f on [-1/2, 1/2], with a relative error under 2e-8.
 HWY_INLINE Floats exp2_of_fraction(Floats fraction) {

@@ -1,19 +1,21 @@
 // Sums of products, in short runs.
-#if defined(KEEL_CPU_MULTIPLY_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef KEEL_CPU_MULTIPLY_INL_H
-#undef KEEL_CPU_MULTIPLY_INL_H
+#if defined(KEEL_ATTENTION_MULTIPLY_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef KEEL_ATTENTION_MULTIPLY_INL_H
+#undef KEEL_ATTENTION_MULTIPLY_INL_H
 #else
-#define KEEL_CPU_MULTIPLY_INL_H
+#define KEEL_ATTENTION_MULTIPLY_INL_H
 #endif
 
 #include <algorithm>
 
 #include "attention/cpu/kernels.h"
-#include "attention/cpu/vector/lanes-inl.h"
+#include "base/cpu/floats-inl.h"
 #include "base/cpu/multiply-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace keel::attention::cpu::HWY_NAMESPACE {
+
+using namespace keel::HWY_NAMESPACE;
 
 // Terms in a run. At depth 128 this halves the rounding error, for one more addition in 32.
 inline constexpr int64_t kRunDepth = 32;

@@ -1,14 +1,13 @@
 // The softmax over a tile's keys, and its derivative. Each lane is a query.
-#if defined(KEEL_CPU_SOFTMAX_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef KEEL_CPU_SOFTMAX_INL_H
-#undef KEEL_CPU_SOFTMAX_INL_H
+#if defined(KEEL_ATTENTION_SOFTMAX_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef KEEL_ATTENTION_SOFTMAX_INL_H
+#undef KEEL_ATTENTION_SOFTMAX_INL_H
 #else
-#define KEEL_CPU_SOFTMAX_INL_H
+#define KEEL_ATTENTION_SOFTMAX_INL_H
 #endif
 
 #include "attention/cpu/kernels.h"
 #include "attention/cpu/vector/functions-inl.h"
-#include "attention/cpu/vector/lanes-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace keel::attention::cpu::HWY_NAMESPACE {

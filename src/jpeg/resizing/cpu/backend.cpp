@@ -23,7 +23,7 @@ HWY_BEFORE_NAMESPACE();
 namespace keel::jpeg::resizing::cpu::HWY_NAMESPACE {
 namespace {
 
-using namespace keel::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
+using namespace keel::HWY_NAMESPACE;
 
 constexpr int64_t kPixelFloats = 4;
 
@@ -32,19 +32,15 @@ template <class Tag>
 HWY_INLINE void blend_down(const Region& region, const uint8_t* source,
                            std::span<const float> weights, float* pixels) {
   const Tag tag;
-  const auto widen = [&](const uint8_t* bytes) HWY_ATTR {
-    const auto narrow = hn::LoadU(hn::Rebind<uint8_t, Tag>(), bytes);
-    return hn::ConvertTo(tag, hn::PromoteTo(hn::Rebind<int32_t, Tag>(), narrow));
-  };
   auto red = hn::Zero(tag);
   auto green = red;
   auto blue = red;
   for (size_t tap = 0; tap < weights.size(); ++tap) {
     const uint8_t* row = source + static_cast<int64_t>(tap) * region.row_stride;
     const auto weight = hn::Set(tag, weights[tap]);
-    red = hn::MulAdd(weight, widen(row), red);
-    green = hn::MulAdd(weight, widen(row + region.plane_stride), green);
-    blue = hn::MulAdd(weight, widen(row + 2 * region.plane_stride), blue);
+    red = hn::MulAdd(weight, load_bytes(tag, row), red);
+    green = hn::MulAdd(weight, load_bytes(tag, row + region.plane_stride), green);
+    blue = hn::MulAdd(weight, load_bytes(tag, row + 2 * region.plane_stride), blue);
   }
   hn::StoreInterleaved4(red, green, blue, hn::Zero(tag), tag, pixels);
 }
@@ -85,12 +81,8 @@ HWY_INLINE void store_rounded(Floats values, T* target) {
   if constexpr (std::is_same_v<T, uint8_t>) {
     const hn::Rebind<uint8_t, FloatTag> tag;
     hn::StoreU(hn::DemoteTo(tag, hn::NearestInt(values)), tag, target);
-  } else if constexpr (kHasVectorForm<T>) {
-    store(values, target);
   } else {
-    std::array<float, kLanes> lanes{};
-    store(values, lanes.data());
-    std::ranges::transform(lanes, target, [](float value) { return T(value); });
+    store(values, target);
   }
 }
 
@@ -138,10 +130,11 @@ void resize_band(const Arguments& arguments, DType dtype, int64_t image, int top
     const auto write = [&]<class T>(T /*type*/) {
       write_row(pixels.data(), arguments, static_cast<T*>(arguments.batch) + offset);
     };
-    if (dtype == DType::kUInt8) write(uint8_t{});
-    if (dtype == DType::kFloat32) write(float{});
-    if (dtype == DType::kBFloat16) write(BFloat16{});
-    if (dtype == DType::kFloat16) write(Float16{});
+    if (dtype == DType::kUInt8) {
+      write(uint8_t{});
+    } else {
+      with_float_type(dtype, write);
+    }
   }
 }
 

@@ -32,8 +32,7 @@ void widen(const TensorRows source, MatrixOf<Real> target) {
     int64_t column = 0;
     if constexpr (std::is_same_v<Real, float>) {
       for (; source.column_stride == 1 && column + kLanes <= source.columns; column += kLanes) {
-        const auto bytes = hn::LoadU(hn::Rebind<uint8_t, FloatTag>(), from + column);
-        store(hn::ConvertTo(kFloats, hn::PromoteTo(kInts, bytes)), target.row(row) + column);
+        store(load_bytes(kFloats, from + column), target.row(row) + column);
       }
     }
     for (; column < source.columns; ++column) {

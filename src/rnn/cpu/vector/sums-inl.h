@@ -40,7 +40,7 @@ HWY_INLINE void add_dots(const Real* left, MatrixOf<Real> right, int64_t depth, 
   }
 #pragma GCC unroll 8
   for (int i = 0; i < kCount; ++i) {
-    Real sum = hn::GetLane(hn::SumOfLanes(kTagOf<Real>, sums[i]));
+    Real sum = sum_of_lanes(sums[i]);
     for (int64_t k = vectorised; k < depth; ++k) sum += left[k] * right.row(i)[k];
     result[i] += sum;
   }

@@ -104,8 +104,7 @@ HWY_INLINE void multiply_row(const uint8_t* codes, const uint8_t* meta, int64_t 
 
 #pragma GCC unroll 4
   for (int t = 0; t < kTokens; ++t) {
-    const Floats total = hn::SumOfLanes(kFloats, hn::Add(partial[t][0], partial[t][1]));
-    sums[t * kBlockRows] = hn::GetLane(total);
+    sums[t * kBlockRows] = sum_of_lanes(hn::Add(partial[t][0], partial[t][1]));
   }
 }
 

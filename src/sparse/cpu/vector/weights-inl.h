@@ -55,7 +55,7 @@ inline constexpr float kE4M3Shortfall = 256;
 
 template <DType kDType>
 HWY_INLINE Floats load_weights(const uint8_t* codes) {
-  if constexpr (kHasVectorForm<Float16>) {
+  if constexpr (kHasFloat16Vectors) {
     const hn::Rebind<int8_t, FloatTag> bytes;
     const hn::Rebind<int16_t, FloatTag> halves;
     const auto wide =

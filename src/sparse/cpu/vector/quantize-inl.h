@@ -1,9 +1,9 @@
-// Between the caller's wide floats and float32 or FP8.
-#if defined(KEEL_SPARSE_CONVERT_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef KEEL_SPARSE_CONVERT_INL_H
-#undef KEEL_SPARSE_CONVERT_INL_H
+// From a row of the caller's wide floats to FP8.
+#if defined(KEEL_SPARSE_QUANTIZE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef KEEL_SPARSE_QUANTIZE_INL_H
+#undef KEEL_SPARSE_QUANTIZE_INL_H
 #else
-#define KEEL_SPARSE_CONVERT_INL_H
+#define KEEL_SPARSE_QUANTIZE_INL_H
 #endif
 
 #include <algorithm>
@@ -11,50 +11,13 @@
 #include <bit>
 #include <limits>
 
-#include "base/cpu/floats-inl.h"
+#include "base/cpu/rows-inl.h"
 #include "sparse/cpu/kernels.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace keel::sparse::cpu::HWY_NAMESPACE {
 
 using namespace keel::HWY_NAMESPACE;
-
-template <typename T>
-int64_t vectorised_count(const Line& line) {
-  return kHasVectorForm<T> && line.stride == 1 ? line.count / kLanes * kLanes : 0;
-}
-
-template <typename T>
-void read_line_of(const Line source, float* target) {
-  const T* from = static_cast<const T*>(source.data);
-  const int64_t vectorised = vectorised_count<T>(source);
-  for (int64_t i = 0; i < vectorised; i += kLanes) store(load(from + i), target + i);
-  for (int64_t i = vectorised; i < source.count; ++i) {
-    target[i] = static_cast<float>(from[i * source.stride]);
-  }
-}
-
-template <typename T>
-void write_line_of(const float* source, const Line target) {
-  T* to = static_cast<T*>(target.data);
-  const int64_t vectorised = vectorised_count<T>(target);
-  for (int64_t i = 0; i < vectorised; i += kLanes) store(load(source + i), to + i);
-  for (int64_t i = vectorised; i < target.count; ++i) {
-    to[i * target.stride] = static_cast<T>(source[i]);
-  }
-}
-
-inline void read_line(const Line& source, float* target) {
-  if (source.dtype == DType::kBFloat16) return read_line_of<BFloat16>(source, target);
-  if (source.dtype == DType::kFloat16) return read_line_of<Float16>(source, target);
-  read_line_of<float>(source, target);
-}
-
-inline void write_line(const float* source, const Line& target) {
-  if (target.dtype == DType::kBFloat16) return write_line_of<BFloat16>(source, target);
-  if (target.dtype == DType::kFloat16) return write_line_of<Float16>(source, target);
-  write_line_of<float>(source, target);
-}
 
 // Rounds to the nearest, and halves to even. Saturates.
 template <const Float8Format& kFormat>
@@ -83,23 +46,23 @@ HWY_INLINE void store_codes(Floats values, uint8_t* codes) {
 
 // Up to kLanes elements from `first` on, then zeros.
 template <typename T>
-HWY_NOINLINE Floats load_one_by_one(const Line& line, int64_t first) {
+HWY_NOINLINE Floats load_one_by_one(const TensorRows& row, int64_t first) {
   std::array<float, kLanes> lanes{};
-  const T* data = static_cast<const T*>(line.data);
-  for (int64_t i = first; i < std::min(first + kLanes, line.count); ++i) {
-    lanes[i - first] = static_cast<float>(data[i * line.stride]);
+  const T* data = static_cast<const T*>(row.data);
+  for (int64_t i = first; i < std::min(first + kLanes, row.columns); ++i) {
+    lanes[i - first] = static_cast<float>(data[i * row.column_stride]);
   }
   return load(lanes.data());
 }
 
 template <typename T, const Float8Format& kFormat>
-float quantize_row_of(const Line row, uint8_t* codes) {
+float quantize_row_of(const TensorRows row, uint8_t* codes) {
   const T* data = static_cast<const T*>(row.data);
-  const int64_t vectorised = vectorised_count<T>(row);
+  const int64_t vectorised = vector_columns(row);
 
   // As integers, magnitudes keep their order, and NaN is the largest.
   Ints largest = hn::Zero(kInts);
-  for (int64_t i = 0; i < row.count; i += kLanes) {
+  for (int64_t i = 0; i < row.columns; i += kLanes) {
     const Floats values = i < vectorised ? load(data + i) : load_one_by_one<T>(row, i);
     largest = hn::Max(largest, hn::BitCast(kInts, hn::Abs(values)));
   }
@@ -111,24 +74,19 @@ float quantize_row_of(const Line row, uint8_t* codes) {
   for (int64_t i = 0; i < vectorised; i += kLanes) {
     store_codes<kFormat>(hn::Mul(load(data + i), factor), codes + i);
   }
-  for (int64_t i = vectorised; i < row.count; i += kLanes) {
+  for (int64_t i = vectorised; i < row.columns; i += kLanes) {
     std::array<uint8_t, kLanes> lanes;
     store_codes<kFormat>(hn::Mul(load_one_by_one<T>(row, i), factor), lanes.data());
-    std::copy_n(lanes.data(), std::min<int64_t>(kLanes, row.count - i), codes + i);
+    std::copy_n(lanes.data(), std::min<int64_t>(kLanes, row.columns - i), codes + i);
   }
   return scale;
 }
 
-template <const Float8Format& kFormat>
-float quantize_row_to(const Line& row, uint8_t* codes) {
-  if (row.dtype == DType::kBFloat16) return quantize_row_of<BFloat16, kFormat>(row, codes);
-  if (row.dtype == DType::kFloat16) return quantize_row_of<Float16, kFormat>(row, codes);
-  return quantize_row_of<float, kFormat>(row, codes);
-}
-
-inline float quantize_row(const Line& row, DType format, uint8_t* codes) {
-  return format == DType::kFloat8E4M3 ? quantize_row_to<kE4M3>(row, codes)
-                                      : quantize_row_to<kE5M2>(row, codes);
+inline float quantize_row(const TensorRows& row, DType format, uint8_t* codes) {
+  return with_float_type(row.dtype, [&]<typename T>(T) {
+    return format == DType::kFloat8E4M3 ? quantize_row_of<T, kE4M3>(row, codes)
+                                        : quantize_row_of<T, kE5M2>(row, codes);
+  });
 }
 
 }  // namespace keel::sparse::cpu::HWY_NAMESPACE

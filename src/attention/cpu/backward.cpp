@@ -19,6 +19,7 @@
 #include "attention/cpu/turn.h"
 #include "base/cpu/denormals.h"
 #include "base/cpu/per_worker.h"
+#include "base/cpu/work.h"
 #include "base/parallel.h"
 
 namespace keel::attention::cpu {
@@ -222,7 +223,7 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
               const Context& context) {
   const Plan plan(problem, backward_roots(*problem.program));
   const bool is_serial = problem.deterministic && !problem.program->trainable_loads.empty();
-  const int threads = is_serial ? 1 : std::max(context.threads, 1);
+  const int threads = is_serial ? 1 : thread_count(context);
   const Pass pass{plan, saved, gradients, threads};
   if (is_serial) {
     run_by_group(pass, Context{});

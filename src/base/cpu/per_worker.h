@@ -1,10 +1,10 @@
 // A scratch object for each thread of a parallel loop, made when the thread first asks for it.
 #pragma once
 
-#include <algorithm>
 #include <memory>
 #include <vector>
 
+#include "base/cpu/work.h"
 #include "keel/context.h"
 
 namespace keel {
@@ -12,7 +12,7 @@ namespace keel {
 template <typename T>
 class PerWorker {
  public:
-  explicit PerWorker(const Context& context) : objects_(std::max(context.threads, 1)) {}
+  explicit PerWorker(const Context& context) : objects_(thread_count(context)) {}
 
   template <typename... Args>
   T& get(int worker, const Args&... args) {

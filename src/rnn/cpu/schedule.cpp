@@ -63,7 +63,7 @@ void Schedule::run_steps(Range turns, Order order, const std::vector<Phase>& pha
     }
   };
   const int64_t batch = problem_.batch;
-  const int64_t threads = std::max(context_.threads, 1);
+  const int64_t threads = thread_count(context_);
   const int64_t weights = problem_.gates() * problem_.hidden * problem_.outputs;
   const double step_cost = static_cast<double>(std::max(batch, kBusyRows)) * weights;
 

@@ -1,26 +1,15 @@
 // The order of the steps, and how threads share the work.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <vector>
 
+#include "base/cpu/work.h"
 #include "keel/rnn.h"
 #include "rnn/problem.h"
 
 namespace keel::rnn::cpu {
-
-struct Range {
-  int64_t first = 0;
-  int64_t count = 0;
-
-  int64_t end() const { return first + count; }
-};
-
-inline Range part_of(int64_t total, int64_t size, int64_t index) {
-  return {index * size, std::min(size, total - index * size)};
-}
 
 struct Tile {
   Range rows;
@@ -34,8 +23,8 @@ struct Tile {
 // Tiles start at multiples of this column, and so at the start of a panel and of a cache line.
 inline constexpr int64_t kTileColumns = 64;
 
-// A turn is a step's place in the order that the layer takes them: in reverse, turn 0 is step T
-// - 1. Tensors are seen as [T B, size], so a step is named by its first row.
+// A turn is a step's place in the order that the layer takes them: in reverse, turn 0 is the last
+// step. Tensors are seen as [T B, size], so a step is named by its first row.
 class Timeline {
  public:
   explicit Timeline(const Layer& layer)

@@ -6,7 +6,7 @@
 #include <limits>
 #include <vector>
 
-#include "base/parallel.h"
+#include "base/cpu/work.h"
 #include "sparse/cpu/backend.h"
 #include "sparse/cpu/packed_rows.h"
 
@@ -16,7 +16,7 @@ namespace {
 static_assert(std::endian::native == std::endian::little);
 
 constexpr int kGroups = kSlabColumns / 4;
-constexpr int64_t kTaskRows = 64;  // Divides meta's rows, and fills whole cache lines of it.
+constexpr int64_t kTaskRows = 64;  // Fills whole cache lines of `meta`.
 constexpr int64_t kNone = std::numeric_limits<int64_t>::max();
 
 using DenseSlab = std::array<uint32_t, kGroups>;  // A word for each group of four.
@@ -116,10 +116,10 @@ int64_t compress_row(const TensorView& weight, const PackedWeight& packed, int64
 
 void compress(const TensorView& weight, const PackedWeight& packed,
               const std::optional<TensorView>& fault, const Context& context) {
-  std::vector<int64_t> faults(std::max(context.threads, 1), kNone);
-  parallel_for(context, packed.meta.sizes[0] / kTaskRows, [&](int64_t task, int worker) {
+  std::vector<int64_t> faults(thread_count(context), kNone);
+  parallel_for_parts(context, packed.meta.sizes[0], kTaskRows, [&](Range rows, int worker) {
     int64_t first = faults[worker];
-    for (int64_t row = task * kTaskRows; row < (task + 1) * kTaskRows; ++row) {
+    for (int64_t row = rows.first; row < rows.end(); ++row) {
       first = std::min(first, compress_row(weight, packed, row));
     }
     faults[worker] = first;
@@ -131,9 +131,8 @@ void compress(const TensorView& weight, const PackedWeight& packed,
 void decompress(const PackedWeight& packed, const TensorView& weight, const Context& context) {
   const PackedRows source(packed);
   const int64_t columns = weight.sizes[1];
-  parallel_for(context, ceil_div(source.rows(), kTaskRows), [&](int64_t task, int /*worker*/) {
-    const int64_t end = std::min(source.rows(), (task + 1) * kTaskRows);
-    for (int64_t row = task * kTaskRows; row < end; ++row) {
+  parallel_for_parts(context, source.rows(), kTaskRows, [&](Range rows, int /*worker*/) {
+    for (int64_t row = rows.first; row < rows.end(); ++row) {
       for (int64_t column = 0; column < columns; column += kSlabColumns) {
         const int64_t count = std::min(kSlabColumns, columns - column);
         const DenseSlab dense = unpack(source.values(row) + column / 2,

@@ -8,6 +8,7 @@
 
 #include "base/cpu/buffer.h"
 #include "base/cpu/per_worker.h"
+#include "base/cpu/work.h"
 #include "base/dtype.h"
 #include "base/parallel.h"
 #include "sparse/cpu/backend.h"
@@ -63,7 +64,7 @@ class Product {
   void run_many(int64_t tokens) const {
     // A weight of few blocks still has work for every thread if they take different batches.
     const int64_t batches = ceil_div(tokens, kBatchTokens);
-    const int64_t together = std::clamp<int64_t>(4 * context_.threads / blocks(), 1, batches);
+    const int64_t together = std::clamp<int64_t>(4 * thread_count(context_) / blocks(), 1, batches);
     const int64_t round_tokens = std::min(together * kBatchTokens, round_up(tokens, kPanelTokens));
     const int64_t columns = weight_.slabs() * kSlabColumns;
     const Buffer<float> panels(round_tokens * columns);
@@ -75,10 +76,10 @@ class Product {
       const int64_t tasks = ceil_div(count, kBatchTokens) * blocks();
       parallel_for(context_, tasks, [&](int64_t task, int worker) {
         const RowBlock rows = block(task % blocks());
-        const int64_t start = task / blocks() * kBatchTokens;
-        const auto batch = static_cast<int>(std::min<int64_t>(kBatchTokens, count - start));
+        const auto [start, batch] = part_of(count, kBatchTokens, task / blocks());
         auto& [slab, sums] = scratches.get(worker);
-        kernels_.multiply_many(rows, panels.data() + start * columns, batch, slab, sums.data());
+        kernels_.multiply_many(rows, panels.data() + start * columns, static_cast<int>(batch), slab,
+                               sums.data());
         for (int token = 0; token < batch; ++token) {
           const int lane = token % kPanelTokens;
           finish(rows, first + start + token, &sums[(token - lane) * kBlockRows + lane],
@@ -99,9 +100,8 @@ class Product {
   int64_t blocks() const { return ceil_div(weight_.rows(), kBlockRows); }
 
   RowBlock block(int64_t index) const {
-    const int64_t first = index * kBlockRows;
-    return {weight_, first,
-            static_cast<int>(std::min<int64_t>(kBlockRows, weight_.rows() - first))};
+    const Range rows = part_of(weight_.rows(), kBlockRows, index);
+    return {weight_, rows.first, static_cast<int>(rows.count)};
   }
 
   float input_at(int64_t token, int64_t column) const {
@@ -113,10 +113,8 @@ class Product {
   void fill_panels(int64_t first_token, int64_t tokens, float* panels) const {
     const int64_t slabs = weight_.slabs();
     parallel_for(context_, ceil_div(tokens, kPanelTokens) * slabs, [&](int64_t task, int) {
-      const int64_t token = task / slabs * kPanelTokens;
-      const int64_t column = task % slabs * kSlabColumns;
-      const int64_t height = std::min(kSlabColumns, linear_.input.sizes[1] - column);
-      const int64_t width = std::min<int64_t>(kPanelTokens, tokens - token);
+      const auto [token, width] = part_of(tokens, kPanelTokens, task / slabs);
+      const auto [column, height] = part_of(linear_.input.sizes[1], kSlabColumns, task % slabs);
       float* part = panels + task * kSlabColumns * kPanelTokens;
       std::fill_n(part, kSlabColumns * kPanelTokens, 0.0F);
       for (int64_t t = 0; t < width; ++t) {

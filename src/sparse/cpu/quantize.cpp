@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "base/cpu/work.h"
 #include "base/dtype.h"
-#include "base/parallel.h"
 #include "sparse/cpu/backend.h"
 #include "sparse/cpu/kernels.h"
 
@@ -12,12 +12,11 @@ void quantize_rows(const TensorView& input, const TensorView& quantized, const T
                    const Context& context) {
   constexpr int64_t kTaskElements = 1 << 15;  // Less is not worth waking a thread for.
   const Kernels& kernels = best_kernels();
-  const int64_t rows = input.sizes[0];
   const int64_t columns = input.sizes[1];
   const int64_t row_bytes = columns == 0 ? 0 : input.strides[0] * size_of(input.dtype);
   const int64_t task_rows = ceil_div(kTaskElements, std::max<int64_t>(columns, 1));
-  parallel_for(context, ceil_div(rows, task_rows), [&](int64_t task, int /*worker*/) {
-    for (int64_t row = task * task_rows; row < std::min(rows, (task + 1) * task_rows); ++row) {
+  parallel_for_parts(context, input.sizes[0], task_rows, [&](Range rows, int /*worker*/) {
+    for (int64_t row = rows.first; row < rows.end(); ++row) {
       const TensorRows line = single_row(static_cast<std::byte*>(input.data) + row * row_bytes,
                                          input.dtype, columns, input.strides[1]);
       static_cast<float*>(scale.data)[row] = kernels.quantize_row(

@@ -10,6 +10,7 @@
 #include "base/arithmetic.h"
 #include "base/cpu/buffer.h"
 #include "base/cpu/targets.h"
+#include "base/cpu/work.h"
 #include "base/parallel.h"
 #include "jpeg/resizing/cpu/filter.h"
 
@@ -150,14 +151,13 @@ void resize(const Arguments& arguments, int64_t images, DType dtype, const Conte
   // Each band works out the filter across again, so images are cut up only to feed the threads.
   constexpr int64_t kTasksPerThread = 4;
   const int64_t height = arguments.height;
-  const int64_t tasks = kTasksPerThread * std::max(context.threads, 1);
+  const int64_t tasks = kTasksPerThread * thread_count(context);
   const int64_t rows = ceil_div(height, ceil_div(tasks, images));
   const int64_t bands = ceil_div(height, rows);
   const auto run = HWY_DYNAMIC_DISPATCH(resize_band);
   parallel_for(context, images * bands, [&](int64_t task, int /*worker*/) {
-    const int64_t top = task % bands * rows;
-    run(arguments, dtype, task / bands, static_cast<int>(top),
-        static_cast<int>(std::min(rows, height - top)));
+    const Range band = part_of(height, rows, task % bands);
+    run(arguments, dtype, task / bands, static_cast<int>(band.first), static_cast<int>(band.count));
   });
 }
 

@@ -5,7 +5,7 @@
 #include "base/cpu/denormals.h"
 #include "base/cpu/per_worker.h"
 #include "base/cpu/targets.h"
-#include "base/parallel.h"
+#include "base/cpu/work.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "rnn/advantages/cpu/backend.cpp"
@@ -21,21 +21,20 @@ constexpr int64_t kElementsPerTask = 16384;
 // Tiles are long in the direction that memory runs, as far as that leaves work for every thread.
 int64_t tile_lanes_for(const Scan& scan, int threads) {
   if (runs_along_time(scan, kValue)) return kMaxLanes;
-  return std::min(round_up(ceil_div(scan.lanes, std::max(threads, 1)), kMaxLanes), kMostLanes);
+  return std::min(round_up(ceil_div(scan.lanes, threads), kMaxLanes), kMostLanes);
 }
 
 template <typename Real>
 void run_in(const Scan& scan, DType dtype, const Context& context) {
-  const int64_t tile_lanes = tile_lanes_for(scan, context.threads);
+  const int64_t tile_lanes = tile_lanes_for(scan, thread_count(context));
   const int64_t groups = ceil_div(scan.lanes, tile_lanes) * scan.outer_count;
   const int64_t groups_per_task =
       ceil_div(kElementsPerTask, scan.steps * std::min<int64_t>(scan.lanes, tile_lanes));
   PerWorker<Scanner<Real>> scanners(context);
-  parallel_for(context, ceil_div(groups, groups_per_task), [&](int64_t task, int worker) {
+  parallel_for_parts(context, groups, groups_per_task, [&](Range part, int worker) {
     const FlushDenormals flush;
     Scanner<Real>& scanner = scanners.get(worker, scan, dtype, tile_lanes);
-    const int64_t end = std::min(groups, (task + 1) * groups_per_task);
-    for (int64_t group = task * groups_per_task; group < end; ++group) {
+    for (int64_t group = part.first; group < part.end(); ++group) {
       scanner.run(group % scan.outer_count, group / scan.outer_count * tile_lanes);
     }
   });

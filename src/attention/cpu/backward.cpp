@@ -155,14 +155,14 @@ class BackwardWorker {
   void add_to_keys_and_values(const Tile& tile, const GroupSums& sums) {
     kernels_.multiply({.left = as_is(score_gradients_.matrix()),
                        .right = scorer_.scaled_queries(),
-                       .result = sums.key.from_row(tile.first_key),
+                       .result = sums.key.at(tile.first_key),
                        .rows = tile.keys,
                        .columns = shape_.head_dim,
                        .depth = tile.queries,
                        .accumulate = true});
     kernels_.multiply({.left = as_is(weights_.matrix()),
                        .right = output_gradient_.by_query(),
-                       .result = sums.value.from_row(tile.first_key),
+                       .result = sums.value.at(tile.first_key),
                        .rows = tile.keys,
                        .columns = shape_.value_dim,
                        .depth = tile.queries,

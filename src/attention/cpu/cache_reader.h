@@ -8,6 +8,7 @@
 #include "attention/cpu/decode_kernels.h"
 #include "attention/cpu/panel.h"
 #include "attention/decode/problem.h"
+#include "base/arithmetic.h"
 
 namespace keel::attention::cpu {
 
@@ -73,7 +74,7 @@ class CacheReader {
       TensorRows source = rows_of(tensor, run.page, key_head_, run.slot, run.count);
       if (!in_place) {
         if (!copy) copy.emplace(kTile, tensor.sizes[3]);
-        const Matrix target = copy->from_row(run.first);
+        const Matrix target = copy->at(run.first);
         best_kernels().read_rows(source, 1, target);
         source.data = target.data;
         source.row_stride = target.stride;

@@ -114,7 +114,7 @@ class DecodeWorker {
       plan_.tiles.kernels.read_rows(
           rows_of(problem_.inputs.query, bundle.batch, bundle.first_head + head, bundle.first_query,
                   bundle.queries),
-          problem_.inputs.scale, queries_.from_row(head * bundle.queries));
+          problem_.inputs.scale, queries_.at(head * bundle.queries));
     }
     return length;
   }
@@ -148,7 +148,7 @@ class DecodeWorker {
     for (int64_t head = 0; head < problem_.group(); ++head) {
       Tile tile = tile_;
       tile.head += head;
-      const Matrix scores = scores_.from_row(head * bundle_.queries + padding_);
+      const Matrix scores = scores_.at(head * bundle_.queries + padding_);
       if (program_.graph[program_.score].op != Op::kScore) modify(tile, scores);
       if (needs_mask) mask(tile, scores);
     }
@@ -164,7 +164,7 @@ class DecodeWorker {
       rescale_[row] = kernels_.weigh(scores, plan_.softmaxes[first_result + row]);
     }
     kernels_.accumulate(scores_.matrix(), rescale_.data(), rows, cache_.values(),
-                        plan_.sums.from_row(first_result));
+                        plan_.sums.at(first_result));
   }
 
   // The interpreter's tiles have a row for each key.
@@ -234,7 +234,7 @@ void write_bundle(const DecodePlan& plan, int64_t index, const Outputs& outputs)
   for (int64_t row = 0; row < plan.problem.group() * bundle.queries; ++row) {
     const int64_t first = index * plan.splits * plan.rows + row;
     const auto [max, sum] = merge_splits(plan, first);
-    const Matrix merged = plan.sums.from_row(first);
+    const Matrix merged = plan.sums.at(first);
     for (float& value : std::span(merged.data, plan.problem.shape.value_dim)) {
       value = sum == 0 ? 0 : value / sum;
     }

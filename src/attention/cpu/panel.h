@@ -5,7 +5,6 @@
 #include <cstdint>
 
 #include "attention/cpu/kernels.h"
-#include "base/arithmetic.h"
 #include "base/cpu/buffer.h"
 #include "base/dtype.h"
 
@@ -33,21 +32,10 @@ inline float* query_entries(const TensorView& tensor, const Tile& tile) {
          tile.head * tensor.strides[1] + tile.first_query * tensor.strides[2];
 }
 
-// A matrix that starts as zeros and whose rows are padded to whole vectors.
-class Panel {
+// A matrix that starts as zeros.
+class Panel : public MatrixBuffer<float> {
  public:
-  Panel(int64_t rows, int64_t columns)
-      : stride_(padded_stride(columns)), data_(checked_product({rows, stride_})) {
-    clear();
-  }
-
-  Matrix matrix() const { return {data_.data(), stride_}; }
-  Matrix from_row(int64_t row) const { return {matrix().row(row), stride_}; }
-  void clear() { data_.fill(0); }
-
- private:
-  int64_t stride_;
-  Buffer<float> data_;
+  Panel(int64_t rows, int64_t columns) : MatrixBuffer(rows, columns) { clear(); }
 };
 
 // A tile's keys or values as float32: the caller's own memory if it is that and dense, else a copy.

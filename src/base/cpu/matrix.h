@@ -3,19 +3,12 @@
 
 #include <cstdint>
 
-#include "base/arithmetic.h"
 #include "keel/tensor.h"
 
 namespace keel {
 
 // Floats in the widest vector. Rows in scratch memory are padded to a multiple of it.
 inline constexpr int kMaxLanes = 16;
-
-// Rows a multiple of 512 bytes apart would fall into too few of the cache's sets.
-constexpr int64_t padded_stride(int64_t columns) {
-  const int64_t padded = round_up(columns, kMaxLanes);
-  return padded % 128 == 0 ? padded + kMaxLanes : padded;
-}
 
 // Its rows are contiguous.
 template <typename T>

@@ -15,22 +15,14 @@
 
 namespace keel::rnn::cpu {
 
-// Not initialised. Its rows are padded to whole vectors; no sum ever runs over the padding.
+// No sum ever runs over the padding.
 template <typename Real>
-class Scratch {
+class Scratch : public MatrixBuffer<Real> {
  public:
-  Scratch(int64_t rows, int64_t columns)
-      : stride_(padded_stride(columns)), data_(checked_product({rows, stride_})) {}
+  using MatrixBuffer<Real>::MatrixBuffer;
+  using MatrixBuffer<Real>::at;
 
-  MatrixOf<Real> at(int64_t row, int64_t column = 0) const {
-    return {data_.data() + row * stride_ + column, stride_};
-  }
   MatrixOf<Real> at(Tile tile) const { return at(tile.rows.first, tile.columns.first); }
-  void clear() { data_.fill(0); }
-
- private:
-  int64_t stride_;
-  Buffer<Real> data_;
 };
 
 // Zeroes the columns from `first` on, padding included.

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 
+#include "base/arithmetic.h"
 #include "base/cpu/floats-inl.h"
 #include "base/cpu/matrix.h"
 

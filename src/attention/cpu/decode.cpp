@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "attention/cpu/cache_reader.h"
+#include "attention/cpu/lse.h"
 #include "attention/cpu/scorer.h"
 #include "base/cpu/denormals.h"
 #include "base/cpu/per_worker.h"
@@ -244,12 +245,10 @@ void write_bundle(const DecodePlan& plan, int64_t index, const Outputs& outputs)
                      .queries = 1};
     plan.tiles.kernels.write_rows(merged, 1, query_rows(outputs.output, query));
 
-    const double log_sum = std::log(double{sum});
-    const auto lse = static_cast<float>(max + log_sum);
-    *query_entries(outputs.lse, query) = lse;
+    const Lse lse = lse_of(max, sum);
+    *query_entries(outputs.lse, query) = lse.rounded;
     if (outputs.lse_residual.data == nullptr) continue;
-    *query_entries(outputs.lse_residual, query) =
-        sum == 0 ? 0 : static_cast<float>((double{max} - lse) + log_sum);
+    *query_entries(outputs.lse_residual, query) = lse.residual;
   }
 }
 

@@ -1,10 +1,10 @@
 // The forward pass. A task is one row of tiles: kTile queries of one head, against every key.
 #include <algorithm>
 #include <array>
-#include <cmath>
 
 #include "attention/cpu/backend.h"
 #include "attention/cpu/dropper.h"
+#include "attention/cpu/lse.h"
 #include "attention/cpu/scorer.h"
 #include "base/cpu/denormals.h"
 #include "base/cpu/per_worker.h"
@@ -63,15 +63,12 @@ class ForwardWorker {
   }
 
   void write_lse(const Tile& row) const {
-    float* lse = query_entries(outputs_.lse, row);
+    float* rounded = query_entries(outputs_.lse, row);
     float* residual = query_entries(outputs_.lse_residual, row);
     for (int query = 0; query < row.queries; ++query) {
-      const double max = softmax_.max[query];
-      const double log_sum = std::log(double{softmax_.sum[query]});
-      lse[query] = static_cast<float>(max + log_sum);
-      // In this order a huge maximum cancels before it can swallow the logarithm.
-      residual[query] =
-          softmax_.sum[query] == 0 ? 0 : static_cast<float>((max - lse[query]) + log_sum);
+      const Lse lse = lse_of(softmax_.max[query], softmax_.sum[query]);
+      rounded[query] = lse.rounded;
+      residual[query] = lse.residual;
     }
   }
 

@@ -56,13 +56,18 @@ HWY_INLINE void split_exp(VectorOf<Real> x, VectorOf<Real>& scale, VectorOf<Real
   scale = hn::BitCast(kTag, hn::ShiftLeft<kFractionBits>(hn::BitCast(bits, rounded)));
 }
 
-// What is within a factor of 4 of overflow may be infinite.
 template <typename Real>
-HWY_INLINE VectorOf<Real> exp(VectorOf<Real> x) {
+HWY_INLINE VectorOf<Real> exp_of_minus_abs(VectorOf<Real> x) {
   VectorOf<Real> scale;
   VectorOf<Real> excess;
   split_exp<Real>(hn::Neg(hn::Abs(x)), scale, excess);
-  const auto small = hn::MulAdd(scale, excess, scale);
+  return hn::MulAdd(scale, excess, scale);
+}
+
+// What is within a factor of 4 of overflow may be infinite.
+template <typename Real>
+HWY_INLINE VectorOf<Real> exp(VectorOf<Real> x) {
+  const auto small = exp_of_minus_abs<Real>(x);
   return hn::IfThenElse(hn::Lt(x, hn::Zero(kTagOf<Real>)), small,
                         hn::Div(hn::Set(kTagOf<Real>, 1), small));
 }
@@ -70,10 +75,7 @@ HWY_INLINE VectorOf<Real> exp(VectorOf<Real> x) {
 template <typename Real>
 HWY_INLINE VectorOf<Real> sigmoid(VectorOf<Real> x) {
   const auto one = hn::Set(kTagOf<Real>, 1);
-  VectorOf<Real> scale;
-  VectorOf<Real> excess;
-  split_exp<Real>(hn::Neg(hn::Abs(x)), scale, excess);
-  const auto small = hn::MulAdd(scale, excess, scale);
+  const auto small = exp_of_minus_abs<Real>(x);
   return hn::Div(hn::IfThenElse(hn::Lt(x, hn::Zero(kTagOf<Real>)), small, one),
                  hn::Add(one, small));
 }

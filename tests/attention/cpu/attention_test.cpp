@@ -8,6 +8,8 @@
 
 #include "attention/cpu/backend.h"
 #include "attention/cpu/examples.h"
+#include "base/arithmetic.h"
+#include "base/closeness.h"
 #include "base/each_target.h"
 
 namespace keel::attention::cpu {
@@ -30,7 +32,7 @@ using Results = std::array<T, 5>;
 class Trial {
  public:
   Trial(Example example, const Options& options) : example_(std::move(example)), options_(options) {
-    std::mt19937 random(1);  // NOLINT(*-msc51-cpp): the tests are meant to repeat.
+    std::mt19937 random(1);
     for (const HostTensor& tensor : {query_, key_, value_, output_gradient_, lse_gradient_}) {
       tensor.randomise(random);
     }
@@ -149,17 +151,9 @@ void expect_matches_reference(const Example& example, const Options& options = {
   const Results<HostTensor> actual = trial.run();
   const Results<std::vector<double>> expected = trial.reference();
   for (size_t result = 0; result < actual.size(); ++result) {
-    double scale = 1;
-    for (const double value : expected[result]) {
-      if (std::isfinite(value)) scale = std::max(scale, std::abs(value));
-    }
+    const double scale = std::max(1.0, largest_finite_magnitude(expected[result]));
     const double tolerance = scale * tolerance_of(actual[result].view().dtype);
-    for (int64_t index = 0; index < std::ssize(expected[result]); ++index) {
-      const double got = actual[result].get(index);
-      const double want = expected[result][index];
-      ASSERT_TRUE(got == want || std::abs(got - want) <= tolerance)
-          << kNames[result] << "[" << index << "] is " << got << ", not " << want;
-    }
+    ASSERT_TRUE(are_near(actual[result].values(), expected[result], tolerance)) << kNames[result];
   }
 }
 
@@ -255,8 +249,8 @@ TEST_P(CpuAttention, ANanScoreSpoilsItsRowAlone) {
 TEST_P(CpuAttention, BlockMaskOverridesTheMaskAtAnyBlockSize) {
   for (const auto& [query_block, key_block] : {std::pair{128, 64}, {16, 48}, {100, 7}, {1000, 1}}) {
     SCOPED_TRACE(testing::Message() << query_block << " x " << key_block);
-    const int64_t rows = (150 + query_block - 1) / query_block;
-    const int64_t columns = (170 + key_block - 1) / key_block;
+    const int64_t rows = ceil_div(150, query_block);
+    const int64_t columns = ceil_div(170, key_block);
     const HostTensor states(DType::kUInt8, {1, 2, rows, columns}, true);
     for (int64_t index = 0; index < states.view().numel(); ++index) {
       states.element<uint8_t>(index) = (index + index / 5) % 3;

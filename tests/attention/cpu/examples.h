@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "attention/cpu/host_tensor.h"
+#include "base/host_tensor.h"
 
 namespace keel::attention::cpu {
 

@@ -8,8 +8,8 @@
 #include <random>
 #include <vector>
 
-#include "attention/cpu/host_tensor.h"
 #include "base/each_target.h"
+#include "base/host_tensor.h"
 
 namespace keel::attention::cpu {
 namespace {
@@ -197,7 +197,7 @@ TEST_P(CpuInterpreter, FloatOperationsHoldOnEdgeValues) {
 }
 
 TEST_P(CpuInterpreter, FunctionsAreAccurateAtEveryMagnitude) {
-  std::mt19937 random(2);  // NOLINT(*-msc51-cpp): the tests are meant to repeat.
+  std::mt19937 random(2);
   std::uniform_real_distribution<float> exponent(-20, 20);
   Column column{Type::kFloat, {}};
   for (int index = 0; index < 20000; ++index) {
@@ -293,7 +293,7 @@ TEST_P(CpuInterpreter, RowsRoundToSixteenBitsAsTheGraphDoes) {
     for (const Scalar& value : edge_floats().values) {
       std::vector<float> floats(kColumns, value.real);
       std::vector<uint16_t> halves(kColumns);
-      const TensorRows rows{halves.data(), dtype, 1, kColumns, kColumns, 1};
+      const TensorRows rows = single_row(halves.data(), dtype, kColumns, 1);
       best_kernels().write_rows({floats.data(), kColumns}, 1, rows);
       best_kernels().read_rows(rows, 1, {floats.data(), kColumns});
       for (const float got : floats) {

@@ -6,11 +6,9 @@
 #include <algorithm>
 #include <cmath>
 #include <random>
-#include <vector>
 
-#include "base/calls.h"
-#include "base/cpu/half.h"
 #include "base/each_target.h"
+#include "base/host_tensor.h"
 
 namespace keel::jpeg {
 namespace {
@@ -18,19 +16,12 @@ namespace {
 constexpr int kHeight = 11;
 constexpr int kWidth = 53;
 
-std::vector<uint8_t> noise() {
-  std::mt19937 random(0);  // NOLINT(*-msc*,bugprone-random-generator-seed)
-  std::vector<uint8_t> pixels(size_t{3} * kHeight * kWidth);
-  std::ranges::generate(pixels, [&] { return static_cast<uint8_t>(random()); });
-  return pixels;
-}
-
-TensorView image_of(std::vector<uint8_t>& pixels) {
-  return contiguous_view(pixels.data(), DType::kUInt8, {3, kHeight, kWidth});
-}
-
-TensorView batch_of(void* data, DType dtype, int64_t height, int64_t width) {
-  return contiguous_view(data, dtype, {1, 3, height, width});
+HostTensor noise() {
+  std::mt19937 random(0);
+  HostTensor image(DType::kUInt8, {3, kHeight, kWidth});
+  std::generate_n(&image.element<uint8_t>(0), image.view().numel(),
+                  [&] { return static_cast<uint8_t>(random()); });
+  return image;
 }
 
 double triangle(int source, int64_t sources, int target, int targets) {
@@ -54,17 +45,18 @@ double expected(const Crop& crop, int channel, int y, int height, int x, int wid
 }
 
 // `half_ulp` is that of the values just below 256.
-template <class T>
 void expect_right_pixels(DType dtype, double half_ulp) {
   constexpr int kRows = 4;
-  std::vector<uint8_t> pixels = noise();
+  const HostTensor image = noise();
+  Context context;
+  context.threads = 2;
   for (const int sources : {1, 3, 16, 51}) {
     for (const int width : {1, 16, 21}) {
-      const Crop crop{image_of(pixels), 1, 2, 10, sources, sources == 16};
-      std::vector<T> batch(size_t{3} * kRows * width);
-      resize({&crop, 1}, {}, batch_of(batch.data(), dtype, kRows, width), {.threads = 2});
-      for (int i = 0; i < std::ssize(batch); ++i) {
-        ASSERT_NEAR(static_cast<float>(batch[i]),
+      const Crop crop{image.view(), 1, 2, 10, sources, sources == 16};
+      const HostTensor batch(dtype, {1, 3, kRows, width});
+      resize({&crop, 1}, {}, batch.view(), context);
+      for (int i = 0; i < batch.view().numel(); ++i) {
+        ASSERT_NEAR(batch.get(i),
                     expected(crop, i / width / kRows, i / width % kRows, kRows, i % width, width),
                     half_ulp + 0x1p-12)
             << "element " << i << " of " << sources << " columns to " << width;
@@ -76,20 +68,20 @@ void expect_right_pixels(DType dtype, double half_ulp) {
 KEEL_ON_EACH_TARGET(JpegResize);
 
 TEST_P(JpegResize, PixelsAreTheTriangleFiltersRoundedOnce) {
-  expect_right_pixels<uint8_t>(DType::kUInt8, 0.5);
-  expect_right_pixels<float>(DType::kFloat32, 0x1p-17);
-  expect_right_pixels<BFloat16>(DType::kBFloat16, 0.5);
-  expect_right_pixels<Float16>(DType::kFloat16, 0x1p-4);
+  expect_right_pixels(DType::kUInt8, 0.5);
+  expect_right_pixels(DType::kFloat32, 0x1p-17);
+  expect_right_pixels(DType::kBFloat16, 0.5);
+  expect_right_pixels(DType::kFloat16, 0x1p-4);
 }
 
 TEST(JpegResizeArguments, RefusalsGiveTheRequirementAndTheValue) {
-  std::vector<uint8_t> pixels = noise();
-  std::vector<float> values(3);
+  const HostTensor image = noise();
   const auto expect_refusal = [&](const Crop& crop, DType dtype, const char* message) {
-    EXPECT_THAT([&] { resize({&crop, 1}, {}, batch_of(values.data(), dtype, 1, 1), {}); },
+    const HostTensor batch(dtype, {1, 3, 1, 1});
+    EXPECT_THAT([&] { resize({&crop, 1}, {}, batch.view(), {}); },
                 testing::ThrowsMessage<std::invalid_argument>(testing::HasSubstr(message)));
   };
-  Crop crop{image_of(pixels), 0, 50, 1, 4};
+  Crop crop{image.view(), 0, 50, 1, 4};
   expect_refusal(crop, DType::kFloat32, "image 0 must contain its crop, got shape [3, 11, 53]");
   crop.width = 3;
   expect_refusal(crop, DType::kInt32, "batch must have dtype uint8, float32, bfloat16 or float16");

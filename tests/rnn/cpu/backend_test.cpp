@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/calls.h"
+#include "base/closeness.h"
 #include "base/each_target.h"
 #include "rnn/cpu/kernels.h"
 #include "rnn/problem.h"
@@ -205,12 +206,8 @@ double dot(const std::vector<Values>& a, const std::vector<Values>& b) {
 template <typename Real>
 void expect_close(const std::vector<Values>& got, const std::vector<Values>& want, double ulps) {
   for (size_t k = 0; k < want.size(); ++k) {
-    double scale = 0;
-    for (const double value : want[k]) scale = std::max(scale, std::abs(value));
-    for (size_t i = 0; i < want[k].size(); ++i) {
-      ASSERT_NEAR(got[k][i], want[k][i], ulps * scale * std::numeric_limits<Real>::epsilon())
-          << "tensor " << k << ", element " << i;
-    }
+    const double ulp = largest_finite_magnitude(want[k]) * std::numeric_limits<Real>::epsilon();
+    ASSERT_TRUE(are_near(got[k], want[k], ulps * ulp)) << "tensor " << k;
   }
 }
 

@@ -6,6 +6,7 @@
 #include <random>
 #include <vector>
 
+#include "base/calls.h"
 #include "base/cpu/half.h"
 #include "base/each_target.h"
 #include "keel/sparse.h"
@@ -17,12 +18,11 @@ namespace {
 
 template <typename T>
 TensorView matrix(std::vector<T>& data, DType dtype, int64_t rows) {
-  const auto columns = static_cast<int64_t>(data.size()) / rows;
-  return {data.data(), dtype, {}, 2, {rows, columns}, {columns, 1}};
+  return contiguous_view(data.data(), dtype, {rows, std::ssize(data) / rows});
 }
 
 TensorView vector(std::vector<float>& data) {
-  return {data.data(), DType::kFloat32, {}, 1, {static_cast<int64_t>(data.size())}, {1}};
+  return contiguous_view(data.data(), DType::kFloat32, {std::ssize(data)});
 }
 
 KEEL_ON_EACH_TARGET(SparseKernels);

@@ -10,7 +10,7 @@
 #include "base/dtype.h"
 #include "keel/tensor.h"
 
-namespace keel::attention::cpu {
+namespace keel {
 
 // Its bytes start as all ones, which is NaN in every float dtype. Copies share their memory.
 class HostTensor {
@@ -26,7 +26,7 @@ class HostTensor {
       view_.strides[dim] = stride;
       stride *= sizes[dim];
     }
-    bytes_ = std::make_shared<std::vector<uint8_t>>(stride * keel::size_of(dtype), 0xFF);
+    bytes_ = std::make_shared<std::vector<uint8_t>>(stride * size_of(dtype), 0xFF);
     view_.data = bytes_->data();
   }
 
@@ -51,16 +51,15 @@ class HostTensor {
     return static_cast<T*>(view_.data)[offset];
   }
 
+  // These two are for float32, bfloat16, float16 and uint8.
   void set(int64_t index, float value) const {
-    if (view_.dtype == DType::kFloat16) element<Float16>(index) = Float16(value);
-    if (view_.dtype == DType::kBFloat16) element<BFloat16>(index) = BFloat16(value);
-    if (view_.dtype == DType::kFloat32) element<float>(index) = value;
+    with_type([&]<typename T>(T) { element<T>(index) = static_cast<T>(value); });
   }
 
   float get(int64_t index) const {
-    if (view_.dtype == DType::kFloat16) return static_cast<float>(element<Float16>(index));
-    if (view_.dtype == DType::kBFloat16) return static_cast<float>(element<BFloat16>(index));
-    return element<float>(index);
+    float value = 0;
+    with_type([&]<typename T>(T) { value = static_cast<float>(element<T>(index)); });
+    return value;
   }
 
   std::vector<double> values() const {
@@ -75,6 +74,11 @@ class HostTensor {
   }
 
  private:
+  void with_type(const auto& function) const {
+    if (view_.dtype == DType::kUInt8) return function(uint8_t{});
+    with_float_type(view_.dtype, function);
+  }
+
   TensorView view_;
   std::shared_ptr<std::vector<uint8_t>> bytes_;
 };
@@ -85,4 +89,4 @@ inline std::vector<TensorView> views_of(const std::vector<HostTensor>& tensors) 
   return views;
 }
 
-}  // namespace keel::attention::cpu
+}  // namespace keel

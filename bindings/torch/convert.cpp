@@ -14,6 +14,7 @@
 
 #include "base/error.h"
 #include "base/out_of_memory.h"
+#include "base/view.h"
 
 namespace keel::torch_binding {
 namespace {
@@ -125,16 +126,14 @@ std::vector<TensorView> views(const std::vector<Tensor>& tensors) {
 }
 
 Tensor allocate_bytes(std::span<const int64_t> sizes, Device device, const char* purpose) {
-  std::array<int64_t, kMaxRank> strides{};
-  int64_t bytes = 1;
-  for (size_t dim = sizes.size(); dim-- > 0;) {
-    strides.at(dim) = bytes;
-    bytes *= sizes[dim];
-  }
+  TensorView layout;
+  layout.rank = static_cast<int>(sizes.size());
+  std::ranges::copy(sizes, layout.sizes.begin());
+  const int64_t bytes = set_contiguous_strides(layout);
   const bool on_gpu = device.kind == Device::Kind::kCuda;
   AtenTensorHandle handle = nullptr;
   if (aoti_torch_empty_strided(
-          std::ssize(sizes), sizes.data(), strides.data(), aoti_torch_dtype_uint8(),
+          std::ssize(sizes), sizes.data(), layout.strides.data(), aoti_torch_dtype_uint8(),
           on_gpu ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), device.index,
           &handle) != TORCH_SUCCESS) {
     const std::string place = on_gpu ? fmt::format("cuda:{}", device.index) : "the CPU";

@@ -19,7 +19,8 @@ TensorView view(const torch::stable::Tensor& tensor);
 std::optional<TensorView> view(const std::optional<torch::stable::Tensor>& tensor);
 std::vector<TensorView> views(const std::vector<torch::stable::Tensor>& tensors);
 
-// A contiguous uint8 tensor. `purpose` is for the out-of-memory error.
+// A contiguous uint8 tensor of at most kMaxRank dimensions. `purpose` is for the out-of-memory
+// error.
 torch::stable::Tensor allocate_bytes(std::span<const int64_t> sizes, Device device,
                                      const char* purpose);
 

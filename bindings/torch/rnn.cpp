@@ -7,12 +7,11 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
-#include <cstddef>
 #include <optional>
-#include <span>
 #include <string>
 
 #include "base/error.h"
+#include "base/view.h"
 #include "boxed.h"
 #include "convert.h"
 
@@ -40,8 +39,7 @@ std::optional<TensorView> without_layer_dimension(const Optional& tensor) {
   std::optional<TensorView> result = view(tensor);
   if (!result) return result;
   require(result->rank == 3 && result->sizes[0] == 1,
-          "rnn: a first or last state must have shape [1, batch, size], got {}",
-          std::span(result->sizes.data(), static_cast<size_t>(result->rank)));
+          "rnn: a first or last state must have shape [1, batch, size], got {}", sizes_of(*result));
   std::shift_left(result->sizes.begin(), result->sizes.end(), 1);
   std::shift_left(result->strides.begin(), result->strides.end(), 1);
   result->rank = 2;

@@ -16,6 +16,7 @@
 #include "base/arithmetic.h"
 #include "base/dtype.h"
 #include "base/error.h"
+#include "base/view.h"
 
 namespace keel::attention {
 namespace {
@@ -192,7 +193,7 @@ Argument like_lse(const Problem& problem, std::string_view name, const TensorVie
 
 void validate_gradient(std::string_view name, const TensorView& gradient, const TensorView& input) {
   Argument(kAttention, name, gradient)
-      .has_shape({input.sizes[0], input.sizes[1], input.sizes[2], input.sizes[3]})
+      .has_shape(sizes_of(input))
       .has_dtype(input.dtype)
       .is_on(input.device)
       .is_writable();
@@ -206,12 +207,11 @@ void validate_capture_gradients(const Modification& modification,
   for (size_t i = 0; i < gradients.size(); ++i) {
     const auto number = static_cast<int>(modification.trainable[i]);
     const TensorView& capture = modification.captures[number];
-    const auto shape = std::span(capture.sizes).first(static_cast<size_t>(capture.rank));
-    const Argument gradient(kAttention, "the gradient of captured tensor", gradients[i], number);
-    if (!std::ranges::equal(gradient.sizes(), shape)) {
-      gradient.reject("have shape {}, got {}", shape, gradient.sizes());
-    }
-    gradient.has_dtype(DType::kFloat32).is_on(capture.device).is_contiguous();
+    Argument(kAttention, "the gradient of captured tensor", gradients[i], number)
+        .has_shape(sizes_of(capture))
+        .has_dtype(DType::kFloat32)
+        .is_on(capture.device)
+        .is_contiguous();
   }
 }
 

@@ -13,6 +13,7 @@
 
 #include "base/arithmetic.h"
 #include "base/dtype.h"
+#include "base/view.h"
 #include "keel/tensor.h"
 
 namespace keel {
@@ -39,9 +40,7 @@ class Argument {
   }
 
   bool is_empty() const { return std::find(sizes().begin(), sizes().end(), 0) != sizes().end(); }
-  std::span<const int64_t> sizes() const {
-    return std::span(tensor_->sizes).first(static_cast<size_t>(tensor_->rank));
-  }
+  std::span<const int64_t> sizes() const { return sizes_of(*tensor_); }
 
   // `layout` names the dimensions.
   const Argument& has_dimensions(int rank, std::string_view layout) const {
@@ -53,11 +52,13 @@ class Argument {
     return *this;
   }
 
-  const Argument& has_shape(std::initializer_list<int64_t> shape) const {
-    if (!std::equal(shape.begin(), shape.end(), sizes().begin(), sizes().end())) {
-      reject("have shape [{}], got {}", fmt::join(shape, ", "), sizes());
-    }
+  const Argument& has_shape(std::span<const int64_t> shape) const {
+    if (!std::ranges::equal(shape, sizes())) reject("have shape {}, got {}", shape, sizes());
     return *this;
+  }
+
+  const Argument& has_shape(std::initializer_list<int64_t> shape) const {
+    return has_shape(std::span(shape));
   }
 
   const Argument& has_dtype(DType dtype) const {
@@ -89,7 +90,7 @@ class Argument {
     int64_t stride = 1;
     for (int dim = tensor_->rank - 1; dim >= 0; --dim) {
       if (tensor_->sizes[dim] != 1 && tensor_->strides[dim] != stride) {
-        reject("be contiguous, got shape {} with strides {}", sizes(), strides());
+        reject("be contiguous, got shape {} with strides {}", sizes(), strides_of(*tensor_));
       }
       stride = checked_product({stride, tensor_->sizes[dim]});
     }
@@ -100,7 +101,7 @@ class Argument {
     for (int dim = 0; dim < tensor_->rank; ++dim) {
       if (tensor_->sizes[dim] > 1 && tensor_->strides[dim] == 0 && !is_empty()) {
         reject("not be broadcast, since it is written, got shape {} with strides {}", sizes(),
-               strides());
+               strides_of(*tensor_));
       }
     }
     return *this;
@@ -114,10 +115,6 @@ class Argument {
   }
 
  private:
-  std::span<const int64_t> strides() const {
-    return std::span(tensor_->strides).first(sizes().size());
-  }
-
   std::string_view op_;
   std::string_view name_;
   int number_;

@@ -10,6 +10,8 @@ namespace keel {
 
 // What every family computes in, on every device.
 inline constexpr std::array kWideFloats{DType::kFloat32, DType::kBFloat16, DType::kFloat16};
+inline constexpr std::array kWideFloatsAndDouble{DType::kFloat32, DType::kFloat64, DType::kBFloat16,
+                                                 DType::kFloat16};
 
 constexpr int size_of(DType dtype) {
   constexpr std::array kSizes{1, 1, 1, 2, 4, 8, 2, 2, 4, 8, 1, 1};

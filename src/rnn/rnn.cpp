@@ -1,7 +1,6 @@
 // The public functions: validate, then hand the call to the back end of the tensors' device.
 #include "keel/rnn.h"
 
-#include <array>
 #include <initializer_list>
 #include <optional>
 #include <span>
@@ -24,9 +23,6 @@ namespace {
 
 using Shape = std::initializer_list<int64_t>;
 
-constexpr std::array kCpuFloats{DType::kFloat32, DType::kBFloat16, DType::kFloat16,
-                                DType::kFloat64};
-
 std::string_view name_of(Cell cell) { return cell == Cell::kLstm ? "LSTM" : "GRU"; }
 
 // Checks the tensors that give the sizes.
@@ -36,7 +32,7 @@ Problem measure(const Layer& layer) {
   const Argument weight(op, "weight_hh", layer.hidden_weight);
   const bool on_cpu = layer.hidden_weight.device.kind == Device::Kind::kCpu;
   weight.has_dimensions(2, "[gates * hidden_size, outputs]")
-      .has_dtype_in(on_cpu ? std::span<const DType>(kCpuFloats) : kWideFloats);
+      .has_dtype_in(on_cpu ? std::span<const DType>(kWideFloatsAndDouble) : kWideFloats);
   const Problem problem = problem_of(layer);
   if (weight.is_empty() || weight.sizes()[0] % problem.gates() != 0) {
     weight.reject("have a multiple of {} rows and not be empty, got shape {}", problem.gates(),

@@ -8,6 +8,7 @@
 #include "base/arithmetic.h"
 #include "base/dtype.h"
 #include "base/error.h"
+#include "base/view.h"
 #include "runtime/driver.h"
 
 namespace keel::runtime {
@@ -50,8 +51,7 @@ CUtensorMapDataType element_type(DType dtype) {
 
 std::string describe(const TensorView& tensor, std::span<const uint32_t> box) {
   return fmt::format("{} sizes {}, strides {}, at {}, in boxes of {}", name_of(tensor.dtype),
-                     std::span(tensor.sizes).first(tensor.rank),
-                     std::span(tensor.strides).first(tensor.rank), tensor.data, box);
+                     sizes_of(tensor), strides_of(tensor), tensor.data, box);
 }
 
 }  // namespace

@@ -1,11 +1,13 @@
 // For tests that call the library with host memory.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "base/view.h"
 #include "keel/tensor.h"
 
 namespace keel {
@@ -13,12 +15,8 @@ namespace keel {
 inline TensorView contiguous_view(void* data, DType dtype, const std::vector<int64_t>& sizes) {
   TensorView view{
       .data = data, .dtype = dtype, .device = {}, .rank = static_cast<int>(sizes.size())};
-  int64_t stride = 1;
-  for (int dim = view.rank - 1; dim >= 0; --dim) {
-    view.sizes.at(dim) = sizes[dim];
-    view.strides.at(dim) = stride;
-    stride *= sizes[dim];
-  }
+  std::ranges::copy(sizes, view.sizes.begin());
+  set_contiguous_strides(view);
   return view;
 }
 

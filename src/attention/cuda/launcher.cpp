@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "base/dtype.h"
+#include "base/view.h"
 #include "jit/modules.h"
 #include "runtime/tensor_map.h"
 
@@ -63,11 +64,7 @@ TensorView Launcher::readable(const TensorView& tensor) const {
 TensorView Launcher::writable(const TensorView& tensor) const {
   if (tensor.numel() == 0 || runtime::tma_can_address(tensor)) return tensor;
   TensorView contiguous = tensor;
-  int64_t elements = 1;
-  for (int dim = tensor.rank - 1; dim >= 0; --dim) {
-    contiguous.strides[dim] = elements;
-    elements = checked_product({elements, tensor.sizes[dim]});
-  }
+  const int64_t elements = set_contiguous_strides(contiguous);
   contiguous.data = allocate(checked_product({elements, size_of(tensor.dtype)}));
   return contiguous;
 }

@@ -7,6 +7,7 @@
 #include "attention/sm80/source.h"
 #include "base/arithmetic.h"
 #include "base/dtype.h"
+#include "base/view.h"
 
 namespace keel::attention::sm80 {
 namespace {
@@ -66,12 +67,11 @@ void forward(const Problem& problem, const Outputs& outputs, const Context& cont
   const Plan plan = plan_job(Job::kOutput, variant, problem.shape, runtime::device_info(device));
 
   const TensorView output = writable(launcher, outputs.output);
-  const ForwardArguments arguments{
-      .operands = operands_of(problem, launcher, plan.schedule),
-      .output = matrices_of(output),
-      .lse = static_cast<float*>(outputs.lse.data),
-      .lse_residual = static_cast<float*>(outputs.lse_residual.data),
-      .max_scores = outputs.max_scores ? static_cast<float*>(outputs.max_scores->data) : nullptr};
+  const ForwardArguments arguments{.operands = operands_of(problem, launcher, plan.schedule),
+                                   .output = matrices_of(output),
+                                   .lse = static_cast<float*>(outputs.lse.data),
+                                   .lse_residual = static_cast<float*>(outputs.lse_residual.data),
+                                   .max_scores = static_cast<float*>(data_of(outputs.max_scores))};
   launcher.launch(launcher.kernels().pass, plan.launch, &arguments);
   launcher.deliver(output, outputs.output);
 }

@@ -7,6 +7,7 @@
 #include "attention/sm90/plan.h"
 #include "attention/sm90/source.h"
 #include "base/arithmetic.h"
+#include "base/view.h"
 #include "jit/modules.h"
 #include "runtime/tensor_map.h"
 
@@ -93,7 +94,7 @@ void forward(const Problem& problem, const Outputs& outputs, const Context& cont
       .output = store_map(output, plan),
       .lse = static_cast<float*>(outputs.lse.data),
       .lse_residual = static_cast<float*>(outputs.lse_residual.data),
-      .max_scores = outputs.max_scores ? static_cast<float*>(outputs.max_scores->data) : nullptr,
+      .max_scores = static_cast<float*>(data_of(outputs.max_scores)),
       .dropout = dropout_of(problem),
       .scale = inputs.scale,
       .heads_per_key_head = heads_per_key_head(problem.shape),

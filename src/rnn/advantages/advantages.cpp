@@ -7,6 +7,7 @@
 
 #include "base/argument.h"
 #include "base/backend.h"
+#include "base/dtype.h"
 #include "rnn/advantages/cpu/backend.h"
 #include "rnn/advantages/layout.h"
 
@@ -19,7 +20,7 @@ namespace {
 
 using namespace advantages;
 
-constexpr std::array kFloats{DType::kFloat32, DType::kFloat64, DType::kBFloat16, DType::kFloat16};
+constexpr std::array kFactorTypes{DType::kFloat32, DType::kFloat64};
 constexpr std::array<std::string_view, kRoles> kNames{
     "state_value", "next_state_value", "reward",    "done",        "terminated",
     "log_pi",      "log_mu",           "advantage", "value_target"};
@@ -27,7 +28,7 @@ constexpr std::array<std::string_view, kRoles> kNames{
 void validate(std::string_view op, const Tensors& tensors, int time_dim) {
   const TensorView& value = *tensors[kValue];
   const Argument model(op, kNames[kValue], value);
-  model.has_dtype_in(kFloats);
+  model.has_dtype_in(kWideFloatsAndDouble);
   require(time_dim >= 0 && time_dim < value.rank,
           "{}: time_dim must be a dimension of state_value, which has shape {}, got {}", op,
           model.sizes(), time_dim);
@@ -54,7 +55,7 @@ Number number_of(std::string_view op, std::string_view name, const Factor& facto
   if (!factor.tensor) return number;
   const TensorView& tensor = *factor.tensor;
   const Argument argument(op, name, tensor);
-  argument.has_shape({}).has_dtype_in(std::span(kFloats).first(2));
+  argument.has_shape({}).has_dtype_in(kFactorTypes);
   if (tensor.dtype == DType::kFloat32) {
     number.as_float = static_cast<const float*>(tensor.data);
   } else {

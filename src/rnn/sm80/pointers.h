@@ -6,14 +6,11 @@
 #include <initializer_list>
 
 #include "base/arithmetic.h"
+#include "base/view.h"
 #include "keel/rnn.h"
 #include "rnn/sm80/arguments.h"
 
 namespace keel::rnn::sm80 {
-
-inline void* data_of(const std::optional<TensorView>& tensor) {
-  return tensor ? tensor->data : nullptr;
-}
 
 inline StatePointers pointers_of(const State& state) {
   return {data_of(state.hidden), data_of(state.cell)};

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/arithmetic.h"
+#include "base/view.h"
 #include "jit/modules.h"
 #include "sparse/cuda/operands.h"
 #include "sparse/cuda/source.h"
@@ -69,7 +70,7 @@ void compress(const TensorView& weight, const PackedWeight& packed,
   require(is_aligned(packed.values.data) && is_aligned(packed.meta.data),
           "compress: outputs on a GPU must be aligned to 16 bytes, got addresses {} and {}",
           packed.values.data, packed.meta.data);
-  launch_packing(Packing::kCompress, weight, packed, fault ? fault->data : nullptr, context);
+  launch_packing(Packing::kCompress, weight, packed, data_of(fault), context);
 }
 
 void decompress(const PackedWeight& packed, const TensorView& weight, const Context& context) {

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "base/arithmetic.h"
+#include "base/calls.h"
 #include "base/dtype.h"
 #include "base/out_of_memory.h"
 #include "base/scoped_variable.h"
@@ -50,14 +51,9 @@ class Gpu {
 
   // A misaligned tensor makes a back end copy it to scratch memory.
   TensorView tensor(DType dtype, const std::vector<int64_t>& sizes, bool misaligned = false) {
-    TensorView view{.dtype = dtype, .device = device, .rank = static_cast<int>(sizes.size())};
-    int64_t elements = 1;
-    for (int dim = view.rank - 1; dim >= 0; --dim) {
-      view.sizes[dim] = sizes[dim];
-      view.strides[dim] = elements;
-      elements *= sizes[dim];
-    }
-    auto* data = static_cast<char*>(allocate((elements + 1) * size_of(dtype)));
+    TensorView view = contiguous_view(nullptr, dtype, sizes);
+    view.device = device;
+    auto* data = static_cast<char*>(allocate((view.numel() + 1) * size_of(dtype)));
     view.data = data + (misaligned ? size_of(dtype) : 0);
     return view;
   }

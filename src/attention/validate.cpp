@@ -46,13 +46,7 @@ Shape validate_shapes(const Inputs& inputs) {
       .has_dtype(query.dtype)
       .is_on(query.device);
 
-  const Shape shape{.batch = query.sizes[0],
-                    .heads = query.sizes[1],
-                    .key_heads = key.sizes[1],
-                    .queries = query.sizes[2],
-                    .keys = key.sizes[2],
-                    .head_dim = query.sizes[3],
-                    .value_dim = value.sizes[3]};
+  const Shape shape = shape_of(query, key, value);
   const auto require_same = [](std::string_view pair, std::string_view what, int64_t a, int64_t b) {
     require(a == b, "flex_attention: {} must have the same {}, got {} and {}", pair, what, a, b);
   };
@@ -61,9 +55,6 @@ Shape validate_shapes(const Inputs& inputs) {
   require_same("key and value", "batch size", shape.batch, value.sizes[0]);
   require_same("key and value", "number of heads", shape.key_heads, value.sizes[1]);
   require_same("key and value", "length", shape.keys, value.sizes[2]);
-  require(shape.key_heads == 0 ? shape.heads == 0 : shape.heads % shape.key_heads == 0,
-          "flex_attention: query heads ({}) must be a multiple of key heads ({})", shape.heads,
-          shape.key_heads);
   return shape;
 }
 
@@ -85,19 +76,6 @@ Argument validate_blocks(std::string_view op, const BlockMask& blocks, int64_t q
         states.sizes()[3]);
   }
   return states;
-}
-
-void validate_block_mask(const BlockMask& blocks, const Shape& shape, Device device) {
-  const Argument states = validate_blocks(kAttention, blocks, shape.queries, shape.keys);
-  states.is_on(device);
-  const int64_t batch = states.sizes()[0];
-  const int64_t heads = states.sizes()[1];
-  if (batch != 1 && batch != shape.batch) {
-    states.reject("have a batch size of 1 or {}, got {}", shape.batch, batch);
-  }
-  if (heads != 1 && heads != shape.heads) {
-    states.reject("have 1 or {} heads, got {}", shape.heads, heads);
-  }
 }
 
 DropoutRule validate_dropout(const Dropout& dropout, Device device) {
@@ -175,22 +153,6 @@ std::shared_ptr<const Program> compile_checked(std::string_view op,
   return program;
 }
 
-Argument like_output(const Problem& problem, std::string_view name, const TensorView& tensor) {
-  const Shape& shape = problem.shape;
-  return Argument(kAttention, name, tensor)
-      .has_shape({shape.batch, shape.heads, shape.queries, shape.value_dim})
-      .has_dtype(problem.inputs.query.dtype)
-      .is_on(problem.inputs.query.device);
-}
-
-Argument like_lse(const Problem& problem, std::string_view name, const TensorView& tensor) {
-  const Shape& shape = problem.shape;
-  return Argument(kAttention, name, tensor)
-      .has_shape({shape.batch, shape.heads, shape.queries})
-      .has_dtype(DType::kFloat32)
-      .is_on(problem.inputs.query.device);
-}
-
 void validate_gradient(std::string_view name, const TensorView& gradient, const TensorView& input) {
   Argument(kAttention, name, gradient)
       .has_shape(sizes_of(input))
@@ -217,44 +179,85 @@ void validate_capture_gradients(const Modification& modification,
 
 }  // namespace
 
-std::shared_ptr<const Program> validate_modification(std::string_view op,
-                                                     const Modification& modification,
-                                                     Device device, const Shape& shape) {
-  return compile_checked(op, modification, device,
-                         {shape.batch, shape.heads, shape.queries, shape.keys},
-                         /*has_block_mask=*/false);
+Shape shape_of(const TensorView& query, const TensorView& key, const TensorView& value) {
+  return {.batch = query.sizes[0],
+          .heads = query.sizes[1],
+          .key_heads = key.sizes[1],
+          .queries = query.sizes[2],
+          .keys = key.sizes[2],
+          .head_dim = query.sizes[3],
+          .value_dim = value.sizes[3]};
 }
 
-Problem validate(const Inputs& inputs) {
-  const Shape shape = validate_shapes(inputs);
+Argument validate_block_mask(std::string_view op, const BlockMask& blocks, const Shape& shape,
+                             Device device) {
+  const Argument states = validate_blocks(op, blocks, shape.queries, shape.keys);
+  states.is_on(device);
+  const int64_t batch = states.sizes()[0];
+  const int64_t heads = states.sizes()[1];
+  if (batch != 1 && batch != shape.batch) {
+    states.reject("have a batch size of 1 or {}, got {}", shape.batch, batch);
+  }
+  if (heads != 1 && heads != shape.heads) {
+    states.reject("have 1 or {} heads, got {}", shape.heads, heads);
+  }
+  return states;
+}
+
+Problem validate_problem(std::string_view op, const Inputs& inputs, const Shape& shape) {
   const Device device = inputs.query.device;
-  require(std::isfinite(inputs.scale), "flex_attention: scale must be finite, got {}",
-          inputs.scale);
-  if (inputs.block_mask) validate_block_mask(*inputs.block_mask, shape, device);
+  require(shape.key_heads == 0 ? shape.heads == 0 : shape.heads % shape.key_heads == 0,
+          "{}: query heads ({}) must be a multiple of key heads ({})", op, shape.heads,
+          shape.key_heads);
+  require(std::isfinite(inputs.scale), "{}: scale must be finite, got {}", op, inputs.scale);
+  if (inputs.block_mask) validate_block_mask(op, *inputs.block_mask, shape, device);
   return {.inputs = inputs,
           .shape = shape,
-          .program = compile_checked(kAttention, inputs.modification, device,
+          .program = compile_checked(op, inputs.modification, device,
                                      {shape.batch, shape.heads, shape.queries, shape.keys},
                                      inputs.block_mask.has_value()),
           .dropout = inputs.dropout ? std::optional(validate_dropout(*inputs.dropout, device))
                                     : std::nullopt};
 }
 
+Argument like_output(std::string_view op, const Problem& problem, std::string_view name,
+                     const TensorView& tensor) {
+  const Shape& shape = problem.shape;
+  return Argument(op, name, tensor)
+      .has_shape({shape.batch, shape.heads, shape.queries, shape.value_dim})
+      .has_dtype(problem.inputs.query.dtype)
+      .is_on(problem.inputs.query.device);
+}
+
+Argument like_lse(std::string_view op, const Problem& problem, std::string_view name,
+                  const TensorView& tensor) {
+  const Shape& shape = problem.shape;
+  return Argument(op, name, tensor)
+      .has_shape({shape.batch, shape.heads, shape.queries})
+      .has_dtype(DType::kFloat32)
+      .is_on(problem.inputs.query.device);
+}
+
+Problem validate(const Inputs& inputs) {
+  return validate_problem(kAttention, inputs, validate_shapes(inputs));
+}
+
 void validate_saved(const Problem& problem, const Outputs& saved) {
-  like_output(problem, "the output", saved.output);
-  like_lse(problem, "the LSE", saved.lse).is_contiguous();
-  like_lse(problem, "the LSE's residual", saved.lse_residual).is_contiguous();
+  like_output(kAttention, problem, "the output", saved.output);
+  like_lse(kAttention, problem, "the LSE", saved.lse).is_contiguous();
+  like_lse(kAttention, problem, "the LSE's residual", saved.lse_residual).is_contiguous();
 }
 
 void validate_outputs(const Problem& problem, const Outputs& outputs) {
   validate_saved(problem, outputs);
   Argument(kAttention, "the output", outputs.output).is_writable();
-  if (outputs.max_scores) like_lse(problem, "max_scores", *outputs.max_scores).is_contiguous();
+  if (outputs.max_scores)
+    like_lse(kAttention, problem, "max_scores", *outputs.max_scores).is_contiguous();
 }
 
 void validate_gradients(const Problem& problem, const Gradients& gradients) {
-  like_output(problem, "the output's gradient", gradients.output);
-  if (gradients.lse) like_lse(problem, "the LSE's gradient", *gradients.lse);
+  like_output(kAttention, problem, "the output's gradient", gradients.output);
+  if (gradients.lse) like_lse(kAttention, problem, "the LSE's gradient", *gradients.lse);
   validate_gradient("the query's gradient", gradients.query, problem.inputs.query);
   validate_gradient("the key's gradient", gradients.key, problem.inputs.key);
   validate_gradient("the value's gradient", gradients.value, problem.inputs.value);

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include "attention/problem.h"
+#include "base/argument.h"
 #include "keel/attention.h"
 
 namespace keel::attention {
@@ -17,12 +19,23 @@ void validate_saved(const Problem& problem, const Outputs& saved);
 
 void validate_gradients(const Problem& problem, const Gradients& gradients);
 
-// For another operator, `op`, that has no block mask.
-std::shared_ptr<const Program> validate_modification(std::string_view op,
-                                                     const Modification& modification,
-                                                     Device device, const Shape& shape);
-
 MaskProblem validate_mask(const Modification& mask, int64_t queries, int64_t keys,
                           const BlockMask& blocks);
+
+// The steps that other operators share with flex_attention. Errors name `op`.
+
+// Of tensors with four dimensions.
+Shape shape_of(const TensorView& query, const TensorView& key, const TensorView& value);
+
+// All of `validate` but the checks of the three tensors, which gave `shape`.
+Problem validate_problem(std::string_view op, const Inputs& inputs, const Shape& shape);
+
+Argument validate_block_mask(std::string_view op, const BlockMask& blocks, const Shape& shape,
+                             Device device);
+
+Argument like_output(std::string_view op, const Problem& problem, std::string_view name,
+                     const TensorView& tensor);
+Argument like_lse(std::string_view op, const Problem& problem, std::string_view name,
+                  const TensorView& tensor);
 
 }  // namespace keel::attention

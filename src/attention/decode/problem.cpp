@@ -1,7 +1,6 @@
 #include "attention/decode/problem.h"
 
 #include <array>
-#include <cmath>
 
 #include "attention/validate.h"
 #include "base/argument.h"
@@ -59,49 +58,26 @@ Shape validate_shapes(const DecodeInputs& inputs) {
       .has_dtype_in(kIndexTypes)
       .is_on(query.device);
 
-  const Shape shape{.batch = query.sizes[0],
-                    .heads = query.sizes[1],
-                    .key_heads = key.sizes[1],
-                    .queries = query.sizes[2],
-                    .keys = validate_capacity(inputs),
-                    .head_dim = query.sizes[3],
-                    .value_dim = inputs.value.sizes[3]};
-  require(shape.key_heads == 0 ? shape.heads == 0 : shape.heads % shape.key_heads == 0,
-          "decode: query heads ({}) must be a multiple of key heads ({})", shape.heads,
-          shape.key_heads);
+  Shape shape = shape_of(query, key, inputs.value);
+  shape.keys = validate_capacity(inputs);
   return shape;
 }
 
 }  // namespace
 
 DecodeProblem validate(const DecodeInputs& inputs, const DecodeOutputs& outputs) {
-  const Shape shape = validate_shapes(inputs);
-  const Device device = inputs.query.device;
-  require(std::isfinite(inputs.scale), "decode: scale must be finite, got {}", inputs.scale);
+  const Inputs common{.query = inputs.query,
+                      .key = inputs.key,
+                      .value = inputs.value,
+                      .scale = inputs.scale,
+                      .modification = inputs.modification,
+                      .block_mask = std::nullopt};
+  DecodeProblem problem{validate_problem(kDecode, common, validate_shapes(inputs)), inputs.lengths,
+                        inputs.page_table, inputs.splits};
   require(inputs.splits >= 0 && inputs.splits <= kMostSplits,
           "decode: splits must be from 0 to {}, got {}", kMostSplits, inputs.splits);
-  Argument(kDecode, "the output", outputs.output)
-      .has_shape({shape.batch, shape.heads, shape.queries, shape.value_dim})
-      .has_dtype(inputs.query.dtype)
-      .is_on(device)
-      .is_writable();
-  Argument(kDecode, "the LSE", outputs.lse)
-      .has_shape({shape.batch, shape.heads, shape.queries})
-      .has_dtype(DType::kFloat32)
-      .is_on(device)
-      .is_contiguous();
-
-  DecodeProblem problem;
-  problem.inputs.query = inputs.query;
-  problem.inputs.key = inputs.key;
-  problem.inputs.value = inputs.value;
-  problem.inputs.scale = inputs.scale;
-  problem.inputs.modification = inputs.modification;
-  problem.shape = shape;
-  problem.program = validate_modification(kDecode, inputs.modification, device, shape);
-  problem.lengths = inputs.lengths;
-  problem.page_table = inputs.page_table;
-  problem.splits = inputs.splits;
+  like_output(kDecode, problem, "the output", outputs.output).is_writable();
+  like_lse(kDecode, problem, "the LSE", outputs.lse).is_contiguous();
   return problem;
 }
 

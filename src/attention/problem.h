@@ -21,6 +21,8 @@ struct Shape {
   int64_t keys = 0;
   int64_t head_dim = 0;
   int64_t value_dim = 0;
+
+  int64_t group() const { return heads / key_heads; }  // Heads for each key head.
 };
 
 struct Problem {

@@ -3,22 +3,16 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <bit>
 
 #include "attention/cuda/decode_arguments.h"
 #include "attention/cuda/launcher.h"
 #include "attention/cuda/limits.h"
 #include "base/arithmetic.h"
-#include "base/dtype.h"
 #include "jit/modules.h"
 #include "jit/spelling.h"
 
 namespace keel::attention::cuda {
 namespace {
-
-constexpr int64_t kSmallestDim = 64;
-constexpr int64_t kLargestDim = 256;
-constexpr int64_t kDimStep = 8;  // Copies are of 16 bytes.
 
 // Rows are 32-bit in the kernels. Addresses are 64-bit.
 constexpr int64_t kMostParts = int64_t{1} << 29;
@@ -32,7 +26,7 @@ constexpr int64_t kKeysInLongSplit = 2048;
 // The plain kernel hides its latency only by having many warps.
 constexpr int64_t kResidentPlainWarps = 32;
 
-int resident_blocks(int dim) { return dim == kLargestDim ? 1 : 2; }
+int resident_blocks(int dim) { return dim == kWideHeadDim ? 1 : 2; }
 
 // With three stages at dimension 128, a multiprocessor has 128 KiB or more in flight, several times
 // what the memory's latency asks for. The last rings fit every card.
@@ -90,13 +84,7 @@ DecodeResults results_of(const Shape& shape, int64_t splits, const Outputs& outp
 std::optional<std::string> why_not_decode(const DecodeProblem& problem,
                                           const runtime::DeviceInfo& device) {
   const Shape& shape = problem.shape;
-  if (auto reason = why_not(*problem.program, shape.queries, shape.keys, device)) return reason;
-  if (auto reason = why_not(problem.inputs.query.dtype)) return reason;
-  for (const int64_t dim : {shape.head_dim, shape.value_dim}) {
-    if (dim == 0 || dim > kLargestDim) {
-      return fmt::format("head dimensions must be from 1 to {}, got {}", kLargestDim, dim);
-    }
-  }
+  if (auto reason = why_not_inputs(problem, /*step=*/1, device)) return reason;
   const int64_t parts = checked_product(
       {shape.batch, shape.heads, shape.queries, std::max<int64_t>(problem.splits, 1)});
   if (parts > kMostParts) {
@@ -107,17 +95,16 @@ std::optional<std::string> why_not_decode(const DecodeProblem& problem,
 }
 
 bool decodes_on_tensor_cores(const DecodeProblem& problem) {
-  return problem.inputs.query.dtype != DType::kFloat32 && problem.shape.head_dim % kDimStep == 0 &&
-         problem.shape.value_dim % kDimStep == 0;
+  return problem.inputs.query.dtype != DType::kFloat32 &&
+         problem.shape.head_dim % kHeadDimStep == 0 && problem.shape.value_dim % kHeadDimStep == 0;
 }
 
 DecodePlan plan_decode(const DecodeProblem& problem, const runtime::DeviceInfo& device) {
   const Shape& shape = problem.shape;
   const bool is_plain = !decodes_on_tensor_cores(problem);
-  const auto dim = static_cast<int>(
-      std::bit_ceil<uint64_t>(std::max({shape.head_dim, shape.value_dim, kSmallestDim})));
+  const int dim = padded_head_dim(shape);
   // A task is a warp's in the plain kernel, and a block's in the other.
-  const int64_t row_tiles = ceil_div(problem.group() * shape.queries, is_plain ? 1 : kDecodeTile);
+  const int64_t row_tiles = ceil_div(shape.group() * shape.queries, is_plain ? 1 : kDecodeTile);
   const int64_t tasks = shape.batch * shape.key_heads * row_tiles;
   const int64_t resident =
       device.multiprocessors * (is_plain ? kResidentPlainWarps : resident_blocks(dim));
@@ -158,7 +145,7 @@ void decode(const DecodeProblem& problem, const Outputs& outputs, const Context&
       .pages = static_cast<unsigned>(inputs.key.sizes[0]),
       .page_size = static_cast<int>(inputs.key.sizes[2]),
       .key_heads = static_cast<int>(pairs.key_heads),
-      .group = static_cast<int>(problem.group()),
+      .group = static_cast<int>(pairs.group()),
       .row_tiles = static_cast<int>(plan.row_tiles),
       .head_dim = static_cast<int>(pairs.head_dim),
       .scale = inputs.scale,

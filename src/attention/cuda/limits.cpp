@@ -11,16 +11,12 @@
 namespace keel::attention::cuda {
 namespace {
 
-constexpr int kHeadDimStep = 8;  // Rows of 16 bytes, which copies move whole.
-
 // Positions, and counts of tiles, are 32-bit in the kernels. Addresses are 64-bit.
 constexpr int64_t kMostPositions = int64_t{1} << 29;
 constexpr int64_t kMostTiles = int64_t{1} << 30;
 
-}  // namespace
-
-std::optional<std::string> why_not(const Program& program, int64_t queries, int64_t keys,
-                                   const runtime::DeviceInfo& device) {
+std::optional<std::string> why_not_program(const Program& program, int64_t queries, int64_t keys,
+                                           const runtime::DeviceInfo& device) {
   if (auto reason = runtime::why_no_tensor_cores(device)) return reason;
   if (std::max(queries, keys) > kMostPositions) {
     return fmt::format("lengths must be at most {}, got {} and {}", kMostPositions, queries, keys);
@@ -34,26 +30,32 @@ std::optional<std::string> why_not(const Program& program, int64_t queries, int6
   return std::nullopt;
 }
 
-std::optional<std::string> why_not(DType dtype) {
-  if (std::ranges::find(kWideFloats, dtype) != kWideFloats.end()) return std::nullopt;
-  return fmt::format("the dtype must be float32, bfloat16 or float16, got {}", name_of(dtype));
+}  // namespace
+
+std::optional<std::string> why_not_inputs(const Problem& problem, int step,
+                                          const runtime::DeviceInfo& device) {
+  const Shape& shape = problem.shape;
+  if (auto reason = why_not_program(*problem.program, shape.queries, shape.keys, device)) {
+    return reason;
+  }
+  const DType dtype = problem.inputs.query.dtype;
+  if (std::ranges::find(kWideFloats, dtype) == kWideFloats.end()) {
+    return fmt::format("the dtype must be float32, bfloat16 or float16, got {}", name_of(dtype));
+  }
+  for (const int64_t dim : {shape.head_dim, shape.value_dim}) {
+    if (dim == 0 || dim > kWideHeadDim || dim % step != 0) {
+      return fmt::format("head dimensions must be {}from {} to {}, got {}",
+                         step == 1 ? "" : fmt::format("multiples of {} ", step), step, kWideHeadDim,
+                         dim);
+    }
+  }
+  return std::nullopt;
 }
 
 std::optional<std::string> why_not(const Problem& problem, const runtime::DeviceInfo& device) {
   const Shape& shape = problem.shape;
-  if (auto reason = why_not(*problem.program, shape.queries, shape.keys, device)) return reason;
-  const DType dtype = problem.inputs.query.dtype;
-  if (auto reason = why_not(dtype)) return reason;
-  const bool any_dim = dtype == DType::kFloat32;
-  for (const int64_t dim : {shape.head_dim, shape.value_dim}) {
-    if (any_dim && (dim == 0 || dim > kWideHeadDim)) {
-      return fmt::format("head dimensions must be from 1 to {}, got {}", kWideHeadDim, dim);
-    }
-    if (!any_dim && (dim == 0 || dim > kWideHeadDim || dim % kHeadDimStep != 0)) {
-      return fmt::format("head dimensions must be multiples of {0} from {0} to {1}, got {2}",
-                         kHeadDimStep, kWideHeadDim, dim);
-    }
-  }
+  const int step = problem.inputs.query.dtype == DType::kFloat32 ? 1 : kHeadDimStep;
+  if (auto reason = why_not_inputs(problem, step, device)) return reason;
   const int64_t tiles = ceil_div(std::max(shape.queries, shape.keys), kGranule);
   if (shape.batch * shape.heads > kMostTiles / std::max<int64_t>(tiles, 1)) {
     return fmt::format("batch x heads x tiles must be at most {}, got {} x {} x {}", kMostTiles,
@@ -68,7 +70,7 @@ std::optional<std::string> why_not(const MaskProblem& problem, const runtime::De
     return fmt::format("batch x heads must be at most {}, got {} x {}", kMostTiles, states.sizes[0],
                        states.sizes[1]);
   }
-  return why_not(*problem.program, problem.queries, problem.keys, device);
+  return why_not_program(*problem.program, problem.queries, problem.keys, device);
 }
 
 }  // namespace keel::attention::cuda

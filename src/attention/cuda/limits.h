@@ -1,7 +1,6 @@
 // What no GPU back end can run.
 #pragma once
 
-#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -10,10 +9,12 @@
 
 namespace keel::attention::cuda {
 
-// These two hold for decoding too.
-std::optional<std::string> why_not(const Program& program, int64_t queries, int64_t keys,
-                                   const runtime::DeviceInfo& device);
-std::optional<std::string> why_not(DType dtype);
+// Of 16-bit heads on tensor cores: rows of 16 bytes, which copies move whole.
+inline constexpr int kHeadDimStep = 8;
+
+// The limits that hold for decoding too. Head dimensions must be multiples of `step`.
+std::optional<std::string> why_not_inputs(const Problem& problem, int step,
+                                          const runtime::DeviceInfo& device);
 
 std::optional<std::string> why_not(const Problem& problem, const runtime::DeviceInfo& device);
 std::optional<std::string> why_not(const MaskProblem& problem, const runtime::DeviceInfo& device);

@@ -26,13 +26,16 @@ Blocks alignment_of(const Problem& problem) {
 
 }  // namespace
 
+int padded_head_dim(const Shape& shape) {
+  const auto widest = static_cast<unsigned>(std::max(shape.head_dim, shape.value_dim));
+  return std::max(static_cast<int>(std::bit_ceil(widest)), kSmallHeadDim);
+}
+
 Variant variant_of(const Problem& problem, Pass pass) {
   const Program& program = *problem.program;
-  const auto widest =
-      static_cast<unsigned>(std::max(problem.shape.head_dim, problem.shape.value_dim));
   return {.pass = pass,
           .dtype = problem.inputs.query.dtype,
-          .head_dim = std::max(static_cast<int>(std::bit_ceil(widest)), kSmallHeadDim),
+          .head_dim = padded_head_dim(problem.shape),
           .blocks = alignment_of(problem),
           // The greatest product is the greatest score only under a positive scale.
           .keeps_score = program.graph[program.score].op == Op::kScore && problem.inputs.scale > 0,

@@ -13,8 +13,8 @@ enum class Pass { kForward, kBackward, kClassify, kDecode, kPlainDecode };
 struct Variant {
   Pass pass = Pass::kForward;
   DType dtype = DType::kBFloat16;
-  int head_dim =
-      0;  // 64, 128 or 256, or any width in float32. Smaller heads are padded with zeros.
+  // 64, 128 or 256, or any width in float32. Smaller heads are padded with zeros.
+  int head_dim = 0;
   Blocks blocks = Blocks::kNone;
   bool keeps_score = false;
   bool drops = false;
@@ -27,6 +27,9 @@ struct Variant {
 
   auto operator<=>(const Variant&) const = default;
 };
+
+// 64, 128 or 256.
+int padded_head_dim(const Shape& shape);
 
 // For 16-bit elements.
 Variant variant_of(const Problem& problem, Pass pass);

@@ -47,7 +47,7 @@ Operands operands_of(const Problem& problem, const Launcher& launcher, const Sch
           .value = readable(launcher, inputs.value),
           .scale = inputs.scale,
           .key_heads = static_cast<int>(shape.key_heads),
-          .heads_per_key_head = static_cast<int>(shape.heads / shape.key_heads),
+          .heads_per_key_head = static_cast<int>(shape.group()),
           .schedule = schedule,
           .dropout = dropout_of(problem),
           .program = launcher.bind_program(shape, inputs.modification.captures, inputs.block_mask)};

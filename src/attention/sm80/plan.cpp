@@ -80,7 +80,7 @@ Tiling first_that_fits(std::span<const Tiling> tilings, Job job, const Variant& 
 // How many slices can be swept at once with all that they stream in L2.
 int64_t slices_in_l2(Job job, const Variant& variant, const Shape& shape,
                      const runtime::DeviceInfo& device) {
-  const int64_t group = shape.heads / shape.key_heads;
+  const int64_t group = shape.group();
   const int64_t row_bytes = (shape.head_dim + shape.value_dim) * size_of(variant.dtype);
   const int64_t sum_bytes = sums_atomically(variant) ? variant.head_dim * 4 : 0;
   const int64_t bytes = job == Job::kKeyGradient ? group * shape.queries * (row_bytes + sum_bytes)

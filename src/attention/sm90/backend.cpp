@@ -14,10 +14,6 @@
 namespace keel::attention::sm90 {
 namespace {
 
-int heads_per_key_head(const Shape& shape) {
-  return static_cast<int>(shape.heads / shape.key_heads);
-}
-
 Schedule start_schedule(const Launcher& launcher, const Plan& plan) {
   Schedule schedule = plan.schedule;
   if (plan.needs_counter()) {
@@ -97,7 +93,7 @@ void forward(const Problem& problem, const Outputs& outputs, const Context& cont
       .max_scores = static_cast<float*>(data_of(outputs.max_scores)),
       .dropout = dropout_of(problem),
       .scale = inputs.scale,
-      .heads_per_key_head = heads_per_key_head(problem.shape),
+      .heads_per_key_head = static_cast<int>(problem.shape.group()),
       .schedule = start_schedule(launcher, plan),
       .program =
           launcher.bind_program(problem.shape, inputs.modification.captures, inputs.block_mask)};
@@ -155,7 +151,7 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
       .query_tiles = query_tiles,
       .scale = inputs.scale,
       .gradient_scale = gradient_scale(problem),
-      .heads_per_key_head = heads_per_key_head(shape),
+      .heads_per_key_head = static_cast<int>(shape.group()),
       .schedule = start_schedule(launcher, plan),
       .program = program};
   launch_attention(launcher, plan, &arguments);

@@ -33,15 +33,14 @@ Plan plan_forward(const Problem& problem, const runtime::DeviceInfo& device) {
   const Shape& shape = problem.shape;
   const int64_t key_and_value_bytes = shape.keys * (shape.head_dim + shape.value_dim) * 2;
   return plan_of(fitted_variant(problem, Pass::kForward), shape, shape.batch * shape.heads,
-                 key_heads_in_l2(key_and_value_bytes, device) * (shape.heads / shape.key_heads),
-                 device);
+                 key_heads_in_l2(key_and_value_bytes, device) * shape.group(), device);
 }
 
 Plan plan_backward(const Problem& problem, const runtime::DeviceInfo& device) {
   const Shape& shape = problem.shape;
   // Q and dO, and the float32 sums for dQ.
-  const int64_t query_bytes = shape.heads / shape.key_heads * shape.queries *
-                              ((shape.head_dim + shape.value_dim) * 2 + shape.head_dim * 4);
+  const int64_t query_bytes =
+      shape.group() * shape.queries * ((shape.head_dim + shape.value_dim) * 2 + shape.head_dim * 4);
   return plan_of(fitted_variant(problem, Pass::kBackward), shape, shape.batch * shape.key_heads,
                  key_heads_in_l2(query_bytes, device), device);
 }

@@ -163,8 +163,7 @@ void decode(const DecodeProblem& problem, const Outputs& outputs, const Context&
 jit::Source decode_source(const Program& program, const Variant& variant,
                           const runtime::DeviceInfo& device) {
   const char* name = kernel_name(variant.pass);
-  const std::string types =
-      fmt::format("{}, {}", jit::device_type(variant.dtype), variant.head_dim);
+  const std::string types = element_and_size(variant);
   const auto unit = [&](const char* header, const std::string& bounds, const std::string& decoder) {
     const std::string kernel =
         jit::entry_point(name, bounds, "DecodeArguments", decoder + "(arguments).run()");

@@ -42,11 +42,11 @@ std::shared_ptr<const ProgramKernels> program_kernels(SourceOf source_of,
     return std::make_shared<const ProgramKernels>(
         ProgramKernels{.layout = layout_for(*program, variant),
                        .pass = module.kernel(kernel_name(variant.pass)),
-                       .fill_tables = if_defined("keel_attention_tables"),
-                       .prepare_backward = if_defined("keel_attention_prepare"),
-                       .scatter_sums = if_defined("keel_attention_scatter"),
-                       .query_gradient = if_defined("keel_attention_query_gradient"),
-                       .finish_backward = if_defined("keel_attention_finish")});
+                       .fill_tables = if_defined(kTablesKernel),
+                       .prepare_backward = if_defined(kPrepareKernel),
+                       .scatter_sums = if_defined(kScatterKernel),
+                       .query_gradient = if_defined(kQueryGradientKernel),
+                       .finish_backward = if_defined(kFinishKernel)});
   });
 }
 

@@ -25,15 +25,24 @@ const char* kernel_name(Pass pass) {
   return kNames.at(static_cast<size_t>(pass));
 }
 
+std::string element_and_size(const Variant& variant) {
+  return fmt::format("{}, {}", jit::device_type(variant.dtype), variant.head_dim);
+}
+
+std::string features_of(const Variant& variant) {
+  return fmt::format("Features{{{}, {}, {}}}", variant.drops, variant.finds_max_scores,
+                     variant.takes_turns);
+}
+
 std::string program_text(const Program& program, const Variant& variant) {
   const Layout layout = layout_for(program, variant);
   std::string text = render(program, layout, variant);
   if (layout.has_tables()) {
-    text += entry_point("keel_attention_tables", "kSupportThreads", "ProgramArguments",
+    text += entry_point(kTablesKernel, "kSupportThreads", "ProgramArguments",
                         "fill_tables(arguments, Rendered::ValueTables{}, Rendered::BoundTables{})");
   }
   if (variant.pass == Pass::kBackward && !layout.sum_tables.empty()) {
-    text += entry_point("keel_attention_scatter", "kSupportThreads", "ProgramArguments",
+    text += entry_point(kScatterKernel, "kSupportThreads", "ProgramArguments",
                         "scatter_capture_gradients(arguments, Rendered::TrainedLoads{})");
   }
   return text;

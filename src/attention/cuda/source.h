@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <variant>
 
 #include "attention/cuda/layout.h"
 #include "attention/cuda/variant.h"
@@ -9,6 +10,13 @@
 #include "runtime/device_info.h"
 
 namespace keel::attention::cuda {
+
+// The kernels that a pass's unit may have besides its own.
+inline constexpr const char* kTablesKernel = "keel_attention_tables";
+inline constexpr const char* kPrepareKernel = "keel_attention_prepare";
+inline constexpr const char* kScatterKernel = "keel_attention_scatter";
+inline constexpr const char* kQueryGradientKernel = "keel_attention_query_gradient";
+inline constexpr const char* kFinishKernel = "keel_attention_finish";
 
 // Writes the unit of a pass: its kernels, after `program_text`.
 using SourceOf = jit::Source (*)(const Program&, const Variant&, const runtime::DeviceInfo&);
@@ -18,7 +26,11 @@ Layout layout_for(const Program& program, const Variant& variant);
 // The name of a pass's kernel, as profilers show it.
 const char* kernel_name(Pass pass);
 
-// `struct Rendered`, with keel_attention_tables and keel_attention_scatter if it needs them.
+// Template arguments, as in "BFloat16, 128" and "Features{true, false, false}".
+std::string element_and_size(const Variant& variant);
+std::string features_of(const Variant& variant);
+
+// `struct Rendered`, with kTablesKernel and kScatterKernel if it needs them.
 std::string program_text(const Program& program, const Variant& variant);
 
 jit::Source classify_source(const Program& program, const Variant& variant,

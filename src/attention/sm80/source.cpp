@@ -41,8 +41,7 @@ std::string kernel_text(std::string_view name, std::string_view call, const Vari
       fmt::arg("width", variant.head_dim),
       fmt::arg("tiling", fmt::format("Tiling{{{}, {}, {}, {}, {}}}", tiling.width, tiling.held,
                                      tiling.streamed, tiling.warps, tiling.stages)),
-      fmt::arg("features", fmt::format("Features{{{}, {}, {}}}", variant.drops,
-                                       variant.finds_max_scores, variant.takes_turns)));
+      fmt::arg("features", features_of(variant)));
   return jit::entry_point(
       name, tiling.warps == 0 ? "kSupportThreads" : fmt::format("{}, 1", tiling.threads()),
       variant.pass == Pass::kForward ? "ForwardArguments" : "BackwardArguments", statement);
@@ -60,12 +59,11 @@ jit::Source program_source(const Program& program, const Variant& variant,
   if (is_forward) {
     text += kernel_text(name, calls.forward, variant, tiling(Job::kOutput));
   } else {
-    text += kernel_text("keel_attention_prepare", calls.prepare, variant);
+    text += kernel_text(kPrepareKernel, calls.prepare, variant);
     text += kernel_text(name, calls.key_gradient, variant, tiling(Job::kKeyGradient));
-    text += sums_atomically(variant)
-                ? kernel_text("keel_attention_finish", calls.finish, variant)
-                : kernel_text("keel_attention_query_gradient", calls.query_gradient, variant,
-                              tiling(Job::kQueryGradient));
+    text += sums_atomically(variant) ? kernel_text(kFinishKernel, calls.finish, variant)
+                                     : kernel_text(kQueryGradientKernel, calls.query_gradient,
+                                                   variant, tiling(Job::kQueryGradient));
   }
   const std::string header = fmt::format("{}{}", calls.folder, is_forward ? "forward" : "backward");
   return jit::unit(name, "attention/sm80", header, text, device);

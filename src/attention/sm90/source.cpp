@@ -14,10 +14,6 @@ using jit::entry_point;
 
 constexpr std::string_view kFolder = "attention/sm90";
 
-std::string element_and_size(const Variant& variant) {
-  return fmt::format("{}, {}", jit::device_type(variant.dtype), variant.head_dim);
-}
-
 // The kernel and its header.
 std::pair<const char*, const char*> backward_kernel_for(int head_dim) {
   if (head_dim == kNarrowHeadDim) return {"NarrowBackward", "narrow_backward"};
@@ -31,8 +27,7 @@ jit::Source program_source(const Program& program, const Variant& variant,
                            const runtime::DeviceInfo& device) {
   const char* name = kernel_name(variant.pass);
   const std::string types = element_and_size(variant) + ", Rendered";
-  const std::string features = fmt::format("Features{{{}, {}, {}}}", variant.drops,
-                                           variant.finds_max_scores, variant.takes_turns);
+  const std::string features = features_of(variant);
   const bool backward = variant.pass == Pass::kBackward;
   const std::string bounds = fmt::format("{}, 1", block_threads(backward, variant.head_dim));
   std::string text = program_text(program, variant);
@@ -45,14 +40,13 @@ jit::Source program_source(const Program& program, const Variant& variant,
   const auto [kernel, header] = backward_kernel_for(variant.head_dim);
   text += entry_point(name, bounds, "BackwardArguments",
                       fmt::format("run_roles<{}<{}, {}>>(arguments)", kernel, types, features));
-  text += entry_point("keel_attention_prepare", "kSupportThreads", "PrepareArguments",
+  text += entry_point(kPrepareKernel, "kSupportThreads", "PrepareArguments",
                       fmt::format("prepare_backward<{}>(arguments)", types));
   return jit::unit(name, kFolder, header, text, device);
 }
 
 jit::Source finish_source(const Variant& variant, const runtime::DeviceInfo& device) {
-  return jit::kernel_source("keel_attention_finish", kFolder, "support", "kSupportThreads",
-                            "FinishArguments",
+  return jit::kernel_source(kFinishKernel, kFolder, "support", "kSupportThreads", "FinishArguments",
                             fmt::format("finish_backward<{}>", element_and_size(variant)), device);
 }
 

@@ -6,11 +6,11 @@
 
 namespace keel::attention::sm90 {
 
-// A pass's kernel, with keel_attention_prepare for the backward pass.
+// A pass's kernel, with kPrepareKernel for the backward pass.
 jit::Source program_source(const Program& program, const Variant& variant,
                            const runtime::DeviceInfo& device);
 
-// keel_attention_finish.
+// kFinishKernel, which is the same for every program.
 jit::Source finish_source(const Variant& variant, const runtime::DeviceInfo& device);
 
 }  // namespace keel::attention::sm90

@@ -16,20 +16,13 @@ runtime::Module module_of(const Source& source, int device);
 runtime::Kernel kernel_of(const Source& source, int device);
 
 // The same for `source_of(variant, DeviceInfo)`, which only the first call for each variant writes.
+// A kernel that has no variants takes std::monostate.
 template <auto source_of, class Variant>
 runtime::Kernel kernel_of(const Variant& variant, int device) {
   static Memo<std::pair<int, Variant>, runtime::Kernel> kernels;
   return kernels.get({device, variant}, [&] {
     return kernel_of(source_of(variant, runtime::device_info(device)), device);
   });
-}
-
-// And for a `source_of(DeviceInfo)`, which has no variants.
-template <auto source_of>
-runtime::Kernel kernel_of(int device) {
-  static Memo<int, runtime::Kernel> kernels;
-  return kernels.get(device,
-                     [&] { return kernel_of(source_of(runtime::device_info(device)), device); });
 }
 
 template <auto source_of, class Variant>

@@ -51,7 +51,7 @@ void* Launcher::allocate(int64_t bytes) const { return stream_.allocate(bytes); 
 
 void* Launcher::allocate_zeros(int64_t bytes) const {
   void* data = allocate(bytes);
-  if (bytes != 0) runtime::fill_bytes(data, 0, bytes, stream_);
+  runtime::fill_bytes(data, 0, bytes, stream_);
   return data;
 }
 
@@ -133,12 +133,14 @@ void Launcher::scatter_sums(const Shape& shape, std::span<const TensorView> grad
     most_granules = std::max(most_granules, granules_of(table, shape));
   }
   launch_warps(kernels_->scatter_sums, most_granules, &arguments);
-  for (size_t i = 0; i < gradients.size() && layout.sums_exactly; ++i) {
+  if (!layout.sums_exactly) return;
+  for (size_t i = 0; i < gradients.size(); ++i) {
     const RoundArguments round{
         .sums = std::bit_cast<const device::ExactSum*>(arguments.words[layout.gradient_words[i]]),
         .gradient = static_cast<float*>(gradients[i].data),
         .count = gradients[i].numel()};
-    launch_warps(jit::kernel_of<round_source>(stream_.device), ceil_div(round.count, 32), &round);
+    launch_warps(jit::kernel_of<round_source>(std::monostate{}, stream_.device),
+                 ceil_div(round.count, 32), &round);
   }
 }
 

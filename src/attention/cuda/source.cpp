@@ -57,7 +57,7 @@ jit::Source classify_source(const Program& program, const Variant& variant,
                    device);
 }
 
-jit::Source round_source(const runtime::DeviceInfo& device) {
+jit::Source round_source(std::monostate /*variant*/, const runtime::DeviceInfo& device) {
   return jit::kernel_source("keel_attention_round", "attention/cuda", "round_sums",
                             "kSupportThreads", "RoundArguments", "round_sums", device);
 }

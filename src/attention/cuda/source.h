@@ -37,7 +37,7 @@ jit::Source classify_source(const Program& program, const Variant& variant,
                             const runtime::DeviceInfo& device);
 
 // Adds ExactSums to floats.
-jit::Source round_source(const runtime::DeviceInfo& device);
+jit::Source round_source(std::monostate /*variant*/, const runtime::DeviceInfo& device);
 
 // Copies between any two layouts.
 jit::Source copy_source(DType dtype, const runtime::DeviceInfo& device);

@@ -33,7 +33,7 @@ void multiply_by_panels(const runtime::DenseProduct& product, Precision precisio
       stream, &arguments);
   if (arguments.splits == 1) return;
   const auto blocks = static_cast<unsigned>(ceil_div(product.rows * product.columns, kThreads));
-  jit::launch<partial_sums_source>(variant, {blocks, kThreads}, stream, &arguments);
+  jit::launch<partial_sums_source>(std::monostate{}, {blocks, kThreads}, stream, &arguments);
 }
 
 }  // namespace

@@ -64,8 +64,7 @@ jit::Source product_source(const ProductVariant& variant, const runtime::DeviceI
       device);
 }
 
-jit::Source partial_sums_source(const ProductVariant& /*variant*/,
-                                const runtime::DeviceInfo& device) {
+jit::Source partial_sums_source(std::monostate /*variant*/, const runtime::DeviceInfo& device) {
   return jit::kernel_source("keel_rnn_partial_sums", kBackend, "product", "kThreads",
                             "ProductArguments", "add_partial_sums", device);
 }

@@ -1,6 +1,8 @@
 // The CUDA source of each kernel.
 #pragma once
 
+#include <variant>
+
 #include "jit/compile.h"
 #include "rnn/sm80/plan.h"
 
@@ -21,6 +23,6 @@ struct ProductVariant {
 };
 
 jit::Source product_source(const ProductVariant& variant, const runtime::DeviceInfo& device);
-jit::Source partial_sums_source(const ProductVariant& variant, const runtime::DeviceInfo& device);
+jit::Source partial_sums_source(std::monostate /*variant*/, const runtime::DeviceInfo& device);
 
 }  // namespace keel::rnn::sm80

@@ -81,7 +81,7 @@ TEST_F(AmpereKernels, EveryKindOfTrainedLoadCompiles) {
 TEST_F(AmpereKernels, TheSmallKernelsCompileForEveryCard) {
   for (const runtime::DeviceInfo& card : cards::kBesidesHopper) {
     jit::expect_full_speed(cuda::copy_source(DType::kBFloat16, card));
-    jit::expect_full_speed(cuda::round_source(card));
+    jit::expect_full_speed(cuda::round_source({}, card));
   }
 }
 

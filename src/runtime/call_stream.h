@@ -11,6 +11,8 @@
 
 namespace keel::runtime {
 
+inline constexpr int kScratchAlignment = 256;  // What Context::allocate promises.
+
 class CallStream : public Stream {
  public:
   // `context` must outlive this.

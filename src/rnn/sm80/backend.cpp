@@ -36,16 +36,15 @@ class Call {
   // Together with the products' workspace, since an allocation costs as much as a launch.
   void allocate(std::initializer_list<Matrix> matrices) {
     const auto bytes_of = [&](const Matrix& matrix) {
-      if (!matrix.is_needed) return int64_t{0};
-      return round_up(checked_product({rows, matrix.columns, size_of(problem.dtype)}), 256);
+      return matrix.is_needed ? checked_product({rows, matrix.columns, size_of(problem.dtype)}) : 0;
     };
-    int64_t bytes = runtime::kProductWorkspaceBytes;
-    for (const Matrix& matrix : matrices) bytes += bytes_of(matrix);
-    workspace_ = stream.allocate(bytes);
-    char* next = static_cast<char*>(workspace_) + runtime::kProductWorkspaceBytes;
+    Offsets all(runtime::kScratchAlignment);
+    all.reserve(runtime::kProductWorkspaceBytes);
+    Offsets placed = all;
+    for (const Matrix& matrix : matrices) all.reserve(bytes_of(matrix));
+    workspace_ = stream.allocate<char>(all.end());
     for (const Matrix& matrix : matrices) {
-      if (matrix.is_needed) matrix.data = next;
-      next += bytes_of(matrix);
+      if (matrix.is_needed) matrix.data = workspace_ + placed.reserve(bytes_of(matrix));
     }
   }
 
@@ -92,7 +91,7 @@ class Call {
     runtime::fill_bytes(data, 0, elements * size_of(problem.dtype), stream);
   }
 
-  void* workspace_ = nullptr;
+  char* workspace_ = nullptr;
 };
 
 void find_weight_gradients(Call& call, const Layer& layer, const BackwardArguments& operands,
@@ -128,7 +127,6 @@ void find_weight_gradients(Call& call, const Layer& layer, const BackwardArgumen
 
 std::optional<std::string> why_not(const Problem& problem, const runtime::DeviceInfo& device) {
   if (auto reason = runtime::why_no_tensor_cores(device)) return reason;
-  if (problem.dtype == DType::kFloat64) return "float64 runs only on the CPU";
   // cuBLASLt's limit, less room to round up.
   constexpr int64_t kMostRows = (int64_t{1} << 31) - 256;
   if (problem.steps * problem.batch > kMostRows) {

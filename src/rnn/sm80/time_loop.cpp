@@ -34,7 +34,7 @@ struct Scratch {
 
   int64_t zeroed_bytes() const { return carried; }
 
-  Offsets all{256};
+  Offsets all{runtime::kScratchAlignment};
   std::array<int64_t, 2> arrivals{};
   int64_t bias_sums = 0;
   int64_t carried = 0;

@@ -14,7 +14,7 @@ namespace keel::sparse::cuda {
 namespace {
 
 void launch_packing(Packing job, const TensorView& weight, const PackedWeight& packed, void* fault,
-                    const Context& context) {
+                    const runtime::Stream& stream) {
   const PackingArguments arguments{
       .weight = matrix(weight),
       .values = matrix(packed.values),
@@ -25,8 +25,7 @@ void launch_packing(Packing job, const TensorView& weight, const PackedWeight& p
       .aligned = has_aligned_rows(weight) && weight.sizes[1] % kChunkBytes == 0};
   // A thread writes four bytes of positions.
   const auto blocks = static_cast<unsigned>(ceil_div(packed.meta.numel() / 4, kPackingThreads));
-  jit::launch<packing_source>(job, {blocks, kPackingThreads}, stream_of(weight, context),
-                              &arguments);
+  jit::launch<packing_source>(job, {blocks, kPackingThreads}, stream, &arguments);
 }
 
 }  // namespace
@@ -45,7 +44,7 @@ std::optional<std::string> why_not(int64_t rows, int64_t columns,
 void quantize_rows(const TensorView& input, const TensorView& quantized, const TensorView& scale,
                    const Context& context) {
   if (input.sizes[0] == 0) return;
-  const int device = input.device.index;
+  const runtime::CallStream stream(input.device.index, context);
   const int64_t columns = input.sizes[1];
   const QuantizeVariant variant{
       .input = input.dtype,
@@ -58,24 +57,26 @@ void quantize_rows(const TensorView& input, const TensorView& quantized, const T
   jit::launch<quantize_source>(variant,
                                {.blocks = static_cast<unsigned>(input.sizes[0]),
                                 .threads = static_cast<unsigned>(warps * 32),
-                                .starts_early = runtime::device_info(device).overlaps_kernels()},
-                               stream_of(input, context), &arguments);
+                                .starts_early = stream.info().overlaps_kernels()},
+                               stream, &arguments);
 }
 
 void compress(const TensorView& weight, const PackedWeight& packed,
               const std::optional<TensorView>& fault, const Context& context) {
   static_assert(kNoFault == -1, "the kernel takes the unsigned minimum");
-  if (fault) runtime::fill_bytes(fault->data, 0xff, sizeof(int64_t), stream_of(weight, context));
+  const runtime::CallStream stream(weight.device.index, context);
+  if (fault) runtime::fill_bytes(fault->data, 0xff, sizeof(int64_t), stream);
   if (weight.numel() == 0) return;
   require(is_aligned(packed.values.data) && is_aligned(packed.meta.data),
           "compress: outputs on a GPU must be aligned to 16 bytes, got addresses {} and {}",
           packed.values.data, packed.meta.data);
-  launch_packing(Packing::kCompress, weight, packed, data_of(fault), context);
+  launch_packing(Packing::kCompress, weight, packed, data_of(fault), stream);
 }
 
 void decompress(const PackedWeight& packed, const TensorView& weight, const Context& context) {
   if (weight.numel() == 0) return;
-  launch_packing(Packing::kDecompress, weight, aligned(packed, context), nullptr, context);
+  const runtime::CallStream stream(weight.device.index, context);
+  launch_packing(Packing::kDecompress, weight, aligned(packed, stream), nullptr, stream);
 }
 
 }  // namespace keel::sparse::cuda

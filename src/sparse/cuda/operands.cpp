@@ -2,7 +2,6 @@
 
 #include "base/arithmetic.h"
 #include "jit/modules.h"
-#include "runtime/call_stream.h"
 #include "runtime/tensor_map.h"
 #include "sparse/cuda/source.h"
 
@@ -11,13 +10,12 @@ namespace {
 
 Vector vector(const TensorView& tensor) { return {tensor.data, tensor.strides[0]}; }
 
-TensorView copied(const TensorView& bytes, const Context& context) {
-  TensorView copy = scratch_rows(bytes.sizes[0], bytes.sizes[1], bytes.device, context);
+TensorView copied(const TensorView& bytes, const runtime::CallStream& stream) {
+  TensorView copy = scratch_rows(bytes.sizes[0], bytes.sizes[1], stream);
   copy.dtype = bytes.dtype;
   const CopyArguments arguments{matrix(bytes), matrix(copy), static_cast<int>(bytes.sizes[1])};
-  jit::launch<packing_source>(Packing::kCopy,
-                              {static_cast<unsigned>(bytes.sizes[0]), kPackingThreads},
-                              stream_of(bytes, context), &arguments);
+  jit::launch<packing_source>(
+      Packing::kCopy, {static_cast<unsigned>(bytes.sizes[0]), kPackingThreads}, stream, &arguments);
   return copy;
 }
 
@@ -47,32 +45,31 @@ bool is_aligned(const void* data) { return is_aligned_to(kChunkBytes, data); }
 // TMA asks the same of a matrix, so one rule serves every card.
 bool has_aligned_rows(const TensorView& tensor) { return runtime::tma_can_address(tensor); }
 
-TensorView scratch_rows(int64_t rows, int64_t columns, Device device, const Context& context) {
+TensorView scratch_rows(int64_t rows, int64_t columns, const runtime::CallStream& stream) {
   const int64_t stride = round_up(columns, kChunkBytes);
-  return {
-      .data = runtime::CallStream(device.index, context).allocate(checked_product({rows, stride})),
-      .dtype = DType::kUInt8,
-      .device = device,
-      .rank = 2,
-      .sizes = {rows, columns},
-      .strides = {stride, 1}};
+  return {.data = stream.allocate(checked_product({rows, stride})),
+          .dtype = DType::kUInt8,
+          .device = {Device::Kind::kCuda, stream.device},
+          .rank = 2,
+          .sizes = {rows, columns},
+          .strides = {stride, 1}};
 }
 
-TensorView with_aligned_rows(const TensorView& bytes, const Context& context) {
-  return bytes.numel() == 0 || has_aligned_rows(bytes) ? bytes : copied(bytes, context);
+TensorView with_aligned_rows(const TensorView& bytes, const runtime::CallStream& stream) {
+  return bytes.numel() == 0 || has_aligned_rows(bytes) ? bytes : copied(bytes, stream);
 }
 
-TensorView in_whole_chunks(const TensorView& bytes, const Context& context) {
+TensorView in_whole_chunks(const TensorView& bytes, const runtime::CallStream& stream) {
   const bool is_ragged = bytes.numel() > 0 && bytes.sizes[1] % kChunkBytes != 0;
-  return is_ragged ? copied(bytes, context) : with_aligned_rows(bytes, context);
+  return is_ragged ? copied(bytes, stream) : with_aligned_rows(bytes, stream);
 }
 
-PackedWeight aligned(const PackedWeight& packed, const Context& context) {
+PackedWeight aligned(const PackedWeight& packed, const runtime::CallStream& stream) {
   const TensorView& meta = packed.meta;
   const bool in_order =
       is_aligned(meta.data) && meta.strides[0] == meta.sizes[1] && meta.strides[1] == 1;
-  return {with_aligned_rows(packed.values, context),
-          meta.numel() == 0 || in_order ? meta : copied(meta, context)};
+  return {with_aligned_rows(packed.values, stream),
+          meta.numel() == 0 || in_order ? meta : copied(meta, stream)};
 }
 
 }  // namespace keel::sparse::cuda

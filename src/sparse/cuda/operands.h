@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "keel/sparse.h"
-#include "runtime/launch.h"
+#include "runtime/call_stream.h"
 #include "sparse/cuda/arguments.h"
 
 namespace keel::sparse::cuda {
@@ -15,8 +15,8 @@ struct Shape {
   int64_t columns = 0;
 };
 
-inline runtime::Stream stream_of(const TensorView& any, const Context& context) {
-  return {any.device.index, context.stream};
+inline Shape shape_of(const Linear& linear, const TensorView& output) {
+  return {output.sizes[0], output.sizes[1], linear.input.sizes[1]};
 }
 
 Matrix matrix(const TensorView& tensor);
@@ -33,15 +33,15 @@ bool is_aligned(const void* data);
 bool has_aligned_rows(const TensorView& tensor);
 
 // Scratch memory for a matrix of bytes with aligned rows.
-TensorView scratch_rows(int64_t rows, int64_t columns, Device device, const Context& context);
+TensorView scratch_rows(int64_t rows, int64_t columns, const runtime::CallStream& stream);
 
 // `bytes`, or a copy whose rows are aligned.
-TensorView with_aligned_rows(const TensorView& bytes, const Context& context);
+TensorView with_aligned_rows(const TensorView& bytes, const runtime::CallStream& stream);
 
 // The same, where a row's last chunk may be read whole and is padded with zeros.
-TensorView in_whole_chunks(const TensorView& bytes, const Context& context);
+TensorView in_whole_chunks(const TensorView& bytes, const runtime::CallStream& stream);
 
 // The values have aligned rows, and the positions are contiguous and aligned.
-PackedWeight aligned(const PackedWeight& packed, const Context& context);
+PackedWeight aligned(const PackedWeight& packed, const runtime::CallStream& stream);
 
 }  // namespace keel::sparse::cuda

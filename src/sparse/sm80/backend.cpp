@@ -10,19 +10,18 @@ namespace keel::sparse::sm80 {
 namespace {
 
 // `input` is in whole chunks, and is not empty.
-TensorView widened(const TensorView& input, const Context& context) {
-  const int device = input.device.index;
+TensorView widened(const TensorView& input, const runtime::CallStream& stream) {
   const int64_t tokens = input.sizes[0];
   const int64_t padded = round_up(input.sizes[1], kRunColumns);
-  const TensorView wide = scratch_rows(tokens, 2 * padded, input.device, context);
+  const TensorView wide = scratch_rows(tokens, 2 * padded, stream);
   const WideningArguments arguments{matrix(input), matrix(wide), static_cast<int>(tokens),
                                     static_cast<int>(input.sizes[1])};
   const int64_t chunks = tokens * padded / kChunkBytes;
   jit::launch<widening_source>(input.dtype,
                                {.blocks = static_cast<unsigned>(ceil_div(chunks, kWideningThreads)),
                                 .threads = kWideningThreads,
-                                .starts_early = runtime::device_info(device).overlaps_kernels()},
-                               stream_of(input, context), &arguments);
+                                .starts_early = stream.info().overlaps_kernels()},
+                               stream, &arguments);
   return wide;
 }
 
@@ -30,14 +29,15 @@ TensorView widened(const TensorView& input, const Context& context) {
 
 void scaled_linear(const Linear& linear, const TensorView& output, const Context& context) {
   if (output.numel() == 0) return;
-  const runtime::DeviceInfo& device = runtime::device_info(output.device.index);
-  const Shape shape{output.sizes[0], output.sizes[1], linear.input.sizes[1]};
+  const runtime::CallStream stream(output.device.index, context);
+  const runtime::DeviceInfo& device = stream.info();
+  const Shape shape = shape_of(linear, output);
   const Plan plan = plan_linear(shape, !linear.fast_accum, device);
 
-  const PackedWeight weight = aligned(linear.weight, context);
-  TensorView input = in_whole_chunks(linear.input, context);
+  const PackedWeight weight = aligned(linear.weight, stream);
+  TensorView input = in_whole_chunks(linear.input, stream);
   if (plan.design.method == Method::kWidenedAhead && shape.columns > 0) {
-    input = widened(input, context);
+    input = widened(input, stream);
   }
   const LinearArguments arguments{
       .input = matrix(input),
@@ -59,7 +59,7 @@ void scaled_linear(const Linear& linear, const TensorView& output, const Context
        .threads = static_cast<unsigned>(plan.design.tiling.threads()),
        .shared_bytes = static_cast<unsigned>(plan.design.shared_bytes()),
        .starts_early = device.overlaps_kernels()},
-      stream_of(output, context), &arguments);
+      stream, &arguments);
 }
 
 }  // namespace keel::sparse::sm80

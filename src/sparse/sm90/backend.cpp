@@ -41,9 +41,9 @@ device::TensorMap meta_map(const TensorView& meta, int features) {
 
 void scaled_linear(const Linear& linear, const TensorView& output, const Context& context) {
   if (output.numel() == 0) return;
-  const Shape shape{output.sizes[0], output.sizes[1], linear.input.sizes[1]};
-  const Plan plan =
-      plan_linear(shape, !linear.fast_accum, runtime::device_info(output.device.index));
+  const runtime::CallStream stream(output.device.index, context);
+  const Shape shape = shape_of(linear, output);
+  const Plan plan = plan_linear(shape, !linear.fast_accum, stream.info());
   const Tiling& tiling = plan.tiling;
   const LinearVariant variant{.weight = linear.weight.values.dtype,
                               .input = linear.input.dtype,
@@ -54,9 +54,9 @@ void scaled_linear(const Linear& linear, const TensorView& output, const Context
                                            runtime::tma_can_address(output) &&
                                            can_store_by_tma(tiling)};
 
-  const PackedWeight weight = aligned(linear.weight, context);
+  const PackedWeight weight = aligned(linear.weight, stream);
   const LinearArguments arguments{
-      .input = box_map(with_aligned_rows(linear.input, context), tiling.tokens / tiling.multicast,
+      .input = box_map(with_aligned_rows(linear.input, stream), tiling.tokens / tiling.multicast,
                        kStepColumns),
       .values = box_map(weight.values, tiling.features(), kStepColumns / 2),
       .meta = meta_map(weight.meta, tiling.features()),
@@ -77,7 +77,7 @@ void scaled_linear(const Linear& linear, const TensorView& output, const Context
                               .shared_bytes = static_cast<unsigned>(tiling.shared_bytes()),
                               .cluster = static_cast<unsigned>(tiling.cluster()),
                               .starts_early = true},
-                             stream_of(output, context), &arguments);
+                             stream, &arguments);
 }
 
 }  // namespace keel::sparse::sm90

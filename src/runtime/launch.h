@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <string>
 
@@ -12,6 +13,8 @@ struct Stream {
   int device = 0;
   void* handle = nullptr;
 };
+
+inline constexpr int64_t kMostBlocks = (int64_t{1} << 31) - 1;  // In a grid.
 
 struct LaunchShape {
   unsigned blocks = 1;

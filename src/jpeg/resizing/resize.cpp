@@ -14,6 +14,7 @@
 
 #if KEEL_WITH_CUDA
 #include "jpeg/resizing/cuda/backend.h"
+#include "runtime/device_info.h"
 #endif
 
 namespace keel::jpeg {
@@ -81,6 +82,8 @@ void resize(std::span<const Crop> crops, const Normalization& normalization,
     return;
   }
 #if KEEL_WITH_CUDA
+  const runtime::DeviceInfo& gpu = runtime::device_info(batch.device.index);
+  require_backend(kOp, "GPU", resizing::cuda::why_not(arguments, std::ssize(crops), gpu));
   resizing::cuda::resize(arguments, std::ssize(crops), batch.dtype, batch.device.index, context);
 #else
   reject_without_cuda(kOp, batch.device);

@@ -1,6 +1,9 @@
+// Resizing on a GPU, in one launch. The batch is not empty.
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <string>
 
 #include "jit/compile.h"
 #include "jpeg/resizing/arguments.h"
@@ -9,6 +12,9 @@
 #include "runtime/device_info.h"
 
 namespace keel::jpeg::resizing::cuda {
+
+std::optional<std::string> why_not(const Arguments& arguments, int64_t images,
+                                   const runtime::DeviceInfo& device);
 
 jit::Source source(DType dtype, const runtime::DeviceInfo& device);
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
-#include <limits>
 
 #include "base/arithmetic.h"
 #include "jit/modules.h"
@@ -31,7 +30,7 @@ Plan plan_scan(const Scan& scan) {
       std::max(power_of_two_for(scan.steps, kTileArea / fewest_lanes), kTileArea / kMostTileLanes);
   const int lanes = kTileArea / steps;
   const int64_t blocks = ceil_div(scan.lanes, lanes) * scan.outer_count;
-  require(blocks <= std::numeric_limits<int>::max(),
+  require(blocks <= runtime::kMostBlocks,
           "{}: the sequences must fit in 2^31 thread blocks, got {} sequences",
           scan.is_vtrace ? "vtrace" : "gae", scan.lanes * scan.outer_count);
   return {{scan, steps, lanes, reads_along_time, writes_along_time}, static_cast<unsigned>(blocks)};

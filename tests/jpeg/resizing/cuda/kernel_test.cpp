@@ -16,9 +16,14 @@ TEST(JpegResizeKernel, CompilesForEachDtypeFromAmpereOn) {
   jit::expect_full_speed(source(DType::kFloat32, cards::kH100));
 }
 
-TEST(JpegResizeKernel, OlderDeviceIsRefusedByName) {
-  EXPECT_THAT([] { source(DType::kUInt8, cards::kT4); },
-              testing::ThrowsMessage<std::invalid_argument>(testing::HasSubstr("the T4 has 7.5")));
+TEST(JpegResizeKernel, RefusalsGiveTheRequirementAndTheValue) {
+  using testing::HasSubstr;
+  using testing::Optional;
+  Arguments arguments{};
+  arguments.height = arguments.width = 256;
+  EXPECT_EQ(why_not(arguments, (1 << 23) - 1, cards::kH100), std::nullopt);
+  EXPECT_THAT(why_not(arguments, 1 << 23, cards::kH100), Optional(HasSubstr("got 2147483648")));
+  EXPECT_THAT(why_not(arguments, 1, cards::kT4), Optional(HasSubstr("the T4 has 7.5")));
 }
 
 }  // namespace

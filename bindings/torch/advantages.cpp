@@ -6,16 +6,12 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <cstdint>
-#include <optional>
 
 #include "boxed.h"
 #include "convert.h"
 
 namespace keel::torch_binding {
 namespace {
-
-using torch::stable::Tensor;
-using MaybeTensor = std::optional<Tensor>;
 
 rnn::Rollout rollout_of(const Tensor& state_value, const Tensor& next_state_value,
                         const Tensor& reward, const Tensor& done, const Tensor& terminated,

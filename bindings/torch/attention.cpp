@@ -20,13 +20,10 @@
 namespace keel::torch_binding {
 namespace {
 
-using torch::stable::Tensor;
-
 attention::Inputs inputs_of(const attention::Modification& modification, const Tensor& query,
                             const Tensor& key, const Tensor& value, double scale,
-                            const std::optional<Tensor>& block_states, int64_t query_block,
-                            int64_t key_block, const std::optional<Tensor>& dropout_seed,
-                            double dropout_p) {
+                            const MaybeTensor& block_states, int64_t query_block, int64_t key_block,
+                            const MaybeTensor& dropout_seed, double dropout_p) {
   attention::Inputs inputs{view(query),  view(key),   view(value), static_cast<float>(scale),
                            modification, std::nullopt};
   if (block_states) inputs.block_mask = {view(*block_states), query_block, key_block};
@@ -40,12 +37,11 @@ attention::Sequel sequel_of(bool expects_backward, bool deterministic) {
 }
 
 void forward(const std::string& program, const std::vector<Tensor>& captures, const Tensor& query,
-             const Tensor& key, const Tensor& value, double scale,
-             const std::optional<Tensor>& block_states, int64_t query_block, int64_t key_block,
-             const std::optional<Tensor>& dropout_seed, double dropout_p,
-             const std::vector<int64_t>& trainable, bool deterministic, bool expects_backward,
-             const Tensor& output, const Tensor& lse, const Tensor& lse_residual,
-             const std::optional<Tensor>& max_scores) {
+             const Tensor& key, const Tensor& value, double scale, const MaybeTensor& block_states,
+             int64_t query_block, int64_t key_block, const MaybeTensor& dropout_seed,
+             double dropout_p, const std::vector<int64_t>& trainable, bool deterministic,
+             bool expects_backward, const Tensor& output, const Tensor& lse,
+             const Tensor& lse_residual, const MaybeTensor& max_scores) {
   const std::vector<TensorView> captured = views(captures);
   attention::Inputs inputs =
       inputs_of({program, captured, trainable}, query, key, value, scale, block_states, query_block,
@@ -58,9 +54,8 @@ void forward(const std::string& program, const std::vector<Tensor>& captures, co
 // For a caller who wants only the output. The rows' statistics go to scratch space.
 void forward_for_output(const std::string& program, const std::vector<Tensor>& captures,
                         const Tensor& query, const Tensor& key, const Tensor& value, double scale,
-                        const std::optional<Tensor>& block_states, int64_t query_block,
-                        int64_t key_block, const std::optional<Tensor>& dropout_seed,
-                        double dropout_p, const Tensor& output) {
+                        const MaybeTensor& block_states, int64_t query_block, int64_t key_block,
+                        const MaybeTensor& dropout_seed, double dropout_p, const Tensor& output) {
   const std::vector<TensorView> captured = views(captures);
   const TensorView result = view(output);
   const int64_t batch = result.sizes[0];
@@ -84,12 +79,11 @@ void forward_for_output(const std::string& program, const std::vector<Tensor>& c
 }
 
 void backward(const std::string& program, const std::vector<Tensor>& captures, const Tensor& query,
-              const Tensor& key, const Tensor& value, double scale,
-              const std::optional<Tensor>& block_states, int64_t query_block, int64_t key_block,
-              const std::optional<Tensor>& dropout_seed, double dropout_p,
-              const std::vector<int64_t>& trainable, bool deterministic, const Tensor& output,
-              const Tensor& lse, const Tensor& lse_residual, const Tensor& grad_output,
-              const std::optional<Tensor>& grad_lse, const Tensor& grad_query,
+              const Tensor& key, const Tensor& value, double scale, const MaybeTensor& block_states,
+              int64_t query_block, int64_t key_block, const MaybeTensor& dropout_seed,
+              double dropout_p, const std::vector<int64_t>& trainable, bool deterministic,
+              const Tensor& output, const Tensor& lse, const Tensor& lse_residual,
+              const Tensor& grad_output, const MaybeTensor& grad_lse, const Tensor& grad_query,
               const Tensor& grad_key, const Tensor& grad_value,
               const std::vector<Tensor>& grad_captures) {
   const std::vector<TensorView> capture_gradients = views(grad_captures);
@@ -119,9 +113,8 @@ void classify_blocks(const std::string& program, const std::vector<Tensor>& capt
 
 std::tuple<std::string, std::string, bool> explain(
     const std::string& program, const std::vector<Tensor>& captures, const Tensor& query,
-    const Tensor& key, const Tensor& value, double scale, const std::optional<Tensor>& block_states,
-    int64_t query_block, int64_t key_block, const std::optional<Tensor>& dropout_seed,
-    double dropout_p) {
+    const Tensor& key, const Tensor& value, double scale, const MaybeTensor& block_states,
+    int64_t query_block, int64_t key_block, const MaybeTensor& dropout_seed, double dropout_p) {
   const std::vector<TensorView> captured = views(captures);
   attention::Explanation explanation =
       attention::explain(inputs_of({program, captured}, query, key, value, scale, block_states,

@@ -16,10 +16,8 @@
 namespace keel::torch_binding {
 namespace {
 
-using torch::stable::Tensor;
-
 void survey_tiles(const std::string& program, const std::vector<Tensor>& captures,
-                  const std::optional<Tensor>& block_states, int64_t query_block, int64_t key_block,
+                  const MaybeTensor& block_states, int64_t query_block, int64_t key_block,
                   int64_t queries, int64_t keys, bool exact, int64_t query_tile, int64_t key_tile,
                   const Tensor& tiles) {
   const std::vector<TensorView> captured = views(captures);

@@ -20,7 +20,6 @@ namespace keel::torch_binding {
 namespace {
 
 using torch::headeronly::ScalarType;
-using torch::stable::Tensor;
 
 DType dtype_of(const Tensor& tensor) {
   // Tensor::scalar_type() has an error of its own for dtypes newer than the target version.
@@ -114,7 +113,7 @@ TensorView view(const Tensor& tensor) {
   return result;
 }
 
-std::optional<TensorView> view(const std::optional<Tensor>& tensor) {
+std::optional<TensorView> view(const MaybeTensor& tensor) {
   return tensor ? std::optional(view(*tensor)) : std::nullopt;
 }
 

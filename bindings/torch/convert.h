@@ -14,21 +14,23 @@
 
 namespace keel::torch_binding {
 
+using torch::stable::Tensor;
+using MaybeTensor = std::optional<Tensor>;
+
 // Throws std::invalid_argument for a dtype, device, layout or rank that the core has no name for.
-TensorView view(const torch::stable::Tensor& tensor);
-std::optional<TensorView> view(const std::optional<torch::stable::Tensor>& tensor);
-std::vector<TensorView> views(const std::vector<torch::stable::Tensor>& tensors);
+TensorView view(const Tensor& tensor);
+std::optional<TensorView> view(const MaybeTensor& tensor);
+std::vector<TensorView> views(const std::vector<Tensor>& tensors);
 
 // A contiguous uint8 tensor of at most kMaxRank dimensions. `purpose` is for the out-of-memory
 // error.
-torch::stable::Tensor allocate_bytes(std::span<const int64_t> sizes, Device device,
-                                     const char* purpose);
+Tensor allocate_bytes(std::span<const int64_t> sizes, Device device, const char* purpose);
 
 // Lends torch's resources on a device to one call: the current stream, scratch memory from
 // the caching allocator, which goes back when the scope ends, and the intra-op threads.
 class CallScope {
  public:
-  explicit CallScope(const torch::stable::Tensor& tensor);
+  explicit CallScope(const Tensor& tensor);
   explicit CallScope(Device device);
   CallScope(const CallScope&) = delete;
   CallScope& operator=(const CallScope&) = delete;
@@ -40,7 +42,7 @@ class CallScope {
 
   Device device_;
   Context context_;
-  std::vector<torch::stable::Tensor> scratch_;
+  std::vector<Tensor> scratch_;
 };
 
 }  // namespace keel::torch_binding

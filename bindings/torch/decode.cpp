@@ -6,7 +6,6 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,12 +15,10 @@
 namespace keel::torch_binding {
 namespace {
 
-using torch::stable::Tensor;
-
 void decode(const std::string& program, const std::vector<Tensor>& captures, const Tensor& query,
             const Tensor& key, const Tensor& value, const Tensor& lengths,
-            const std::optional<Tensor>& page_table, double scale, int64_t splits,
-            const Tensor& output, const Tensor& lse) {
+            const MaybeTensor& page_table, double scale, int64_t splits, const Tensor& output,
+            const Tensor& lse) {
   const std::vector<TensorView> captured = views(captures);
   attention::decode({.query = view(query),
                      .key = view(key),

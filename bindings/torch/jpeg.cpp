@@ -5,7 +5,6 @@
 #include "keel/jpeg.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
@@ -13,7 +12,6 @@
 #include <array>
 #include <bit>
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -27,8 +25,6 @@
 
 namespace keel::torch_binding {
 namespace {
-
-using torch::stable::Tensor;
 
 std::vector<jpeg::File> files_at(int64_t addresses, int64_t sizes, int64_t count) {
   std::vector<jpeg::File> files(count);
@@ -70,7 +66,7 @@ class Buffers {
 
   // Returns the images of the good files, the back end of those that have nothing more to tell, and
   // [index, outcome] for the others.
-  std::tuple<std::vector<Tensor>, int64_t, std::optional<Tensor>> results(
+  std::tuple<std::vector<Tensor>, int64_t, MaybeTensor> results(
       const std::vector<jpeg::Outcome>& outcomes) && {
     const int64_t count = std::ssize(outcomes);
     std::vector<Tensor> images;
@@ -86,16 +82,16 @@ class Buffers {
         usual = outcome.backend;
       }
     }
-    std::optional<Tensor> report;
-    if (!notes.empty()) report = tensor_of(fmt::format("[{}]", fmt::join(notes, ",")));
+    MaybeTensor report;
+    if (!notes.empty()) report = tensor_of(json_array(notes));
     return {std::move(images), static_cast<int64_t>(usual), std::move(report)};
   }
 
  private:
-  std::vector<std::optional<Tensor>> tensors_;
+  std::vector<MaybeTensor> tensors_;
 };
 
-std::tuple<std::vector<Tensor>, int64_t, std::optional<Tensor>> decode_jpeg(
+std::tuple<std::vector<Tensor>, int64_t, MaybeTensor> decode_jpeg(
     int64_t addresses, int64_t sizes, int64_t count, int64_t mode, int64_t gpu, bool oriented,
     int64_t backend, int64_t max_pixels, int64_t max_scans) {
   const jpeg::Options options = options_of(mode, gpu, oriented, backend, max_pixels, max_scans);
@@ -110,7 +106,7 @@ std::tuple<std::vector<Tensor>, int64_t, std::optional<Tensor>> decode_jpeg(
 
 // A ROCm build of torch has no shim for its stream, so Python passes that. The planes go where
 // `place` is. The last result describes each good file's planes, or is null for a finished image.
-std::tuple<std::vector<Tensor>, int64_t, std::optional<Tensor>, Tensor> decode_jpeg_on_amd(
+std::tuple<std::vector<Tensor>, int64_t, MaybeTensor, Tensor> decode_jpeg_on_amd(
     int64_t addresses, int64_t sizes, int64_t count, int64_t mode, int64_t gpu, bool oriented,
     int64_t backend, int64_t max_pixels, int64_t max_scans, const Tensor& place, int64_t stream) {
   jpeg::Options options = options_of(mode, gpu, oriented, backend, max_pixels, max_scans);
@@ -140,7 +136,7 @@ std::tuple<std::vector<Tensor>, int64_t, std::optional<Tensor>, Tensor> decode_j
     if (!outcomes[i].error) good.push_back(std::move(layouts[i]));
   }
   return std::tuple_cat(std::move(buffers).results(outcomes),
-                        std::tuple(tensor_of(fmt::format("[{}]", fmt::join(good, ",")))));
+                        std::tuple(tensor_of(json_array(good))));
 }
 
 Tensor inspect_jpeg(int64_t addresses, int64_t sizes, int64_t mode, int64_t gpu, bool oriented,
@@ -155,10 +151,10 @@ Tensor inspect_jpeg(int64_t addresses, int64_t sizes, int64_t mode, int64_t gpu,
   }
   return tensor_of(fmt::format(
       R"({{"channels":{},"height":{},"width":{},"process":{},"color_space":{},"arithmetic":{},)"
-      R"("precision":{},"orientation":{},"scans":{},"sampling":[{}],"outcome":{}}})",
+      R"("precision":{},"orientation":{},"scans":{},"sampling":{},"outcome":{}}})",
       info.shape.channels, info.shape.height, info.shape.width, json_of(info.process),
       json_of(info.color_space), info.arithmetic, info.precision, info.orientation, info.scans,
-      fmt::join(sampling, ","), json_of(info.outcome)));
+      json_array(sampling), json_of(info.outcome)));
 }
 
 }  // namespace

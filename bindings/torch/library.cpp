@@ -1,5 +1,5 @@
 // Operators about the library itself. Each family registers its own in its own file.
-#include <fmt/ranges.h>
+#include <fmt/format.h>
 #include <torch/csrc/stable/library.h>
 
 #include <chrono>
@@ -22,8 +22,6 @@
 namespace keel::torch_binding {
 namespace {
 
-using torch::stable::Tensor;
-
 bool built_with_cuda() { return KEEL_WITH_CUDA != 0; }
 
 Tensor rocjpeg_path() { return tensor_of(jpeg::rocjpeg::api().library.path().native()); }
@@ -45,7 +43,7 @@ Tensor json_of_entries(const std::vector<jit::Entry>& entries) {
                                json_of(recipe.source.architecture), json_of(recipe.compiler),
                                entry.bytes, std::chrono::duration<double>(used).count()));
   }
-  return tensor_of(fmt::format("[{}]", fmt::join(rows, ",")));
+  return tensor_of(json_array(rows));
 }
 
 // Lets the tests put a kernel in the cache with no GPU.

@@ -14,8 +14,6 @@
 namespace keel::torch_binding {
 namespace {
 
-using torch::stable::Tensor;
-
 // `crops` has each image's top, left, height, width and flip. `normalization` has three scales and
 // then three shifts.
 void resize(const std::vector<Tensor>& images, const std::vector<int64_t>& crops,

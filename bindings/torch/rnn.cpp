@@ -18,9 +18,6 @@
 namespace keel::torch_binding {
 namespace {
 
-using torch::stable::Tensor;
-using Optional = std::optional<Tensor>;
-
 rnn::Cell cell_named(const std::string& name) {
   if (name == "LSTM") return rnn::Cell::kLstm;
   require(name == "GRU", "rnn: cell must be 'LSTM' or 'GRU', got '{}'", name);
@@ -35,7 +32,7 @@ rnn::Precision precision_named(const std::string& name) {
 }
 
 // torch's state of one layer is [1, B, size]. A view of it taken in Python would cost microseconds.
-std::optional<TensorView> without_layer_dimension(const Optional& tensor) {
+std::optional<TensorView> without_layer_dimension(const MaybeTensor& tensor) {
   std::optional<TensorView> result = view(tensor);
   if (!result) return result;
   require(result->rank == 3 && result->sizes[0] == 1,
@@ -46,14 +43,15 @@ std::optional<TensorView> without_layer_dimension(const Optional& tensor) {
   return result;
 }
 
-rnn::State state_of(const Optional& hidden, const Optional& cell) {
+rnn::State state_of(const MaybeTensor& hidden, const MaybeTensor& cell) {
   return {.hidden = without_layer_dimension(hidden), .cell = without_layer_dimension(cell)};
 }
 
 rnn::Layer layer_of(const Tensor& input, const Tensor& weight_ih, const Tensor& weight_hh,
-                    const Optional& bias_ih, const Optional& bias_hh, const Optional& weight_hr,
-                    const Optional& h_0, const Optional& c_0, const Optional& h_reset,
-                    const Optional& c_reset, const Optional& resets, const std::string& cell,
+                    const MaybeTensor& bias_ih, const MaybeTensor& bias_hh,
+                    const MaybeTensor& weight_hr, const MaybeTensor& h_0, const MaybeTensor& c_0,
+                    const MaybeTensor& h_reset, const MaybeTensor& c_reset,
+                    const MaybeTensor& resets, const std::string& cell,
                     const std::string& precision, bool reverse) {
   return {.cell = cell_named(cell),
           .precision = precision_named(precision),
@@ -70,12 +68,12 @@ rnn::Layer layer_of(const Tensor& input, const Tensor& weight_ih, const Tensor& 
 }
 
 void rnn_forward(const Tensor& input, const Tensor& weight_ih, const Tensor& weight_hh,
-                 const Optional& bias_ih, const Optional& bias_hh, const Optional& weight_hr,
-                 const Optional& h_0, const Optional& c_0, const Optional& h_reset,
-                 const Optional& c_reset, const Optional& resets, const std::string& cell,
-                 const std::string& precision, bool reverse, const Tensor& output,
-                 const Optional& cells, const Optional& h_n, const Optional& c_n,
-                 const Optional& gates) {
+                 const MaybeTensor& bias_ih, const MaybeTensor& bias_hh,
+                 const MaybeTensor& weight_hr, const MaybeTensor& h_0, const MaybeTensor& c_0,
+                 const MaybeTensor& h_reset, const MaybeTensor& c_reset, const MaybeTensor& resets,
+                 const std::string& cell, const std::string& precision, bool reverse,
+                 const Tensor& output, const MaybeTensor& cells, const MaybeTensor& h_n,
+                 const MaybeTensor& c_n, const MaybeTensor& gates) {
   rnn::forward(layer_of(input, weight_ih, weight_hh, bias_ih, bias_hh, weight_hr, h_0, c_0, h_reset,
                         c_reset, resets, cell, precision, reverse),
                {view(output), view(cells), view(gates)}, state_of(h_n, c_n),
@@ -83,17 +81,18 @@ void rnn_forward(const Tensor& input, const Tensor& weight_ih, const Tensor& wei
 }
 
 void rnn_backward(const Tensor& input, const Tensor& weight_ih, const Tensor& weight_hh,
-                  const Optional& bias_ih, const Optional& bias_hh, const Optional& weight_hr,
-                  const Optional& h_0, const Optional& c_0, const Optional& h_reset,
-                  const Optional& c_reset, const Optional& resets, const std::string& cell,
-                  const std::string& precision, bool reverse, const Tensor& output,
-                  const Optional& cells, const Tensor& gates, const Optional& grad_output,
-                  const Optional& grad_cells, const Optional& grad_h_n, const Optional& grad_c_n,
-                  const Optional& grad_input, const Optional& grad_weight_ih,
-                  const Optional& grad_weight_hh, const Optional& grad_bias_ih,
-                  const Optional& grad_bias_hh, const Optional& grad_weight_hr,
-                  const Optional& grad_h_0, const Optional& grad_c_0, const Optional& grad_h_reset,
-                  const Optional& grad_c_reset) {
+                  const MaybeTensor& bias_ih, const MaybeTensor& bias_hh,
+                  const MaybeTensor& weight_hr, const MaybeTensor& h_0, const MaybeTensor& c_0,
+                  const MaybeTensor& h_reset, const MaybeTensor& c_reset, const MaybeTensor& resets,
+                  const std::string& cell, const std::string& precision, bool reverse,
+                  const Tensor& output, const MaybeTensor& cells, const Tensor& gates,
+                  const MaybeTensor& grad_output, const MaybeTensor& grad_cells,
+                  const MaybeTensor& grad_h_n, const MaybeTensor& grad_c_n,
+                  const MaybeTensor& grad_input, const MaybeTensor& grad_weight_ih,
+                  const MaybeTensor& grad_weight_hh, const MaybeTensor& grad_bias_ih,
+                  const MaybeTensor& grad_bias_hh, const MaybeTensor& grad_weight_hr,
+                  const MaybeTensor& grad_h_0, const MaybeTensor& grad_c_0,
+                  const MaybeTensor& grad_h_reset, const MaybeTensor& grad_c_reset) {
   const rnn::Upstream upstream{.steps = {view(grad_output), view(grad_cells)},
                                .last = state_of(grad_h_n, grad_c_n)};
   const rnn::Gradients gradients{.input = view(grad_input),
@@ -112,21 +111,22 @@ void rnn_backward(const Tensor& input, const Tensor& weight_ih, const Tensor& we
 
 }  // namespace
 
-#define KEEL_RNN_LAYER                                                                   \
-  "Tensor input, Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih, Tensor? bias_hh, " \
-  "Tensor? weight_hr, Tensor? h_0, Tensor? c_0, Tensor? h_reset, Tensor? c_reset, "      \
-  "Tensor? resets, str cell, str precision, bool reverse, "
-
 STABLE_TORCH_LIBRARY_FRAGMENT(torchkeel, library) {
-  library.def("_rnn_into(" KEEL_RNN_LAYER
-              "Tensor(a!) output, Tensor(b!)? cells, Tensor(c!)? h_n, Tensor(d!)? c_n, "
-              "Tensor(e!)? gates) -> ()");
-  library.def("_rnn_backward_into(" KEEL_RNN_LAYER
-              "Tensor output, Tensor? cells, Tensor gates, Tensor? grad_output, "
-              "Tensor? grad_cells, Tensor? grad_h_n, Tensor? grad_c_n, Tensor(a!)? grad_input, "
-              "Tensor(b!)? grad_weight_ih, Tensor(c!)? grad_weight_hh, Tensor(d!)? grad_bias_ih, "
-              "Tensor(e!)? grad_bias_hh, Tensor(f!)? grad_weight_hr, Tensor(g!)? grad_h_0, "
-              "Tensor(h!)? grad_c_0, Tensor(i!)? grad_h_reset, Tensor(j!)? grad_c_reset) -> ()");
+  const std::string layer =
+      "Tensor input, Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih, Tensor? bias_hh, "
+      "Tensor? weight_hr, Tensor? h_0, Tensor? c_0, Tensor? h_reset, Tensor? c_reset, "
+      "Tensor? resets, str cell, str precision, bool reverse, ";
+  library.def(("_rnn_into(" + layer +
+               "Tensor(a!) output, Tensor(b!)? cells, Tensor(c!)? h_n, Tensor(d!)? c_n, "
+               "Tensor(e!)? gates) -> ()")
+                  .c_str());
+  library.def(("_rnn_backward_into(" + layer +
+               "Tensor output, Tensor? cells, Tensor gates, Tensor? grad_output, "
+               "Tensor? grad_cells, Tensor? grad_h_n, Tensor? grad_c_n, Tensor(a!)? grad_input, "
+               "Tensor(b!)? grad_weight_ih, Tensor(c!)? grad_weight_hh, Tensor(d!)? grad_bias_ih, "
+               "Tensor(e!)? grad_bias_hh, Tensor(f!)? grad_weight_hr, Tensor(g!)? grad_h_0, "
+               "Tensor(h!)? grad_c_0, Tensor(i!)? grad_h_reset, Tensor(j!)? grad_c_reset) -> ()")
+                  .c_str());
 }
 
 STABLE_TORCH_LIBRARY_IMPL(torchkeel, CompositeExplicitAutograd, library) {

@@ -5,22 +5,18 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
-#include <optional>
-
 #include "boxed.h"
 #include "convert.h"
 
 namespace keel::torch_binding {
 namespace {
 
-using torch::stable::Tensor;
-
 void quantize_rows(const Tensor& input, const Tensor& quantized, const Tensor& scale) {
   sparse::quantize_rows(view(input), view(quantized), view(scale), CallScope(input).context());
 }
 
 void compress(const Tensor& weight, const Tensor& values, const Tensor& meta,
-              const std::optional<Tensor>& fault) {
+              const MaybeTensor& fault) {
   sparse::compress(view(weight), {view(values), view(meta)}, view(fault),
                    CallScope(weight).context());
 }
@@ -30,8 +26,8 @@ void decompress(const Tensor& values, const Tensor& meta, const Tensor& weight) 
 }
 
 void scaled_linear(const Tensor& input, const Tensor& input_scale, const Tensor& values,
-                   const Tensor& meta, const Tensor& weight_scale,
-                   const std::optional<Tensor>& bias, bool fast_accum, const Tensor& output) {
+                   const Tensor& meta, const Tensor& weight_scale, const MaybeTensor& bias,
+                   bool fast_accum, const Tensor& output) {
   const sparse::Linear linear{.input = view(input),
                               .input_scale = view(input_scale),
                               .weight = {view(values), view(meta)},

@@ -3,12 +3,14 @@
 #pragma once
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
 #include <array>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "convert.h"
 
@@ -23,7 +25,12 @@ inline std::string json_of(std::string_view text) {
   return json + '"';
 }
 
-inline torch::stable::Tensor tensor_of(std::string_view text) {
+// Each item is JSON already.
+inline std::string json_array(const std::vector<std::string>& items) {
+  return fmt::format("[{}]", fmt::join(items, ","));
+}
+
+inline Tensor tensor_of(std::string_view text) {
   const auto tensor = allocate_bytes(std::array<int64_t, 1>{std::ssize(text)}, {}, "text");
   std::ranges::copy(text, static_cast<char*>(tensor.data_ptr()));
   return tensor;

@@ -16,8 +16,6 @@
 namespace keel::torch_binding {
 namespace {
 
-using torch::stable::Tensor;
-
 // The members of a class can call each other in any order, as nested values need.
 struct TopologyJson {
   static std::string of(std::string_view text) { return text.empty() ? "null" : json_of(text); }
@@ -30,9 +28,10 @@ struct TopologyJson {
 
   template <class Value>
   static std::string of(const std::vector<Value>& values) {
-    std::string items;
-    for (const Value& value : values) items += (items.empty() ? "" : ",") + of(value);
-    return "[" + items + "]";
+    std::vector<std::string> items;
+    items.reserve(values.size());
+    for (const Value& value : values) items.push_back(of(value));
+    return json_array(items);
   }
 
   static std::string of(const topology::Answer& answer) { return of(answer.why_not); }
@@ -72,20 +71,18 @@ struct TopologyJson {
   }
 };
 
-std::optional<Tensor> reason_of(topology::Answer answer) {
+MaybeTensor reason_of(topology::Answer answer) {
   if (answer) return std::nullopt;
   return tensor_of(answer.why_not);
 }
 
 int64_t count_gpus() { return topology::device_count(); }
 
-std::optional<Tensor> why_not_peer(int64_t device, int64_t peer, bool verify) {
+MaybeTensor why_not_peer(int64_t device, int64_t peer, bool verify) {
   return reason_of(topology::can_access_peer(device, peer, verify));
 }
 
-std::optional<Tensor> why_not_fabric(int64_t device) {
-  return reason_of(topology::fabric_supported(device));
-}
+MaybeTensor why_not_fabric(int64_t device) { return reason_of(topology::fabric_supported(device)); }
 
 Tensor peer_matrix(bool verify) {
   return tensor_of(TopologyJson::of(topology::peer_matrix(verify)));

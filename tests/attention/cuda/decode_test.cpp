@@ -5,7 +5,7 @@
 
 #include <array>
 
-#include "attention/compiler/tracer.h"
+#include "attention/cuda/examples.h"
 #include "attention/cuda/source.h"
 #include "jit/every_card.h"
 #include "jit/full_speed.h"
@@ -16,26 +16,20 @@ namespace {
 using cuda::Blocks;
 using cuda::Pass;
 
-class Decoding : public testing::Test, public Tracer {
+class Decoding : public testing::Test, public KernelTracer {
  protected:
   static DecodeProblem problem(int64_t batch, int64_t keys, int64_t dim = 128) {
-    DecodeProblem problem;
-    problem.inputs.query.dtype = DType::kBFloat16;
-    problem.shape = {batch, 32, 8, 1, keys, dim, dim};
-    problem.program = compile("", {});
-    return problem;
+    return {plain_problem({batch, 32, 8, 1, keys, dim, dim})};
   }
 
   jit::Source source(Value score, Value mask, const cuda::Variant& variant,
                      const runtime::DeviceInfo& card) const {
-    const auto program =
-        compile(text(score, mask), signature_with(24, variant.blocks != Blocks::kNone));
-    return cuda::decode_source(*program, variant, card);
+    return cuda::decode_source(*program_for(score, mask, variant), variant, card);
   }
 
   const runtime::DeviceInfo& h100 = cards::kH100;
   Value alibi = s - to_float(q - k) * call(Op::kExp2, -(to_float(h) + 1));
-  Value documents = equal(load(kInt64s, q), load(kInt64s, k)) & (k <= q);
+  Value documents = causal_documents();
 };
 
 TEST_F(Decoding, OneLongSequenceFillsTheGpuInOneWave) {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "attention/compiler/tracer.h"
+#include "attention/cuda/examples.h"
 #include "attention/sm80/source.h"
 #include "jit/every_card.h"
 #include "jit/full_speed.h"
@@ -15,13 +15,11 @@ using cuda::Blocks;
 using cuda::Pass;
 using cuda::Variant;
 
-class AmpereKernels : public testing::Test, public Tracer {
+class AmpereKernels : public testing::Test, public KernelTracer {
  protected:
   jit::Source source(Value score, Value mask, Variant variant,
                      const runtime::DeviceInfo& card) const {
-    Signature signature = signature_with(24, variant.blocks != Blocks::kNone);
-    signature.captures[kFloats].trainable = trains;
-    const auto program = compile(text(score, mask), signature);
+    const auto program = program_for(score, mask, variant);
     variant.keeps_score =
         variant.dtype != DType::kFloat32 && program->graph[program->score].op == Op::kScore;
     return variant.pass == Pass::kClassify ? cuda::classify_source(*program, variant, card)
@@ -42,9 +40,8 @@ class AmpereKernels : public testing::Test, public Tracer {
     });
   }
 
-  bool trains = false;
   Value alibi = s - to_float(abs(q - k)) * call(Op::kExp2, -(to_float(h) + 1));
-  Value documents = equal(load(kInt64s, q), load(kInt64s, k)) & (k <= q);
+  Value documents = causal_documents();
 };
 
 TEST_F(AmpereKernels, EachWidthCompilesForEveryCard) {

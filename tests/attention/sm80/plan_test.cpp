@@ -6,6 +6,7 @@
 #include <array>
 #include <utility>
 
+#include "attention/cuda/examples.h"
 #include "attention/cuda/limits.h"
 #include "jit/cards.h"
 
@@ -16,18 +17,12 @@ constexpr std::array kJobs{Job::kOutput, Job::kQueryGradient, Job::kKeyGradient}
 
 class AmperePlanning : public testing::Test {
  protected:
-  void SetUp() override {
-    problem.inputs.query.dtype = DType::kBFloat16;
-    problem.shape = {4, 32, 8, 8192, 8192, 128, 128};
-    problem.program = compile("", {});
-  }
-
   Plan plan(Job job, const runtime::DeviceInfo& card = cards::kA100) const {
     const Pass pass = job == Job::kOutput ? Pass::kForward : Pass::kBackward;
     return plan_job(job, plan_variant(problem, pass), problem.shape, card);
   }
 
-  Problem problem;
+  Problem problem = compiler_test::plain_problem({4, 32, 8, 8192, 8192, 128, 128});
 };
 
 TEST_F(AmperePlanning, EveryHeadDimensionFitsEveryCard) {

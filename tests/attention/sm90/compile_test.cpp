@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "attention/compiler/tracer.h"
+#include "attention/cuda/examples.h"
 #include "attention/sm80/source.h"
 #include "attention/sm90/source.h"
 #include "jit/cards.h"
@@ -17,12 +17,10 @@ using jit::expect_full_speed;
 using sm90::Blocks;
 using sm90::Pass;
 
-class Kernels : public testing::Test, public Tracer {
+class Kernels : public testing::Test, public KernelTracer {
  protected:
   jit::Source source(Value score, Value mask, sm90::Variant variant) const {
-    Signature signature = signature_with(24, variant.blocks != Blocks::kNone);
-    signature.captures[kFloats].trainable = trains;
-    const auto program = compile(text(score, mask), signature);
+    const auto program = program_for(score, mask, variant);
     variant.keeps_score = program->graph[program->score].op == Op::kScore;
     const cuda::SourceOf source_of = variant.pass == Pass::kClassify    ? cuda::classify_source
                                      : variant.dtype == DType::kFloat32 ? sm80::program_source
@@ -37,7 +35,6 @@ class Kernels : public testing::Test, public Tracer {
     }
   }
 
-  bool trains = false;
   Value d = abs(q - k);
   Value alibi = s - to_float(d) * call(Op::kExp2, -(to_float(h) + 1));
 };
@@ -95,7 +92,7 @@ TEST_F(Kernels, FittedTilesRunAtFullSpeed) {
 }
 
 TEST_F(Kernels, NarrowHeadsRunAtFullSpeedWithKeysInRegistersOrNot) {
-  const Value documents = equal(load(kInt64s, q), load(kInt64s, k)) & (k <= q);
+  const Value documents = causal_documents();
   sm90::Variant variant{.pass = Pass::kBackward, .head_dim = 64, .blocks = Blocks::kWholeTiles};
   expect_full_speed(source(s, documents, variant));
   expect_full_speed(source(s, equal(q / 64, k / 64) | (k < 4), variant));
@@ -130,7 +127,7 @@ TEST_F(Kernels, EveryKindOfTrainedLoadCompiles) {
 }
 
 TEST_F(Kernels, PackedDocumentsWithAlibiRunAtFullSpeed) {
-  const Value mask = equal(load(kInt64s, q), load(kInt64s, k)) & (k <= q);
+  const Value mask = causal_documents();
   expect_both_passes_at_full_speed(alibi, mask);
   expect_full_speed(source(s, mask, {.pass = Pass::kClassify}));
 }

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "attention/compiler/tracer.h"
+#include "attention/cuda/examples.h"
 #include "attention/sm90/arguments.h"
 
 namespace keel::attention::compiler_test {
@@ -15,15 +16,13 @@ using sm90::Pass;
 
 class FittedTiles : public testing::Test, public Tracer {
  protected:
-  void SetUp() override { problem.shape = {4, 32, 32, 8192, 8192, 128, 128}; }
-
   sm90::Variant fit(Value mask, Pass pass = Pass::kForward) {
     problem.program =
         compile(text(s, mask), signature_with(24, problem.inputs.block_mask.has_value()));
     return sm90::fitted_variant(problem, pass);
   }
 
-  Problem problem;
+  Problem problem = plain_problem({4, 32, 32, 8192, 8192, 128, 128});
   Value d = abs(q - k);
   Value strided = equal(k % 4, 0) | equal(q, k);
 };

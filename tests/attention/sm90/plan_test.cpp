@@ -4,7 +4,9 @@
 #include <gtest/gtest.h>
 
 #include "attention/compiler/tracer.h"
+#include "attention/cuda/examples.h"
 #include "attention/cuda/limits.h"
+#include "jit/cards.h"
 
 namespace keel::attention::sm90 {
 namespace {
@@ -14,16 +16,10 @@ using testing::Optional;
 
 class Planning : public testing::Test {
  protected:
-  void SetUp() override {
-    problem.inputs.query.dtype = DType::kBFloat16;
-    problem.shape = {4, 32, 32, 8192, 8192, 128, 128};
-    problem.program = compile("", {});
-  }
-
   Variant variant() const { return plan_forward(problem, device).variant; }
 
-  Problem problem;
-  runtime::DeviceInfo device{"H100", 9, 0, 132, kSharedBytes, 50 << 20};
+  Problem problem = compiler_test::plain_problem({4, 32, 32, 8192, 8192, 128, 128});
+  const runtime::DeviceInfo& device = cards::kH100;
 };
 
 TEST_F(Planning, LargeProblemsShareOneBlockForEachMultiprocessor) {
@@ -97,7 +93,7 @@ TEST_F(Planning, OnlyDeterministicCaptureGradientsAreSummedExactly) {
 
 TEST_F(Planning, RefusalsGiveTheRequirementAndTheValue) {
   EXPECT_EQ(why_not(problem, device), std::nullopt);
-  EXPECT_THAT(why_not(problem, {"T4", 7, 5}), Optional(HasSubstr("the T4 has 7.5")));
+  EXPECT_THAT(why_not(problem, cards::kT4), Optional(HasSubstr("the T4 has 7.5")));
 
   Problem wrong = problem;
   wrong.inputs.query.dtype = DType::kFloat64;

@@ -13,7 +13,6 @@ namespace {
 
 using namespace cards;
 
-const runtime::DeviceInfo kSlice{"H100 MIG 1g", 9, 0, 16, 227 * 1024, 6 << 20};
 const runtime::DeviceInfo kTiniest{"one multiprocessor", 8, 6, 1, 99 * 1024, 1 << 20};
 const runtime::DeviceInfo kVast{"many multiprocessors", 12, 0, 1000, 99 * 1024, 1 << 30};
 
@@ -49,7 +48,7 @@ TEST(RnnPlanning, EveryPlanCoversItsLayerAndFitsItsDevice) {
     for (const int64_t hidden : {2, 100, 256, 1100, 9000}) {
       for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
         for (const auto& card :
-             {kH100, kA100, kRtx4090, kB200, kRtx5090, kSlice, kTiniest, kVast}) {
+             {kH100, kA100, kRtx4090, kB200, kRtx5090, kH100Slice, kTiniest, kVast}) {
           expect_sound(lstm(batch, 9, hidden), pass, card);
           expect_sound(lstm(batch, 9, hidden, hidden / 2), pass, card);
         }

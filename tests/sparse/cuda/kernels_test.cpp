@@ -90,7 +90,7 @@ TEST(SparseSharedKernels, RefusalsGiveTheRequirementAndTheValue) {
   using testing::HasSubstr;
   using testing::Optional;
   for (const auto& card : cards::kBesidesHopper) EXPECT_EQ(why_not(8192, 8192, card), std::nullopt);
-  EXPECT_THAT(why_not(1, 1, {"T4", 7, 5}), Optional(HasSubstr("the T4 has 7.5")));
+  EXPECT_THAT(why_not(1, 1, cards::kT4), Optional(HasSubstr("the T4 has 7.5")));
   EXPECT_THAT(why_not(1, (1 << 30) + 1, cards::kH100), Optional(HasSubstr("got 1 and 1073741825")));
 }
 

@@ -20,10 +20,9 @@ namespace {
 
 using cards::kA100;
 using cards::kB200;
+using cards::kRtx3090;
 using cards::kRtx4090;
 using cards::kRtx5090;
-
-const runtime::DeviceInfo kRtx3090{"RTX 3090", 8, 6, 82, 99 * 1024, 6 << 20};
 
 TEST(SparseMmaPlanning, OneTokenSplitsTheColumnsOfNarrowTiles) {
   for (const auto& card : cards::kBesidesHopper) {

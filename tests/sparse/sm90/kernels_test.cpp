@@ -1,4 +1,4 @@
-// Plans for made-up devices, and ptxas's report on each kernel. Neither needs a GPU.
+// Plans for an H100, and ptxas's report on each kernel. Neither needs a GPU.
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 

@@ -251,8 +251,9 @@ void validate_saved(const Problem& problem, const Outputs& saved) {
 void validate_outputs(const Problem& problem, const Outputs& outputs) {
   validate_saved(problem, outputs);
   Argument(kAttention, "the output", outputs.output).is_writable();
-  if (outputs.max_scores)
+  if (outputs.max_scores) {
     like_lse(kAttention, problem, "max_scores", *outputs.max_scores).is_contiguous();
+  }
 }
 
 void validate_gradients(const Problem& problem, const Gradients& gradients) {

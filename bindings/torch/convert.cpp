@@ -14,6 +14,7 @@
 
 #include "base/error.h"
 #include "base/out_of_memory.h"
+#include "base/shared_library.h"
 #include "base/view.h"
 
 namespace keel::torch_binding {
@@ -62,13 +63,12 @@ bool is_strided(const Tensor& tensor) {
 
 // The shim is in a library that CPU builds of torch lack, so it cannot be linked.
 void* current_stream(int device) {
-  using Shim = AOTITorchError (*)(int32_t device, void** stream);
-  static const Shim shim = [] {
-    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-    void* symbol =
-        library != nullptr ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
-    if (symbol == nullptr) fail("torchkeel: GPU tensors need a CUDA build of torch");
-    return reinterpret_cast<Shim>(symbol);
+  using Shim = AOTITorchError(int32_t device, void** stream);
+  static Shim* const shim = [] {
+    if (const auto library = SharedLibrary::already_open("libtorch_cuda.so")) {
+      return library->find<Shim>("aoti_torch_get_current_cuda_stream");
+    }
+    fail("torchkeel: GPU tensors need a CUDA build of torch");
   }();
   void* stream = nullptr;
   if (shim(device, &stream) != TORCH_SUCCESS) {

@@ -179,6 +179,13 @@ void validate_capture_gradients(const Modification& modification,
 
 }  // namespace
 
+std::optional<std::string> why_not_dtype(const Problem& problem) {
+  const DType dtype = problem.inputs.query.dtype;
+  if (std::ranges::find(kWideFloats, dtype) != kWideFloats.end()) return std::nullopt;
+  return fmt::format("the dtype must be float32, bfloat16 or float16, got {}",
+                     keel::name_of(dtype));
+}
+
 Shape shape_of(const TensorView& query, const TensorView& key, const TensorView& value) {
   return {.batch = query.sizes[0],
           .heads = query.sizes[1],

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <string>
 #include <string_view>
 
 #include "attention/problem.h"
@@ -21,6 +23,9 @@ void validate_gradients(const Problem& problem, const Gradients& gradients);
 
 MaskProblem validate_mask(const Modification& mask, int64_t queries, int64_t keys,
                           const BlockMask& blocks);
+
+// What no back end runs.
+std::optional<std::string> why_not_dtype(const Problem& problem);
 
 // The steps that other operators share with flex_attention. Errors name `op`.
 

@@ -5,23 +5,11 @@
 #include <cstdint>
 #include <cstring>
 
-#include "base/arithmetic.h"
 #include "base/environment.h"
+#include "jpeg/geometry.h"
 #include "jpeg/markers.h"
 
 namespace keel::jpeg {
-namespace {
-
-int64_t expected_restarts(const Header& header) {
-  const int interval = header.scans.front().restart_interval;
-  if (interval == 0) return 0;
-  const Component& luma = header.components.front();
-  const int64_t mcus =
-      ceil_div(header.width, 8 * luma.horizontal) * ceil_div(header.height, 8 * luma.vertical);
-  return ceil_div(mcus, interval) - 1;
-}
-
-}  // namespace
 
 SharedLibrary open_vendor_library(const char* variable, const SharedLibrary::Names& candidates,
                                   std::string_view need) {
@@ -54,7 +42,9 @@ std::optional<std::string> why_not_plain(const Job& job) {
 }
 
 std::optional<File> entropy_coded_data(const Job& job) {
-  const File rest = job.file.subspan(job.header.scans.front().data_offset);
+  const Scan& scan = job.header.scans.front();
+  const File rest = job.file.subspan(scan.data_offset);
+  const int64_t intervals = intervals_of(job.header, scan);
   int64_t restarts = 0;
   for (size_t at = 0; at + 1 < rest.size(); ++at) {
     const void* found = std::memchr(&rest[at], 0xFF, rest.size() - 1 - at);
@@ -63,7 +53,7 @@ std::optional<File> entropy_coded_data(const Job& job) {
     const uint8_t code = rest[at + 1];
     if (code == marker::kFirstRestart + restarts % 8) {
       ++restarts;
-    } else if (code == marker::kEndOfImage && at > 0 && restarts == expected_restarts(job.header)) {
+    } else if (code == marker::kEndOfImage && at > 0 && restarts + 1 == intervals) {
       return rest.first(at);
     } else if (code != 0) {
       break;

@@ -35,14 +35,13 @@ struct Pass {
   int threads;
 
   int64_t groups() const { return plan.shape.batch * plan.shape.key_heads; }
-  int64_t heads_per_group() const { return plan.shape.heads / plan.shape.key_heads; }
-  int64_t rows_per_group() const { return heads_per_group() * plan.grid.rows(); }
+  int64_t rows_per_group() const { return plan.shape.group() * plan.grid.rows(); }
 
   // A head's last rows go first. Under a causal mask they are the longest, and under a sliding
   // window each then starts on keys that the row ahead does not need.
   Tile row_tile(int64_t group, int64_t index) const {
     const int64_t rows = plan.grid.rows();
-    const int64_t head = group % plan.shape.key_heads * heads_per_group() + index / rows;
+    const int64_t head = group % plan.shape.key_heads * plan.shape.group() + index / rows;
     return plan.row_tile(group / plan.shape.key_heads, head, rows - 1 - index % rows);
   }
 };

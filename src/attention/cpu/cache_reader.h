@@ -24,7 +24,7 @@ class CacheReader {
       : problem_(problem), zeros_(1, std::max(problem.shape.head_dim, problem.shape.value_dim)) {}
 
   void move_to(const Tile& tile) {
-    key_head_ = tile.head / problem_.group();
+    key_head_ = tile.head / problem_.shape.group();
     const int64_t page_size = problem_.inputs.key.sizes[2];
     run_count_ = 0;
     missing_.set();

@@ -39,7 +39,7 @@ struct DecodePlan {
         splits(problem.splits != 0 ? problem.splits
                                    : std::clamp<int64_t>(problem.shape.keys / kFewestKeysInSplit, 1,
                                                          ceil_div(kEnoughTasks, bundles))),
-        rows(problem.group() * std::min(problem.shape.queries, kBundleQueries)),
+        rows(problem.shape.group() * std::min(problem.shape.queries, kBundleQueries)),
         softmaxes(checked_product({bundles, splits, rows})),
         sums(std::ssize(softmaxes), problem.shape.value_dim) {}
 
@@ -47,7 +47,7 @@ struct DecodePlan {
     const int64_t slice = index / bundles_per_head;
     const int64_t first_query = index % bundles_per_head * kBundleQueries;
     return {.batch = slice / problem.shape.key_heads,
-            .first_head = slice % problem.shape.key_heads * problem.group(),
+            .first_head = slice % problem.shape.key_heads * problem.shape.group(),
             .first_query = first_query,
             .queries = std::min(kBundleQueries, problem.shape.queries - first_query)};
   }
@@ -111,7 +111,7 @@ class DecodeWorker {
              .head = bundle.first_head,
              .first_query = position + padding_,
              .queries = static_cast<int>(bundle.queries - padding_)};
-    for (int64_t head = 0; head < problem_.group(); ++head) {
+    for (int64_t head = 0; head < problem_.shape.group(); ++head) {
       plan_.tiles.kernels.read_rows(
           rows_of(problem_.inputs.query, bundle.batch, bundle.first_head + head, bundle.first_query,
                   bundle.queries),
@@ -126,7 +126,7 @@ class DecodeWorker {
     const int64_t first_row = tile_.first_query / kTile;
     const int64_t last_row = (tile_.first_query + tile_.queries - 1) / kTile;
     verdicts_.clear();
-    for (int64_t head = 0; head < (per_head ? problem_.group() : 1); ++head) {
+    for (int64_t head = 0; head < (per_head ? problem_.shape.group() : 1); ++head) {
       for (int64_t row = first_row; row <= last_row; ++row) {
         const auto states = classifier_.classify_row(tile_.batch, tile_.head + head, row)
                                 .first(ceil_div(length, kTile));
@@ -143,10 +143,10 @@ class DecodeWorker {
   }
 
   void attend(int64_t first_result, bool needs_mask) {
-    const int64_t rows = problem_.group() * bundle_.queries;
+    const int64_t rows = problem_.shape.group() * bundle_.queries;
     cache_.move_to(tile_);
     kernels_.score(queries_.matrix(), rows, cache_.keys(), scores_.matrix());
-    for (int64_t head = 0; head < problem_.group(); ++head) {
+    for (int64_t head = 0; head < problem_.shape.group(); ++head) {
       Tile tile = tile_;
       tile.head += head;
       const Matrix scores = scores_.at(head * bundle_.queries + padding_);
@@ -232,7 +232,7 @@ PartialSoftmax merge_splits(const DecodePlan& plan, int64_t first) {
 
 void write_bundle(const DecodePlan& plan, int64_t index, const Outputs& outputs) {
   const Bundle bundle = plan.bundle(index);
-  for (int64_t row = 0; row < plan.problem.group() * bundle.queries; ++row) {
+  for (int64_t row = 0; row < plan.problem.shape.group() * bundle.queries; ++row) {
     const int64_t first = index * plan.splits * plan.rows + row;
     const auto [max, sum] = merge_splits(plan, first);
     const Matrix merged = plan.sums.at(first);

@@ -150,7 +150,7 @@ class Lowering {
                  .lane = narrowest_lane(id),
                  .extent = leaf_extent(node.op),
                  .dependence = program_.graph.dependence[id],
-                 .constant = {node.type, node.integer, node.real},
+                 .constant = Scalar::of_constant(node),
                  .index = node.index,
                  .dim = node.dim});
   }

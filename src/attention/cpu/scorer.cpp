@@ -80,7 +80,7 @@ Operand Scorer::compute_scores() {
 }
 
 TensorRows Scorer::key_rows(const TensorView& tensor) const {
-  const int64_t key_head = tile_.head / (plan_.shape.heads / plan_.shape.key_heads);
+  const int64_t key_head = tile_.head / plan_.shape.group();
   return rows_of(tensor, tile_.batch, key_head, tile_.first_key, tile_.keys);
 }
 

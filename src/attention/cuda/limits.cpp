@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "attention/cuda/layout.h"
+#include "attention/validate.h"
 #include "base/arithmetic.h"
-#include "base/dtype.h"
 
 namespace keel::attention::cuda {
 namespace {
@@ -38,10 +38,7 @@ std::optional<std::string> why_not_inputs(const Problem& problem, int step,
   if (auto reason = why_not_program(*problem.program, shape.queries, shape.keys, device)) {
     return reason;
   }
-  const DType dtype = problem.inputs.query.dtype;
-  if (std::ranges::find(kWideFloats, dtype) == kWideFloats.end()) {
-    return fmt::format("the dtype must be float32, bfloat16 or float16, got {}", name_of(dtype));
-  }
+  if (auto reason = why_not_dtype(problem)) return reason;
   for (const int64_t dim : {shape.head_dim, shape.value_dim}) {
     if (dim == 0 || dim > kWideHeadDim || dim % step != 0) {
       return fmt::format("head dimensions must be {}from {} to {}, got {}",

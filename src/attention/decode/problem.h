@@ -17,8 +17,6 @@ struct DecodeProblem : Problem {
   std::optional<TensorView> page_table = std::nullopt;
   int64_t splits = 0;
 
-  int64_t group() const { return shape.group(); }
-
   // The queries that the modification may be asked about are below this.
   int64_t positions() const { return lengths ? shape.keys : shape.queries; }
 };

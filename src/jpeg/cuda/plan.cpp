@@ -5,18 +5,13 @@
 #include <bit>
 
 #include "base/arithmetic.h"
-#include "jpeg/cuda/geometry.h"
+#include "jpeg/cuda/painting.h"
 
 namespace keel::jpeg::cuda {
 namespace {
 
 // Positions in a stream are counted in bits, in 32 of them.
 constexpr size_t kLargestFile = size_t{1} << 28;
-
-int64_t intervals_of(const Header& header, const Scan& scan) {
-  if (scan.restart_interval == 0) return 1;
-  return ceil_div(mcus_of(header, scan).area(), scan.restart_interval);
-}
 
 // Hands out a kernel's next tasks, and returns the first.
 unsigned take_tasks(unsigned& tasks, int64_t items, int items_per_task) {

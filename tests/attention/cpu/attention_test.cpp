@@ -290,7 +290,7 @@ TEST_P(CpuAttention, LeavesTheCallersDenormalsAlone) {
 TEST(CpuBackend, DeclinesFloat64AndSaysWhy) {
   Problem problem;
   problem.inputs.query.dtype = DType::kFloat64;
-  EXPECT_EQ(why_not(problem), "the dtype must be float32, bfloat16 or float16, but is float64");
+  EXPECT_EQ(why_not(problem), "the dtype must be float32, bfloat16 or float16, got float64");
 }
 
 }  // namespace

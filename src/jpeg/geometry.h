@@ -5,10 +5,9 @@
 #include <cstdint>
 
 #include "base/arithmetic.h"
-#include "jpeg/cuda/arguments.h"
-#include "jpeg/decoder.h"
+#include "jpeg/header.h"
 
-namespace keel::jpeg::cuda {
+namespace keel::jpeg {
 
 struct Size {
   int width;
@@ -46,29 +45,9 @@ inline Size mcus_of(const Header& header, const Scan& scan) {
   return covering(covering(samples_of(header, first), {8, 8}), blocks_in_mcu(scan, first));
 }
 
-// libjpeg-turbo filters only where it doubles, and doubles only rows of more than two samples.
-inline Upsampling upsampling_of(const Header& header, const Component& component) {
-  const Size finest = finest_sampling(header);
-  const int horizontal = finest.width / component.horizontal;
-  const int vertical = finest.height / component.vertical;
-  const bool smooth =
-      vertical <= 2 &&
-      (horizontal == 1 || (horizontal == 2 && samples_of(header, component).width > 2));
-  return {horizontal, vertical, smooth};
+inline int64_t intervals_of(const Header& header, const Scan& scan) {
+  if (scan.restart_interval == 0) return 1;
+  return ceil_div(mcus_of(header, scan).area(), scan.restart_interval);
 }
 
-inline Conversion conversion_of(const Job& job) {
-  const ColorSpace space = job.header.color_space;
-  if (job.shape.channels == 1) {
-    return space == ColorSpace::kRgb ? Conversion::kRgbToGray : Conversion::kGray;
-  }
-  if (space == ColorSpace::kGray) return Conversion::kGrayToRgb;
-  return space == ColorSpace::kRgb ? Conversion::kRgb : Conversion::kYCbCrToRgb;
-}
-
-// The first so many components make the image.
-inline int components_used(Conversion conversion) {
-  return conversion == Conversion::kGray || conversion == Conversion::kGrayToRgb ? 1 : 3;
-}
-
-}  // namespace keel::jpeg::cuda
+}  // namespace keel::jpeg

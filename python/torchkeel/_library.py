@@ -80,16 +80,3 @@ def needs_dispatch(op: str, *tensors: Tensor) -> bool:
         return True
     refuse_transformed(op, *tensors)
     return is_observed(*tensors)
-
-
-def require_tensor(op: str, name: str, argument: object) -> None:
-    if not isinstance(argument, Tensor):
-        raise TypeError(f"{op}: {name} must be a tensor, got {type(argument).__name__}")
-    # Dynamo takes no sparse tensor, and forbids reading `layout` in a backward pass.
-    if argument.is_nested or not (is_dynamo_compiling() or argument.layout is torch.strided):
-        raise TypeError(f"{op}: {name} must be a dense tensor, not sparse or nested")
-
-
-def require_tensors(op: str, names: tuple[str, ...], *arguments: object) -> None:
-    for name, argument in zip(names, arguments, strict=False):
-        require_tensor(op, name, argument)

@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 
 from torchkeel import _native
-from torchkeel._library import WIDE_FLOATS, has_dtensor, require_tensor
+from torchkeel._arguments import (
+    require_tensor,
+    wrong_dtype,
+)
+from torchkeel._library import WIDE_FLOATS, has_dtensor
 
 from ._block_mask import BlockMask
 from ._checks import checked_scale, on_another_device, require_mods
@@ -197,9 +201,7 @@ def _checked_shape(name: str, tensor: Tensor) -> torch.Size:
             f"got shape {tuple(shape)}"
         )
     if tensor.dtype not in WIDE_FLOATS:
-        raise ValueError(
-            f"flex_attention: {name} must be float32, bfloat16 or float16, got {tensor.dtype}"
-        )
+        raise wrong_dtype("flex_attention", name, tensor.dtype, WIDE_FLOATS)
     return shape
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import numbers
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,55 +11,23 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import GetAttrKey
 
+from torchkeel._arguments import (
+    checked_pair,
+    checked_size,
+)
+
 from ._block_lists import EMPTY, FULL, PARTIAL, BlockList, block_count, list_of, states_of
+from ._checks import block_size_pair, require_callable
 from ._pictures import as_lines, pooled
 from ._slicing import selected_mask, selected_queries, selections
 from ._tracer import MaskMod
 
 DEFAULT_BLOCK_SIZE = 128
-_LARGEST_INT = 2**63 - 1
 
 
 def noop_mask(batch: Tensor, head: Tensor, token_q: Tensor, token_kv: Tensor) -> Tensor:
     """Keeps every pair."""
     return batch.new_ones((), dtype=torch.bool)
-
-
-def block_size_pair(
-    operator: str, size: int | tuple[int, int], name: str = "BLOCK_SIZE"
-) -> tuple[int, int]:
-    pair = tuple(size) if isinstance(size, (tuple, list)) else (size, size)
-    if len(pair) != 2 or not all(isinstance(x, (int, numbers.Integral)) and x > 0 for x in pair):
-        raise ValueError(f"{operator}: {name} must be a positive int or two, got {size!r}")
-    return int(pair[0]), int(pair[1])
-
-
-def checked_size(operator: str, name: str, size: Any) -> int:
-    """`size` as Python's own int, unless it is symbolic."""
-    if not isinstance(size, (int, torch.SymInt)):
-        if not isinstance(size, numbers.Integral):
-            raise TypeError(f"{operator}: {name} must be an int, got {size!r}")
-        size = int(size)
-    if size < 0:
-        raise ValueError(f"{operator}: {name} must not be negative, got {size}")
-    # On a symbolic size this would be a guard, which torch.export refuses for an unbounded Dim.
-    if not torch.compiler.is_compiling() and size > _LARGEST_INT:
-        raise ValueError(f"{operator}: {name} must be less than 2**63, got {size}")
-    result: int = size
-    return result
-
-
-def positive_size(operator: str, name: str, size: Any) -> int:
-    checked = checked_size(operator, name, size)
-    if checked == 0:
-        raise ValueError(f"{operator}: {name} must be positive, got 0")
-    return checked
-
-
-def require_callable(operator: str, *mask_mods: object) -> None:
-    for mask_mod in mask_mods:
-        if not callable(mask_mod):
-            raise TypeError(f"{operator}: a mask must be a function, got {type(mask_mod).__name__}")
 
 
 def _require_tensors(*lists: object) -> None:
@@ -115,10 +82,7 @@ class BlockMask:
         if not 2 <= kv_indices.dim() <= 4:
             shape = tuple(kv_indices.shape)
             raise ValueError(f"BlockMask: kv_indices must have 2 to 4 dimensions, got {shape}")
-        if not isinstance(seq_lengths, (tuple, list)) or len(seq_lengths) != 2:
-            raise TypeError(f"BlockMask: seq_lengths must be two ints, got {seq_lengths!r}")
-        queries, keys = [checked_size("BlockMask", "a length", size) for size in seq_lengths]
-        self.seq_lengths = queries, keys
+        queries, keys = self.seq_lengths = checked_pair("BlockMask", "seq_lengths", seq_lengths)
         self.BLOCK_SIZE = block_size_pair("BlockMask", BLOCK_SIZE)
         self.mask_mod = mask_mod
         rows = block_count(queries, self.BLOCK_SIZE[0])

@@ -1,4 +1,4 @@
-"""Checks of the arguments that `flex_attention`, `decode` and `varlen_attn` all take."""
+"""Checks of the arguments that several of attention's functions take."""
 
 import numbers
 from typing import Any
@@ -12,6 +12,21 @@ def require_mods(op: str, score_mod: object, mask_mod: object) -> None:
         raise TypeError(f"{op}: score_mod must be a function, got {type(score_mod).__name__}")
     if mask_mod is not None and not callable(mask_mod):
         raise TypeError(f"{op}: mask_mod must be a function, got {type(mask_mod).__name__}")
+
+
+def require_callable(op: str, *mask_mods: object) -> None:
+    for mask_mod in mask_mods:
+        if not callable(mask_mod):
+            raise TypeError(f"{op}: a mask must be a function, got {type(mask_mod).__name__}")
+
+
+def block_size_pair(
+    op: str, size: int | tuple[int, int], name: str = "BLOCK_SIZE"
+) -> tuple[int, int]:
+    pair = tuple(size) if isinstance(size, (tuple, list)) else (size, size)
+    if len(pair) != 2 or not all(isinstance(x, (int, numbers.Integral)) and x > 0 for x in pair):
+        raise ValueError(f"{op}: {name} must be a positive int or two, got {size!r}")
+    return int(pair[0]), int(pair[1])
 
 
 def checked_scale(op: str, scale: Any, head_dim: int) -> Any:

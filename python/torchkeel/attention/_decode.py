@@ -8,13 +8,11 @@ import torch
 from torch import Tensor
 
 from torchkeel import _native
-from torchkeel._library import (
-    define,
-    needs_dispatch,
-    needs_grad,
-    register_as_constant,
+from torchkeel._arguments import (
     require_tensors,
+    wrong_rank,
 )
+from torchkeel._library import define, needs_dispatch, needs_grad, register_as_constant
 
 from . import _formulas
 from ._checks import checked_scale, on_another_device, require_mods
@@ -90,7 +88,7 @@ def _check_types(
             raise on_another_device("decode", name, tensor, query.device)
     for name, tensor in zip(names, (query, key, value), strict=False):
         if tensor.dim() != 4:
-            raise ValueError(f"decode: {name} must have 4 dimensions, got {tuple(tensor.shape)}")
+            raise wrong_rank("decode", name, tensor, (4,))
         if tensor.requires_grad and torch.is_grad_enabled():
             raise NotImplementedError(
                 f"decode: there are no gradients, but {name} requires grad. Call it under "

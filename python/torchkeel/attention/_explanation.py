@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from torchkeel import _native
+from torchkeel._arguments import (
+    checked_size,
+)
 
 from ._block_lists import EMPTY, PARTIAL, block_count
-from ._block_mask import checked_size
 from ._pictures import as_lines, as_png
 
 _TILE_SIZES = {"cpu": (64, 64), "sm80": (128, 64), "sm90": (128, 128)}

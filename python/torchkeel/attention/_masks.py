@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._block_lists import FULL, PARTIAL
-from ._block_mask import (
-    DEFAULT_BLOCK_SIZE,
-    BlockMask,
-    block_size_pair,
+from torchkeel._arguments import (
     checked_size,
-    require_callable,
 )
+
+from ._block_lists import FULL, PARTIAL
+from ._block_mask import DEFAULT_BLOCK_SIZE, BlockMask
+from ._checks import block_size_pair, require_callable
 from ._dispatch import call_traced, rename
 from ._tracer import MaskMod, Mods, ScoreMod
 

@@ -7,7 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkeel._library import WIDE_FLOATS, require_tensors
+from torchkeel._arguments import (
+    positive_size,
+    require_tensors,
+    wrong_dtype,
+)
+from torchkeel._library import WIDE_FLOATS
 
 
 class PagedCache:
@@ -31,20 +36,21 @@ class PagedCache:
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        value_dim = head_dim if value_dim is None else value_dim
-        batch = _positive("batch", batch)
-        max_length = _positive("max_length", max_length)
-        pages = _positive("pages", pages)
-        key_heads = _positive("key_heads", key_heads)
-        page_size = _positive("page_size", page_size)
+        batch = positive_size("PagedCache", "batch", batch)
+        max_length = positive_size("PagedCache", "max_length", max_length)
+        pages = positive_size("PagedCache", "pages", pages)
+        key_heads = positive_size("PagedCache", "key_heads", key_heads)
+        head_dim = positive_size("PagedCache", "head_dim", head_dim)
+        value_dim = (
+            head_dim if value_dim is None else positive_size("PagedCache", "value_dim", value_dim)
+        )
+        page_size = positive_size("PagedCache", "page_size", page_size)
         if dtype is not None and dtype not in WIDE_FLOATS:
-            raise ValueError(
-                f"PagedCache: dtype must be float32, bfloat16 or float16, got {dtype!r}"
-            )
+            raise wrong_dtype("PagedCache", "dtype", dtype, WIDE_FLOATS)
         # One more page, which `decode` never sees, takes the tokens that have none.
         self._keys, self._values = (
             torch.zeros((pages + 1, key_heads, page_size, dim), dtype=dtype, device=device)
-            for dim in (_positive("head_dim", head_dim), _positive("value_dim", value_dim))
+            for dim in (head_dim, value_dim)
         )
         self.key, self.value = self._keys[:-1], self._values[:-1]
         self.lengths = torch.zeros(batch, dtype=torch.int32, device=device)
@@ -124,19 +130,13 @@ class PagedCache:
 
 
 def _integer(name: str, value: Any) -> int:
+    """Unlike a size, it may be an element of a tensor, such as `lengths[0] + 1`."""
     if isinstance(value, int):
         return value
     try:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"PagedCache: {name} must be an int, got {value!r}") from None
-
-
-def _positive(name: str, value: Any) -> int:
-    size = _integer(name, value)
-    if size < 1:
-        raise ValueError(f"PagedCache: {name} must be positive, got {size}")
-    return size
 
 
 def _require_shape(name: str, shape: Sequence[int], wanted: tuple[int, ...]) -> None:

@@ -6,7 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchkeel._library import require_tensors
+from torchkeel._arguments import (
+    require_tensor,
+    require_tensors,
+    wrong_dtype,
+)
 
 from ._attention import flex_attention
 from ._checks import on_another_device, require_mods
@@ -14,6 +18,7 @@ from ._dispatch import rename
 from ._tracer import MaskMod, ScoreMod
 
 _INTS: tuple[type[Any], ...] = int, torch.SymInt, numbers.Integral
+_INDEX_DTYPES = torch.int32, torch.int64
 # Positions are int32, so a wider window is none. Adding it to one could wrap.
 _WIDEST_WINDOW = 2**32
 
@@ -165,9 +170,9 @@ def _pack(query: Tensor, cu_seq_q: Tensor, cu_seq_k: Tensor, seqused_k: Tensor |
 
 def _as_int32(name: str, tensor: Tensor, query: Tensor, size: int | None = None) -> Tensor:
     """The compiler can rearrange sums of int32 values, which it knows not to overflow."""
-    require_tensors("varlen_attn", (name,), tensor)
-    if tensor.dtype not in (torch.int32, torch.int64):
-        raise ValueError(f"varlen_attn: {name} must be int32 or int64, got {tensor.dtype}")
+    require_tensor("varlen_attn", name, tensor)
+    if tensor.dtype not in _INDEX_DTYPES:
+        raise wrong_dtype("varlen_attn", name, tensor.dtype, _INDEX_DTYPES)
     if tensor.dim() != 1 or (size is not None and tensor.size(0) != size):
         wanted = "sequences + 1" if size is None else size
         raise ValueError(

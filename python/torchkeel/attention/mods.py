@@ -13,8 +13,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from torchkeel._arguments import (
+    checked_pair,
+    checked_size,
+    positive_size,
+    require_rank,
+    require_tensor,
+)
+
 from . import _formulas
-from ._block_mask import checked_size, positive_size, require_callable
+from ._checks import require_callable
 from ._tracer import MaskMod, ScoreMod
 
 __all__ = [
@@ -87,8 +95,8 @@ def prefix_lm(length: int | Tensor) -> Mask:
 def documents(ids: Tensor, key_ids: Tensor | None = None) -> Mask:
     """Pairs with equal ids, which are `[length]` or `[batch, length]`. Keys may have their own."""
     of_keys = ids if key_ids is None else key_ids
-    _require_tensor("documents", "ids", ids, (1, 2), integer=True)
-    _require_tensor("documents", "key_ids", of_keys, (1, 2), integer=True)
+    _check_tensor("documents", "ids", ids, (1, 2), integer=True)
+    _check_tensor("documents", "key_ids", of_keys, (1, 2), integer=True)
     return Mask(partial(_formulas.documents, ids, of_keys))
 
 
@@ -97,7 +105,7 @@ def document_ids(offsets: Tensor, length: int) -> Tensor:
 
     Tokens past the last offset form one more document. It does not synchronise.
     """
-    _require_tensor("document_ids", "offsets", offsets, (1, 2), integer=True)
+    _check_tensor("document_ids", "offsets", offsets, (1, 2), integer=True)
     if offsets.size(-1) == 0:
         raise ValueError("document_ids: offsets must start with 0, got an empty tensor")
     tokens = torch.arange(checked_size("document_ids", "length", length), device=offsets.device)
@@ -120,8 +128,8 @@ def neighbourhood(shape: tuple[int, int], window: tuple[int, int], *, inward: bo
 
     At a border the window moves `inward` and keeps its size, as in NATTEN, or else is cut off.
     """
-    height, width = _pair("shape", shape)
-    rows, columns = _pair("window", window)
+    height, width = checked_pair("neighbourhood", "shape", shape, positive=True)
+    rows, columns = checked_pair("neighbourhood", "window", window, positive=True)
     if inward and (rows > height or columns > width):
         raise ValueError(f"neighbourhood: window must fit in the shape {shape}, got {window}")
     return Mask(partial(_formulas.neighbourhood, [height, width], [rows, columns], inward))
@@ -150,7 +158,7 @@ def chain(*score_mods: ScoreMod) -> ScoreMod:
 def alibi(heads: int | Tensor) -> ScoreMod:
     """Subtracts `slope * abs(q - k)`. Give the slopes, or the number of heads for the paper's."""
     if isinstance(heads, Tensor):
-        _require_tensor("alibi", "the slopes", heads, (1,))
+        _check_tensor("alibi", "the slopes", heads, (1,))
         return partial(_formulas.alibi, heads)
     regular = 1 << (int(positive_size("alibi", "heads", heads)).bit_length() - 1)
     return partial(_formulas.geometric_alibi, regular)
@@ -170,7 +178,7 @@ def relative_bias(table: Tensor) -> ScoreMod:
 
     Keys that lie further away share the entries at the ends.
     """
-    _require_tensor("relative_bias", "table", table, (1, 2))
+    _check_tensor("relative_bias", "table", table, (1, 2))
     if table.size(-1) % 2 == 0:
         shape = tuple(table.shape)
         raise ValueError(f"relative_bias: table must have an odd last size, got shape {shape}")
@@ -179,7 +187,7 @@ def relative_bias(table: Tensor) -> ScoreMod:
 
 def bucketed_bias(table: Tensor, max_distance: int = 128, *, causal: bool = False) -> ScoreMod:
     """T5's relative bias. `table` is `[buckets, heads]`, like the weight of its embedding."""
-    _require_tensor("bucketed_bias", "table", table, (2,))
+    _check_tensor("bucketed_bias", "table", table, (2,))
     per_side = table.size(0) if causal else table.size(0) // 2
     exact = per_side // 2
     if not 0 < exact < positive_size("bucketed_bias", "max_distance", max_distance):
@@ -198,9 +206,9 @@ def bucketed_bias(table: Tensor, max_distance: int = 128, *, causal: bool = Fals
 
 def apply_sinks(output: Tensor, lse: Tensor, logits: Tensor) -> Tensor:
     """Attention's `output` had each head one more key, with the score `logits[h]` and no value."""
-    _require_tensor("apply_sinks", "output", output, (4,))
-    _require_tensor("apply_sinks", "lse", lse, (3,))
-    _require_tensor("apply_sinks", "logits", logits, (1,))
+    _check_tensor("apply_sinks", "output", output, (4,))
+    _check_tensor("apply_sinks", "lse", lse, (3,))
+    _check_tensor("apply_sinks", "logits", logits, (1,))
     if lse.shape != output.shape[:3] or logits.size(0) != output.size(1):
         raise ValueError(
             f"apply_sinks: lse and logits must have shapes {tuple(output.shape[:3])} and "
@@ -214,24 +222,15 @@ def apply_sinks(output: Tensor, lse: Tensor, logits: Tensor) -> Tensor:
 def _per_sequence(operator: str, name: str, value: int | Tensor) -> int | Tensor:
     if not isinstance(value, Tensor):
         return checked_size(operator, name, value)
-    _require_tensor(operator, name, value, (0, 1), integer=True)
+    _check_tensor(operator, name, value, (0, 1), integer=True)
     return value
 
 
-def _pair(name: str, sizes: tuple[int, int]) -> list[int]:
-    if not isinstance(sizes, (tuple, list)) or len(sizes) != 2:
-        raise TypeError(f"neighbourhood: {name} must be two ints, got {sizes!r}")
-    return [positive_size("neighbourhood", name, size) for size in sizes]
-
-
-def _require_tensor(
+def _check_tensor(
     operator: str, name: str, tensor: Tensor, ranks: tuple[int, ...], *, integer: bool = False
 ) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{operator}: {name} must be a tensor, got {type(tensor).__name__}")
-    if tensor.dim() not in ranks:
-        wanted, shape = " or ".join(map(str, ranks)), tuple(tensor.shape)
-        raise ValueError(f"{operator}: {name} must have {wanted} dimensions, got shape {shape}")
+    require_tensor(operator, name, tensor)
+    require_rank(operator, name, tensor, ranks)
     if integer and (tensor.is_floating_point() or tensor.dtype == torch.bool):
         raise TypeError(f"{operator}: {name} must hold integers, got {tensor.dtype}")
 

@@ -14,12 +14,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchkeel._library import has_dtensor, needs_grad, refuse_transformed, require_tensors
+from torchkeel._arguments import (
+    positive_size,
+    require_tensors,
+)
+from torchkeel._library import has_dtensor, needs_grad, refuse_transformed
 from torchkeel.attention import _operators
 from torchkeel.attention._attention import _check_options, _prepare, explain
 from torchkeel.attention._autograd import _saveable
 from torchkeel.attention._block_lists import block_count
-from torchkeel.attention._block_mask import DEFAULT_BLOCK_SIZE, BlockMask, positive_size
+from torchkeel.attention._block_mask import DEFAULT_BLOCK_SIZE, BlockMask
 from torchkeel.attention._tracer import MaskMod, ScoreMod, trace
 
 from ._agreement import agreement, member_group
@@ -241,7 +245,7 @@ def _width(layout: SequenceLayout, steps: int | None, mask_block: int) -> int:
         steps = positive_size(_OPERATOR, "steps", steps)
     # Whole tiles of neighbouring keys are what range analysis can skip.
     unit = mask_block or math.gcd(layout.block_size, DEFAULT_BLOCK_SIZE)
-    return block_count(max(*layout.lengths, 1), int(steps) * unit) * unit
+    return block_count(max(*layout.lengths, 1), steps * unit) * unit
 
 
 class _Attention(torch.autograd.Function):

@@ -10,14 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchkeel._library import needs_grad, require_tensors
-from torchkeel.attention._block_lists import block_count
-from torchkeel.attention._block_mask import (
-    DEFAULT_BLOCK_SIZE,
-    BlockMask,
+from torchkeel._arguments import (
     checked_size,
     positive_size,
+    require_tensor,
 )
+from torchkeel._library import needs_grad
+from torchkeel.attention._block_lists import block_count
+from torchkeel.attention._block_mask import DEFAULT_BLOCK_SIZE, BlockMask
 from torchkeel.attention._masks import DeviceLike, create_block_mask
 from torchkeel.attention._tracer import MaskMod
 
@@ -239,11 +239,11 @@ def _checked_sizes(length: int, ranks: int, block_size: int) -> tuple[int, int, 
         raise ValueError(f"SequenceLayout: length must be below 2**31, got {length}")
     ranks = positive_size("SequenceLayout", "ranks", ranks)
     block_size = positive_size("SequenceLayout", "block_size", block_size)
-    return length, int(ranks), int(block_size)
+    return length, ranks, block_size
 
 
 def _require_length(operator: str, tensor: Tensor, dim: int, length: int) -> None:
-    require_tensors(operator, ("tensor",), tensor)
+    require_tensor(operator, "tensor", tensor)
     if not isinstance(dim, numbers.Integral):
         raise TypeError(f"{operator}: dim must be an int, got {dim!r}")
     shape = list(tensor.shape)

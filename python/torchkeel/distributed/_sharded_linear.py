@@ -14,7 +14,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, parallel
 
-from torchkeel._library import WIDE_FLOATS, needs_grad, require_tensors
+from torchkeel._arguments import (
+    require_tensor,
+)
+from torchkeel._library import WIDE_FLOATS, needs_grad
 from torchkeel.sparse._functions import compress, decompress, quantize_rows, scaled_linear
 from torchkeel.sparse._linear import (
     PACKED_NAMES,
@@ -83,7 +86,7 @@ class ShardedSparseLinear(SparseLinear):
         return f"{super().extra_repr()}, placement={Shard(self._cut)!r}"
 
     def _whole_input(self, input: Tensor) -> DTensor:
-        require_tensors("SparseLinear", ("input",), input)
+        require_tensor("SparseLinear", "input", input)
         if input.dtype not in WIDE_FLOATS or input.device != self.values.device:
             raise ValueError(
                 f"SparseLinear: the input must be float32, bfloat16 or float16 on "

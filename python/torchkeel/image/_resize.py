@@ -10,6 +10,10 @@ import torch
 from torch import Tensor
 
 from torchkeel import _native
+from torchkeel._arguments import (
+    wrong_dtype,
+)
+from torchkeel._library import WIDE_FLOATS
 from torchkeel.image._decode import decode_files
 from torchkeel.image._inputs import Source
 from torchkeel.image._options import MAX_PIXELS, MAX_SCANS, Device, parse_options
@@ -18,7 +22,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _OP = "decode_resized"
-_DTYPES = (torch.uint8, torch.float32, torch.bfloat16, torch.float16)
+_DTYPES = (torch.uint8, *WIDE_FLOATS)
 _MAX_SIDE = 16384  # Matches src/jpeg/resizing/axis.h.
 
 Box = Sequence[int]  # Top, left, height and width.
@@ -157,7 +161,7 @@ def _sides(size: int | Sequence[int]) -> list[int]:
 def _normalization(mean: object, std: object, dtype: torch.dtype) -> list[float]:
     """Each channel's scale, and then each one's shift."""
     if dtype not in _DTYPES:
-        raise ValueError(f"{_OP}: dtype must be uint8, float32, bfloat16 or float16, got {dtype!r}")
+        raise wrong_dtype(_OP, "dtype", dtype, _DTYPES)
     if dtype == torch.uint8:
         if mean is not None or std is not None:
             raise ValueError(f"{_OP}: mean and std need a floating-point dtype, got {dtype}")

@@ -7,7 +7,10 @@ from torch import Tensor
 from torch.nn import RNNBase
 from torch.nn.utils.rnn import PackedSequence
 
-from torchkeel._library import require_tensor
+from torchkeel._arguments import (
+    require_tensor,
+    wrong_rank,
+)
 
 from ._autocast import are_cast_alike
 from ._states import ZERO, State
@@ -50,12 +53,13 @@ def _check_input(layer: RNNBase, input: Any, ranks: tuple[int, ...]) -> _Shape:
     require_tensor(layer.mode, "input", input)
     shape = tuple(input.shape)
     if len(shape) not in ranks:
-        problem = f"input must have {' or '.join(map(str, ranks))} dimensions"
-    elif shape[-1] != layer.input_size:
-        problem = f"the last dimension of input must be input_size, {layer.input_size}"
-    else:
-        return shape[:-1]
-    raise ValueError(f"{layer.mode}: {problem}, got shape {list(shape)}")
+        raise wrong_rank(layer.mode, "input", input, ranks)
+    if shape[-1] != layer.input_size:
+        raise ValueError(
+            f"{layer.mode}: the last dimension of input must be input_size, {layer.input_size}, "
+            f"got shape {list(shape)}"
+        )
+    return shape[:-1]
 
 
 def _check_state(layer: RNNBase, name: str, state: Any, leading: _Shape, input: Tensor) -> State:

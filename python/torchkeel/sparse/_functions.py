@@ -3,7 +3,13 @@
 import torch
 from torch import Tensor
 
-from torchkeel._library import WIDE_FLOATS, needs_dispatch, require_tensors
+from torchkeel._arguments import (
+    require_rank,
+    require_tensor,
+    require_tensors,
+    wrong_dtype,
+)
+from torchkeel._library import WIDE_FLOATS, needs_dispatch
 
 from . import _operators
 
@@ -17,9 +23,9 @@ def quantize_rows(x: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> tuple[
     Returns `quantized`, in the shape of `x`, and the float32 `scale`, of shape `x.shape[:-1]`.
     Neither requires grad.
     """
-    require_tensors("quantize_rows", ("x",), x)
+    require_tensor("quantize_rows", "x", x)
     if dtype not in FP8_DTYPES:
-        raise ValueError(f"quantize_rows: dtype must be float8_e4m3fn or float8_e5m2, got {dtype}")
+        raise wrong_dtype("quantize_rows", "dtype", dtype, FP8_DTYPES)
     is_matrix = x.dim() == 2
     rows = x if is_matrix else _as_matrix("quantize_rows", "x", x)
     if needs_dispatch("quantize_rows", x):
@@ -35,8 +41,8 @@ def compress(weight: Tensor, *, check: bool = True) -> tuple[Tensor, Tensor]:
     A group of four with more than two nonzero values raises `ValueError`, and finding that out
     waits for the GPU. With `check=False` nothing waits, and such a group keeps its first two.
     """
-    require_tensors("compress", ("weight",), weight)
-    _require_matrix("compress", "weight", weight)
+    require_tensor("compress", "weight", weight)
+    require_rank("compress", "weight", weight, (2,))
     if needs_dispatch("compress", weight):
         values, meta = _operators.compress(weight, check)
         return values, meta
@@ -46,7 +52,7 @@ def compress(weight: Tensor, *, check: bool = True) -> tuple[Tensor, Tensor]:
 def decompress(values: Tensor, meta: Tensor, in_features: int | None = None) -> Tensor:
     """The dense FP8 weight. Without `in_features` it keeps its padding to a multiple of 32."""
     require_tensors("decompress", ("values", "meta"), values, meta)
-    _require_matrix("decompress", "values", values)
+    require_rank("decompress", "values", values, (2,))
     if in_features is None:
         in_features = 2 * values.size(1)
     elif not isinstance(in_features, int | torch.SymInt):
@@ -87,13 +93,11 @@ def scaled_linear(
     if bias is not None:
         tensors += (bias,)
     require_tensors("scaled_linear", _OPERANDS, *tensors)
-    _require_matrix("scaled_linear", "values", values)
+    require_rank("scaled_linear", "values", values, (2,))
     if out_dtype is None:
         out_dtype = torch.bfloat16 if bias is None else bias.dtype
     elif out_dtype not in WIDE_FLOATS:
-        raise ValueError(
-            f"scaled_linear: out_dtype must be float32, bfloat16 or float16, got {out_dtype}"
-        )
+        raise wrong_dtype("scaled_linear", "out_dtype", out_dtype, WIDE_FLOATS)
 
     is_matrix = input.dim() == 2
     rows = input if is_matrix else _as_matrix("scaled_linear", "input", input)
@@ -112,11 +116,6 @@ def scaled_linear(
 
 def _needs_grad(tensors: tuple[Tensor, ...]) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
-
-
-def _require_matrix(op: str, name: str, tensor: Tensor) -> None:
-    if tensor.dim() != 2:
-        raise ValueError(f"{op}: {name} must have 2 dimensions, got shape {list(tensor.shape)}")
 
 
 def _as_matrix(op: str, name: str, tensor: Tensor) -> Tensor:

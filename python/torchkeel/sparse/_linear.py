@@ -6,6 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchkeel._arguments import (
+    wrong_dtype,
+)
+
 from ._dense import bias_of, is_dense, quantizable, require_finite, weight_of
 from ._functions import FP8_DTYPES, compress, decompress, quantize_rows, scaled_linear
 from ._operators import packed_shapes
@@ -184,9 +188,7 @@ class SparseLinear(nn.Module):
 
 def require_fp8(weight_dtype: torch.dtype, operator: str) -> None:
     if weight_dtype not in FP8_DTYPES:
-        raise ValueError(
-            f"{operator}: weight_dtype must be float8_e4m3fn or float8_e5m2, got {weight_dtype}"
-        )
+        raise wrong_dtype(operator, "weight_dtype", weight_dtype, FP8_DTYPES)
 
 
 class _StraightThrough(torch.autograd.Function):

@@ -1,7 +1,8 @@
 """What the families share in showing their operators to torch."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +16,9 @@ from torchkeel import _native
 WIDE_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 def define(
@@ -58,6 +62,20 @@ def needs_grad(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """None if autocast is off for the tensor's device."""
+    if not torch._C._is_any_autocast_enabled():
+        return None
+    kind = tensor.device.type
+    is_enabled = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_enabled else None
+
+
+def version_of(tensor: Tensor) -> int:
+    """Grows with each in-place change. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def are_transforms_active() -> bool:
     """Whether a tensor could carry a tangent, or be wrapped by torch.func."""
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
@@ -80,3 +98,16 @@ def needs_dispatch(op: str, *tensors: Tensor) -> bool:
         return True
     refuse_transformed(op, *tensors)
     return is_observed(*tensors)
+
+
+def never_traced(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """`torch.compiler.disable`, without importing Dynamo for those who do not use it."""
+
+    @functools.wraps(function)
+    def call(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+        run = function
+        if torch.compiler.is_compiling():
+            run = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+        return run(*arguments, **options)
+
+    return call

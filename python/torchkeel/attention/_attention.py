@@ -12,7 +12,7 @@ from torchkeel._arguments import (
     require_tensor,
     wrong_dtype,
 )
-from torchkeel._library import WIDE_FLOATS, has_dtensor
+from torchkeel._library import WIDE_FLOATS, autocast_dtype, has_dtensor
 
 from ._block_mask import BlockMask
 from ._checks import checked_scale, on_another_device, require_mods
@@ -164,9 +164,7 @@ def _prepare(
             f"flex_attention: query heads ({heads}) must equal key heads ({key_heads}), "
             "unless enable_gqa=True"
         )
-    device_type = "cuda" if query.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device_type):
-        dtype = torch.get_autocast_dtype(device_type)
+    if dtype := autocast_dtype(query):
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     if key_batch == 1 and value_batch == 1 and batch != 1:
         key, value = key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)

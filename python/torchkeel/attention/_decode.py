@@ -12,7 +12,13 @@ from torchkeel._arguments import (
     require_tensors,
     wrong_rank,
 )
-from torchkeel._library import define, needs_dispatch, needs_grad, register_as_constant
+from torchkeel._library import (
+    autocast_dtype,
+    define,
+    needs_dispatch,
+    needs_grad,
+    register_as_constant,
+)
 
 from . import _formulas
 from ._checks import checked_scale, on_another_device, require_mods
@@ -63,7 +69,7 @@ def decode(
         raise TypeError(f"decode: splits must be an int, got {type(splits).__name__}")
     scale = checked_scale("decode", scale, query.size(3))
     # The cache sets the dtype, since casting it would cost more than the attention.
-    if torch.is_autocast_enabled("cuda" if query.is_cuda else "cpu"):
+    if autocast_dtype(query):
         query = query.to(key.dtype)
 
     mods = Mods(score_mod, _formulas.causal if causal and query.size(2) > 1 else None, mask_mod)

@@ -18,7 +18,7 @@ from torchkeel._arguments import (
     positive_size,
     require_tensors,
 )
-from torchkeel._library import has_dtensor, needs_grad, refuse_transformed
+from torchkeel._library import has_dtensor, needs_grad, never_traced, refuse_transformed
 from torchkeel.attention import _operators
 from torchkeel.attention._attention import _check_options, _prepare, explain
 from torchkeel.attention._autograd import _saveable
@@ -82,12 +82,8 @@ def context_parallel_attention(
     Returns:
         The output for this rank's queries, or a pair of it and their LSE.
     """
-    run: Any = _attend
-    if torch.compiler.is_dynamo_compiling():
-        # As a decorator, it would import Dynamo for eager users too.
-        run = torch.compiler.disable(_attend)  # type: ignore[no-untyped-call]
     arguments = query, key, value, score_mod, block_mask, mask_mod, scale, enable_gqa
-    output, lse = run(_Request(*arguments, dropout_p, layout, key_layout, steps), group)
+    output, lse = _attend(_Request(*arguments, dropout_p, layout, key_layout, steps), group)
     return (output, lse) if return_lse else output
 
 
@@ -136,6 +132,7 @@ class _Plan(NamedTuple):
         return None if self.seeds is None else self.seeds[step.number], self.dropout_p
 
 
+@never_traced
 def _attend(request: _Request, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:
     group = member_group(_OPERATOR, group)
     with agreement(_OPERATOR, [group]) as facts:

@@ -4,10 +4,10 @@ import enum
 from collections.abc import Sequence
 from typing import Any, Literal, TypeVar, overload
 
-import torch
 from torch import Tensor
 
 from torchkeel import _native
+from torchkeel._library import never_traced
 from torchkeel.image import _nvjpeg, _rocm
 from torchkeel.image._inputs import Files, Source
 from torchkeel.image._options import (
@@ -72,6 +72,7 @@ def decode_jpeg(
     max_pixels: int | None = ...,
     max_scans: int | None = ...,
 ) -> list[Tensor | None]: ...
+@never_traced
 def decode_jpeg(
     input: Any,
     mode: str | enum.Enum = "UNCHANGED",
@@ -106,19 +107,12 @@ def decode_jpeg(
         JpegError: For the first bad file, with its index, its path and the cause.
     """
     op = "decode_jpeg"
-    is_batch = isinstance(input, (list, tuple))
-    decode = _decode
-    if torch.compiler.is_compiling():
-        decode = torch.compiler.disable(_decode)  # type: ignore[no-untyped-call]
-    arguments = (mode, device, apply_exif_orientation, backend, max_pixels, max_scans)
-    images = decode(op, input if is_batch else (input,), arguments, on_error)
-    return images if is_batch else images[0]
-
-
-def _decode(
-    op: str, sources: Sequence[object], arguments: tuple[object, ...], on_error: str
-) -> list[Tensor | None]:
-    return decode_files(op, sources, parse_options(op, *arguments), on_error)
+    options = parse_options(
+        op, mode, device, apply_exif_orientation, backend, max_pixels, max_scans
+    )
+    if isinstance(input, (list, tuple)):
+        return decode_files(op, input, options, on_error)
+    return decode_files(op, (input,), options, on_error)[0]
 
 
 def decode_files(

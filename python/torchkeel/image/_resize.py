@@ -1,6 +1,5 @@
 """From JPEG files to one batch for a model."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ from torchkeel import _native
 from torchkeel._arguments import (
     wrong_dtype,
 )
-from torchkeel._library import WIDE_FLOATS
+from torchkeel._library import WIDE_FLOATS, never_traced
 from torchkeel.image._decode import decode_files
 from torchkeel.image._inputs import Source
 from torchkeel.image._options import MAX_PIXELS, MAX_SCANS, Device, parse_options
@@ -41,19 +40,6 @@ class _Options(TypedDict, total=False):
     max_scans: int | None
 
 
-def _never_traced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable`, without importing the compiler for those who do not use it."""
-
-    @functools.wraps(function)
-    def call(*arguments: Any, **options: Any) -> Any:
-        disable: Any = torch.compiler.disable
-        return (disable(function) if torch.compiler.is_compiling() else function)(
-            *arguments, **options
-        )
-
-    return call
-
-
 @overload
 def decode_resized(
     files: Sequence[Source],
@@ -70,7 +56,7 @@ def decode_resized(
     on_error: Literal["mask"],
     **options: "Unpack[_Options]",
 ) -> tuple[Tensor, Tensor]: ...
-@_never_traced
+@never_traced
 def decode_resized(
     files: Sequence[Source],
     size: int | Sequence[int],

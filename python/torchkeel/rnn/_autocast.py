@@ -6,16 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkeel._library import WIDE_FLOATS
-
-
-def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
-    """None if autocast is off for the tensor's device."""
-    if not torch._C._is_any_autocast_enabled():
-        return None
-    kind = tensor.device.type
-    is_enabled = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if is_enabled else None
+from torchkeel._library import WIDE_FLOATS, autocast_dtype
 
 
 def are_cast_alike(tensor: Tensor, dtype: torch.dtype) -> bool:

@@ -7,7 +7,9 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
-from ._autocast import autocast_dtype, cast
+from torchkeel._library import autocast_dtype
+
+from ._autocast import cast
 from ._autograd import is_plain, run_layer, run_plain
 from ._checks import check_call
 from ._packed import run_packed

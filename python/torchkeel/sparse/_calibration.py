@@ -15,6 +15,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from torchkeel._library import version_of
+
 from ._dense import weight_of
 from ._sites import Site
 
@@ -117,7 +119,7 @@ class _Recorder:
         if self.outputs and order.index(self._last_block) < order.index(name):
             for argument, value in enumerate(call.arguments):
                 for output, tensor, version in self.outputs:
-                    if value is tensor and _version(tensor) == version:
+                    if value is tensor and version_of(tensor) == version:
                         self.calls[self._last_block][-1].feeds.append((output, call, argument))
                         arguments[argument] = None
         call.arguments = arguments
@@ -128,7 +130,7 @@ class _Recorder:
         self._depth -= 1
         if self._depth == 0:
             leaves = enumerate(pytree.tree_leaves(output))
-            self.outputs = [(i, leaf, _version(leaf)) for i, leaf in leaves if _is_tensor(leaf)]
+            self.outputs = [(i, leaf, version_of(leaf)) for i, leaf in leaves if _is_tensor(leaf)]
 
 
 def _as_arguments(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -146,10 +148,6 @@ def _with_own_activations(arguments: list[Any]) -> list[Any]:
 
 def _is_tensor(value: object) -> bool:
     return isinstance(value, Tensor)
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _set_training(model: nn.Module, name: str, training: bool) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchkeel._arguments import (
     wrong_dtype,
 )
+from torchkeel._library import autocast_dtype
 
 from ._dense import bias_of, is_dense, quantizable, require_finite, weight_of
 from ._functions import FP8_DTYPES, compress, decompress, quantize_rows, scaled_linear
@@ -246,5 +247,4 @@ def _dequantize(values: Tensor, meta: Tensor, weight_scale: Tensor, in_features:
 
 
 def _output_dtype(input: Tensor) -> torch.dtype:
-    kind = "cuda" if input.is_cuda else "cpu"
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else input.dtype
+    return autocast_dtype(input) or input.dtype

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchkeel._library import version_of
+
 from .arrays import Array, elements
 from .errors import TraceError, UnlocatedError, located
 from .families import generalised
-from .program import Expr, Program, version_of
+from .program import Expr, Program
 from .promotion import cast
 from .proxy import Traced, lower
 

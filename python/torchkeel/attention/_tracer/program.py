@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torchkeel._library import version_of
+
 Number = bool | int | float
 
 # The program's type for each dtype, and the dtype that holds every value of a type.
@@ -21,11 +23,6 @@ WIDEST = {"bool": torch.bool, "int": torch.int64, "float": torch.float32}
 # From these magnitudes on, a double rounds to a float32 infinity or zero.
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 _FLOAT32_UNDERFLOW = 2.0**-150
-
-
-def version_of(tensor: Tensor) -> int:
-    """Grows with each in-place change. Inference tensors keep no count."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 class Program:

@@ -22,7 +22,7 @@ from torchkeel._library import (
 
 from . import _formulas
 from ._checks import checked_scale, on_another_device, require_mods
-from ._dispatch import OPERATORS, call_traced, rename
+from ._dispatch import OPERATORS, call_traced
 from ._tracer import MaskMod, Mods, ScoreMod
 
 
@@ -74,11 +74,7 @@ def decode(
 
     mods = Mods(score_mod, _formulas.causal if causal and query.size(2) > 1 else None, mask_mod)
     arguments = query, key, value, lengths, page_table, scale, int(splits)
-    try:
-        output, lse = call_traced("decode", mods, query.device, arguments)
-    except Exception as error:
-        rename(error, "decode")
-        raise
+    output, lse = call_traced("decode", mods, query.device, arguments, "decode")
     return (output, lse) if return_lse else output
 
 

@@ -13,17 +13,27 @@ from ._tracer import Mods, trace
 OPERATORS: dict[str, Callable[..., Any]] = {"attend": attend, "classify_blocks": classify_blocks}
 
 
-def rename(error: Exception, function: str) -> None:
-    """Makes an error of `flex_attention` name the `function` that the user called."""
-    prefix = "flex_attention:"
-    if len(error.args) == 1 and str(error).startswith(prefix):
-        error.args = (f"{function}:{str(error).removeprefix(prefix)}",)
-
-
-def call_traced(name: str, mods: Mods, device: torch.device, arguments: tuple[Any, ...]) -> Any:
-    """`OPERATORS[name](program, captures, *arguments)`."""
+def call_traced(
+    name: str,
+    mods: Mods,
+    device: torch.device,
+    arguments: tuple[Any, ...],
+    caller: str = "flex_attention",
+) -> Any:
+    """`OPERATORS[name](program, captures, *arguments)`, for the public function `caller`."""
     if torch.compiler.is_dynamo_compiling():
         from . import _dynamo  # Importing Dynamo takes seconds, so eager users never do.
 
-        return _dynamo.call_traced(name, mods, device, arguments)
-    return OPERATORS[name](*trace(mods, device), *arguments)
+        return _dynamo.call_traced(name, mods, device, arguments, caller)
+    try:
+        return OPERATORS[name](*trace(mods, device), *arguments)
+    except Exception as error:
+        rename(error, caller)
+        raise
+
+
+def rename(error: Exception, caller: str) -> None:
+    """The tracer and the kernels say `flex_attention`, whichever function the user called."""
+    prefix = "flex_attention:"
+    if len(error.args) == 1 and str(error).startswith(prefix):
+        error.args = (f"{caller}:{str(error).removeprefix(prefix)}",)

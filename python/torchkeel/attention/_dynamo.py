@@ -24,16 +24,21 @@ from torch.autograd.graph import get_gradient_edge
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
+from . import _dispatch
 from ._dispatch import OPERATORS
-from ._tracer import Mods, Traced, finish, leaves, trace
+from ._tracer import Mods, Traced, finish, leaves
 
 # Not a valid program, so it cannot be run by mistake.
 _SHAPES_ONLY = "placeholder"
 
+_call_eagerly = torch.compiler.disable(_dispatch.call_traced)  # type: ignore[no-untyped-call]
 
-def call_traced(name: str, mods: Mods, device: torch.device, arguments: tuple[Any, ...]) -> Any:
+
+def call_traced(
+    name: str, mods: Mods, device: torch.device, arguments: tuple[Any, ...], caller: str
+) -> Any:
     if not torch.compiler.is_dynamo_compiling():
-        return _call_eagerly(name, mods, device, arguments)
+        return _call_eagerly(name, mods, device, arguments, caller)
     # Dynamo cannot resume inside a loop. A graph break in a modification therefore makes it give up
     # this frame and take the branch above, instead of parting `_leaves` from `_finish`.
     for _ in range(1):
@@ -54,11 +59,6 @@ def _run(mods: Mods, placeholders: Sequence[Tensor]) -> tuple[Any, Any, Any]:
             True if mods.mask is None else run(mods.mask, placeholders[1:]),
             True if mods.extra_mask is None else run(mods.extra_mask, placeholders[1:]),
         )
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _call_eagerly(name: str, mods: Mods, device: torch.device, arguments: Sequence[Any]) -> Any:
-    return OPERATORS[name](*trace(mods, device), *arguments)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

@@ -13,7 +13,7 @@ from torchkeel._arguments import (
 from ._block_lists import FULL, PARTIAL
 from ._block_mask import DEFAULT_BLOCK_SIZE, BlockMask
 from ._checks import block_size_pair, require_callable
-from ._dispatch import call_traced, rename
+from ._dispatch import call_traced
 from ._tracer import MaskMod, Mods, ScoreMod
 
 DeviceLike = torch.device | str | int | None
@@ -127,10 +127,8 @@ def _classify(
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.empty(0, device=device).device  # "cuda" gets its index.
-    mods = Mods(mask=mask_mod)
-    try:
-        states: Tensor = call_traced("classify_blocks", mods, device, (shape, *block_size, device))
-    except Exception as error:
-        rename(error, operator)
-        raise
+    arguments = shape, *block_size, device
+    states: Tensor = call_traced(
+        "classify_blocks", Mods(mask=mask_mod), device, arguments, operator
+    )
     return states

@@ -123,7 +123,7 @@ def varlen_attn(
             mask_mod=packed_mask,
             dropout_p=dropout_p,
         )
-    except Exception as error:
+    except Exception as error:  # flex_attention and its kernels check the rest of the arguments.
         rename(error, "varlen_attn")
         raise
     if not wants_lse:

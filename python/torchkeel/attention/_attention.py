@@ -80,16 +80,17 @@ def flex_attention(
         from torchkeel.distributed._sharded_attention import sharded_attention
 
         inputs = query, key, value, score_mod, block_mask, mask_mod, scale, enable_gqa
-        return sharded_attention(inputs, return_lse, return_aux, dropout_p)
-    _check_options(return_lse, return_aux, dropout_p)
-    mods, arguments = _prepare(
-        query, key, value, score_mod, block_mask, mask_mod, scale, enable_gqa
-    )
-    # The kernels read the seed from memory, so each replay of a CUDA graph gets a new one.
-    seed = torch.randint(2**32, (2,), device=query.device) if dropout_p > 0 else None
-    wants_max = return_aux is not None and bool(return_aux.max_scores)
-    arguments += seed, float(dropout_p), wants_max, return_aux is None and not return_lse
-    results = call_traced("attend", mods, query.device, arguments)
+        results = sharded_attention(inputs, return_lse, return_aux, dropout_p)
+    else:
+        check_options(return_lse, return_aux, dropout_p)
+        mods, arguments = prepare(
+            query, key, value, score_mod, block_mask, mask_mod, scale, enable_gqa
+        )
+        # The kernels read the seed from memory, so each replay of a CUDA graph gets a new one.
+        seed = torch.randint(2**32, (2,), device=query.device) if dropout_p > 0 else None
+        wants_max = return_aux is not None and bool(return_aux.max_scores)
+        arguments += seed, float(dropout_p), wants_max, return_aux is None and not return_lse
+        results = call_traced("attend", mods, query.device, arguments)
     if return_aux is not None:
         output, lse, *max_scores = results
         return output, AuxOutput(lse if return_aux.lse else None, *max_scores)
@@ -112,10 +113,8 @@ def explain(
     dropout_p: float = 0.0,
 ) -> Explanation:
     """The back end, the simplified program and the tiles that `flex_attention` would run."""
-    _check_options(return_lse, return_aux, dropout_p)
-    mods, arguments = _prepare(
-        query, key, value, score_mod, block_mask, mask_mod, scale, enable_gqa
-    )
+    check_options(return_lse, return_aux, dropout_p)
+    mods, arguments = prepare(query, key, value, score_mod, block_mask, mask_mod, scale, enable_gqa)
     traced = trace(mods, query.device)
     seed = query.new_empty(2, dtype=torch.int64) if dropout_p > 0 else None
     arguments = *arguments, seed, float(dropout_p)
@@ -126,7 +125,7 @@ def explain(
     return Explanation(backend, program, call, decodes and not wants_max)
 
 
-def _check_options(return_lse: bool, return_aux: AuxRequest | None, dropout_p: float) -> None:
+def check_options(return_lse: bool, return_aux: AuxRequest | None, dropout_p: float) -> None:
     if not isinstance(dropout_p, (float, int, torch.SymFloat, numbers.Real)):
         got = type(dropout_p).__name__
         raise TypeError(f"flex_attention: dropout_p must be a number, got {got}")
@@ -140,7 +139,7 @@ def _check_options(return_lse: bool, return_aux: AuxRequest | None, dropout_p: f
         raise ValueError("flex_attention: pass return_lse or return_aux, got both")
 
 
-def _prepare(
+def prepare(
     query: Tensor,
     key: Tensor,
     value: Tensor,

@@ -60,11 +60,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, list[
     ctx.scale, ctx.block_size = call.scale, (call.query_block, call.key_block)
     ctx.mark_non_differentiable(*saved)
     ctx.set_materialize_grads(False)
-    read = map(_saveable, (call.block_states, call.dropout_seed, *call.captures))
+    read = map(saveable, (call.block_states, call.dropout_seed, *call.captures))
     ctx.save_for_backward(call.query, call.key, call.value, result, lse, saved[0], *read)
 
 
-def _saveable(tensor: Tensor | None) -> Tensor | None:
+def saveable(tensor: Tensor | None) -> Tensor | None:
     """Autograd refuses inference tensors, and a mask cached during evaluation is one."""
     return tensor.clone() if tensor is not None and tensor.is_inference() else tensor
 

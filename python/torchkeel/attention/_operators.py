@@ -23,7 +23,7 @@ _FORWARD_INTO = _native.ops._flex_attention_into.default
 _OUTPUT_INTO = _native.ops._flex_attention_output_into.default
 
 
-def _empty_in_layout_of(tensor: Tensor, last_size: int) -> Tensor:
+def empty_in_layout_of(tensor: Tensor, last_size: int) -> Tensor:
     """Keeps the order of `tensor`'s dimensions in memory, if its rows are contiguous."""
     batch, heads, length, _ = tensor.shape
     shape, strides = (batch, heads, length, last_size), tensor.stride()
@@ -80,7 +80,7 @@ def _results_of(call: ForwardCall) -> tuple[Tensor, Tensor, list[Tensor]]:
     saved = [torch.empty_like(lse)]
     if call.max_scores:
         saved.append(torch.empty_like(lse))
-    return _empty_in_layout_of(call.query, call.value.shape[-1]), lse, saved
+    return empty_in_layout_of(call.query, call.value.shape[-1]), lse, saved
 
 
 def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
@@ -104,7 +104,7 @@ def run_for_output(inputs: tuple[Any, ...]) -> Tensor:
     if query.is_contiguous() and query.shape[3] == value_dim:
         output = torch.empty_like(query)
     else:
-        output = _empty_in_layout_of(query, value_dim)
+        output = empty_in_layout_of(query, value_dim)
     _native.call(_OUTPUT_INTO, *inputs, output)
     return output
 
@@ -113,7 +113,7 @@ def _allocate_backward(*arguments: Any) -> list[Tensor]:
     _, captures, query, key, value, *_ = arguments
     trainable = _BackwardCall(*arguments[SHARED_ARGUMENTS:]).trainable or []
     return [
-        *[_empty_in_layout_of(tensor, tensor.size(-1)) for tensor in (query, key, value)],
+        *[empty_in_layout_of(tensor, tensor.size(-1)) for tensor in (query, key, value)],
         *[query.new_zeros(captures[number].shape, dtype=torch.float32) for number in trainable],
     ]
 

@@ -20,8 +20,8 @@ from torchkeel._arguments import (
 )
 from torchkeel._library import has_dtensor, needs_grad, never_traced, refuse_transformed
 from torchkeel.attention import _operators
-from torchkeel.attention._attention import _check_options, _prepare, explain
-from torchkeel.attention._autograd import _saveable
+from torchkeel.attention._attention import check_options, explain, prepare
+from torchkeel.attention._autograd import saveable
 from torchkeel.attention._block_lists import block_count
 from torchkeel.attention._block_mask import DEFAULT_BLOCK_SIZE, BlockMask
 from torchkeel.attention._tracer import MaskMod, ScoreMod, trace
@@ -153,7 +153,7 @@ def _plan(
 
     whole = _stand_in(query, layout), _stand_in(key, key_layout), _stand_in(value, key_layout)
     masks = request.block_mask, request.mask_mod
-    mods, arguments = _prepare(*whole, request.score_mod, *masks, scale, request.enable_gqa)
+    mods, arguments = prepare(*whole, request.score_mod, *masks, scale, request.enable_gqa)
     facts.update(describe_attention(mods, arguments, request.dropout_p))
     states, query_block, key_block = arguments[4:]
     queries, keys = layout._positions(rank, device), key_layout._positions(rank, device)
@@ -185,8 +185,8 @@ def _local_tensors(request: _Request) -> tuple[Tensor, Tensor, Tensor, float]:
     tensors = request.query, request.key, request.value
     require_tensors(_OPERATOR, ("query", "key", "value"), *tensors)
     _require_plain(list(tensors))
-    _check_options(False, None, request.dropout_p)
-    _, arguments = _prepare(*tensors, None, None, None, request.scale, request.enable_gqa)
+    check_options(False, None, request.dropout_p)
+    _, arguments = prepare(*tensors, None, None, None, request.scale, request.enable_gqa)
     query, key, value, scale = arguments[:4]
     explain(query, key, value, enable_gqa=True)  # The kernels' own checks, with no launch.
     return query, key, value, float(scale)
@@ -264,7 +264,7 @@ class _Attention(torch.autograd.Function):
         output, lse, residual = softmax.results()
         ctx.plan = plan
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(query, key, value, output, lse, residual, *map(_saveable, captures))
+        ctx.save_for_backward(query, key, value, output, lse, residual, *map(saveable, captures))
         return output, lse
 
     @staticmethod

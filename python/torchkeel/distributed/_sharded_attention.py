@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from torchkeel._library import needs_grad, refuse_transformed
 from torchkeel.attention import _operators
-from torchkeel.attention._attention import AuxOutput, AuxRequest, _check_options, _prepare
+from torchkeel.attention._attention import AuxRequest, check_options, prepare
 from torchkeel.attention._dispatch import OPERATORS, call_traced
 from torchkeel.attention._tracer import Mods, trace
 
@@ -33,28 +33,23 @@ _BATCH, _HEADS = 0, 1
 def sharded_attention(
     inputs: tuple[Any, ...], return_lse: bool, return_aux: AuxRequest | None, dropout_p: float
 ) -> Any:
-    """Takes the arguments of `_prepare`, at least one of whose three tensors is a DTensor."""
+    """The output, the LSE and any greatest scores. `inputs` are `prepare`'s, with a DTensor."""
     mesh = next(tensor for tensor in inputs[:3] if isinstance(tensor, DTensor)).device_mesh
     if torch.compiler.is_dynamo_compiling():
         mods, arguments = _plan(mesh, inputs, return_lse, return_aux, dropout_p)
-        results = call_traced("attend_shards", mods, arguments[0].device, arguments)
-    else:
-        with agreement(_OPERATOR, mesh.get_all_groups()) as facts:
-            mods, arguments = _plan(mesh, inputs, return_lse, return_aux, dropout_p)
-            program, captures = trace(mods, arguments[0].device)
-            facts.update(describe_attention(mods, arguments[:7], dropout_p))
-            for name, tensor in zip(_NAMES, inputs, strict=False):
-                require_own_shape(_OPERATOR, name, tensor)
-                facts[f"the {name}'s placements"] = tensor.placements
-                facts[f"whether the {name} needs a gradient"] = needs_grad(tensor)
-            refuse_transformed(_OPERATOR, *inputs[:3], *captures)
-            trained = [list(tensor.shape) for tensor in captures if needs_grad(tensor)]
-            facts["the shapes of learned captures"] = trained
-        results = _attend_shards(program, captures, *arguments)
-    output, lse, *max_scores = results
-    if return_aux is not None:
-        return output, AuxOutput(lse if return_aux.lse else None, *max_scores)
-    return (output, lse) if return_lse else output
+        return call_traced("attend_shards", mods, arguments[0].device, arguments)
+    with agreement(_OPERATOR, mesh.get_all_groups()) as facts:
+        mods, arguments = _plan(mesh, inputs, return_lse, return_aux, dropout_p)
+        program, captures = trace(mods, arguments[0].device)
+        facts.update(describe_attention(mods, arguments[:7], dropout_p))
+        for name, tensor in zip(_NAMES, inputs, strict=False):
+            require_own_shape(_OPERATOR, name, tensor)
+            facts[f"the {name}'s placements"] = tensor.placements
+            facts[f"whether the {name} needs a gradient"] = needs_grad(tensor)
+        refuse_transformed(_OPERATOR, *inputs[:3], *captures)
+        trained = [list(tensor.shape) for tensor in captures if needs_grad(tensor)]
+        facts["the shapes of learned captures"] = trained
+    return _attend_shards(program, captures, *arguments)
 
 
 def _plan(
@@ -65,12 +60,12 @@ def _plan(
     dropout_p: float,
 ) -> tuple[Mods, tuple[Any, ...]]:
     """What to trace and the arguments of `_attend_shards`. It does not communicate."""
-    _check_options(return_lse, return_aux, dropout_p)
+    check_options(return_lse, return_aux, dropout_p)
     for name, tensor in zip(_NAMES, inputs, strict=False):
         if not isinstance(tensor, DTensor) or tensor.device_mesh != mesh:
             got = tensor.device_mesh if isinstance(tensor, DTensor) else type(tensor).__name__
             raise TypeError(f"{_OPERATOR}: {name} must be a DTensor on {mesh} too, got {got}")
-    mods, arguments = _prepare(*inputs)
+    mods, arguments = prepare(*inputs)
     query, key, states = arguments[0], arguments[1], arguments[4]
     _require_whole_call(query, key, arguments[2], states)
     placements = _placements(query)
@@ -145,7 +140,7 @@ def _attend_shards(
         *options,
     )
     whole = torch.empty_strided(query.shape, query.stride(), device="meta")
-    whole = _operators._empty_in_layout_of(whole, value.size(3))
+    whole = _operators.empty_in_layout_of(whole, value.size(3))
     return [
         from_local(output, mesh, placements, whole.shape, whole.stride()),
         *[from_local(rows, mesh, placements, query.shape[:3]) for rows in (lse, *max_scores)],

@@ -18,14 +18,9 @@ from torchkeel._arguments import (
     require_tensor,
 )
 from torchkeel._library import WIDE_FLOATS, needs_grad
-from torchkeel.sparse._functions import compress, decompress, quantize_rows, scaled_linear
-from torchkeel.sparse._linear import (
-    PACKED_NAMES,
-    SparseLinear,
-    _gradients,
-    _output_dtype,
-    _StraightThrough,
-)
+from torchkeel.sparse._functions import compress, decompress
+from torchkeel.sparse._linear import PACKED_NAMES, SparseLinear, wrong_width
+from torchkeel.sparse._product import PartialProduct, StraightThrough, dequantized, output_dtype
 from torchkeel.sparse._pruning import GROUP
 
 from ._agreement import agreement
@@ -33,7 +28,6 @@ from ._mesh import from_local, own_span, require_own_shape
 
 _OUTPUTS, _INPUTS = 0, 1  # The dimensions of a weight.
 _UNSAVED = ("values", "meta")
-_ROW_ALIGNMENT = 16  # Of FP8 rows that the kernels read without a copy.
 
 
 class ColwiseParallel(parallel.ColwiseParallel):
@@ -71,16 +65,17 @@ class ShardedSparseLinear(SparseLinear):
                 require_own_shape("SparseLinear", "the input", whole)
                 facts["the whole input's shape"] = list(whole.shape)
                 facts["the input's placements"] = whole.placements
-                facts["the dtypes of input and output"] = whole.dtype, _output_dtype(whole)
+                facts["the dtypes of input and output"] = whole.dtype, output_dtype(whole)
                 facts["whether the input needs a gradient"] = needs_grad(whole)
         output = self._by_outputs(whole) if self._cut == _OUTPUTS else self._by_inputs(whole)
         output = output.redistribute(self._mesh, self._style.output_layouts)
-        output = output.to(_output_dtype(whole))  # type: ignore[assignment]
+        output = output.to(output_dtype(whole))  # type: ignore[assignment]
         return output.to_local() if self._style.use_local_output else output
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """A new dense copy of the weight, as a DTensor."""
-        return self._as_weight((self._own_weight().float() * self.weight_scale[:, None]).to(dtype))
+        own = dequantized(self.values, self.meta, self.weight_scale, self._own_inputs)
+        return self._as_weight(own.to(dtype))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, placement={Shard(self._cut)!r}"
@@ -101,10 +96,7 @@ class ShardedSparseLinear(SparseLinear):
                 placement = Shard(dim)
             input = from_local(input, self._mesh, [placement], shape)
         if not isinstance(input, DTensor) or input.shape[-1:] != (self.in_features,):
-            raise ValueError(
-                f"SparseLinear: the input's last dimension must be {self.in_features}, "
-                f"got shape {list(input.shape)}"
-            )
+            raise wrong_width(input, self.in_features)
         if input.device_mesh != self._mesh:
             raise ValueError(
                 f"SparseLinear: the input must be on {self._mesh}, got {input.device_mesh}"
@@ -113,9 +105,9 @@ class ShardedSparseLinear(SparseLinear):
 
     def _by_outputs(self, input: DTensor) -> DTensor:
         local = input.redistribute(self._mesh, [Replicate()]).to_local(grad_placements=[Partial()])
-        rows, dtype = local.reshape(-1, self.in_features), _output_dtype(local)
+        rows, dtype = local.reshape(-1, self.in_features), output_dtype(local)
         weight = self.values, self.meta, self.weight_scale
-        output = _StraightThrough.apply(rows, self._own_bias(), *weight, dtype, self.fast_accum)
+        output = StraightThrough.apply(rows, self._own_bias(), *weight, dtype, self.fast_accum)
         return self._as_output(output, input, Shard(input.dim() - 1))
 
     def _by_inputs(self, input: DTensor) -> DTensor:
@@ -127,8 +119,8 @@ class ShardedSparseLinear(SparseLinear):
         if bias is not None and self._mesh.get_local_rank() > 0:
             bias = bias - bias.detach()  # One rank adds it, and all get its gradient.
         weight = self.values, self.meta, self.weight_scale
-        options = _output_dtype(local), self.fast_accum, peaks.full_tensor()
-        output = _PartialProduct.apply(rows, bias, *weight, *options)
+        options = output_dtype(local), self.fast_accum, peaks.full_tensor()
+        output = PartialProduct.apply(rows, bias, *weight, *options)
         return self._as_output(output, input, Partial())
 
     def _as_output(self, rows: Tensor, input: DTensor, placement: Placement) -> DTensor:
@@ -190,34 +182,6 @@ class ShardedSparseLinear(SparseLinear):
             return self._own_part(tensor)
         placement = Shard(self._cut) if self._cut < tensor.dim() else Replicate()
         return tensor.redistribute(self._mesh, [placement]).to_local()
-
-
-class _PartialProduct(torch.autograd.Function):
-    """A float32 term of the output, from columns that are rounded as those of the whole row are."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        input: Tensor,
-        bias: Tensor | None,
-        values: Tensor,
-        meta: Tensor,
-        weight_scale: Tensor,
-        dtype: torch.dtype,
-        fast_accum: bool,
-        peaks: Tensor,
-    ) -> Tensor:
-        ctx.save_for_backward(values, meta, weight_scale)
-        ctx.in_features, ctx.dtype = input.size(1), dtype
-        # With the whole row's greatest magnitude in it, a part of the row gets the row's scale.
-        padded = torch.cat([input, peaks.to(input.dtype).expand(-1, _ROW_ALIGNMENT)], 1)
-        quantized, scale = quantize_rows(padded)
-        operands = quantized[:, : input.size(1)], scale, values, meta, weight_scale, bias
-        return scaled_linear(*operands, torch.float32, fast_accum=fast_accum)
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, grad_output.to(ctx.dtype)), None, None, None, None, None, None
 
 
 def _shard(

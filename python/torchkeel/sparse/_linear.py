@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torchkeel._arguments import (
     wrong_dtype,
 )
-from torchkeel._library import autocast_dtype
 
 from ._dense import bias_of, is_dense, quantizable, require_finite, weight_of
-from ._functions import FP8_DTYPES, compress, decompress, quantize_rows, scaled_linear
+from ._functions import FP8_DTYPES, compress, quantize_rows
 from ._operators import packed_shapes
+from ._product import StraightThrough, dequantized, output_dtype, product
 from ._pruning import prune_magnitude
 
 PACKED_NAMES = ("values", "meta", "weight_scale")
@@ -125,26 +125,23 @@ class SparseLinear(nn.Module):
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """A new dense `[out_features, in_features]` copy of the weight."""
-        return _dequantize(self.values, self.meta, self.weight_scale, self.in_features).to(dtype)
+        return dequantized(self.values, self.meta, self.weight_scale, self.in_features).to(dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         if input.ndim == 0 or input.shape[-1] != self.in_features:
-            raise ValueError(
-                f"SparseLinear: the input's last dimension must be {self.in_features}, "
-                f"got shape {list(input.shape)}"
-            )
+            raise wrong_width(input, self.in_features)
         # Reshaped out here: a view made inside an autograd.Function cannot be changed in place.
         is_matrix = input.ndim == 2
         rows = input if is_matrix else input.reshape(-1, self.in_features)
-        dtype, bias = _output_dtype(input), self.bias
+        dtype, bias = output_dtype(input), self.bias
         arguments = (rows, bias, self.values, self.meta, self.weight_scale, dtype, self.fast_accum)
         # An autograd.Function costs about as much as a small product does.
         if torch.is_grad_enabled() and (
             input.requires_grad or (bias is not None and bias.requires_grad)
         ):
-            output: Tensor = _StraightThrough.apply(*arguments)
+            output: Tensor = StraightThrough.apply(*arguments)
         else:
-            output = _product(*arguments)
+            output = product(*arguments)
         return output if is_matrix else output.view(*input.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
@@ -192,59 +189,8 @@ def require_fp8(weight_dtype: torch.dtype, operator: str) -> None:
         raise wrong_dtype(operator, "weight_dtype", weight_dtype, FP8_DTYPES)
 
 
-class _StraightThrough(torch.autograd.Function):
-    """Differentiates the product as if the input had not been rounded."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        input: Tensor,
-        bias: Tensor | None,
-        values: Tensor,
-        meta: Tensor,
-        weight_scale: Tensor,
-        dtype: torch.dtype,
-        fast_accum: bool,
-    ) -> Tensor:
-        ctx.save_for_backward(values, meta, weight_scale)
-        ctx.in_features = input.shape[-1]
-        return _product(input, bias, values, meta, weight_scale, dtype, fast_accum)
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, grad_output), None, None, None, None, None
-
-
-def _gradients(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    """Of the input and the bias."""
-    values, meta, weight_scale = ctx.saved_tensors
-    grad_input = grad_bias = None
-    if ctx.needs_input_grad[0]:
-        weight = _dequantize(values, meta, weight_scale, ctx.in_features)
-        grad_input = grad_output @ weight.to(grad_output.dtype)
-    if ctx.needs_input_grad[1]:
-        grad_bias = grad_output.sum(0, dtype=torch.float32)
-    return grad_input, grad_bias
-
-
-def _product(
-    input: Tensor,
-    bias: Tensor | None,
-    values: Tensor,
-    meta: Tensor,
-    weight_scale: Tensor,
-    dtype: torch.dtype,
-    fast_accum: bool,
-) -> Tensor:
-    quantized, scale = quantize_rows(input)
-    return scaled_linear(
-        quantized, scale, values, meta, weight_scale, bias, dtype, fast_accum=fast_accum
+def wrong_width(input: Tensor, in_features: int) -> ValueError:
+    return ValueError(
+        f"SparseLinear: the input's last dimension must be {in_features}, "
+        f"got shape {list(input.shape)}"
     )
-
-
-def _dequantize(values: Tensor, meta: Tensor, weight_scale: Tensor, in_features: int) -> Tensor:
-    return decompress(values, meta, in_features).float().mul_(weight_scale[:, None])
-
-
-def _output_dtype(input: Tensor) -> torch.dtype:
-    return autocast_dtype(input) or input.dtype

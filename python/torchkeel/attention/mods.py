@@ -215,7 +215,7 @@ def apply_sinks(output: Tensor, lse: Tensor, logits: Tensor) -> Tensor:
             f"({output.size(1)},), got {tuple(lse.shape)} and {tuple(logits.shape)}"
         )
     # A row with no kept pair has an LSE of -inf, which a logit of -inf would turn into NaN.
-    share = torch.sigmoid(lse.masked_fill(lse.isneginf(), 0) - logits.float().unsqueeze(-1))
+    share = torch.sigmoid(lse.clamp(min=torch.finfo(lse.dtype).min) - logits.float().unsqueeze(-1))
     return (output * share.unsqueeze(-1)).to(output.dtype)
 
 

@@ -4,7 +4,6 @@ A model describes its mask once for each forward pass, as a function of position
 keeps it as a function, and each layer's `_attend` hands it to the kernel, so no mask is ever built.
 """
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -12,7 +11,9 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from torchkeel.attention import and_masks, flex_attention
+from torchkeel.attention import and_masks, flex_attention, mods
+from torchkeel.attention._formulas import causal
+from torchkeel.attention._tracer import MaskMod, ScoreMod
 
 __all__ = ["register"]
 
@@ -22,9 +23,6 @@ _NAME = "torchkeel"
 _UNSUPPORTED = ("indices", "block_indices", "sinks", "cache")
 # These take a `BlockMask` for their own, and would drop ours without a word.
 _DROP_THE_MASK = ("doge",)
-
-_MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-_ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 def register() -> None:
@@ -41,7 +39,7 @@ class TorchkeelMask(BlockMask):
     def __init__(
         self,
         shape: tuple[int, int, int, int],
-        pattern: _MaskMod,
+        pattern: MaskMod,
         offsets: Tensor | None,
         is_token: Tensor | None,
     ) -> None:
@@ -83,7 +81,7 @@ def _make_mask(
     q_length: int,
     kv_length: int,
     *,
-    mask_function: _MaskMod,
+    mask_function: MaskMod,
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
     attention_mask: Tensor | None = None,
@@ -133,7 +131,7 @@ def _attend(
                 'is not supported. Use "sdpa" or "eager"'
             )
     shape = (*query.shape[:3], key.size(2))
-    masks: list[_MaskMod] = []
+    masks: list[MaskMod] = []
     biases = [] if position_bias is None else [_reader("position_bias", position_bias, shape)]
     block_mask = None
     if isinstance(attention_mask, TorchkeelMask):
@@ -145,7 +143,7 @@ def _attend(
     elif attention_mask is not None:
         block_mask = attention_mask
     elif shape[2] > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
-        masks.append(_causal)  # As transformers has it for SDPA.
+        masks.append(causal)  # As transformers has it for SDPA.
     if cu_seq_lens_q is not None:
         masks.append(_same_sequence(cu_seq_lens_q, shape))
 
@@ -161,21 +159,11 @@ def _attend(
         mask_mod=and_masks(*masks) if masks else None,
         dropout_p=dropout,
     )
-    if s_aux is None:
-        output = results
-    else:
-        output, lse = results
-        # A sink is one more score in each row, for a value of zero. The keys get what it leaves.
-        share_of_keys = torch.sigmoid(lse - s_aux.view(-1, 1))
-        output = (output * share_of_keys.unsqueeze(-1)).to(output.dtype)
+    output = results if s_aux is None else mods.apply_sinks(results[0], results[1], s_aux.flatten())
     return output.transpose(1, 2).contiguous(), None
 
 
-def _causal(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
-    return k <= q
-
-
-def _same_sequence(boundaries: Tensor, shape: tuple[int, ...]) -> _MaskMod:
+def _same_sequence(boundaries: Tensor, shape: tuple[int, ...]) -> MaskMod:
     batch, _, queries, keys = shape
     if queries != keys:
         raise ValueError(
@@ -187,7 +175,7 @@ def _same_sequence(boundaries: Tensor, shape: tuple[int, ...]) -> _MaskMod:
     return lambda b, h, q, k: sequence[b, q] == sequence[b, k]
 
 
-def _score_mod(softcap: float | None, biases: list[_MaskMod]) -> _ScoreMod | None:
+def _score_mod(softcap: float | None, biases: list[MaskMod]) -> ScoreMod | None:
     def modify(score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
         if softcap is not None:
             score = softcap * torch.tanh(score / softcap)
@@ -198,7 +186,7 @@ def _score_mod(softcap: float | None, biases: list[_MaskMod]) -> _ScoreMod | Non
     return modify if biases or softcap is not None else None
 
 
-def _reader(name: str, tensor: Tensor, shape: tuple[int, ...]) -> _MaskMod:
+def _reader(name: str, tensor: Tensor, shape: tuple[int, ...]) -> MaskMod:
     """Indices are clamped, which broadcasts `tensor` without enlarging its gradient."""
     sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
     if tensor.dim() > 4 or any(size != 1 and size != wanted for size, wanted in sizes):

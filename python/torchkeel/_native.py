@@ -1,6 +1,7 @@
 """Loads the C++ extension, which registers its operators under `torch.ops.torchkeel`."""
 
 import ctypes
+import glob
 import json
 import os
 import sys
@@ -72,15 +73,22 @@ def load_json(text: torch.Tensor) -> Any:
     return json.loads(bytes_of(text))
 
 
+def find_packaged(*patterns: str) -> str | None:
+    """A file that a Python package installed, where the system's loader does not look."""
+    for packages in (Path(torch.__file__).parents[1], *map(Path, sys.path)):
+        for pattern in patterns:
+            for path in glob.iglob(pattern, root_dir=packages):
+                if os.path.isfile(packages / path):  # A link may have lost its target.
+                    return str((packages / path).absolute())
+    return None
+
+
 def _nvrtc_of_torch(cuda_version: str) -> str:
     """The path of the NVRTC that pip installed with torch, or else the soname that torch needs."""
     major = cuda_version.partition(".")[0]
     soname = f"libnvrtc.so.{major}"
-    for packages in (str(Path(torch.__file__).parents[1]), *sys.path):
-        for folder in (f"cu{major}", "cuda_nvrtc"):
-            if os.path.isfile(path := Path(packages, "nvidia", folder, "lib", soname)):
-                return str(path.absolute())
-    return soname
+    patterns = f"nvidia/cu{major}/lib/{soname}", f"nvidia/cuda_nvrtc/lib/{soname}"
+    return find_packaged(*patterns) or soname
 
 
 def _load() -> None:

@@ -1,8 +1,6 @@
 """Finds the nvJPEG that a Python package brought, which the system's loader does not see."""
 
 import functools
-import sys
-from pathlib import Path
 
 import torch
 
@@ -16,15 +14,11 @@ def find_library(cuda_version: str) -> str:
     """The path of a copy for this version of CUDA, or else its soname."""
     major = cuda_version.partition(".")[0]
     soname = f"libnvjpeg.so.{major}"
-    for pattern in (
-        f"nvidia/cu{major}/lib/{soname}",
-        f"nvidia/nvjpeg/lib/{soname}",
-        f"torchvision.libs/libnvjpeg*.so.{major}*",
-    ):
-        for packages in (Path(torch.__file__).parents[1], *map(Path, sys.path)):
-            for path in packages.glob(pattern):
-                return str(path.absolute())
-    return soname
+    return (
+        _native.find_packaged(f"nvidia/cu{major}/lib/{soname}", f"nvidia/nvjpeg/lib/{soname}")
+        or _native.find_packaged(f"torchvision.libs/libnvjpeg*.so.{major}*")
+        or soname
+    )
 
 
 @functools.cache

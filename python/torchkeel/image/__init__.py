@@ -1,10 +1,10 @@
 """Batched JPEG decoding, with libjpeg-turbo's pixels on every device. See docs/jpeg.md."""
 
-from torchkeel.image._decode import decode_jpeg
-from torchkeel.image._info import JpegInfo, jpeg_info
-from torchkeel.image._options import ImageReadMode
-from torchkeel.image._outcomes import JpegError, Outcome, record_outcomes
-from torchkeel.image._resize import decode_resized
+from ._decode import decode_jpeg
+from ._info import JpegInfo, jpeg_info
+from ._options import ImageReadMode
+from ._outcomes import JpegError, Outcome, record_outcomes
+from ._resize import decode_resized
 
 __all__ = [
     "ImageReadMode",

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from torchkeel import _native
 from torchkeel._library import never_traced
-from torchkeel.image import _nvjpeg, _rocm
-from torchkeel.image._inputs import Files, Source
-from torchkeel.image._options import (
+
+from . import _nvjpeg, _rocm
+from ._inputs import Files, Source
+from ._options import (
     MAX_PIXELS,
     MAX_SCANS,
     Device,
@@ -18,7 +19,7 @@ from torchkeel.image._options import (
     on_real_device,
     parse_options,
 )
-from torchkeel.image._outcomes import error_of, outcome_of, publish
+from ._outcomes import error_of, outcome_of, publish
 
 _Source = TypeVar("_Source", bound=Source)
 _decode_jpeg = _native.ops._decode_jpeg.default

@@ -4,10 +4,11 @@ import enum
 from typing import NamedTuple
 
 from torchkeel import _native
-from torchkeel.image._inputs import Files, Source
-from torchkeel.image._options import CURRENT_GPU, MAX_PIXELS, MAX_SCANS, Device, parse_options
-from torchkeel.image._outcomes import error_of, outcome_of
-from torchkeel.image._rocm import is_amd
+
+from ._inputs import Files, Source
+from ._options import CURRENT_GPU, MAX_PIXELS, MAX_SCANS, Device, parse_options
+from ._outcomes import error_of, outcome_of
+from ._rocm import is_amd
 
 
 class JpegInfo(NamedTuple):

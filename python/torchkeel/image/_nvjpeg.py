@@ -5,7 +5,8 @@ import functools
 import torch
 
 from torchkeel import _native
-from torchkeel.image._options import BACKENDS
+
+from ._options import BACKENDS
 
 BACKEND = BACKENDS.index("nvjpeg")
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from torchkeel.image._inputs import Files
-from torchkeel.image._options import BACKENDS
+from ._inputs import Files
+from ._options import BACKENDS
 
 _logger = logging.getLogger("torchkeel.image")
 

@@ -13,9 +13,10 @@ from torchkeel._arguments import (
     wrong_dtype,
 )
 from torchkeel._library import WIDE_FLOATS, never_traced
-from torchkeel.image._decode import decode_files
-from torchkeel.image._inputs import Source
-from torchkeel.image._options import MAX_PIXELS, MAX_SCANS, Device, parse_options
+
+from ._decode import decode_files
+from ._inputs import Source
+from ._options import MAX_PIXELS, MAX_SCANS, Device, parse_options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from torchkeel import _native
-from torchkeel.image._inputs import Files
-from torchkeel.image._options import CPU, Options
+
+from ._inputs import Files
+from ._options import CPU, Options
 
 # Like images are converted together to save launches. Each pixel takes about 40 bytes meanwhile.
 _PIXELS_AT_ONCE = 2**23

@@ -1,7 +1,7 @@
 """Which GPUs can reach each other, and by what. See docs/topology.md."""
 
-from torchkeel.topology._machine import Clique, Device, Link, Topology, discover
-from torchkeel.topology._queries import (
+from ._machine import Clique, Device, Link, Topology, discover
+from ._queries import (
     Transfer,
     can_access_peer,
     device_count,

@@ -5,8 +5,8 @@ import textwrap
 from collections.abc import Callable, Iterable
 from xml.etree import ElementTree
 
-from torchkeel.topology._labels import cpu_ranges, device_label, link_label
-from torchkeel.topology._machine import Topology
+from ._labels import cpu_ranges, device_label, link_label
+from ._machine import Topology
 
 _MARGIN = 20
 _COLUMN = 170  # For each GPU, with the gap beside it.

@@ -2,7 +2,7 @@
 
 import itertools
 
-from torchkeel.topology._machine import Device, Link
+from ._machine import Device, Link
 
 # The PCIe labels are those of `nvidia-smi topo -m`.
 _LINKS = {

@@ -66,9 +66,8 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """None if autocast is off for the tensor's device."""
     if not torch._C._is_any_autocast_enabled():
         return None
-    kind = tensor.device.type
-    is_enabled = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if is_enabled else None
+    kind = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else None
+    return torch.get_autocast_dtype(kind) if kind and torch.is_autocast_enabled(kind) else None
 
 
 def version_of(tensor: Tensor) -> int:

@@ -8,10 +8,7 @@ import torch
 from torch import Tensor
 
 from torchkeel import _native
-from torchkeel._arguments import (
-    require_tensor,
-    wrong_dtype,
-)
+from torchkeel._arguments import require_tensor, wrong_dtype
 from torchkeel._library import WIDE_FLOATS, autocast_dtype, has_dtensor
 
 from ._block_mask import BlockMask

@@ -11,10 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import GetAttrKey
 
-from torchkeel._arguments import (
-    checked_pair,
-    checked_size,
-)
+from torchkeel._arguments import checked_pair, checked_size
 
 from ._block_lists import EMPTY, FULL, PARTIAL, BlockList, block_count, list_of, states_of
 from ._checks import block_size_pair, require_callable

@@ -8,10 +8,7 @@ import torch
 from torch import Tensor
 
 from torchkeel import _native
-from torchkeel._arguments import (
-    require_tensors,
-    wrong_rank,
-)
+from torchkeel._arguments import require_tensors, wrong_rank
 from torchkeel._library import (
     autocast_dtype,
     define,

@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 
 from torchkeel import _native
-from torchkeel._arguments import (
-    checked_size,
-)
+from torchkeel._arguments import checked_size
 
 from ._block_lists import EMPTY, PARTIAL, block_count
 from ._pictures import as_lines, as_png

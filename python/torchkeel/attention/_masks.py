@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkeel._arguments import (
-    checked_size,
-)
+from torchkeel._arguments import checked_size
 
 from ._block_lists import FULL, PARTIAL
 from ._block_mask import DEFAULT_BLOCK_SIZE, BlockMask
@@ -127,8 +125,6 @@ def _classify(
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.empty(0, device=device).device  # "cuda" gets its index.
-    arguments = shape, *block_size, device
-    states: Tensor = call_traced(
-        "classify_blocks", Mods(mask=mask_mod), device, arguments, operator
-    )
+    mods, arguments = Mods(mask=mask_mod), (shape, *block_size, device)
+    states: Tensor = call_traced("classify_blocks", mods, device, arguments, operator)
     return states

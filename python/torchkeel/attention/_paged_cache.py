@@ -7,11 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkeel._arguments import (
-    positive_size,
-    require_tensors,
-    wrong_dtype,
-)
+from torchkeel._arguments import positive_size, require_tensors, wrong_dtype
 from torchkeel._library import WIDE_FLOATS
 
 
@@ -41,9 +37,8 @@ class PagedCache:
         pages = positive_size("PagedCache", "pages", pages)
         key_heads = positive_size("PagedCache", "key_heads", key_heads)
         head_dim = positive_size("PagedCache", "head_dim", head_dim)
-        value_dim = (
-            head_dim if value_dim is None else positive_size("PagedCache", "value_dim", value_dim)
-        )
+        value_dim = head_dim if value_dim is None else value_dim
+        value_dim = positive_size("PagedCache", "value_dim", value_dim)
         page_size = positive_size("PagedCache", "page_size", page_size)
         if dtype is not None and dtype not in WIDE_FLOATS:
             raise wrong_dtype("PagedCache", "dtype", dtype, WIDE_FLOATS)

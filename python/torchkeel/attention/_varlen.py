@@ -6,11 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchkeel._arguments import (
-    require_tensor,
-    require_tensors,
-    wrong_dtype,
-)
+from torchkeel._arguments import require_tensor, require_tensors, wrong_dtype
 
 from ._attention import flex_attention
 from ._checks import on_another_device, require_mods

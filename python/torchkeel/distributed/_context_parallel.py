@@ -14,10 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchkeel._arguments import (
-    positive_size,
-    require_tensors,
-)
+from torchkeel._arguments import positive_size, require_tensors
 from torchkeel._library import has_dtensor, needs_grad, never_traced, refuse_transformed
 from torchkeel.attention import _operators
 from torchkeel.attention._attention import check_options, explain, prepare

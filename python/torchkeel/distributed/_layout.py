@@ -10,11 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchkeel._arguments import (
-    checked_size,
-    positive_size,
-    require_tensor,
-)
+from torchkeel._arguments import checked_size, positive_size, require_tensor
 from torchkeel._library import needs_grad
 from torchkeel.attention._block_lists import block_count
 from torchkeel.attention._block_mask import DEFAULT_BLOCK_SIZE, BlockMask

@@ -14,9 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, parallel
 
-from torchkeel._arguments import (
-    require_tensor,
-)
+from torchkeel._arguments import require_tensor
 from torchkeel._library import WIDE_FLOATS, needs_grad
 from torchkeel.sparse._functions import compress, decompress
 from torchkeel.sparse._linear import PACKED_NAMES, SparseLinear, wrong_width

@@ -11,14 +11,7 @@ from torchkeel._library import never_traced
 
 from . import _nvjpeg, _rocm
 from ._inputs import Files, Source
-from ._options import (
-    MAX_PIXELS,
-    MAX_SCANS,
-    Device,
-    Options,
-    on_real_device,
-    parse_options,
-)
+from ._options import MAX_PIXELS, MAX_SCANS, Device, Options, on_real_device, parse_options
 from ._outcomes import error_of, outcome_of, publish
 
 _Source = TypeVar("_Source", bound=Source)

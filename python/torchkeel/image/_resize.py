@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from torchkeel import _native
-from torchkeel._arguments import (
-    wrong_dtype,
-)
+from torchkeel._arguments import wrong_dtype
 from torchkeel._library import WIDE_FLOATS, never_traced
 
 from ._decode import decode_files

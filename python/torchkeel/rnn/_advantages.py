@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkeel._arguments import (
-    require_tensors,
-)
+from torchkeel._arguments import require_tensors
 from torchkeel._library import define, needs_dispatch, register_as_constant
 from torchkeel._native import call, ops
 

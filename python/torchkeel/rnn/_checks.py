@@ -7,10 +7,7 @@ from torch import Tensor
 from torch.nn import RNNBase
 from torch.nn.utils.rnn import PackedSequence
 
-from torchkeel._arguments import (
-    require_tensor,
-    wrong_rank,
-)
+from torchkeel._arguments import require_tensor, wrong_rank
 
 from ._autocast import are_cast_alike
 from ._states import ZERO, State

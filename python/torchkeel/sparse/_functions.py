@@ -3,12 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchkeel._arguments import (
-    require_rank,
-    require_tensor,
-    require_tensors,
-    wrong_dtype,
-)
+from torchkeel._arguments import require_rank, require_tensor, require_tensors, wrong_dtype
 from torchkeel._library import WIDE_FLOATS, needs_dispatch
 
 from . import _operators

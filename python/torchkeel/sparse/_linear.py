@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchkeel._arguments import (
-    wrong_dtype,
-)
+from torchkeel._arguments import wrong_dtype
 
 from ._dense import bias_of, is_dense, quantizable, require_finite, weight_of
 from ._functions import FP8_DTYPES, compress, quantize_rows

@@ -9,7 +9,7 @@ import torch
 from torchkeel.bench import timing
 from torchkeel.bench.sparse import contenders, driver, race, workloads
 from torchkeel.bench.sparse.race import Entry
-from torchkeel.bench.sparse.workloads import REFERENCE_SETTINGS, Shape
+from torchkeel.bench.sparse.workloads import REFERENCE_SETTINGS, Case, Shape
 from torchkeel.bench.worker import Crew
 from torchkeel.cli import common
 from torchkeel.cli.bench.sparse import render
@@ -73,7 +73,7 @@ def test_one_run_gives_tables_and_json(torchkeel, device, tmp_path):
 
 @pytest.mark.usefixtures("gpu_contenders")
 def test_cusparselt_races_with_its_fastest_right_algorithm():
-    entries = race.race(SHAPE, 1, SETTINGS)
+    entries = race.race(Case(SHAPE, 1), SETTINGS)
     assert [entry.problem for entry in entries.values()] == [None] * 7
     assert entries["cusparselt"].note.startswith("algorithm 3")
     assert entries["cusparselt"].note.endswith("of 6 variants")
@@ -90,16 +90,16 @@ def test_failing_peer_and_wrong_output_lose_only_their_own_ratios(monkeypatch):
 
     monkeypatch.setattr(torch, "_cslt_sparse_mm", broken)
     monkeypatch.setitem(contenders.OURS, "accurate", wrong)
-    entries = race.race(SHAPE, 16, SETTINGS)
+    entries = race.race(Case(SHAPE, 16), SETTINGS)
     assert entries["cusparselt"] == Entry(problem="RuntimeError: no kernel")
     assert entries["accurate"].problem.startswith("wrong: ")
-    speedup = driver.make_row(SHAPE, 16, entries, SETTINGS)["speedup"]
+    speedup = driver.make_row(Case(SHAPE, 16), entries, SETTINGS)["speedup"]
     assert [peer for peer, ratio in speedup.items() if ratio] == ["fp8_fast", "linear"]
 
 
 def test_without_peers_only_ours_run(monkeypatch):
     monkeypatch.setattr(workloads, "MAX_COPIES", 1)
-    entries = race.race(Shape(37, 75), 3, dataclasses.replace(SETTINGS, peers=False))
+    entries = race.race(Case(Shape(37, 75), 3), dataclasses.replace(SETTINGS, peers=False))
     assert [(name, entry.problem) for name, entry in entries.items()] == [("layer", None)]
 
 
@@ -108,7 +108,7 @@ def test_means_leave_out_one_token_and_incomplete_peers(capsys):
     def row(tokens, peer_time, **changes):
         entries = {name: Entry(1, 0.5) for name in contenders.OURS}
         entries |= {name: Entry(peer_time, 0.5) for name in contenders.PEERS}
-        return driver.make_row(SHAPE, tokens, entries | changes, SETTINGS)
+        return driver.make_row(Case(SHAPE, tokens), entries | changes, SETTINGS)
 
     rows = [row(1, 100), row(16, 2), row(128, 8, cusparselt=Entry(problem="it [crashed]"))]
     report = driver.make_report(SETTINGS, rows, {})

@@ -82,8 +82,10 @@ def sparse(device):
         name: sparse_driver.Entry(10 if name in sparse_contenders.OURS else 10 * RATIO)
         for name in sparse_driver.race.names(settings)
     }
-    cases = itertools.product(settings.shapes, settings.tokens)
-    rows = [sparse_driver.make_row(*case, entries, settings) for case in cases]
+    cases = itertools.starmap(
+        sparse_workloads.Case, itertools.product(settings.shapes, settings.tokens)
+    )
+    rows = [sparse_driver.make_row(case, entries, settings) for case in cases]
     small = dataclasses.replace(settings, device="cpu", bandwidth_size=64, repeats=1)
     with mock.patch.object(sparse_workloads, "MAX_COPIES", 1):
         bandwidth = sparse_probes.bandwidth(small)

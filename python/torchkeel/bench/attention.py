@@ -1,26 +1,21 @@
-"""Runs the attention benchmark and gathers its report.
-
-Compiling a peer takes far longer than timing it. So the cases are dealt out to worker processes,
-which all compile at once. Then each in turn has the device to itself, to check and time its cases.
-"""
+"""Runs the attention benchmark and gathers its report."""
 
 import dataclasses
 import functools
-import itertools
 import math
 import os
-import statistics
 import tempfile
 from collections.abc import Callable, Sequence
 
 import torch
 
 from torchkeel.attention import explain
-from torchkeel.bench import decoding, duels, probes, race
+from torchkeel.bench import decoding, duels, probes, race, report
+from torchkeel.bench.contest import Contest
 from torchkeel.bench.race import Entry
-from torchkeel.bench.report import Json, as_json, brief, environment, failed_probe, is_refusal
+from torchkeel.bench.report import Json
 from torchkeel.bench.suites import PROBES, SUITES, Case, Settings
-from torchkeel.bench.worker import Crew, Worker, cores, deal
+from torchkeel.bench.worker import Crew, Worker, cores
 
 MAX_WORKERS = 16  # Each takes some gigabytes of host memory.
 PHASES = {
@@ -49,28 +44,24 @@ def run(
     crew: Crew,
     workers: int | None = None,
 ) -> Json:
-    report = describe(settings)
+    results = describe(settings)
     trials = [trial for case in cases for trial in case.trials(settings)]
     with tempfile.TemporaryDirectory(prefix="torchkeel-") as folder:
         probers = _start_probers(probe_names, settings, crew, folder)
-        owners, failures = _prepare(trials, settings, crew, workers or _default_workers(settings))
-        report["probes"] = _run_probes(probers, settings, crew.log)
+        contest = _prepare(trials, settings, crew, workers or _default_workers(settings))
+        results["probes"] = _run_probes(probers, settings, crew.log)
 
     rows: dict[str, list[Json]] = {}
     for case in cases:
-        outcomes = {}
-        for trial in case.trials(settings):
-            entries = failures[trial] or owners[trial].call_or(_failed, race.race, trial, settings)
-            outcomes[trial] = entries
-            crew.log(f"{case.suite_name}/{case.label}: {brief(entries, _times)}")
+        outcomes = {trial: contest.race(race.race, trial) for trial in case.trials(settings)}
         rows.setdefault(case.suite_name, []).append(row_of_best_peer(outcomes))
-    report["suites"] = {name: summarize(name, suite_rows) for name, suite_rows in rows.items()}
-    return report
+    results["suites"] = {name: summarize(name, suite_rows) for name, suite_rows in rows.items()}
+    return results
 
 
 def make_row(workload: str, entries: dict[str, Entry]) -> Json:
     """A speed-up is the peer's time over ours. Wrong results of ours earn none."""
-    sides = as_json(entries)
+    sides = report.as_json(entries)
     ours, peer = sides["ours"], sides.get("peer")
     speedup = None
     if ours["problem"] is None and peer is not None and peer["forward_ms"] is not None:
@@ -110,49 +101,43 @@ def summarize(suite_name: str, rows: list[Json]) -> Json:
 
     A row that we refuse, or that the peer cannot run, is left out of both, and the count shows it.
     """
-    compared = [row["speedup"] for row in rows if row["speedup"]]
-
-    def over_rows(reduce: Callable[[list[float]], float]) -> Json | None:
-        if not compared or any(row["ours"]["problem"] for row in rows):
-            return None
-        return {phase: reduce([speedup[phase] for speedup in compared]) for phase in PHASES}
-
+    counted = [row["speedup"] for row in rows if row["speedup"] or row["ours"]["problem"]]
     return {
         "peer": SUITES[suite_name].peer,
         "rows": rows,
-        "rows_compared": len(compared),
-        "geometric_mean": over_rows(statistics.geometric_mean),
-        "minimum": over_rows(min),
+        "rows_compared": sum(map(bool, counted)),
+        **{
+            statistic: None if None in by_phase.values() else by_phase
+            for statistic, by_phase in report.summaries(counted, PHASES).items()
+        },
     }
 
 
-def problems(report: Json) -> list[str]:
+def problems(results: Json) -> list[str]:
     """Everything that failed or gave a wrong result."""
-    return _gather(report, "problem") + _gather(report, "peer_problem")
+    return _lines(results, "problem") + report.probe_failures(results["probes"], "peer_problem")
 
 
-def refusals(report: Json) -> list[str]:
-    return _gather(report, "refused")
+def refusals(results: Json) -> list[str]:
+    return _lines(results, "refused")
 
 
-def _gather(report: Json, key: str) -> list[str]:
-    found = [
-        f"{name}/{row['workload']}, {side}: {row[side][key]}"
-        for name, suite in report["suites"].items()
+def _lines(results: Json, key: str) -> list[str]:
+    cases = (
+        (f"{name}/{row['workload']}", {side: row[side] for side in ("ours", "peer") if row[side]})
+        for name, suite in results["suites"].items()
         for row in suite["rows"]
-        for side in ("ours", "peer")
-        if row[side] and row[side].get(key)
-    ]
-    return found + [f"{name}: {p[key]}" for name, p in report["probes"].items() if key in p]
+    )
+    return report.failures(cases, key) + report.probe_failures(results["probes"], key)
 
 
 def describe(settings: Settings) -> Json:
     """Also raises the library's own error if it does not take this dtype or head dimension."""
     sample = dataclasses.replace(settings, batch=1, heads=1, length=1).random_inputs()
     return {
-        **environment(settings.device),
+        **report.environment(settings.device),
         "backend": explain(*sample[:3]).backend,
-        "settings": {**vars(settings), "dtype": str(settings.dtype).removeprefix("torch.")},
+        "settings": report.settings_as_json(settings),
     }
 
 
@@ -167,24 +152,15 @@ def _default_workers(settings: Settings) -> int:
 
 def _prepare(
     trials: list[Case], settings: Settings, crew: Crew, workers: int
-) -> tuple[dict[Case, Worker], dict[Case, dict[str, Entry] | None]]:
-    """The worker that has compiled each trial, and how it failed, if it did."""
+) -> Contest[Case, Entry]:
     # FlexAttention compiles slowest, and with captured tensors most of all, so it goes first.
     order = sorted(trials, key=lambda c: (c.suite.peer != "flex", c.suite_name != "captures"))
-    usual = [case for case in order if not case.suite.backend]
     # A process keeps its back end, so a case that forces one has a process of its own.
-    owners = {case: _hire_for(case, crew) for case in order if case.suite.backend}
-    for case, worker in owners.items():
-        worker.submit(race.prepare, case, settings)
-    pool = [crew.hire(_ONE_COMPILE_THREAD) for _ in range(min(workers, len(usual)))]
-    failures: dict[Case, dict[str, Entry] | None] = {}
-    for case, worker in itertools.chain(
-        deal(pool, race.prepare, usual, settings), owners.copy().items()
-    ):
-        owners[case], failures[case] = worker, worker.result_or(_failed)
-        if len(failures) % workers == 0 or len(failures) == len(trials):
-            crew.log(f"Prepared {len(failures)} of {len(trials)} cases")
-    return owners, failures
+    forcing = {case: _hire_for(case, crew) for case in order if case.suite.backend}
+    pool = [crew.hire(_ONE_COMPILE_THREAD) for _ in range(min(workers, len(order) - len(forcing)))]
+    contest = Contest(crew, pool, settings, _failed, _times)
+    contest.prepare(race.prepare, order, own_workers=forcing)
+    return contest
 
 
 def _hire_for(case: Case, crew: Crew) -> Worker:
@@ -192,7 +168,7 @@ def _hire_for(case: Case, crew: Crew) -> Worker:
     return crew.hire({} if keeps_own else {"TORCHKEEL_BACKEND": str(case.suite.backend)})
 
 
-def _failed(problem: str) -> dict[str, Entry]:
+def _failed(case: Case, problem: str) -> dict[str, Entry]:
     return {"ours": Entry(problem=problem)}
 
 
@@ -216,10 +192,12 @@ def _start_probers(
 def _run_probes(probers: dict[str, Worker], settings: Settings, log: Callable[[str], None]) -> Json:
     results: Json = {}
     for name in probers.keys() & _PROBE_PREPARATIONS:  # Nothing is timed while these still compile.
-        results[name] = probers[name].result_or(failed_probe)
+        results[name] = probers[name].result_or(report.failed_probe)
     for name, worker in probers.items():
-        results[name] = results.get(name) or worker.call_or(failed_probe, _probe, name, settings)
-        log(f"{name}: {results[name].get('problem') or results[name].get('refused') or 'done'}")
+        results[name] = results.get(name) or worker.call_or(
+            report.failed_probe, _probe, name, settings
+        )
+        log(report.brief_probe(name, results[name]))
     return {name: results[name] for name in probers}
 
 
@@ -231,7 +209,7 @@ def _probe(name: str, settings: Settings) -> Json:
     try:
         return _PROBE_FUNCTIONS[name](settings)
     except Exception as error:
-        if not is_refusal(error):
+        if not race.is_refusal(error):
             raise
         return {"refused": str(error)}
     finally:

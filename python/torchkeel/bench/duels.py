@@ -11,10 +11,9 @@ from torch import Tensor
 from torchkeel import attention
 from torchkeel.bench import contenders, probes, timing, workloads
 from torchkeel.bench.oracle import Inputs, Oracle, Results
-from torchkeel.bench.report import Json
+from torchkeel.bench.report import Json, problem_of
 from torchkeel.bench.suites import Settings
 from torchkeel.bench.tolerance import Mismatch
-from torchkeel.bench.worker import describe
 
 BLOCK = 128
 MASK_LENGTH_FACTOR = 16  # A GPU's reference length becomes 128k.
@@ -112,7 +111,7 @@ def _warmed_up(
         peer = make_peer()
         peer()
     except Exception as error:
-        return {"ours": ours}, {"peer_problem": describe(error)}
+        return {"ours": ours}, {"peer_problem": problem_of(error)}
     return {"ours": ours, "peer": peer}, {}
 
 

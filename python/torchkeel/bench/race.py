@@ -1,6 +1,7 @@
 """Checks our kernel and its peer on one case, then times them in turns."""
 
 import functools
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,10 +11,9 @@ from torch import Tensor
 from torchkeel.bench import contenders, timing
 from torchkeel.bench.contenders import Attend
 from torchkeel.bench.oracle import Inputs, Oracle, Results, check_learned_gradient
-from torchkeel.bench.report import is_refusal
+from torchkeel.bench.report import problem_of
 from torchkeel.bench.suites import Case, Settings, workload_of
-from torchkeel.bench.tolerance import Mismatch
-from torchkeel.bench.worker import describe
+from torchkeel.bench.tolerance import Mismatch, require_finite
 from torchkeel.bench.workloads import Workload
 
 
@@ -26,6 +26,13 @@ class Entry:
     share_of_tolerance: float | None = None  # The largest error against float64.
     problem: str | None = None
     refused: str | None = None  # Why torchkeel does not take the case.
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether one of torchkeel's operators has said that it cannot run a call."""
+    return isinstance(error, NotImplementedError | ValueError) and bool(
+        re.match(r"(flex_attention|create_block_mask|decode): ", str(error))
+    )
 
 
 def prepare(case: Case, settings: Settings) -> None:
@@ -66,7 +73,7 @@ def _compiled_sides(case: Case, settings: Settings) -> tuple[dict[str, Attend], 
             _forward_and_backward(attend, inputs, parameters)
             sides["peer"] = attend
         except Exception as error:
-            return sides, {"peer": Entry(problem=describe(error))}
+            return sides, {"peer": Entry(problem=problem_of(error))}
     return sides, {}
 
 
@@ -119,9 +126,12 @@ def _check(
                 )
         except Mismatch as mismatch:
             return Entry(problem=f"wrong in batch {batch}, head {head}: {mismatch}")
-    for name, result in results._asdict().items():
-        if result is not None and not result.isfinite().all():
-            return Entry(problem=f"wrong: {name} is not finite")
+    try:
+        for name, result in results._asdict().items():
+            if result is not None:
+                require_finite(name, result)
+    except Mismatch as mismatch:
+        return Entry(problem=problem_of(mismatch))
     return Entry(share_of_tolerance=max(shares))
 
 

@@ -1,16 +1,20 @@
 """What the reports of all the benchmarks have in common."""
 
 import dataclasses
-import re
 import statistics
 from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import torchkeel
+from torchkeel.bench.tolerance import Mismatch
+from torchkeel.bench.worker import describe
 
 Json = dict[str, Any]
+
+STATISTICS = ("geometric_mean", "minimum")
 
 
 def environment(device: str) -> Json:
@@ -24,15 +28,26 @@ def environment(device: str) -> Json:
     }
 
 
-def is_refusal(error: Exception) -> bool:
-    """Whether one of torchkeel's operators has said that it cannot run a call."""
-    return isinstance(error, NotImplementedError | ValueError) and bool(
-        re.match(r"(flex_attention|create_block_mask|decode): ", str(error))
-    )
+def settings_as_json(settings: object) -> Json:
+    def plain(value: object) -> object:
+        if isinstance(value, torch.dtype):
+            return str(value).removeprefix("torch.")
+        return str(value) if isinstance(value, Path) else value
+
+    return {name: plain(value) for name, value in vars(settings).items()}
 
 
 def as_json(entries: Mapping[str, Any]) -> Json:
     return {name: dataclasses.asdict(entry) for name, entry in entries.items()}
+
+
+def problem_of(error: Exception) -> str:
+    """What a report says of a contender that raised, or that failed its check."""
+    return f"wrong: {error}" if isinstance(error, Mismatch) else describe(error)
+
+
+def all_failed(entries: Mapping[str, Any]) -> bool:
+    return all(entry.problem for entry in entries.values())
 
 
 def failed_probe(problem: str) -> Json:
@@ -47,18 +62,30 @@ def summary(ratios: Collection[float | None]) -> dict[str, float | None]:
     """With a ratio missing there is no mean and no minimum, which might flatter us."""
     known = [each for each in ratios if each is not None]
     if not known or len(known) < len(ratios):
-        return {"geometric_mean": None, "minimum": None}
+        return dict.fromkeys(STATISTICS)
     return {"geometric_mean": statistics.geometric_mean(known), "minimum": min(known)}
 
 
-def failures(cases: Iterable[tuple[str, Json]]) -> list[str]:
+def summaries(speedups: Collection[Json | None], columns: Iterable[str]) -> Json:
+    """Each of the STATISTICS for each column of ratios. A row that is None lacks them all."""
+    found = {
+        column: summary([row[column] if row else None for row in speedups]) for column in columns
+    }
+    return {name: {column: found[column][name] for column in found} for name in STATISTICS}
+
+
+def failures(cases: Iterable[tuple[str, Json]], key: str = "problem") -> list[str]:
     """A line for each problem of each named case, with the contenders that it struck."""
     sufferers: dict[tuple[str, str], list[str]] = {}
     for case, contenders in cases:
         for name, entry in contenders.items():
-            if entry["problem"]:
-                sufferers.setdefault((case, entry["problem"]), []).append(name)
+            if entry[key]:
+                sufferers.setdefault((case, entry[key]), []).append(name)
     return [f"{case}, {', '.join(names)}: {text}" for (case, text), names in sufferers.items()]
+
+
+def probe_failures(probes: Json, key: str = "problem") -> list[str]:
+    return [f"{name}: {probe[key]}" for name, probe in probes.items() if key in probe]
 
 
 def brief(entries: Mapping[str, Any], show: Callable[[Any], str]) -> str:
@@ -66,3 +93,7 @@ def brief(entries: Mapping[str, Any], show: Callable[[Any], str]) -> str:
     return ", ".join(
         f"{name} {'failed' if entry.problem else show(entry)}" for name, entry in entries.items()
     )
+
+
+def brief_probe(name: str, probe: Json) -> str:
+    return f"{name}: {probe.get('problem') or probe.get('refused') or 'done'}"

@@ -157,6 +157,9 @@ class Case:
             return self.workload_name
         return f"{self.workload_name} {self.shape.head_dim} x {self.shape.length}"
 
+    def __str__(self) -> str:
+        return f"{self.suite_name}/{self.label}"
+
     def trials(self, settings: Settings) -> list["Case"]:
         """This case for each of the peer's tunings. As cases of their own, they compile at once."""
         if self.workload_name not in self.suite.tuned or not settings.peers or settings.autotune:

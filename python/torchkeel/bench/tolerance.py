@@ -9,8 +9,6 @@ import math
 import torch
 from torch import Tensor
 
-from torchkeel.bench.worker import describe
-
 BASELINE_FACTOR = 2
 ULPS = 4
 
@@ -48,6 +46,7 @@ def share_of_tolerance(name: str, actual: Tensor, exact: Tensor, tolerance: Tens
     return worst
 
 
-def problem_of(error: Exception) -> str:
-    """What a report says of a contender that raised, or that failed its check."""
-    return f"wrong: {error}" if isinstance(error, Mismatch) else describe(error)
+def require_finite(name: str, actual: Tensor) -> None:
+    """For a result of which only a part is compared with the exact one."""
+    if not actual.isfinite().all():
+        raise Mismatch(f"{name} is not finite")

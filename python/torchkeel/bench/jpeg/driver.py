@@ -39,7 +39,7 @@ def run(settings: Settings, crew: Crew) -> Json:
         crew.log(f"{name}: {report.brief(entries, '{0.milliseconds:.2f} ms'.format)}")
     return {
         **report.environment(settings.device),
-        "settings": {**vars(settings), "folder": settings.folder and str(settings.folder)},
+        "settings": report.settings_as_json(settings),
         "rows": rows,
         "problems": report.failures((row["case"], row["contenders"]) for row in rows),
     }

@@ -11,7 +11,8 @@ from torch import Tensor
 from torchkeel.bench import timing
 from torchkeel.bench.jpeg import pictures
 from torchkeel.bench.jpeg.contenders import CONTENDERS, Contender
-from torchkeel.bench.tolerance import Mismatch, problem_of
+from torchkeel.bench.report import problem_of
+from torchkeel.bench.tolerance import Mismatch
 from torchkeel.image import record_outcomes
 
 # Other decoders upsample chroma otherwise, which moves a photograph's mean by a level or two.

@@ -1,17 +1,12 @@
-"""Runs the recurrent benchmark and gathers its report.
-
-Compiling and checking take longer than timing. So worker processes check their cases all at once,
-and then each in turn has the machine to itself. A case that faults or hangs loses only itself.
-"""
-
-import functools
+"""Runs the recurrent benchmark and gathers its report."""
 
 from torchkeel.bench import report
+from torchkeel.bench.contest import Contest
 from torchkeel.bench.report import Json
 from torchkeel.bench.rnn import race
 from torchkeel.bench.rnn.race import Entry
 from torchkeel.bench.rnn.workloads import CPU_THREADS, Case, Comparison, Settings
-from torchkeel.bench.worker import Crew, cores, deal
+from torchkeel.bench.worker import Crew, cores
 
 MAX_WORKERS = 8  # Each holds a float64 reference of up to 8 GB on the GPU.
 
@@ -25,17 +20,10 @@ def run(settings: Settings, crew: Crew) -> Json:
     groups = dict.fromkeys(comparison.group for comparison in settings.comparisons())
     cases = [case for group in groups for case in settings.cases(group)]
     count = min(len(cases), MAX_WORKERS, max(1, cores() // CPU_THREADS))
-    owners, checked, entries = {}, {}, {}
-    for case, worker in deal([crew.hire() for _ in range(count)], race.check, cases, settings):
-        owners[case], checked[case] = worker, worker.result_or(functools.partial(failed, case))
-    crew.log(f"Checked {len(cases)} cases")
-    for case in cases:
-        entries[case] = checked[case]
-        if not all(entry.problem for entry in checked[case].values()):
-            entries[case] = owners[case].call_or(
-                functools.partial(failed, case), race.race, case, settings, checked[case]
-            )
-        crew.log(f"{case}: {report.brief(entries[case], '{0.milliseconds:.3g}'.format)}")
+    pool = [crew.hire() for _ in range(count)]
+    contest = Contest(crew, pool, settings, failed, "{0.milliseconds:.3g}".format)
+    checked = contest.prepare(race.check, cases)
+    entries = {case: contest.race(race.race, case, checked[case]) for case in cases}
     return make_report(settings, entries)
 
 
@@ -43,7 +31,10 @@ def make_report(settings: Settings, entries: dict[Case, Entries]) -> Json:
     return {
         **report.environment(settings.device),
         **({"hardware": f"{CPU_THREADS} threads"} if settings.device == "cpu" else {}),
-        "settings": {**vars(settings), "shapes": [str(shape) for shape in settings.shapes]},
+        "settings": {
+            **report.settings_as_json(settings),
+            "shapes": [str(shape) for shape in settings.shapes],
+        },
         "cases": [
             {"name": str(case), "group": case.group, "contenders": report.as_json(field)}
             for case, field in entries.items()

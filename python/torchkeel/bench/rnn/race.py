@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from torchkeel.bench import timing
+from torchkeel.bench.report import problem_of
 from torchkeel.bench.rnn import advantages, contenders
 from torchkeel.bench.rnn.contenders import Contender, tf32_allowed
 from torchkeel.bench.rnn.workloads import CPU_THREADS, Case, Settings
-from torchkeel.bench.tolerance import problem_of
 
 # One short call would mostly time the wait for its first launch.
 CALLS_PER_TURN = {"layers": 1, "step": 20, "gae": 10, "cpu": 1}

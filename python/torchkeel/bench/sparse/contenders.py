@@ -14,7 +14,7 @@ from torchkeel import sparse
 from torchkeel.bench import timing
 from torchkeel.bench.sparse import workloads
 from torchkeel.bench.sparse.oracle import Operands, Oracle, dense_fp8
-from torchkeel.bench.sparse.workloads import Settings, Shape
+from torchkeel.bench.sparse.workloads import Case, Settings
 from torchkeel.bench.tolerance import Mismatch
 
 CHECKED_TOKENS = 256  # About this many rows of a larger output are compared with float64.
@@ -34,8 +34,9 @@ class Contender(NamedTuple):
 class Problem:
     """One case's tensors, which all the contenders share."""
 
-    def __init__(self, shape: Shape, tokens: int, settings: Settings) -> None:
-        self.case = shape, tokens, settings
+    def __init__(self, case: Case, settings: Settings) -> None:
+        shape, tokens = case
+        self.key = case, settings
         self.device, self.dtype = settings.device, settings.dtype
         self.input = workloads.random_input(tokens, shape.in_features, settings)
         self.weight = workloads.random_weight(shape, settings)
@@ -114,12 +115,12 @@ class _Trial(NamedTuple):
     heat: timing.Heat
 
 
-_prepared_trials: dict[tuple[Shape, int, Settings], _Trial] = {}
+_prepared_trials: dict[tuple[Case, Settings], _Trial] = {}
 
 
 def prepare_cusparselt(problem: Problem) -> None:
     """Keeps the case's trial for the contender, which is made later from an equal problem."""
-    _prepared_trials[problem.case] = _cusparselt_trial(problem)
+    _prepared_trials[problem.key] = _cusparselt_trial(problem)
 
 
 def _cusparselt_trial(problem: Problem) -> _Trial:
@@ -132,7 +133,7 @@ def _cusparselt_trial(problem: Problem) -> _Trial:
 def _cusparselt(problem: Problem) -> Contender:
     """The fastest of its variants that gives the right output."""
     check = problem.check_unscaled(problem.quantized.input, problem.quantized.weight)
-    prepared = _prepared_trials.pop(problem.case, None)
+    prepared = _prepared_trials.pop(problem.key, None)
     variants, heat = _cusparselt_trial(problem) if prepared is None else prepared
     times = heat.microseconds(repeats=2)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from torchkeel.bench import timing
+from torchkeel.bench.report import problem_of
 from torchkeel.bench.sparse.contenders import (
     OURS,
     PEERS,
@@ -14,9 +15,8 @@ from torchkeel.bench.sparse.contenders import (
     Problem,
     prepare_cusparselt,
 )
-from torchkeel.bench.sparse.workloads import Settings, Shape
-from torchkeel.bench.tolerance import Mismatch
-from torchkeel.bench.worker import describe
+from torchkeel.bench.sparse.workloads import Case, Settings
+from torchkeel.bench.tolerance import Mismatch, require_finite
 
 CALLS_PER_TURN = 32
 
@@ -36,10 +36,10 @@ def names(settings: Settings) -> list[str]:
     return [*dict.fromkeys(rivals.values()), *(rivals if settings.peers else ())]
 
 
-def prepare(shape: Shape, tokens: int, settings: Settings) -> None:
+def prepare(case: Case, settings: Settings) -> None:
     """Compiles and loads what `race` needs, and times nothing. Many processes may do so at once."""
     with torch.no_grad():
-        problem = Problem(shape, tokens, settings)
+        problem = Problem(case, settings)
         for name in names(settings):
             with contextlib.suppress(Exception):  # `race` meets it again, and reports it.
                 if name == "cusparselt":
@@ -51,15 +51,15 @@ def prepare(shape: Shape, tokens: int, settings: Settings) -> None:
     torch.cuda.empty_cache()
 
 
-def race(shape: Shape, tokens: int, settings: Settings) -> dict[str, Entry]:
-    entries = _check_and_time(shape, tokens, settings)
+def race(case: Case, settings: Settings) -> dict[str, Entry]:
+    entries = _check_and_time(case, settings)
     torch.cuda.empty_cache()  # Of the case's graphs, so that the next worker has the memory.
     return entries
 
 
-def _check_and_time(shape: Shape, tokens: int, settings: Settings) -> dict[str, Entry]:
+def _check_and_time(case: Case, settings: Settings) -> dict[str, Entry]:
     with torch.no_grad():
-        problem = Problem(shape, tokens, settings)
+        problem = Problem(case, settings)
         heat = timing.Heat(settings.device)
         entries, contenders = {}, {}  # A graph does not keep its contender's tensors alive.
         for name in names(settings):
@@ -68,7 +68,7 @@ def _check_and_time(shape: Shape, tokens: int, settings: Settings) -> dict[str, 
                 entries[name] = _check(contenders[name])
                 heat.enter(name, problem.turn(contenders[name].calls, CALLS_PER_TURN))
             except Exception as error:
-                entries[name] = Entry(problem=describe(error))
+                entries[name] = Entry(problem=problem_of(error))
                 timing.require_working_device(name, settings.device)
         for name, microseconds in heat.microseconds(settings.repeats).items():
             entries[name].microseconds = microseconds
@@ -79,8 +79,7 @@ def _check(contender: Contender) -> Entry:
     output = contender.calls[-1]()
     try:
         share = contender.check(output)
+        require_finite("the output", output)
     except Mismatch as mismatch:
-        return Entry(note=contender.note, problem=f"wrong: {mismatch}")
-    if not output.isfinite().all():
-        return Entry(note=contender.note, problem="wrong: the output is not finite")
+        return Entry(note=contender.note, problem=problem_of(mismatch))
     return Entry(note=contender.note, share_of_tolerance=share)

@@ -22,6 +22,14 @@ class Shape(NamedTuple):
     in_features: int
 
 
+class Case(NamedTuple):
+    shape: Shape
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.shape.out_features}x{self.shape.in_features}, {self.tokens}"
+
+
 @dataclass(frozen=True)
 class Settings:
     device: str

@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 
 from torchkeel.attention import decode
-from torchkeel.bench import timing
+from torchkeel.bench.bandwidth import Job, beside_a_copy
 from torchkeel.bench.oracle import Inputs, Oracle, Results
 from torchkeel.bench.report import Json
 from torchkeel.bench.suites import Settings
-from torchkeel.bench.tolerance import Mismatch
+from torchkeel.bench.tolerance import Mismatch, require_finite
 
 BATCH_FACTOR = 8  # A GPU's reference batch becomes 32, and its cache is far larger than L2.
 HEADS_IN_GROUP = 4
 PAGE_SIZE = 16
-LAPS = 4  # Calls in one graph, which hide the cost of launching it.
 
 
 def bandwidth(settings: Settings) -> Json:
@@ -32,28 +31,25 @@ def bandwidth(settings: Settings) -> Json:
     }
     errors = {name: _check(name, step(), inputs) for name, step in steps.items()}
 
-    copy = torch.empty_like(key)
-    # In a graph, `copy_` may go to a copy engine, which is slower than a kernel.
-    copies = {"copy": lambda: copy.copy_(key), "negate": lambda: torch.neg(key, out=copy)}
-    heat = timing.Heat(settings.device)
-    for name, call in {**steps, **copies}.items():
-        heat.enter(name, [call] * LAPS)
-    times = heat.microseconds(settings.repeats)
-    rates = {name: 2 * key.nbytes / time * 1e6 for name, time in times.items()}
-    copy_rate, rated = max(rates[name] for name in copies), _rated_bandwidth(settings.device)
+    copy, moved = torch.empty_like(key), 2 * key.nbytes
+    copies = {
+        "copy": Job([lambda: copy.copy_(key)], moved),
+        "negate": Job([lambda: torch.neg(key, out=copy)], moved),
+    }
+    jobs = {name: Job([step], moved) for name, step in steps.items()}
+    rates = beside_a_copy(jobs, copies, settings.device, settings.repeats)
+    rated = _rated_bandwidth(settings.device)
     return {
         "batch": len(query),
         "heads": query.size(1),
         "key_heads": key.size(1),
         "keys": key.size(2),
-        "copy_bytes_per_second": copy_rate,
+        "copy_bytes_per_second": rates["copy"]["bytes_per_second"],
         "rated_bytes_per_second": rated,
         "caches": {
             name: {
-                "microseconds": times[name],
-                "bytes_per_second": rates[name],
-                "share_of_copy": rates[name] / copy_rate,
-                "share_of_rated": rated and rates[name] / rated,
+                **rates[name],
+                "share_of_rated": rated and rates[name]["bytes_per_second"] / rated,
                 "share_of_tolerance": errors[name],
             }
             for name in steps
@@ -87,8 +83,7 @@ def _shuffled_pages(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]
 
 def _check(name: str, output: Tensor, inputs: tuple[Tensor, ...]) -> float:
     """The first sequence and the last must be within the tolerance, and all must be finite."""
-    if not output.isfinite().all():
-        raise Mismatch(f"{name}: the output is not finite")
+    require_finite(f"{name}: the output", output)
     query, key, value, output = (tensor[[0, -1]] for tensor in (*inputs, output))
     try:
         return Oracle(Inputs(query, key, value, torch.ones_like(query))).check(Results(output))

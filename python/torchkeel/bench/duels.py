@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from torchkeel import attention
-from torchkeel.bench import contenders, probes, timing, workloads
+from torchkeel.bench import contenders, timing, workloads
+from torchkeel.bench.footprint import peak_bytes
 from torchkeel.bench.oracle import Inputs, Oracle, Results
 from torchkeel.bench.report import Json, problem_of
 from torchkeel.bench.suites import Settings
@@ -39,7 +40,7 @@ def block_mask(settings: Settings) -> Json:
         **report,
         "length": len(document),
         "milliseconds": {side: sum(parts) for side, parts in times.items()},
-        "peak_bytes": {side: probes.peak_bytes(sides[side], settings.device) for side in sides},
+        "peak_bytes": {side: peak_bytes(sides[side], settings.device) for side in sides},
     }
 
 

@@ -1,12 +1,7 @@
 """Measurements other than speed: the first call, recompiles and memory."""
 
-import mmap
-import threading
 import time
-from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +9,8 @@ from torch import Tensor
 from torchkeel import _native
 from torchkeel.attention import create_block_mask, flex_attention
 from torchkeel.bench import workloads
+from torchkeel.bench.footprint import peak_bytes
+from torchkeel.bench.report import Json
 from torchkeel.bench.suites import Settings
 from torchkeel.bench.timing import synchronize
 
@@ -27,7 +24,7 @@ def fresh_environment(empty_folder: str) -> dict[str, str]:
     }
 
 
-def cold_start(settings: Settings) -> dict[str, Any]:
+def cold_start(settings: Settings) -> Json:
     """The first forward and backward pass of a process, then those of a second modification."""
 
     def capped_alibi(score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
@@ -48,7 +45,7 @@ def cold_start(settings: Settings) -> dict[str, Any]:
     return {**times, **_native.jit_statistics()._asdict()}
 
 
-def compiles(settings: Settings) -> dict[str, Any]:
+def compiles(settings: Settings) -> Json:
     """How many more programs a modification needs when its lengths or its captures change."""
 
     def programs_made(length: int, document_length: int) -> int:
@@ -73,7 +70,7 @@ def compiles(settings: Settings) -> dict[str, Any]:
     }
 
 
-def memory(settings: Settings) -> dict[str, Any]:
+def memory(settings: Settings) -> Json:
     """Peak bytes of a causal pass each way, beyond the inputs, the output and the gradients."""
     lengths = [settings.length, 2 * settings.length]
     _extra_bytes(replace(settings, length=256))  # What is loaded once is not the call's.
@@ -97,35 +94,3 @@ def _extra_bytes(settings: Settings) -> int:
 
     peak = peak_bytes(forward_and_backward, settings.device)
     return max(0, peak - sum(result.nbytes for result in results))
-
-
-def peak_bytes(action: Callable[[], object], device: str) -> int:
-    return _peak_allocated(action) if device == "cuda" else _peak_resident(action)
-
-
-def _peak_allocated(action: Callable[[], object]) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    action()
-    return torch.cuda.max_memory_allocated() - before
-
-
-def _peak_resident(action: Callable[[], object]) -> int:
-    """Sampled, because the kernel's own high-water mark cannot be reset everywhere."""
-
-    def resident() -> int:
-        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-
-    def sample() -> None:
-        while not done.wait(0.001):
-            samples.append(resident())
-
-    samples, done = [resident()], threading.Event()
-    sampler = threading.Thread(target=sample)
-    sampler.start()
-    try:
-        action()
-    finally:
-        done.set()
-        sampler.join()
-    return max(*samples, resident()) - samples[0]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from torchkeel.bench import timing
+from torchkeel.bench.footprint import requested_bytes
 from torchkeel.bench.report import problem_of
 from torchkeel.bench.rnn import advantages, contenders
 from torchkeel.bench.rnn.contenders import Contender, tf32_allowed
@@ -85,13 +86,8 @@ def _turn(contender: Contender, calls: int, device: str, mark: timing.Mark) -> N
 
 def _kept_bytes(contender: Contender) -> int:
     with tf32_allowed(contender.tf32):
-        before = _allocated_bytes()
+        before = requested_bytes()
         results = contender.forward()
-        after = _allocated_bytes()
+        after = requested_bytes()
         del results
     return after - before
-
-
-def _allocated_bytes() -> int:
-    """As requested, since the allocator may serve a request with a larger block."""
-    return int(torch.cuda.memory_stats().get("requested_bytes.all.current", 0))

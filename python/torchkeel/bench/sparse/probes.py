@@ -8,55 +8,44 @@ import torch
 from torch import Tensor, nn
 
 from torchkeel import sparse
-from torchkeel.bench import timing
+from torchkeel.bench.bandwidth import Job, beside_a_copy
+from torchkeel.bench.footprint import requested_bytes
 from torchkeel.bench.report import Json
 from torchkeel.bench.sparse import workloads
 from torchkeel.bench.sparse.contenders import dense_layer
 from torchkeel.bench.sparse.workloads import Settings, Shape
 from torchkeel.bench.tolerance import Mismatch
 
-LAPS = 4  # Of the rotated inputs, in one graph.
-
 
 def bandwidth(settings: Settings) -> Json:
     """Bytes read and written in a second, beside the faster of two ways to copy."""
     matrix = workloads.random_weight(Shape(*[settings.bandwidth_size] * 2), settings)
     quantized = _checked_quantization(matrix)
-    jobs: dict[str, tuple[Callable[[Tensor], tuple[Tensor, ...]], Tensor]] = {
-        "compress": (lambda x: sparse.compress(x, check=False), quantized),
-        "quantize_rows": (sparse.quantize_rows, matrix),
-        # In a graph, `clone` may go to a copy engine, which is slower than a kernel.
-        "clone": (lambda x: (x.clone(),), matrix),
-        "negate": (lambda x: (x.neg(),), matrix),
+    device = settings.device
+    jobs = {
+        "compress": _rotated_job(lambda x: sparse.compress(x, check=False), quantized, device),
+        "quantize_rows": _rotated_job(sparse.quantize_rows, matrix, device),
     }
-    heat = timing.Heat(settings.device)
-    moved, calls = {}, {}
-    for name, (job, source) in jobs.items():
-        moved[name] = source.nbytes + sum(result.nbytes for result in job(source))
-        calls[name] = _rotated_calls(job, source, settings.device)
-        heat.enter(name, calls[name] * LAPS)
-    rates = {
-        name: {"microseconds": time, "bytes_per_second": moved[name] / time * 1e6}
-        for name, time in heat.microseconds(settings.repeats).items()
+    copies = {
+        "clone": _rotated_job(lambda x: (x.clone(),), matrix, device),
+        "negate": _rotated_job(lambda x: (x.neg(),), matrix, device),
     }
-    copies = rates.pop("clone"), rates.pop("negate")
-    rates["copy"] = min(copies, key=lambda rate: rate["microseconds"])
-    for rate in rates.values():
-        rate["share_of_copy"] = rate["bytes_per_second"] / rates["copy"]["bytes_per_second"]
+    rates = beside_a_copy(jobs, copies, device, settings.repeats)
     return {"size": settings.bandwidth_size, "operations": rates}
 
 
-def _rotated_calls(
-    job: Callable[[Tensor], object], source: Tensor, device: str
-) -> list[timing.Call]:
-    """Each keeps its latest output, since writes to one reused buffer might stay in the cache."""
+def _rotated_job(
+    operation: Callable[[Tensor], tuple[Tensor, ...]], source: Tensor, device: str
+) -> Job:
+    """Each call keeps its latest output, since writes to one buffer might stay in the cache."""
+    moved = source.nbytes + sum(result.nbytes for result in operation(source))
     sources = workloads.rotation(source.clone, source.nbytes, device)
     outputs: dict[int, object] = {}
 
     def call(i: int) -> None:
-        outputs[i] = job(sources[i])
+        outputs[i] = operation(sources[i])
 
-    return [functools.partial(call, i) for i in range(len(sources))]
+    return Job([functools.partial(call, i) for i in range(len(sources))], moved)
 
 
 def _checked_quantization(matrix: Tensor) -> Tensor:
@@ -106,4 +95,4 @@ def memory(settings: Settings) -> Json:
 
 def _bytes_in_use() -> int:
     gc.collect()
-    return int(torch.cuda.memory_stats()["requested_bytes.all.current"])
+    return requested_bytes()

@@ -1,0 +1,45 @@
+"""How much memory is in use, and the most that an action takes."""
+
+import mmap
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+
+def requested_bytes() -> int:
+    """What the GPU's tensors have asked for, which the allocator may serve with larger blocks."""
+    return int(torch.cuda.memory_stats().get("requested_bytes.all.current", 0))
+
+
+def peak_bytes(action: Callable[[], object], device: str) -> int:
+    return _peak_allocated(action) if device == "cuda" else _peak_resident(action)
+
+
+def _peak_allocated(action: Callable[[], object]) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    action()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def _peak_resident(action: Callable[[], object]) -> int:
+    """Sampled, because the kernel's own high-water mark cannot be reset everywhere."""
+
+    def resident() -> int:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    def sample() -> None:
+        while not done.wait(0.001):
+            samples.append(resident())
+
+    samples, done = [resident()], threading.Event()
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        action()
+    finally:
+        done.set()
+        sampler.join()
+    return max(*samples, resident()) - samples[0]

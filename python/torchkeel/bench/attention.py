@@ -15,7 +15,8 @@ from torchkeel.bench.contest import Contest
 from torchkeel.bench.race import Entry
 from torchkeel.bench.report import Json
 from torchkeel.bench.suites import PROBES, SUITES, Case, Settings
-from torchkeel.bench.worker import Crew, Worker, cores
+from torchkeel.bench.worker import Crew, Worker
+from torchkeel.env._host import cores
 
 MAX_WORKERS = 16  # Each takes some gigabytes of host memory.
 PHASES = {

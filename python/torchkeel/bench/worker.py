@@ -162,10 +162,6 @@ def deal(
         idle.append(worker)
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0))
-
-
 def serve(descriptor: int) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     connection = Connection(descriptor)

@@ -1,7 +1,6 @@
 """The calls that `torchkeel cache fill` makes when it has no command. Run in a new process."""
 
 import itertools
-import os
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,8 @@ from functools import partial
 import torch
 
 from torchkeel import attention, image, rnn, sparse
-from torchkeel.doctor._families import sample_jpeg
+from torchkeel.cache._sample_jpeg import sample_jpeg
+from torchkeel.env._host import cores
 
 Call = Callable[[str], None]  # Takes the device.
 
@@ -88,7 +88,7 @@ def _multiply(features: int, dtype: torch.dtype, bias: bool, device: str) -> Non
 
 
 def _main(families: list[str]) -> None:
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as pool:
+    with ThreadPoolExecutor(min(cores(), _MOST_THREADS)) as pool:
         running = [pool.submit(call, "cuda") for family in families for call in calls_of(family)]
     for call in running:
         call.result()

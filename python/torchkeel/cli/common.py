@@ -13,7 +13,7 @@ import torch
 from rich.console import Console
 
 from torchkeel import _native
-from torchkeel.attention import explain
+from torchkeel.doctor._backend import attention_backend
 
 Json = dict[str, Any]
 
@@ -51,8 +51,7 @@ def add_report_arguments(parser: argparse.ArgumentParser) -> None:
 def try_attention() -> None:
     if not _native.build_info().with_cuda:
         raise RuntimeError("torchkeel was built without CUDA")
-    sample = torch.empty(1, 1, 1, 64, dtype=torch.bfloat16, device="cuda")
-    explain(sample, sample, sample)
+    attention_backend("cuda")
 
 
 def choose_device(

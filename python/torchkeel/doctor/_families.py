@@ -1,8 +1,6 @@
 """A small call of each family of operators, compared with an answer found another way."""
 
 import math
-import os
-import struct
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -10,6 +8,8 @@ import torch
 from torch import Tensor
 
 from torchkeel import _native, attention, image, rnn, sparse
+from torchkeel.cache._sample_jpeg import sample_jpeg
+from torchkeel.doctor._backend import attention_backend
 from torchkeel.doctor._finding import REPORT_IT, Finding, guarded, one_line
 
 
@@ -80,22 +80,11 @@ def _noise(*shape: int) -> Tensor:
     return torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
 
 
-def _sparse_backend(device: str) -> str:
-    if device == "cpu":
-        return "cpu"
-    is_restricted = os.environ.get("TORCHKEEL_BACKEND") in ("sm80", "sm89")
-    is_hopper = torch.cuda.get_device_capability(device) == (9, 0)
-    return "sm90" if is_hopper and not is_restricted else "sm80"
-
-
 def _attention(device: str) -> Trial:
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     inputs = _noise(3, 1, 2, 200, 64).to(dtype)
     query, key, value = inputs.to(device)
-
-    def causal(batch: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
-        return column <= row
-
+    causal = attention.mods.causal()
     backend = attention.explain(query, key, value, mask_mod=causal).backend
     result = attention.flex_attention(query, key, value, mask_mod=causal)
     query, key, value = inputs.double()
@@ -118,7 +107,9 @@ def _sparse(device: str) -> Trial:
         torch.full((64,), 4.0, device=device),
         out_dtype=torch.float32,
     )
-    return Trial(_sparse_backend(device), result, 2 * inputs.double() @ weight.double().T, 0)
+    # Both families give a GPU the back end of its generation.
+    backend = "cpu" if device == "cpu" else attention_backend(device)
+    return Trial(backend, result, 2 * inputs.double() @ weight.double().T, 0)
 
 
 def _image(device: str) -> Trial:
@@ -128,26 +119,6 @@ def _image(device: str) -> Trial:
     wave = 24 / math.sqrt(32) * torch.cos((torch.arange(64) % 8 + 0.5) * math.pi / 8)
     backend, declined, _ = outcomes[0]
     return Trial(backend, result, (means + wave).double()[None], 1, declined)
-
-
-def sample_jpeg() -> bytes:
-    """64 grey blocks, each one level above the last, with a horizontal coefficient of 24."""
-
-    def segment(marker: int, body: bytes) -> bytes:
-        return struct.pack(">BBH", 0xFF, marker, len(body) + 2) + body
-
-    return b"".join(
-        (
-            b"\xff\xd8",
-            segment(0xDB, bytes([0] + [8] * 64)),  # Every quantisation step is 8.
-            segment(0xC0, struct.pack(">BHHBBBB", 8, 64, 64, 1, 1, 0x11, 0)),
-            segment(0xC4, bytes([0x00, 1] + [0] * 15 + [1])),  # DC: 0 is a one-bit difference.
-            segment(0xC4, bytes([0x10, 0, 2] + [0] * 14 + [0, 2])),  # AC: 00 ends, 01 is two bits.
-            segment(0xDA, bytes([1, 1, 0x00, 0, 63, 0])),
-            bytes([0b0_1_01_11_00] * 64),
-            b"\xff\xd9",
-        )
-    )
 
 
 def _rnn(device: str) -> Trial:

@@ -8,9 +8,11 @@ from importlib import metadata
 import torch
 
 import torchkeel
-from torchkeel import _native, attention, cache
+from torchkeel import _native, cache
 from torchkeel.cache._contents import is_compiling_forbidden, why_not_writable
+from torchkeel.doctor._backend import attention_backend
 from torchkeel.doctor._finding import Finding, one_line
+from torchkeel.env._host import cores
 from torchkeel.image import _nvjpeg
 from torchkeel.topology import Topology
 
@@ -78,10 +80,9 @@ def check_optional_libraries() -> Iterator[Finding]:
 
 
 def check_cpu() -> Iterator[Finding]:
-    sample = torch.empty(1, 1, 1, 16)
-    backend = attention.explain(sample, sample, sample).backend
+    backend = attention_backend("cpu")
     summary = f"back end {backend}, {torch.get_num_threads()} thread(s)"
-    cpus = len(os.sched_getaffinity(0))
+    cpus = cores()
     if "sse" in backend or "scalar" in backend:
         remedy = "Use a CPU with AVX2 or NEON. In a virtual machine, pass the host's CPU through."
         yield Finding("CPU", "warning", f"{summary}, without wide vectors", remedy)

@@ -4,13 +4,13 @@ import operator
 import os
 import platform
 import sys
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import torchkeel
 from torchkeel import rnn, topology
+from torchkeel.env._host import cores, cpu_name
 from torchkeel.env._packages import installed_packages
 
 FORMAT_KEY = "torchkeel_snapshot"
@@ -97,8 +97,8 @@ def snapshot() -> dict[str, Any]:
         },
         "system": {
             "platform": platform.platform(),
-            "cpu": _cpu_name(),
-            "usable_cpus": len(os.sched_getaffinity(0)),
+            "cpu": cpu_name(),
+            "usable_cpus": cores(),
             "vector_level": torch.backends.cpu.get_cpu_capability(),
         },
         "torch": {
@@ -116,15 +116,6 @@ def snapshot() -> dict[str, Any]:
         "variables": {name: os.environ[name] for name in VARIABLES if name in os.environ},
         "packages": installed_packages(),
     }
-
-
-def _cpu_name() -> str:
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        lines = []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
 
 
 def _gpus() -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchkeel.bench.worker import cores
+from torchkeel.env._host import cores
 
 CASES = ("photos", "444", "large", "single", "two-cores")
 

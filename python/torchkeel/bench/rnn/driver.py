@@ -6,7 +6,8 @@ from torchkeel.bench.report import Json
 from torchkeel.bench.rnn import race
 from torchkeel.bench.rnn.race import Entry
 from torchkeel.bench.rnn.workloads import CPU_THREADS, Case, Comparison, Settings
-from torchkeel.bench.worker import Crew, cores
+from torchkeel.bench.worker import Crew
+from torchkeel.env._host import cores
 
 MAX_WORKERS = 8  # Each holds a float64 reference of up to 8 GB on the GPU.
 

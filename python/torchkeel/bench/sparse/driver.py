@@ -9,7 +9,8 @@ from torchkeel.bench.sparse import probes, race
 from torchkeel.bench.sparse.contenders import RIVALS
 from torchkeel.bench.sparse.race import Entry
 from torchkeel.bench.sparse.workloads import Case, Settings, Shape
-from torchkeel.bench.worker import Crew, cores
+from torchkeel.bench.worker import Crew
+from torchkeel.env._host import cores
 
 # The float64 reference of the largest usual weight takes about 5 GiB.
 BYTES_PER_WORKER = 8 * 2**30

@@ -6,8 +6,6 @@ import datetime
 import io
 import json
 import math
-import platform
-import re
 import tempfile
 import time
 import traceback
@@ -19,10 +17,11 @@ import torch
 from rich.console import Console
 
 from torchkeel.bench import report
-from torchkeel.bench.worker import OUT_OF_TIME, Crew, Worker, cores
+from torchkeel.bench.worker import OUT_OF_TIME, Crew, Worker
 from torchkeel.cli import common
 from torchkeel.cli.bench import shared
 from torchkeel.cli.common import CommandError, Json
+from torchkeel.env._host import cores, cpu_name
 
 # A benchmark is told to stop this much sooner than its process is killed, so that it can report.
 GRACE_SECONDS = 6
@@ -115,14 +114,13 @@ def _selection(wanted: list[str] | None, device: str) -> list[str]:
 
 
 def _machine(device: str) -> Json:
-    model = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return {
         **report.environment(device),
         "device": device,
         "date": datetime.date.today().isoformat(),
         "cuda": torch.version.cuda,
         "torchvision": next((d.version for d in metadata.distributions(name="torchvision")), None),
-        "cpu": model[1] if model else platform.machine(),
+        "cpu": cpu_name(),
         "cpu_instructions": torch.backends.cpu.get_cpu_capability(),
         "cores": cores(),
     }

@@ -8,9 +8,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
 from torchkeel import cache
 from torchkeel.cli import common
@@ -25,13 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(title="commands")
 
     def add(name: str, action: Action, key: str, summary: str) -> argparse.ArgumentParser:
-        # A default would overwrite an option given before the command's name.
-        command = commands.add_parser(
-            name, help=summary, description=summary, argument_default=argparse.SUPPRESS
-        )
-        command.set_defaults(run=partial(run, action, key))
-        common.add_report_arguments(command)
-        return command
+        return common.add_subcommand(commands, name, summary, partial(run, action, key))
 
     add("list", _list, "entries", "Check and show every entry. This is the default.")
     add("clear", _clear, "removed", "Remove the entries.").add_argument(
@@ -85,9 +77,8 @@ def render(key: str, report: Json, console: Console) -> None:
         console.print("There is no kernel cache: this build is for the CPU, or there is no home.")
         return
     if report[key] and key != "removed":
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-        for heading in "kernel", "for", "state", "KiB", "last used", "file":
-            table.add_column(heading, justify="right" if heading == "KiB" else "left")
+        headings = "kernel", "for", "state", "KiB", "last used", "file"
+        table = common.make_table(headings, figures=["KiB"])
         for entry in report[key]:
             names = (entry[field] or "-" for field in ("kernel", "architecture", "state"))
             used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry["last_used"]))

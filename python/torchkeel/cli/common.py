@@ -5,12 +5,14 @@ import json
 import math
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
+from rich import box
 from rich.console import Console
+from rich.table import Column, Table
 
 from torchkeel import _native
 from torchkeel.doctor._backend import attention_backend
@@ -48,6 +50,21 @@ def add_report_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_subcommand(
+    commands: "argparse._SubParsersAction[argparse.ArgumentParser]",
+    name: str,
+    summary: str,
+    run: Callable[[argparse.Namespace], int],
+) -> argparse.ArgumentParser:
+    # A default would overwrite an option that was given before the name.
+    parser = commands.add_parser(
+        name, help=summary, description=summary, argument_default=argparse.SUPPRESS
+    )
+    parser.set_defaults(run=run)
+    add_report_arguments(parser)
+    return parser
+
+
 def try_attention() -> None:
     if not _native.build_info().with_cuda:
         raise RuntimeError("torchkeel was built without CUDA")
@@ -57,7 +74,10 @@ def try_attention() -> None:
 def choose_device(
     requested: str, try_gpu: Callable[[], None] = try_attention
 ) -> tuple[str, str | None]:
-    """The device, and why it is the CPU if that was not asked for. `try_gpu` raises the reason."""
+    """The device, and why it is the CPU if that was not asked for, which it also prints.
+
+    `try_gpu` raises the reason.
+    """
     if requested == "cpu":
         return "cpu", None
     reason = _why_no_gpu(try_gpu)
@@ -65,6 +85,7 @@ def choose_device(
         return "cuda", None
     if requested == "cuda":
         raise CommandError(f"cannot use --device cuda: {reason}")
+    make_console(stderr=True).print(f"Using the CPU: {reason}.")
     return "cpu", reason
 
 
@@ -72,6 +93,24 @@ def make_console(*, stderr: bool = False) -> Console:
     """It prints strings as they are, since paths and errors may look like markup."""
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else LOG_WIDTH
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def make_table(
+    headings: Iterable[str], *, figures: Container[str] = (), compact: bool = False
+) -> Table:
+    """The columns whose headings are among `figures` are aligned on the right."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=compact)
+    for heading in headings:
+        table.add_column(
+            heading, justify="right" if heading in figures else "left", overflow="fold"
+        )
+    return table
+
+
+def make_list(*first_columns: Column) -> Table:
+    """No headings, and rows that end with a subject and its text."""
+    subject, text = Column(style="bold", no_wrap=True), Column(overflow="fold")
+    return Table.grid(*first_columns, subject, text, padding=(0, 2))
 
 
 def emit(

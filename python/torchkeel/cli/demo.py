@@ -8,7 +8,6 @@ import os
 import statistics
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
@@ -54,8 +53,6 @@ def run(arguments: argparse.Namespace) -> int:
     recipe = dataclasses.replace(
         recipe, steps=arguments.steps or recipe.steps, seed=arguments.seed % 2**64
     )
-    if why_cpu is not None:
-        console.print(f"Using the CPU: {why_cpu}.")
     for note in text.notes[:NOTES_SHOWN]:
         console.print(note)
     if len(text.notes) > NOTES_SHOWN:
@@ -96,9 +93,7 @@ def render(report: Json, console: Console) -> None:
         "Difference": f"at most {report['largest_loss_difference']:.1e} in the loss, and "
         f"{report['largest_logit_difference']:.1e} in a logit on equal weights",
     }
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
+    table = common.make_list()
     for fact in facts.items():
         table.add_row(*fact)
     console.print(table)
@@ -106,10 +101,8 @@ def render(report: Json, console: Console) -> None:
 
 def _loss_table(ours: list[float], plain: list[float]) -> Table:
     """The first step, and then means over runs of steps, since batches differ in difficulty."""
-    table = Table(box=box.SIMPLE_HEAD)
-    for heading in "steps", "torchkeel loss", "PyTorch loss":
-        table.add_column(heading, justify="right")
-    table.add_column()
+    figures = "steps", "torchkeel loss", "PyTorch loss"
+    table = common.make_table([*figures, ""], figures=figures)
     highest = max(filter(math.isfinite, ours), default=1.0)
     edges = sorted({1, *(len(ours) * row // CURVE_ROWS for row in range(CURVE_ROWS + 1))})
     for start, end in itertools.pairwise(edges):

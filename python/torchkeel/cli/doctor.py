@@ -3,7 +3,7 @@
 import argparse
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column
 from rich.text import Text
 
 from torchkeel import doctor
@@ -31,10 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def render(report: Json, console: Console) -> None:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(no_wrap=True)
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
+    table = common.make_list(Column(no_wrap=True))
     for finding in report["findings"]:
         status = Text(finding["status"], _COLOURS[finding["status"]])
         table.add_row(status, finding["subject"], finding["summary"])

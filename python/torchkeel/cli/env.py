@@ -6,9 +6,7 @@ import os
 import re
 from typing import Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
 from torchkeel import env
 from torchkeel.cli import common
@@ -19,14 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
     common.add_report_arguments(parser)
     summary = "Show what changed between two saved records."
-    # A default here would overwrite an option given before the word "diff".
-    diff = parser.add_subparsers(title="commands").add_parser(
-        "diff", help=summary, description=summary, argument_default=argparse.SUPPRESS
-    )
+    diff = common.add_subcommand(parser.add_subparsers(title="commands"), "diff", summary, run_diff)
     diff.add_argument("before", type=os.path.expanduser, metavar="A")
     diff.add_argument("after", type=os.path.expanduser, metavar="B")
-    common.add_report_arguments(diff)
-    diff.set_defaults(run=run_diff)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -47,9 +40,7 @@ def render_diff(report: Json, console: Console) -> None:
     if not report["changes"]:
         console.print("Nothing changed.")
         return
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in "", "A", "B":
-        table.add_column(heading, overflow="fold")
+    table = common.make_table(["", "A", "B"])
     for change in report["changes"]:
         table.add_row(change["key"], _shown(change["before"]), _shown(change["after"]))
     console.print(table)

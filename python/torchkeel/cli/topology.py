@@ -4,7 +4,6 @@ import argparse
 import functools
 from collections.abc import Iterable, Sequence
 
-from rich import box
 from rich.console import Console
 from rich.table import Table
 
@@ -83,9 +82,8 @@ def render(machine: Topology, report: Json, console: Console) -> None:
 
 
 def _device_table(devices: list[Device]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in "", "name", "memory", "PCI address", "PCIe", "NUMA", "CPUs", "fabric":
-        table.add_column(heading, overflow="fold")
+    headings = "", "name", "memory", "PCI address", "PCIe", "NUMA", "CPUs", "fabric"
+    table = common.make_table(headings, compact=True)
     for device in devices:
         facts = (
             device_label(device),
@@ -142,9 +140,7 @@ def _render_transfers(transfers: list[Json], labels: list[str], console: Console
 
 
 def _matrix(title: str, labels: list[str], cells: Sequence[Iterable[str]]) -> Table:
-    table = Table(title, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for label in labels:
-        table.add_column(label, justify="right", overflow="fold")
+    table = common.make_table([title, *labels], figures=labels, compact=True)
     for label, row in zip(labels, cells, strict=True):
         table.add_row(label, *row)
     return table

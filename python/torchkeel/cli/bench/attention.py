@@ -86,7 +86,7 @@ def _settings(arguments: argparse.Namespace, device: str) -> Settings:
 
 
 def _selection(arguments: argparse.Namespace, settings: Settings) -> tuple[list[Case], list[str]]:
-    names = dict.fromkeys(arguments.suite or DEFAULT_SUITES[settings.device])
+    names = shared.chosen(arguments.suite, DEFAULT_SUITES[settings.device])
     lengths = arguments.lengths or [-(-settings.length // 4), settings.length, 2 * settings.length]
     grid = dict.fromkeys(Shape(d, n) for d in arguments.head_dims or _HEAD_DIMS for n in lengths)
     cases = [
@@ -143,7 +143,7 @@ def _suite_table(suite: Json, with_peer: bool) -> Table:
     table = shared.make_table("workload", headings)
 
     def ratios(speedup: Json | None) -> list[str]:
-        return [f"{speedup[phase]:.2f}x" for phase in PHASES] if speedup else []
+        return [shared.ratio_cell(speedup[phase]) for phase in PHASES] if speedup else []
 
     for row in suite["rows"]:
         cells = [cell for side in sides for cell in _entry_cells(row[side])]
@@ -151,8 +151,8 @@ def _suite_table(suite: Json, with_peer: bool) -> Table:
     compared, rows = suite["rows_compared"], len(suite["rows"])
     if compared > 1 and suite["minimum"]:
         scope = "" if compared == rows else f", {compared} of {rows} rows"
-        for label, key in ("geometric mean", "geometric_mean"), ("minimum", "minimum"):
-            table.add_row(label + scope, *[""] * 3 * len(sides), *ratios(suite[key]), style="bold")
+        no_times = [""] * 3 * len(sides)
+        shared.add_summary(table, suite, lambda speedup: no_times + ratios(speedup), scope)
     return table
 
 

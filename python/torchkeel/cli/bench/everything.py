@@ -9,6 +9,7 @@ import math
 import tempfile
 import time
 import traceback
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +21,7 @@ from torchkeel.bench import report
 from torchkeel.bench.worker import OUT_OF_TIME, Crew, Worker
 from torchkeel.cli import common
 from torchkeel.cli.bench import shared
-from torchkeel.cli.common import CommandError, Json
+from torchkeel.cli.common import Json
 from torchkeel.env._host import cores, cpu_name
 
 # A benchmark is told to stop this much sooner than its process is killed, so that it can report.
@@ -33,7 +34,6 @@ class Part(NamedTuple):
     # Under a time limit, the parts before it leave it this long. About what it takes on an H100.
     reserved_seconds: int = 0
     needs_gpu: bool = False
-    environment: tuple[tuple[str, str], ...] = ()
 
 
 PARTS = {
@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
     results: Json = {**_machine(device), "parts": {name: _failed("not run") for name in names}}
     with Crew(LONGEST_PART_SECONDS, log, arguments.time_limit) as crew:
         # All import torch now, and none still does when the first time is taken.
-        workers = {name: crew.hire(dict(PARTS[name].environment)) for name in names}
+        workers = {name: crew.hire() for name in names}
         for worker in workers.values():
             worker.submit(_ready)
         for worker in workers.values():
@@ -84,7 +84,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if problems(results) else 0
 
 
-def allowance(seconds_left: float, later: list[str]) -> float:
+def allowance(seconds_left: float, later: Sequence[str]) -> float:
     """The seconds that a part may take: all that the later ones do not need, or an even share."""
     reserved = sum(PARTS[name].reserved_seconds for name in later)
     return max(seconds_left - reserved, seconds_left / (1 + len(later)))
@@ -104,13 +104,11 @@ def render(results: Json, console: Console) -> None:
     shared.print_problems(problems(results), console)
 
 
-def _selection(wanted: list[str] | None, device: str) -> list[str]:
+def _selection(wanted: list[str] | None, device: str) -> tuple[str, ...]:
     possible = [name for name, part in PARTS.items() if device == "cuda" or not part.needs_gpu]
-    if impossible := [name for name in wanted or () if name not in possible]:
-        raise CommandError(
-            f"--part {' '.join(impossible)} needs a GPU. The CPU has {', '.join(possible)}"
-        )
-    return list(dict.fromkeys(wanted or possible))
+    if device == "cpu":
+        shared.require_on_cpu("--part", wanted or (), possible)
+    return shared.chosen(wanted, possible)
 
 
 def _machine(device: str) -> Json:

@@ -56,7 +56,7 @@ def measure(arguments: argparse.Namespace, device: str, crew: Crew) -> Json:
     if peers and not importlib.util.find_spec("torchvision"):
         crew.log("The peers are left out, since torchvision is not installed.")
         peers = False
-    cases = tuple(dict.fromkeys(arguments.case or CASES))
+    cases = shared.chosen(arguments.case, CASES)
     settings = Settings(
         device,
         arguments.folder,

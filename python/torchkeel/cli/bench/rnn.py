@@ -56,11 +56,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def measure(arguments: argparse.Namespace, device: str, crew: Crew) -> Json:
-    rows = tuple(dict.fromkeys(arguments.row or (ROWS if device == "cuda" else ["cpu"])))
-    if device == "cpu" and (wanting := [row for row in rows if row not in _CPU_ROWS]):
-        raise CommandError(
-            f"--row {' '.join(wanting)} needs a GPU. The CPU has {', '.join(_CPU_ROWS)}"
-        )
+    rows = shared.chosen(arguments.row, ROWS if device == "cuda" else ["cpu"])
+    if device == "cpu":
+        shared.require_on_cpu("--row", rows, _CPU_ROWS)
     if device == "cpu" and arguments.graphs:
         raise CommandError("--graphs needs a GPU")
     settings = Settings(

@@ -4,16 +4,20 @@ import argparse
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from torchkeel.bench.report import STATISTICS
 from torchkeel.bench.worker import Crew
 from torchkeel.cli import common
 from torchkeel.cli.common import CommandError, Json
 
 DEFAULT_TIMEOUT = 300
+
+_Choice = TypeVar("_Choice")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,6 +67,18 @@ def folder(text: str) -> Path:
     return path
 
 
+def chosen(given: Iterable[_Choice] | None, usual: Iterable[_Choice]) -> tuple[_Choice, ...]:
+    """The values of an option, without repeats."""
+    return tuple(dict.fromkeys(given or usual))
+
+
+def require_on_cpu(option: str, names: Iterable[str], on_cpu: Sequence[str]) -> None:
+    if others := [name for name in names if name not in on_cpu]:
+        raise CommandError(
+            f"{option} {' '.join(others)} needs a GPU. The CPU has {', '.join(on_cpu)}"
+        )
+
+
 def run_family(
     arguments: argparse.Namespace,
     measure: Callable[[argparse.Namespace, str, Crew], Json],
@@ -85,9 +101,7 @@ def start(
 ) -> tuple[str, Callable[[str], None]]:
     """The device, and a function that prints a line of progress."""
     console = common.make_console(stderr=True)
-    device, why_cpu = common.choose_device(arguments.device, try_gpu)
-    if why_cpu is not None:
-        console.print(f"Using the CPU: {why_cpu}.")
+    device, _ = common.choose_device(arguments.device, try_gpu)
     began = time.monotonic()
     return device, lambda line: console.print(f"{time.monotonic() - began:4.0f} s  {line}")
 
@@ -99,6 +113,13 @@ def make_table(label: str, headings: Iterable[str]) -> Table:
     for heading in headings:
         table.add_column(heading, justify="right")
     return table
+
+
+def add_summary(
+    table: Table, summaries: Json, cells: Callable[[Json], list[str]], scope: str = ""
+) -> None:
+    for name in STATISTICS:
+        table.add_row(name.replace("_", " ") + scope, *cells(summaries[name]), style="bold")
 
 
 def ratio_cell(ratio: float | None, suffix: str = "x") -> str:

@@ -63,9 +63,9 @@ def measure(arguments: argparse.Namespace, device: str, crew: Crew) -> Json:
     reference = REFERENCE_SETTINGS[device]
     settings = dataclasses.replace(
         reference,
-        shapes=tuple(dict.fromkeys(arguments.shape or reference.shapes)),
-        tokens=tuple(dict.fromkeys(arguments.tokens or reference.tokens)),
-        suites=tuple(dict.fromkeys(arguments.suite or reference.suites)),
+        shapes=shared.chosen(arguments.shape, reference.shapes),
+        tokens=shared.chosen(arguments.tokens, reference.tokens),
+        suites=shared.chosen(arguments.suite, reference.suites),
         bandwidth_size=arguments.bandwidth_size,
         repeats=arguments.repeats,
         peers=not arguments.no_peers,
@@ -124,8 +124,7 @@ def _ratio_table(group: Json) -> Table:
     for row in group["rows"]:
         table.add_row(driver.label(row), *cells(row["speedup"]))
     if len(group["rows"]) > 1:
-        for label, key in ("geometric mean", "geometric_mean"), ("minimum", "minimum"):
-            table.add_row(label, *cells(group[key]), style="bold")
+        shared.add_summary(table, group, cells)
     return table
 
 

@@ -1,10 +1,11 @@
+import json
 from typing import NamedTuple
 
 import pytest
 import torch
 
 from torchkeel.bench import worker
-from torchkeel.cli import main
+from torchkeel.cli import common, main
 
 
 class Outcome(NamedTuple):
@@ -25,6 +26,30 @@ def torchkeel(capsys):
         return Outcome(status, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def tables_and_json(torchkeel, tmp_path):
+    """What a command that must succeed prints, and the report that it saves."""
+
+    def run(*arguments):
+        saved = tmp_path / "report.json"
+        status, out, _ = torchkeel(*arguments, "--output", saved)
+        assert status == 0, out
+        return out, json.loads(saved.read_text())
+
+    return run
+
+
+@pytest.fixture
+def shown(capsys):
+    """What a command's `render` prints of a report."""
+
+    def show(render, report):
+        render(report, common.make_console())
+        return capsys.readouterr().out
+
+    return show
 
 
 class SameProcess(worker.Worker):

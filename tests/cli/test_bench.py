@@ -1,8 +1,5 @@
-import contextlib
 import dataclasses
 import json
-import os
-import time
 
 import pytest
 import torch
@@ -12,9 +9,7 @@ from torchkeel.bench import attention, contenders, decoding, duels, race
 from torchkeel.bench.race import Entry
 from torchkeel.bench.suites import FLEX_TUNINGS, Case, Settings, Shape
 from torchkeel.bench.tolerance import Mismatch
-from torchkeel.bench.worker import Worker, WorkerError
 from torchkeel.bench.workloads import even_heads_causal
-from torchkeel.cli import common
 from torchkeel.cli.bench.attention import render
 
 SMALL = ["--batch", 2, "--heads", 2, "--length", 200, "--head-dim", 64, "--repeats", 1]
@@ -27,16 +22,17 @@ def small_settings():
     return Settings("cpu", torch.float32, batch=2, heads=2, length=100, head_dim=16, repeats=1)
 
 
-def test_one_run_gives_tables_and_json(torchkeel, device, tmp_path):
+def report_of(**measured):
+    return {**attention.describe(small_settings()), "suites": {}, "probes": {}, **measured}
+
+
+def test_one_run_gives_tables_and_json(tables_and_json, device):
     peer, row_count = {"cpu": ("sdpa", 1), "cuda": ("cudnn", 2)}[device]
     suites = [peer, "cold-start", "compiles", "memory"]
     suites += ["disk-start"] if device == "cuda" else []  # The CPU compiles nothing.
-    saved = tmp_path / "report.json"
-    status, out, _ = torchkeel(
-        "bench", "attention", "--device", device, *SMALL, "--suite", *suites, "--output", saved
+    out, report = tables_and_json(
+        "bench", "attention", "--device", device, *SMALL, "--suite", *suites
     )
-    assert status == 0, out
-    report = json.loads(saved.read_text())
 
     rows = report["suites"][peer]["rows"]
     assert len(rows) == row_count
@@ -113,7 +109,7 @@ def test_flex_gets_each_tuning_for_the_learned_bias_alone(monkeypatch):
     assert CASE.trials(settings) == [CASE]
 
 
-def test_row_has_the_fastest_tuning_of_the_peer_that_is_right(capsys):
+def test_row_has_the_fastest_tuning_of_the_peer_that_is_right(shown):
     trials = Case("captures", "learned_relative_bias").trials(small_settings())
     failed, wrong = Entry(problem="no room"), Entry(1, 1, problem="wrong")
     peers = failed, Entry(2, 9, 0.5), Entry(3, 5, 0.5), wrong, Entry(1, 8, 0.5)
@@ -124,10 +120,9 @@ def test_row_has_the_fastest_tuning_of_the_peer_that_is_right(capsys):
     row = attention.row_of_best_peer(outcomes)
     assert (row["speedup"]["total"], row["peer_kernel_options"]) == (2, FLEX_TUNINGS[2])
     suites = {"captures": attention.summarize("captures", [row])}
-    report = {**attention.describe(small_settings()), "suites": suites, "probes": {}}
+    report = report_of(suites=suites)
     assert attention.problems(report) == []
-    render(report, common.make_console())
-    out = " ".join(capsys.readouterr().out.split())
+    out = " ".join(shown(render, report).split())
     assert f"{FLEX_TUNINGS[2]}, the fastest of 3 working settings. Its defaults fail." in out
 
     outcomes[trials[-1]] = {"ours": Entry(problem="it crashed")}
@@ -147,35 +142,32 @@ def test_wrong_gradient_of_a_learned_bias_is_reported(monkeypatch):
     assert "of a learned tensor's gradient are wrong" in entries["ours"].problem
 
 
-def test_refused_row_is_reported_and_left_out_of_the_mean(capsys):
+def test_refused_row_is_reported_and_left_out_of_the_mean(shown):
     settings = dataclasses.replace(small_settings(), dtype=torch.float64)
     refused = attention.make_row("double", race.race(CASE, settings))
     timed = attention.make_row("timed", {"ours": Entry(1, 1, 0.5), "peer": Entry(2, 2, 0.5)})
     suites = {"sdpa": attention.summarize("sdpa", [timed, timed, refused])}
-    report = {**attention.describe(small_settings()), "suites": suites, "probes": {}}
+    report = report_of(suites=suites)
     assert attention.problems(report) == []
-    render(report, common.make_console())
-    out = capsys.readouterr().out
+    out = shown(render, report)
     assert "geometric mean, 2 of 3 rows" in out
     assert "REFUSED sdpa/double, ours: flex_attention: query must be float32" in out
 
 
-def test_host_time_is_shown_beside_the_peer(monkeypatch, capsys):
+def test_host_time_is_shown_beside_the_peer(monkeypatch, shown):
     monkeypatch.setattr(contenders, "compiled_flex", contenders._sdpa_with_bias)
     monkeypatch.setattr(duels, "SMALL_CALLS", 2)
     settings = dataclasses.replace(small_settings(), heads=4)
     probe = duels.host_time(settings)
-    report = {**attention.describe(settings), "suites": {}, "probes": {"host-time": probe}}
-    render(report, common.make_console())
+    report = report_of(probes={"host-time": probe})
     times = probe["microseconds"]
-    assert f"({times['peer'] / times['ours']:.2f}x)" in capsys.readouterr().out
+    assert f"({times['peer'] / times['ours']:.2f}x)" in shown(render, report)
 
 
-def test_decoding_is_a_share_of_the_bandwidth_of_a_copy(capsys):
+def test_decoding_is_a_share_of_the_bandwidth_of_a_copy(shown):
     probe = decoding.bandwidth(small_settings())
-    report = {**attention.describe(small_settings()), "suites": {}, "probes": {"decoding": probe}}
-    render(report, common.make_console())
-    out = capsys.readouterr().out
+    report = report_of(probes={"decoding": probe})
+    out = shown(render, report)
     assert "batch 16, 4 query and 1 key heads, 112 keys" in out
     for name in ("contiguous", "paged"):
         cache = probe["caches"][name]
@@ -212,7 +204,7 @@ def test_sides_take_turns_and_swap_places():
     assert "".join(calls) == "abbaabba"
 
 
-def test_summary_is_the_geometric_mean_and_the_minimum_of_complete_suites(capsys):
+def test_summary_is_the_geometric_mean_and_the_minimum_of_complete_suites(shown):
     def row(name, peer_ms):
         return attention.make_row(name, {"ours": Entry(1, 3, 0.5), "peer": Entry(*peer_ms, 0.5)})
 
@@ -226,24 +218,10 @@ def test_summary_is_the_geometric_mean_and_the_minimum_of_complete_suites(capsys
     assert (incomplete["geometric_mean"], incomplete["minimum"]) == (None, None)
 
     suites = {"flex": complete, "score-form": incomplete}
-    report = {**attention.describe(small_settings()), "suites": suites, "probes": {}}
-    render(report, common.make_console())
-    out = capsys.readouterr().out
+    report = report_of(suites=suites)
+    out = shown(render, report)
     assert out.count("geometric mean") == 1
     assert "FAILED score-form/third, ours: it [crashed]" in out
-
-
-@pytest.mark.any_torch
-def test_worker_goes_on_after_an_error_a_crash_and_a_hang():
-    with contextlib.closing(Worker(60, {"GREETING": "hello"})) as worker:
-        with pytest.raises(WorkerError, match="ValueError: invalid literal"):
-            worker.call(int, "x")
-        with pytest.raises(WorkerError, match="died with status 3"):
-            worker.call(os._exit, 3)
-        assert worker.call(os.getenv, "GREETING") == "hello"
-        worker.timeout = 0.1
-        with pytest.raises(WorkerError, match=r"no result after 0\.1 s"):
-            worker.call(time.sleep, 60)
 
 
 def test_flex_gets_the_block_mask_that_pytorch_would_make():

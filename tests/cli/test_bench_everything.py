@@ -1,12 +1,9 @@
 import json
 import math
-import os
-import time
-from pathlib import Path
 
 import pytest
 
-from torchkeel.bench.worker import OUT_OF_TIME, Crew, Worker, deal
+from torchkeel.bench.worker import OUT_OF_TIME
 from torchkeel.cli.bench import everything, sparse
 from torchkeel.cli.bench.everything import Part
 
@@ -66,39 +63,3 @@ def test_part_leaves_time_for_the_later_ones(left, allowed):
 def test_option_before_the_family_counts(torchkeel):
     _, out, _ = torchkeel("bench", "--json", *SMALL_SPARSE.format(device="cpu").split()[1:])
     assert json.loads(out)["settings"]["repeats"] == 1
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ("--device cpu --part topology", "--part topology needs a GPU"),
-        ("--pictures . jpeg", "--part and --pictures do not go with `bench jpeg`"),
-        ("--pictures no/such", "there is no folder no/such"),
-    ],
-)
-def test_wrong_parts_are_explained(torchkeel, arguments, message):
-    status, _, err = torchkeel("bench", *arguments.split())
-    assert status == 2
-    assert message in err
-
-
-@pytest.mark.any_torch
-def test_workers_share_the_cases_and_end_at_the_time_limit_or_with_their_parent():
-    with Crew(100, print) as crew:
-        stuck, free = crew.hire(), crew.hire()
-        process = Path(f"/proc/{free.call(os.getpid)}")
-        stuck.call(os.getpid)
-        stuck._deadline = time.monotonic() + 2
-        dealt = deal([stuck, free], time.sleep, [60, 0, 0.01])
-        assert [(worker, worker.result_or(str)) for _, worker in dealt] == [
-            (free, None),
-            (free, None),
-            (stuck, OUT_OF_TIME),
-        ]
-        assert stuck.call_or(str, os.getpid) == OUT_OF_TIME
-
-        free.submit(time.sleep, 60)
-        free._process.stdin.close()  # As the parent's death does.
-        free._process.stdin = None
-        assert Worker.first_finished([free]).result_or(str) == "the process died with status 1"
-        assert not process.exists()

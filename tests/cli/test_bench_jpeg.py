@@ -10,7 +10,6 @@ from torchkeel.bench.jpeg.contenders import Contender
 from torchkeel.bench.jpeg.race import Case, Entry
 from torchkeel.bench.jpeg.settings import CASES, Settings
 from torchkeel.bench.worker import Crew
-from torchkeel.cli import common
 from torchkeel.cli.bench.jpeg import render
 from torchkeel.image import decode_jpeg
 
@@ -44,7 +43,7 @@ def test_every_case_is_checked_and_timed(torchkeel, folder, device):
 
 
 @pytest.mark.usefixtures("same_process")
-def test_gpu_report_shows_ratios_and_falls_back_to_the_cpu(monkeypatch, folder, capsys):
+def test_gpu_report_shows_ratios_and_falls_back_to_the_cpu(monkeypatch, folder, shown):
     for name, stand_in in (
         ("gpu", "cpu"),
         ("nvjpeg", "cpu"),
@@ -54,8 +53,7 @@ def test_gpu_report_shows_ratios_and_falls_back_to_the_cpu(monkeypatch, folder, 
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
     report = driver.run(Settings("cuda", folder, batch=3, repeats=1), Crew(1, print))
     assert ["torchvision_gpu" in row["speedup"] for row in report["rows"]] == [True] * 4 + [False]
-    render(report, common.make_console())
-    text = capsys.readouterr().out
+    text = shown(render, report)
     assert f"{report['rows'][0]['speedup']['torchvision_gpu']:.2f}x" in text
     assert "large, gpu: 8 of the images went to the CPU" in text
 

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 import torch
 
@@ -8,7 +6,6 @@ from torchkeel.bench.rnn import driver, race
 from torchkeel.bench.rnn.layers import Shape
 from torchkeel.bench.rnn.race import Entry
 from torchkeel.bench.rnn.workloads import ROWS, Case, Settings
-from torchkeel.cli import common
 from torchkeel.cli.bench.rnn import render
 
 CASES = [Case("layers", Shape(cell, 20, 9, 8)) for cell in ("LSTM", "GRU")]
@@ -20,14 +17,11 @@ def in_process(monkeypatch):
 
 
 @pytest.mark.any_torch
-def test_one_run_gives_tables_and_json(torchkeel, device, tmp_path, monkeypatch):
+def test_one_run_gives_tables_and_json(tables_and_json, device, monkeypatch):
     monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # Other tests are using the cores.
     rows = ROWS if device == "cuda" else ("cpu", "step", "gae")
-    saved = tmp_path / "report.json"
-    options = ["--row", *rows, "--workload", "lstm:20x9x8", "--repeats", 1, "--output", saved]
-    status, out, _ = torchkeel("bench", "rnn", "--device", device, *options)
-    assert status == 0, out
-    report = json.loads(saved.read_text())
+    options = ["--row", *rows, "--workload", "lstm:20x9x8", "--repeats", 1]
+    out, report = tables_and_json("bench", "rnn", "--device", device, *options)
 
     assert {each["row"] for each in report["comparisons"]} == set(rows)
     fields = {case["group"]: case["contenders"] for case in report["cases"]}
@@ -53,7 +47,7 @@ def test_layer_contenders_are_right_and_leave_torch_flags_alone(case):
 
 
 @pytest.mark.usefixtures("in_process")
-def test_layer_that_ignores_resets_gets_no_time_and_its_row_no_mean(monkeypatch, capsys):
+def test_layer_that_ignores_resets_gets_no_time_and_its_row_no_mean(monkeypatch, shown):
     forward = rnn.GRU.forward
     monkeypatch.setattr(rnn.GRU, "forward", lambda self, x, hx, resets: forward(self, x, hx))
     settings = Settings("cpu", ("cudnn", "memory"), repeats=1)
@@ -63,8 +57,7 @@ def test_layer_that_ignores_resets_gets_no_time_and_its_row_no_mean(monkeypatch,
     comparison = report["comparisons"][0]
     assert [ratio is None for ratio in comparison["ratios"].values()] == [False, True]
     assert comparison["geometric_mean"] is comparison["met"] is None
-    render(report, common.make_console())
-    assert "FAILED GRU 20x9, 8, tf32: wrong" in capsys.readouterr().out
+    assert "FAILED GRU 20x9, 8, tf32: wrong" in shown(render, report)
 
 
 @pytest.mark.parametrize(
@@ -77,18 +70,3 @@ def test_target_needs_both_the_mean_and_each_ratio(ratios, met):
     }
     (comparison,) = driver.make_report(Settings("cpu", ("cudnn",)), entries)["comparisons"]
     assert comparison["met"] is met
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        (["--workload", "rnn:1x2x3"], "must be CELL:BATCHxSTEPSxHIDDEN"),
-        (["--workload", "gru:1x0x3"], "got 'gru:1x0x3'"),
-        (["--row", "cpu", "memory"], "--row memory needs a GPU"),
-        (["--graphs"], "--graphs needs a GPU"),
-    ],
-)
-def test_wrong_usage_is_explained(torchkeel, options, message):
-    status, _, err = torchkeel("bench", "rnn", "--device", "cpu", *options)
-    assert status == 2
-    assert message in err

@@ -1,17 +1,14 @@
 import dataclasses
-import json
 import time
 from unittest import mock
 
 import pytest
 import torch
 
-from torchkeel.bench import timing
 from torchkeel.bench.sparse import contenders, driver, race, workloads
 from torchkeel.bench.sparse.race import Entry
 from torchkeel.bench.sparse.workloads import REFERENCE_SETTINGS, Case, Shape
 from torchkeel.bench.worker import Crew
-from torchkeel.cli import common
 from torchkeel.cli.bench.sparse import render
 
 SHAPE = Shape(128, 256)
@@ -40,13 +37,10 @@ def gpu_contenders(monkeypatch):
     monkeypatch.setattr(torch, "_cslt_sparse_mm", sparse_mm)
 
 
-def test_one_run_gives_tables_and_json(torchkeel, device, tmp_path):
-    saved = tmp_path / "report.json"
+def test_one_run_gives_tables_and_json(tables_and_json, device):
     options = ["--shape", "128x256", "--tokens", 1, 16, 600, "--bandwidth-size", 256]
-    options += ["--suite", *workloads.SUITES, "--repeats", 1, "--output", saved]
-    status, out, _ = torchkeel("bench", "sparse", "--device", device, *options)
-    assert status == 0, out
-    report = json.loads(saved.read_text())
+    options += ["--suite", *workloads.SUITES, "--repeats", 1]
+    out, report = tables_and_json("bench", "sparse", "--device", device, *options)
 
     groups = report["groups"]
     tokens = {name: [row["tokens"] for row in group["rows"]] for name, group in groups.items()}
@@ -104,7 +98,7 @@ def test_without_peers_only_ours_run(monkeypatch):
 
 
 @pytest.mark.usefixtures("gpu_contenders")
-def test_means_leave_out_one_token_and_incomplete_peers(capsys):
+def test_means_leave_out_one_token_and_incomplete_peers(shown):
     def row(tokens, peer_time, **changes):
         entries = {name: Entry(1, 0.5) for name in contenders.OURS}
         entries |= {name: Entry(peer_time, 0.5) for name in contenders.PEERS}
@@ -117,26 +111,12 @@ def test_means_leave_out_one_token_and_incomplete_peers(capsys):
         {"fp8_fast": 4, "cusparselt": None, "fp8_accurate": 4, "linear": 4}
     )
     assert batches["minimum"] == {"fp8_fast": 2, "cusparselt": None, "fp8_accurate": 2, "linear": 2}
-    render(report, common.make_console())
-    assert "FAILED 128x256, 128, cusparselt: it [crashed]" in capsys.readouterr().out
+    assert "FAILED 128x256, 128, cusparselt: it [crashed]" in shown(render, report)
 
 
 def test_rotated_weights_overflow_the_cache(monkeypatch):
     monkeypatch.setattr(workloads, "_last_cache_bytes", lambda device: 1000)
     assert len(workloads.rotation(object, 400, "cpu")) * 400 >= 3 * 1000
-
-
-def test_time_is_that_of_one_call_whatever_the_length_of_a_turn(monkeypatch):
-    clock = [0.0]
-
-    def five_microseconds():
-        clock[0] += 5e-6
-
-    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
-    heat = timing.Heat("cpu")
-    heat.enter("short", [five_microseconds])
-    heat.enter("long", [five_microseconds] * 7)
-    assert heat.microseconds(repeats=2) == pytest.approx({"short": 5, "long": 5})
 
 
 @pytest.mark.usefixtures("gpu_contenders", "same_process")

@@ -23,12 +23,11 @@ def faults(out):
     return [row for row in json.loads(out)["findings"] if row["status"] == "fault"]
 
 
-def test_sound_installation_passes_and_names_each_back_end(torchkeel, tmp_path):
+def test_sound_installation_passes_and_names_each_back_end(tables_and_json):
     random_state = torch.get_rng_state()
-    status, out, _ = torchkeel("doctor", "--output", tmp_path / "report.json")
-    assert status == 0, out
+    out, report = tables_and_json("doctor")
     assert "0 fault(s)" in out
-    findings = json.loads((tmp_path / "report.json").read_text())["findings"]
+    findings = report["findings"]
     summaries = {row["subject"]: row["summary"] for row in findings}
     assert {"torch", "driver", "NVRTC", "CPU", "kernel cache", "topology"} <= summaries.keys()
     for family in "attention", "sparse", "image", "rnn":

@@ -37,6 +37,13 @@ def test_every_command_has_help(torchkeel, command):
         ("bench sparse --shape 4096", "must be OUTxIN, such as 4096x14336, got '4096'"),
         ("bench sparse --shape 0x64", "must be OUTxIN, such as 4096x14336, got '0x64'"),
         ("bench sparse --tokens 0", "must be a positive integer, got '0'"),
+        ("bench rnn --device cpu --workload rnn:1x2x3", "must be CELL:BATCHxSTEPSxHIDDEN"),
+        ("bench rnn --device cpu --workload gru:1x0x3", "got 'gru:1x0x3'"),
+        ("bench rnn --device cpu --row cpu memory", "--row memory needs a GPU"),
+        ("bench rnn --device cpu --graphs", "--graphs needs a GPU"),
+        ("bench --device cpu --part topology", "--part topology needs a GPU"),
+        ("bench --pictures . jpeg", "--part and --pictures do not go with `bench jpeg`"),
+        ("bench --pictures no/such", "there is no folder no/such"),
     ],
 )
 def test_wrong_arguments_are_explained(torchkeel, arguments, message):

@@ -10,7 +10,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from layouts import broadcast, heads_interleaved, misaligned, rows_of_a_longer_cache, transposed
+from layouts import (
+    broadcast,
+    heads_interleaved,
+    misaligned_rows,
+    rows_of_a_longer_cache,
+    transposed,
+)
 from reference import (
     FORMS,
     Shape,
@@ -156,7 +162,7 @@ def test_rows_and_columns_of_many_tiles(device):
 
 
 @pytest.mark.parametrize(
-    "layout", [heads_interleaved, transposed, misaligned, rows_of_a_longer_cache, broadcast]
+    "layout", [heads_interleaved, transposed, misaligned_rows, rows_of_a_longer_cache, broadcast]
 )
 def test_any_strides(device, layout):
     inputs = Inputs(*map(layout, random_inputs(Shape(140, 170), device)[:4]))

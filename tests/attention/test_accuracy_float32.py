@@ -10,7 +10,7 @@ import pytest
 import torch
 from autograd_reference import differentiate, fused
 from dropout_reference import next_mask
-from layouts import broadcast, heads_interleaved, misaligned, spread, surrounded, transposed
+from layouts import broadcast, heads_interleaved, misaligned_rows, spread, surrounded, transposed
 from reference import (
     Shape,
     assert_accurate,
@@ -86,7 +86,7 @@ def test_any_scale(device):
 
 def test_any_strides(device):
     inputs = inputs_on(device, 70, 45, head_dim=20, value_dim=28, heads=4, key_heads=2)
-    for layout in heads_interleaved, transposed, misaligned, surrounded, broadcast:
+    for layout in heads_interleaved, transposed, misaligned_rows, surrounded, broadcast:
         laid_out = Inputs(*map(layout, inputs[:4]), transposed(inputs.grad_lse))
         assert_matches(Oracle(laid_out), run(laid_out), layout.__name__)
 

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from layouts import surrounded
+from layouts import every_other_element, heads_interleaved, surrounded, transposed
 from poison import poison_free_memory
 from reference import Shape, assert_accurate, default_dtype, random_inputs
 from torch.utils.checkpoint import checkpoint
@@ -178,18 +178,13 @@ def test_with_fixed_splits_a_sequence_does_not_depend_on_its_batch(case):
 
 @pytest.mark.parametrize(
     "layout",
-    [
-        surrounded,
-        lambda x: surrounded(x, margin=1),
-        lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
-        lambda x: x.mT.contiguous().mT,
-    ],
+    [surrounded, lambda x: surrounded(x, margin=1), heads_interleaved, transposed],
 )
 def test_any_strides_and_storage_offset(case, layout):
     key, value, table = case.paged(16)
-    lengths = case.lengths.repeat_interleave(2)[::2]
+    lengths = every_other_element(case.lengths)
     tensors = map(layout, (case.query, key, value))
-    case.check(decode(*tensors, lengths, page_table=table.T.contiguous().T, return_lse=True))
+    case.check(decode(*tensors, lengths, page_table=transposed(table), return_lse=True))
 
 
 @pytest.mark.parametrize("sizes", [(0, 2, 1, 9), (2, 0, 1, 9), (2, 2, 0, 9), (2, 2, 1, 0)])

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from example import Example
-from layouts import heads_interleaved, transposed
+from layouts import every_other_element, heads_interleaved, misaligned, odd_row_stride, transposed
 from operator_rules import (
     assert_same_after_fork,
     fill,
@@ -15,7 +15,8 @@ from operator_rules import (
     torch_must_not_synchronise,
     without_waiting,
 )
-from reference import Shape, poison_free_memory, random_inputs
+from poison import poison_free_memory
+from reference import Shape, random_inputs
 from torch.utils.checkpoint import (
     CheckpointPolicy,
     checkpoint,
@@ -91,7 +92,7 @@ def test_opcheck(device):
     # One tile of keys, so that the order of the GPU's additions cannot vary between its runs.
     example = Example(device, length=40)
     query, key, value, grad_output, _ = example.inputs
-    query = query.transpose(1, 2).contiguous().transpose(1, 2)
+    query = heads_interleaved(query)
     leaves = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
     torch.library.opcheck(operators.flex_attention.default, operator_inputs(example, *leaves))
 
@@ -105,16 +106,12 @@ def test_opcheck(device):
     torch.library.opcheck(operators.classify_blocks.default, arguments)
 
 
-def misaligned(tensor):
-    return tensor.new_full((tensor.numel() + 1,), math.nan)[1:].view_as(tensor).copy_(tensor)
-
-
 LAYOUTS = {
     "misaligned": misaligned,
     "heads inside tokens": heads_interleaved,
     "rows not contiguous": transposed,
-    "odd row stride": lambda x: torch.nn.functional.pad(x, (0, 3), value=math.nan)[..., :-3],
-    "every other element": lambda x: x.repeat_interleave(2, dim=-1)[..., ::2],
+    "odd row stride": odd_row_stride,
+    "every other element": every_other_element,
     "expanded heads": lambda x: x[:, :1].expand_as(x),
     "expanded rows": lambda x: x[..., :1].expand_as(x),
 }

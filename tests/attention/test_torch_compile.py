@@ -6,6 +6,7 @@ import pytest
 import torch
 from example import Example
 from functorch.compile import make_boxed_func
+from layouts import heads_interleaved
 from probes import one_by_one
 from test_tracer import EXPRESSIONS
 from torch._dynamo.backends.common import aot_autograd
@@ -89,7 +90,7 @@ def test_inductor_with_the_block_mask_made_inside(device):
     for length in (300, 150):
         example = Example(device, length)
         attend = functools.partial(compiled, slopes=example.slopes, documents=example.documents)
-        by_token = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in example.inputs[:3]]
+        by_token = map(heads_interleaved, example.inputs[:3])
         inputs = type(example.inputs)(*by_token, example.inputs.grad_output)
         example.check(example.run(attend, inputs))
 

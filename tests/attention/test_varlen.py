@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from layouts import every_other_element
 from operator_rules import torch_must_not_synchronise
 from reference import Shape, assert_matches, random_inputs
 from torch.utils.checkpoint import checkpoint
@@ -137,7 +138,7 @@ def test_inference_mode_autocast_checkpoints_and_strides_change_nothing(device):
     strided = [tensor[0].transpose(0, 1) for tensor in inputs[:3]]
     starts = cumulative([100, 60], device)
     wanted, _ = varlen_attn(*[x.contiguous() for x in strided], starts, return_aux=AuxRequest(True))
-    assert torch.equal(varlen_attn(*strided, starts.repeat_interleave(2)[::2]), wanted)
+    assert torch.equal(varlen_attn(*strided, every_other_element(starts)), wanted)
     with torch.inference_mode():
         assert torch.equal(varlen_attn(*strided, starts), wanted)
     with torch.autocast(device, torch.bfloat16):

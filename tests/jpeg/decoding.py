@@ -1,7 +1,7 @@
 """Decodes a batch in one call, and checks its pixels and the back end that made them."""
 
 import torch
-from poison import poison_free_memory
+from poison import poisoned_outputs
 from samples import libjpeg
 
 from torchkeel.image import decode_jpeg, record_outcomes
@@ -9,8 +9,7 @@ from torchkeel.image import decode_jpeg, record_outcomes
 
 def decode(files, device, mode="RGB", **options):
     """The images on the host, with None for each bad file, and the outcomes."""
-    poison_free_memory(device)
-    with record_outcomes() as outcomes:
+    with poisoned_outputs(device), record_outcomes() as outcomes:
         images = decode_jpeg(list(files), mode, device, on_error="none", **options)
     assert len(images) == len(outcomes) == len(files)
     for image, outcome in zip(images, outcomes, strict=True):

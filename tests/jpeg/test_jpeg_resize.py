@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from poison import poison_free_memory
+from poison import poisoned_outputs
 from samples import exif, libjpeg, noise, photo, save, with_segment
 from torch.utils.data import DataLoader
 
@@ -76,10 +76,10 @@ def mixed():
 def test_batch_is_torchvisions_rounded_once(device, mixed, size, dtype):
     files, crops, flips = mixed
     statistics = {} if dtype == torch.uint8 else {"mean": MEAN, "std": STD}
-    poison_free_memory(device)
-    batch = decode_resized(
-        files, size, crops=crops, flips=flips, dtype=dtype, device=device, **statistics
-    )
+    with poisoned_outputs(device):
+        batch = decode_resized(
+            files, size, crops=crops, flips=flips, dtype=dtype, device=device, **statistics
+        )
     assert (batch.dtype, batch.device.type) == (dtype, device)
     assert_rounded_once(batch, expected_batch(files, size, crops, flips), **statistics)
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from poison import poison_free_memory
+from poison import poisoned_outputs
 
 from torchkeel import rnn
 from torchkeel.bench.rnn.layers import Runner, Shape, random_inputs
@@ -39,8 +39,8 @@ def runner(shape, inputs, format_):
 
 def run(shape, inputs, format_):
     ours = runner(shape, inputs, format_)
-    poison_free_memory(inputs.input.device)
-    return ours.forward_and_backward()
+    with poisoned_outputs(inputs.input.device):
+        return ours.forward_and_backward()
 
 
 def assert_matches(shape, inputs, format_):

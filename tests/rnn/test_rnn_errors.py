@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from layouts import every_other_element
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.flop_counter import FlopCounterMode
 from twins import HIDDEN, INPUTS, both_cells, each, make, random_arguments
@@ -178,7 +179,7 @@ def native_arguments(operator):
 @pytest.mark.parametrize("name", ["_rnn_into", "_rnn_backward_into"])
 @pytest.mark.parametrize(
     "spoil",
-    [lambda x: x[..., 1:].clone(), torch.Tensor.half, lambda x: torch.stack([x, x], -1)[..., 0]],
+    [lambda x: x[..., 1:].clone(), torch.Tensor.half, every_other_element],
     ids=["shape", "dtype", "strides"],
 )
 def test_cpp_checks_every_tensor_before_a_back_end_sees_it(name, spoil):

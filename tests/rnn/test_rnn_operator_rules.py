@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+from layouts import every_other_element, misaligned
 from operator_rules import (
     assert_refuses_transforms,
     assert_same_after_fork,
@@ -38,8 +39,8 @@ operators = torch.ops.torchkeel
 
 LAYOUTS = {
     "reversed": lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
-    "gaps": lambda x: torch.stack([x, x], -1)[..., 1],
-    "misaligned": lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),
+    "gaps": lambda x: every_other_element(x, offset=1),
+    "misaligned": misaligned,
     "broadcast": lambda x: x[..., :1].expand(x.shape),
 }
 

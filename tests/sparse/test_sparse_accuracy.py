@@ -5,25 +5,21 @@ import itertools
 
 import pytest
 import torch
-from operands import NAN_BYTE
-from products import (
+from operands import (
     E4M3,
     E5M2,
-    LAYOUTS,
     OUT_DTYPES,
     PAIRINGS,
-    assert_accurate,
-    assert_equals_exact,
-    assert_exact,
+    SAME_VALUE_LAYOUTS,
     integer_operands,
-    noting,
     packed,
     pruned,
     random_operands,
-    restrided,
-    run,
+    same_bytes,
     without_signs,
 )
+from poison import NAN_BYTE
+from products import assert_accurate, assert_equals_exact, assert_exact, noting, run
 
 from torchkeel import sparse
 from torchkeel.bench.sparse.contenders import dense_layer
@@ -58,11 +54,6 @@ def _return_gpu_memory():
     """Other workers share the GPU."""
     yield
     torch.cuda.empty_cache()
-
-
-def assert_same_bits(actual, expected):
-    assert actual.shape == expected.shape
-    assert actual.contiguous().view(torch.uint8).equal(expected.contiguous().view(torch.uint8))
 
 
 @pytest.mark.parametrize("tokens", TOKENS)
@@ -160,13 +151,14 @@ def test_nan_in_one_token_or_one_weight_row_stays_there(device, fast_accum):
     torch.testing.assert_close(output, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", SAME_VALUE_LAYOUTS)
 def test_any_argument_may_have_any_strides(device, layout):
+    arrange = SAME_VALUE_LAYOUTS[layout]
     for shape in MANY[device], RAGGED:
         operands = integer_operands(shape, device, bias_dtype=BF16)
-        arguments = packed(operands._replace(weight=restrided(operands.weight, layout)))
+        arguments = packed(operands._replace(weight=arrange(operands.weight)))
         for which in range(len(arguments)):
-            changed = [restrided(x, layout) if i == which else x for i, x in enumerate(arguments)]
+            changed = [arrange(x) if i == which else x for i, x in enumerate(arguments)]
             with noting(operands, f"argument {which}"):
                 assert_equals_exact(run(changed, BF16, fast_accum=False), operands)
 
@@ -214,7 +206,7 @@ def test_repeats_give_the_same_bits(device, tokens, fast_accum):
         for _ in range(repeats // 10 + 1):
             # With nothing in between, each kernel starts before the last has finished.
             outputs = [scaled_linear(*arguments, BF16, fast_accum=fast_accum) for _ in range(10)]
-            assert_same_bits(torch.stack(outputs), first.expand(10, -1, -1))
+            assert same_bytes(torch.stack(outputs), first.expand(10, -1, -1))
 
 
 class Chain:
@@ -268,7 +260,7 @@ def test_chain_of_dependent_calls_matches_its_steps(device, tokens, fast_accum):
         chain.change_values()
         if device == "cuda":
             torch.cuda._sleep(10**7)  # Lets all the launches queue up.
-        assert_same_bits(chain(), chain.step_by_step())
+        assert same_bytes(chain(), chain.step_by_step())
 
 
 @pytest.mark.gpu
@@ -283,7 +275,7 @@ def test_chain_of_dependent_calls_replays_in_a_graph(tokens, fast_accum):
     for _ in range(10):
         chain.change_values()  # Or a read that comes too early would find the last replay's values.
         graph.replay()
-        assert_same_bits(output, chain.step_by_step())
+        assert same_bytes(output, chain.step_by_step())
 
 
 def reloaded(layer):

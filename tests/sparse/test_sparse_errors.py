@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from operands import E4M3, E5M2, exact_operands
+from layouts import transposed
+from operands import E4M3, E5M2, small_case
 
 from torchkeel import _native
 from torchkeel.sparse import compress, decompress, quantize_rows, scaled_linear
@@ -47,7 +48,7 @@ WRONG_OPERANDS = [
 
 @pytest.fixture(scope="module")
 def operands(device):
-    return exact_operands(device)[0]
+    return small_case(device)[0]
 
 
 @pytest.mark.parametrize(("name", "change", "message"), WRONG_OPERANDS)
@@ -114,15 +115,15 @@ def test_the_core_refuses_results_that_it_cannot_fill(operands):
     weight, output = decompress(values, meta), scaled_linear(*operands)
     refuses("the result must have shape", "quantize_rows", output, weight, operands.input_scale)
     refuses("values must have dtype float8_e5m2", "compress", weight.view(E5M2), values, meta, None)
-    refuses("meta must be contiguous", "compress", weight, values, meta.T.contiguous().T, None)
+    refuses("meta must be contiguous", "compress", weight, values, transposed(meta), None)
     refuses("fault must have one element", "compress", weight, values, meta, meta[0, :0].long())
     refuses(r"the weight must have shape \[72, 160\]", "decompress", values, meta, weight[:8])
-    refuses("must be contiguous", "scaled_linear", *operands, False, output.T.contiguous().T)
+    refuses("must be contiguous", "scaled_linear", *operands, False, transposed(output))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["input_scale", "values", "meta", "weight_scale", "bias"])
 def test_an_operand_on_another_device_is_named(name):
-    operands = exact_operands("cuda")[0]
+    operands = small_case("cuda")[0]
     with pytest.raises(ValueError, match=f"{name} must be on device cuda:0, got cpu"):
         scaled_linear(*operands._replace(**{name: getattr(operands, name).cpu()}))

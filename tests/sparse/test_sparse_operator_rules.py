@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from operands import E4M3, E5M2, FLOAT8, LAYOUTS, Operands, exact_operands, same_bytes
+from operands import E4M3, E5M2, FLOAT8, LAYOUTS, Packed, same_bytes, small_case
 from operator_rules import (
     assert_refuses_tangents,
     assert_refuses_transforms,
@@ -29,7 +29,7 @@ def all_four(x, weight, weight_scale, bias):
 
 
 def arguments_of_all_four(device, seed=0, tokens=5):
-    operands, weight, _ = exact_operands(device, tokens, seed=seed)
+    operands, weight, _ = small_case(device, tokens, seed=seed)
     return operands.input.bfloat16(), weight, operands.weight_scale, operands.bias
 
 
@@ -41,7 +41,7 @@ def assert_same(results, wanted):
 @pytest.mark.parametrize("leading", [(), (1,), (2, 3), (1,) * 9 + (2,), (0,), (2, 0)])
 @pytest.mark.parametrize("trailing", [(), (1,)])
 def test_any_leading_dimensions_and_both_shapes_of_scale(device, leading, trailing):
-    operands, _, wanted = exact_operands(device, tokens=math.prod(leading))
+    operands, _, wanted = small_case(device, tokens=math.prod(leading))
     batched = operands._replace(
         input=operands.input.view(*leading, 160),
         input_scale=operands.input_scale.view(leading + trailing),
@@ -51,7 +51,7 @@ def test_any_leading_dimensions_and_both_shapes_of_scale(device, leading, traili
 
 
 def test_out_dtype_defaults_to_that_of_the_bias_or_else_bfloat16(device):
-    (*operands, bias), _, wanted = exact_operands(device)
+    (*operands, bias), _, wanted = small_case(device)
     assert same_bytes(scaled_linear(*operands), (wanted - bias).bfloat16())
     assert same_bytes(scaled_linear(*operands, bias.half()), wanted.half())
     assert same_bytes(scaled_linear(*operands, bias.half(), torch.float32), wanted)
@@ -60,7 +60,7 @@ def test_out_dtype_defaults_to_that_of_the_bias_or_else_bfloat16(device):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("tokens", [5, 13])
 def test_any_strides_and_storage_offset(device, layout, tokens):
-    operands = [LAYOUTS[layout](tensor) for tensor in exact_operands(device, tokens)[0]]
+    operands = [LAYOUTS[layout](tensor) for tensor in small_case(device, tokens)[0]]
     output = scaled_linear(*operands)
     assert output.is_contiguous()
     assert torch.equal(output, scaled_linear(*[tensor.contiguous().clone() for tensor in operands]))
@@ -68,7 +68,7 @@ def test_any_strides_and_storage_offset(device, layout, tokens):
 
 @pytest.mark.parametrize("shape", [(0, 72, 160), (5, 0, 160), (5, 72, 0), (13, 72, 0), (0, 0, 0)])
 def test_empty_tensors_give_the_bias(device, shape):
-    operands, _, _ = exact_operands(device, *shape)
+    operands, _, _ = small_case(device, *shape)
     assert torch.equal(scaled_linear(*operands), operands.bias.expand(shape[:2]))
 
 
@@ -113,7 +113,7 @@ def test_compiles_whole_and_once_for_any_number_of_tokens(device):
 
 def test_compiled_compress_still_checks(device):
     compiled = torch.compile(compress, fullgraph=True, backend="aot_eager")
-    weight = exact_operands(device)[1]
+    weight = small_case(device)[1]
     assert_same(compiled(weight), compress(weight))
     weight.view(torch.uint8)[3, 8:12] = 1
     with pytest.raises(ValueError, match="at row 3, column 8"):
@@ -121,7 +121,7 @@ def test_compiled_compress_still_checks(device):
 
 
 def operator_calls(device):
-    operands, weight, _ = exact_operands(device)
+    operands, weight, _ = small_case(device)
     return {
         "quantize_rows": (operands.input.bfloat16().requires_grad_(), E4M3),
         "compress": (weight, True),
@@ -131,7 +131,7 @@ def operator_calls(device):
 
 
 def with_grad(operands):
-    return Operands(*[x.clone().requires_grad_(x.dtype == torch.float32) for x in operands])
+    return Packed(*[x.clone().requires_grad_(x.dtype == torch.float32) for x in operands])
 
 
 @pytest.mark.parametrize("name", ["quantize_rows", "compress", "decompress", "scaled_linear"])
@@ -159,7 +159,7 @@ def test_opcheck(device, name):
     ids=["eager", "checkpoint", "reentrant checkpoint"],
 )
 def test_the_scales_and_the_bias_get_gradients(device, run):
-    operands, weight, grad_output = exact_operands(device)
+    operands, weight, grad_output = small_case(device)
     ours, plain = with_grad(operands), with_grad(operands)
     run(*ours).backward(grad_output)
     sums = plain.input.float() @ weight.float().T
@@ -169,14 +169,14 @@ def test_the_scales_and_the_bias_get_gradients(device, run):
 
 
 def test_a_bias_alone_gets_its_gradient_in_its_own_dtype(device):
-    *operands, bias = exact_operands(device)[0]
+    *operands, bias = small_case(device)[0]
     bias = bias.half().requires_grad_()
     scaled_linear(*operands, bias, torch.float32).sum().backward()
     assert same_bytes(bias.grad, torch.full_like(bias, 5))
 
 
 def test_fp8_tensors_have_no_gradient(device):
-    operands = exact_operands(device)[0]
+    operands = small_case(device)[0]
     x = operands.input.bfloat16().requires_grad_()
     for quantize in (quantize_rows, operators.quantize_rows):
         assert not any(result.requires_grad for result in quantize(x, E4M3))
@@ -185,7 +185,7 @@ def test_fp8_tensors_have_no_gradient(device):
 
 
 def test_tangents_and_transforms_are_refused_instead_of_dropped(device):
-    *operands, bias = exact_operands(device)[0]
+    *operands, bias = small_case(device)[0]
     assert_refuses_transforms("quantize_rows", quantize_rows, bias)
     assert_refuses_tangents("scaled_linear", lambda dual: scaled_linear(*operands, dual), bias)
 
@@ -230,7 +230,7 @@ def test_cuda_graph_replays_with_new_inputs():
 
 @pytest.mark.gpu
 def test_the_check_of_compress_is_refused_without_spoiling_a_capture():
-    weight, graph = exact_operands("cuda")[1], torch.cuda.CUDAGraph()
+    weight, graph = small_case("cuda")[1], torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         with pytest.raises(ValueError, match="check must be False while a CUDA graph"):
             compress(weight)
@@ -242,7 +242,7 @@ def test_the_check_of_compress_is_refused_without_spoiling_a_capture():
 @pytest.mark.gpu
 def test_only_the_check_of_compress_waits_for_the_gpu():
     arguments = arguments_of_all_four("cuda")
-    misaligned = [LAYOUTS["misaligned"](tensor) for tensor in exact_operands("cuda")[0]]
+    misaligned = [LAYOUTS["misaligned"](tensor) for tensor in small_case("cuda")[0]]
 
     def run():
         all_four(*arguments)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from products import random_operands, without_signs
+from operands import random_operands, without_signs
 
 from torchkeel.bench.sparse import oracle
 from torchkeel.bench.sparse.oracle import Oracle

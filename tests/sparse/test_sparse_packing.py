@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 import torch
-from operands import E4M3, FLOAT8, LAYOUTS, prune_at_random, same_bytes
+from operands import E4M3, FLOAT8, LAYOUTS, pruned, same_bytes
+from poison import poisoned
 
 from torchkeel.sparse import compress, decompress, scaled_linear
 
@@ -58,7 +59,7 @@ def random_weight(rows, columns, device, dtype=E4M3):
     """Any codes, NaN included. Groups hold up to two, among zeros of both signs."""
     generator = torch.Generator().manual_seed(rows + columns)
     codes, coins = torch.randint(256, (2, rows, columns), generator=generator, dtype=torch.uint8)
-    kept = prune_at_random(coins > 90, generator)
+    kept = pruned(coins > 90, generator)
     return torch.where(kept, codes, codes & NEGATIVE_ZERO).view(dtype).to(device)
 
 
@@ -97,10 +98,10 @@ def test_every_pattern_in_both_nibbles(device, dtype, zero):
 def test_any_shape_is_padded_with_zeros(device, rows, columns):
     weight = random_weight(rows, columns, device)
     values, meta = check_both_ways(weight)
-    poisoned = [torch.full_like(tensor.view(torch.uint8), 0xFF) for tensor in (values, meta)]
-    torch.ops.torchkeel._compress_into(weight, poisoned[0].view(E4M3), poisoned[1], None)
-    assert same_bytes(poisoned[0].view(E4M3), values)
-    assert same_bytes(poisoned[1], meta)
+    outputs = [poisoned(tensor, *tensor.shape) for tensor in (values, meta)]
+    torch.ops.torchkeel._compress_into(weight, *outputs, None)
+    assert same_bytes(outputs[0], values)
+    assert same_bytes(outputs[1], meta)
     padded = torch.nn.functional.pad(weight.float(), (0, -columns % 32))
     torch.testing.assert_close(
         decompress(values, meta).float(), padded, rtol=0, atol=0, equal_nan=True

@@ -9,15 +9,8 @@ Inputs and references are made on the CPU, which keeps PyTorch's kernels out of 
 
 import pytest
 import torch
-from products import (
-    E4M3,
-    E5M2,
-    LAYOUTS,
-    assert_equals_exact,
-    integer_operands,
-    packed,
-    restrided,
-)
+from operands import E4M3, E5M2, SAME_VALUE_LAYOUTS, integer_operands, packed
+from products import assert_equals_exact
 
 from torchkeel.sparse import compress, decompress, quantize_rows, scaled_linear
 
@@ -64,11 +57,12 @@ def test_other_dtypes(device):
     check(device, (130, 65, 96), True, torch.float16, (E4M3, E5M2), None)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", SAME_VALUE_LAYOUTS)
 def test_strided_and_misaligned_arguments(device, layout):
+    arrange = SAME_VALUE_LAYOUTS[layout]
     operands = integer_operands((17, 70, 160), "cpu", bias_dtype=BF16)
-    x, x_scale, weight, *rest = (restrided(x.to(device), layout) for x in operands)
-    values, meta = (restrided(x, layout) for x in compress(weight))
+    x, x_scale, weight, *rest = (arrange(x.to(device)) for x in operands)
+    values, meta = map(arrange, compress(weight))
     output = scaled_linear(x, x_scale, values, meta, *rest, BF16)
     assert_equals_exact(output.cpu(), operands)
 

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from layouts import every_other_element, reversed_dimensions
 from operator_rules import (
     assert_refuses_transforms,
     assert_same_on_any_threads_and_after_fork,
@@ -13,7 +14,7 @@ from operator_rules import (
     on_a_busy_side_stream,
     replays,
 )
-from poison import poison_free_memory
+from poison import poisoned_outputs
 from torch.utils.checkpoint import checkpoint
 
 from torchkeel.rnn import gae, vtrace
@@ -69,8 +70,8 @@ def assert_matches_loop(function, arguments, time_dim=-2):
     """The error is at most twice that of a float32 loop, rounded, and 4 ulps of the arithmetic."""
     value = arguments["state_value"]
     arithmetic = torch.promote_types(value.dtype, torch.float32)
-    poison_free_memory(value.device)
-    results = function(**arguments, time_dim=time_dim)
+    with poisoned_outputs(value.device):
+        results = function(**arguments, time_dim=time_dim)
     exact, plain = (step_loop(arguments, time_dim, dtype) for dtype in (torch.float64, arithmetic))
     for result, wanted, baseline in zip(results, exact, plain, strict=True):
         assert (result.dtype, result.device) == (value.dtype, value.device)
@@ -105,10 +106,10 @@ def test_any_time_dimension(device, function, shape, time_dim):
 
 
 LAYOUTS = {
-    "reversed dimensions": lambda x: x.permute(3, 2, 1, 0).contiguous().permute(3, 2, 1, 0),
+    "reversed dimensions": reversed_dimensions,
     "time first": lambda x: x.movedim(2, 0).contiguous().movedim(0, 2),
     "offset slice": lambda x: torch.cat([x, x], 1)[:, x.size(1) :],
-    "every other element": lambda x: torch.stack([x, x], -1)[..., 1],
+    "every other element": lambda x: every_other_element(x, offset=1),
 }
 
 

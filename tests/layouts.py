@@ -1,8 +1,9 @@
-"""Tensors of the same values in other places in memory."""
+"""Tensors of the same values in other places in memory. Any gaps hold NaN."""
 
 import math
 
 import pytest
+from poison import poisoned
 
 
 def heads_interleaved(tensor):
@@ -13,16 +14,38 @@ def transposed(tensor):
     return tensor.mT.contiguous().mT
 
 
+def reversed_dimensions(tensor):
+    order = list(reversed(range(tensor.dim())))
+    return tensor.permute(order).contiguous().permute(order)
+
+
 def misaligned(tensor):
-    padded = tensor.new_full((*tensor.shape[:3], tensor.shape[3] + 3), math.nan)
-    return padded[..., 1:-2].copy_(tensor)
+    return poisoned(tensor, tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
+def odd_row_stride(tensor, offset=0):
+    *leading, columns = tensor.shape
+    return poisoned(tensor, *leading, columns + 3).narrow(-1, offset, columns).copy_(tensor)
+
+
+def misaligned_rows(tensor):
+    return odd_row_stride(tensor, offset=1)
+
+
+def every_other_element(tensor, offset=0):
+    return poisoned(tensor, *tensor.shape, 2)[..., offset].copy_(tensor)
 
 
 def rows_of_a_longer_cache(tensor):
     batch, heads, length, width = tensor.shape
-    return tensor.new_full((batch, heads, length + 300, width), math.nan)[:, :, :length].copy_(
-        tensor
-    )
+    return poisoned(tensor, batch, heads, length + 300, width)[:, :, :length].copy_(tensor)
+
+
+def strided(tensor, strides, offset=0):
+    """NaN follows it too: one more step along each dimension, and 64 elements."""
+    span = sum(n * stride for n, stride in zip(tensor.shape, strides, strict=True))
+    storage = poisoned(tensor, offset + span + 64)
+    return storage.as_strided(tensor.shape, strides, offset).copy_(tensor)
 
 
 def broadcast(tensor):

@@ -1,4 +1,4 @@
-"""The `device` fixture, the `gpu` marker and a private kernel cache."""
+"""The `device` fixture, the `gpu` marker, sharing of the GPU and a private kernel cache."""
 
 import fcntl
 import functools
@@ -65,7 +65,7 @@ def pytest_make_collect_report(collector):
 
 
 @pytest.fixture(autouse=True)
-def _turn_on_the_gpu(request, tmp_path_factory):
+def _take_turns_on_the_gpu(request, tmp_path_factory):
     """Workers share the GPU, but leave it to a test that is marked `alone`."""
     if not request.node.get_closest_marker("gpu"):
         yield
@@ -78,6 +78,13 @@ def _turn_on_the_gpu(request, tmp_path_factory):
         fcntl.flock(queue, fcntl.LOCK_UN)
         yield
         fcntl.flock(gpu, fcntl.LOCK_UN)  # Closing is not enough if a forked child lives on.
+
+
+@pytest.fixture
+def return_gpu_memory():
+    """For tests with large tensors, since other workers share the GPU."""
+    yield
+    torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ import torch
 from autograd_reference import differentiate, fused
 from dropout_reference import next_mask
 from layouts import broadcast, heads_interleaved, misaligned_rows, spread, surrounded, transposed
+from operator_rules import assert_repeats_exactly
 from reference import (
     Shape,
     assert_accurate,
@@ -22,6 +23,7 @@ from reference import (
     run,
     same_document,
 )
+from torch_settings import deterministic
 
 from torchkeel.attention import AuxRequest, create_block_mask, flex_attention
 from torchkeel.bench.oracle import Inputs, Oracle
@@ -91,12 +93,12 @@ def test_any_strides(device):
         assert_matches(Oracle(laid_out), run(laid_out), layout.__name__)
 
 
+@pytest.mark.usefixtures("return_gpu_memory")
 def test_strides_that_reach_past_two_to_the_31(device):
     inputs = inputs_on(device, 32, 32, heads=3, key_heads=3, batch=3)._replace(grad_lse=None)
     for dim in range(4):
         results = run(Inputs(*spread(inputs[:4], dim)), poison=False)
         assert_matches(Oracle(inputs), results, f"spread along dimension {dim}")
-    torch.cuda.empty_cache()
 
 
 def test_empty_tensors_give_zeros(device):
@@ -193,12 +195,9 @@ def test_gradients_of_captures_along_each_axis(device, head_dim):
 def test_many_blocks_give_the_same_bits_every_time(head_dim):
     inputs = inputs_on("cuda", 777, 900, head_dim, heads=12, key_heads=6, batch=4)
     first = assert_accurate(inputs, alibi, mask_mod=causal)
-    differing = torch.zeros(len(first), dtype=torch.int64, device="cuda")
-    torch.use_deterministic_algorithms(True)
-    try:
-        for _ in range(1000):
-            again = run(inputs, alibi, mask_mod=causal, poison=False)
-            differing += torch.stack([(a != b).any() for a, b in zip(first, again, strict=True)])
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert not differing.any(), dict(zip(first._fields, differing.tolist(), strict=True))
+
+    def again():
+        return run(inputs, alibi, mask_mod=causal, poison=False)._asdict()
+
+    with deterministic():
+        assert_repeats_exactly(first._asdict(), again, repeats=1000)

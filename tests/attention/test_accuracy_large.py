@@ -8,12 +8,7 @@ from reference import Shape, assert_accurate, assert_matches, dense_bias, random
 from torchkeel.bench.oracle import Inputs, Oracle
 from torchkeel.bench.workloads import alibi, causal
 
-
-@pytest.fixture(autouse=True)
-def _return_gpu_memory():
-    """Other workers share the GPU."""
-    yield
-    torch.cuda.empty_cache()
+pytestmark = pytest.mark.usefixtures("return_gpu_memory")
 
 
 def test_strides_that_reach_past_two_to_the_31(device):

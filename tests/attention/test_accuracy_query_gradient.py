@@ -5,9 +5,10 @@ visit it. Each call here mixes the three.
 import pytest
 import torch
 from layouts import heads_interleaved
+from nests import moved
 from reference import Shape, assert_matches, mask_options, random_inputs, run
 
-from torchkeel.bench.oracle import Inputs, Oracle, Results
+from torchkeel.bench.oracle import Inputs, Oracle
 
 TILE = (64, 128)  # Queries and keys in a tile of the GPU's backward pass.
 
@@ -40,15 +41,15 @@ def check(device, shape, form, dtype, layout=torch.clone, poison=True):
     """The reference is made on the CPU, which keeps PyTorch's kernels out of a sanitizer's run."""
     inputs = Inputs(*map(layout, random_inputs(shape, "cpu", dtype)[:4]))
     visitors = choose_visitors(shape)
-    moved = Inputs(*(x.to(device) for x in inputs[:4]))
-    options = mask_options(form, seeing(visitors.to(device)), moved, TILE)
+    on_device = moved(inputs, device)
+    options = mask_options(form, seeing(visitors.to(device)), on_device, TILE)
     if form == "block_mask":
         counts = options["block_mask"].states.cpu().count_nonzero(dim=-1)
         assert counts.unique().tolist() == [0, 1, 2]
 
-    results = run(moved, poison=poison, **options)
+    results = run(on_device, poison=poison, **options)
     assert results.grad_query.stride() == inputs.query.stride()
-    assert_matches(Oracle(inputs, mask_mod=seeing(visitors)), Results(*(x.cpu() for x in results)))
+    assert_matches(Oracle(inputs, mask_mod=seeing(visitors)), moved(results, "cpu"))
 
 
 @each_form

@@ -4,7 +4,9 @@ import math
 
 import pytest
 import torch
+import torch_settings
 from autograd_reference import assert_matches, check, differentiate, fused
+from operator_rules import compiled_whole
 from reference import Shape, random_inputs
 from torch.utils.checkpoint import checkpoint
 
@@ -173,24 +175,15 @@ def test_a_capture_with_more_than_two_to_the_31_between_its_elements(device):
 @pytest.mark.parametrize("name", ["scalar", "distance"])
 def test_threads_that_add_to_one_element_lose_nothing(device, name, threads):
     (shape,), make_score_mod = BIASES[name]
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
+    with torch_settings.threads(threads):
         check(inputs_on(device), make_score_mod, [normal(shape, device)])
-    finally:
-        torch.set_num_threads(before)
 
 
 def checkpointed(attend):
     return lambda *tensors: checkpoint(attend, *tensors, use_reentrant=False)
 
 
-def compiled(attend):
-    torch.compiler.reset()
-    return torch.compile(attend, fullgraph=True, backend="aot_eager")
-
-
-@pytest.mark.parametrize("wrap", [checkpointed, compiled])
+@pytest.mark.parametrize("wrap", [checkpointed, compiled_whole])
 def test_checkpointing_and_torch_compile(device, wrap):
     inputs, table = inputs_on(device), normal((32, H), device, torch.bfloat16)
     results = differentiate(wrap(fused(bucketed)), inputs, [table])
@@ -202,8 +195,8 @@ def test_torch_compile_sees_that_only_a_capture_requires_grad(device):
         return flex_attention(x, x, x, relative(table)).requires_grad
 
     x, table = inputs_on(device).query, normal((H, Q + K - 1), device)
-    assert not compiled(requires_grad)(x, table)
-    assert compiled(requires_grad)(x, table.requires_grad_())
+    assert not compiled_whole(requires_grad)(x, table)
+    assert compiled_whole(requires_grad)(x, table.requires_grad_())
 
 
 def test_opcheck(device):

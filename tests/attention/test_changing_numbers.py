@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from operator_rules import OperatorSpy, captured
 from reference import Shape, assert_accurate, random_inputs
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from torchkeel import _native
@@ -12,17 +12,9 @@ from torchkeel.attention import create_mask, explain, flex_attention, mods
 X = torch.randn(1, 2, 20, 8, generator=torch.Generator().manual_seed(0))
 
 
-class Programs(TorchDispatchMode):
-    """Collects what C++ compiles a program for."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = set()
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "torchkeel" and args:
-            self.seen.add((args[0], *[(tensor.dtype, tensor.dim()) for tensor in args[1]]))
-        return operator(*args, **(kwargs or {}))
+def program_of(operator, arguments, results):
+    """What C++ compiles a program for."""
+    return arguments[0], *[(tensor.dtype, tensor.dim()) for tensor in arguments[1]]
 
 
 def gain_and_window(gain, window, table, layer):
@@ -36,24 +28,24 @@ def test_numbers_that_change_in_turn_share_one_more_program(device):
     inputs = random_inputs(Shape(150, 150, head_dim=64), device)
     settings = [(0.5, 20, 0), (0.75, 20, 0), (0.75, 21, 0), (1, 1, 0), (0.0, 99, 2), (0.5, 20, 0)]
     settings += [(-1.25, 2**20, 1), (0.5, 64, -1)]
-    with Programs() as programs:
+    with OperatorSpy(program_of) as programs:
         for step, (gain, window, layer) in enumerate(settings):
             table = torch.rand(3 + step, 2, generator=torch.Generator().manual_seed(step)) / 64
             assert_accurate(inputs, **gain_and_window(gain, window, table.to(device), layer))
             if step == 1:
                 compiled = _native.jit_statistics()
-    assert len(programs.seen) == 2
+    assert len(set(programs.seen)) == 2
     assert _native.jit_statistics() == compiled
 
 
 @pytest.mark.parametrize("form", [int, torch.tensor, lambda value: torch.tensor([value])[0]])
 def test_a_decoding_offset_needs_at_most_one_more_program(device, form):
-    with Programs() as programs:
+    with OperatorSpy(program_of) as programs:
         for offset in range(40):
             mask_mod = mods.shift_mask(mods.sliding_window(5), form(offset))
             kept = create_mask(mask_mod, 1, 1, 1, 40, device).flatten().nonzero().flatten()
             assert kept.tolist() == list(range(max(offset - 4, 0), offset + 1))
-    assert len(programs.seen) <= (2 if form is int else 1)
+    assert len(set(programs.seen)) <= (2 if form is int else 1)
 
 
 def test_literals_stay_constants_and_tiles_are_still_skipped():
@@ -120,9 +112,7 @@ def test_a_cuda_graph_keeps_the_numbers_that_it_captured():
     x = X.to("cuda", torch.bfloat16)
     attend(1, 9)
     wanted = attend(2, 11)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        output = attend(2, 11)
+    graph, output = captured(lambda: attend(2, 11))
     attend(3, 5)
     graph.replay()
     assert torch.equal(output, wanted)

@@ -1,11 +1,12 @@
 """`decode` and `PagedCache`, against the float64 oracle run on each sequence alone."""
 
-import concurrent.futures
 import math
 
 import pytest
 import torch
 from layouts import every_other_element, heads_interleaved, surrounded, transposed
+from nests import assert_same
+from operator_rules import captured, compiled_once, in_many_threads, side_stream
 from poison import poison_free_memory
 from reference import Shape, assert_accurate, default_dtype, random_inputs
 from torch.utils.checkpoint import checkpoint
@@ -79,10 +80,6 @@ class Case:
 @pytest.fixture
 def case(device):
     return Case(device)
-
-
-def assert_same(results, wanted):
-    assert all(map(torch.equal, results, wanted))
 
 
 @pytest.mark.parametrize(
@@ -232,9 +229,8 @@ def test_inference_mode_autocast_checkpoints_and_threads_change_nothing(device):
     with torch.autocast(device, torch.bfloat16):
         assert torch.equal(decode(case.query.float(), *case.arguments[1:]), wanted)
     assert torch.equal(checkpoint(decode, *case.arguments, use_reentrant=False), wanted)
-    with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        outputs = pool.map(lambda _: decode(*case.arguments), range(8))
-    assert all(torch.equal(output, wanted) for output in outputs)
+    for _, output in in_many_threads(lambda _: decode(*case.arguments), range(8)):
+        assert torch.equal(output, wanted)
 
 
 def test_opcheck(case):
@@ -250,11 +246,10 @@ def test_one_compiled_graph_serves_growing_lengths(device):
     def step(*arguments):
         return decode(*arguments, alibi, mask_mod=window)
 
-    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    compiled = compiled_once(step, "aot_eager", dynamic=None)
     for missing in (5, 0):
         arguments = *case.arguments[:3], case.lengths - missing
-        with torch.compiler.set_stance("default" if missing else "fail_on_recompile"):
-            assert torch.equal(compiled(*arguments), step(*arguments))
+        assert torch.equal(compiled(*arguments), step(*arguments))
 
 
 def test_gradients_are_refused(case):
@@ -345,9 +340,7 @@ def test_one_cuda_graph_appends_and_decodes_as_the_lengths_grow():
         return attend_to(cache, case.query)
 
     step()  # Nothing is reserved yet, so this only compiles.
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = step()
+    graph, results = captured(step)
     for length in range(1, 21):
         for sequence in range(3):
             cache.reserve(sequence, length)
@@ -362,8 +355,7 @@ def test_one_cuda_graph_appends_and_decodes_as_the_lengths_grow():
 def test_repeats_on_a_side_stream_give_the_same_bits():
     case = Case("cuda", [4500, 700], heads=(8, 2), dims=(128, 128))
     wanted = case.run()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with side_stream():
         for _ in range(200):
             assert_same(decode(*case.arguments, return_lse=True), wanted)
 

@@ -1,11 +1,14 @@
 """Under torch.use_deterministic_algorithms, every result has the same bits on every run."""
 
+import functools
 import math
 
 import pytest
 import torch
 from autograd_reference import assert_matches, differentiate, fused
+from operator_rules import assert_repeats_exactly
 from reference import Shape, random_inputs
+from torch_settings import deterministic, threads
 
 from torchkeel.bench.workloads import causal, window
 
@@ -15,28 +18,21 @@ REPEATS = {"cpu": 30, "cuda": 1000}
 
 
 @pytest.fixture(autouse=True)
-def _deterministic_on_several_threads():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.use_deterministic_algorithms(False)
-    torch.set_num_threads(threads)
+def _on_several_threads():
+    with threads(3):
+        yield
 
 
 def assert_repeats(
     device, make_score_mod=None, parameters=(), mask_mod=None, shape=None, repeats=None, **options
 ):
     inputs = random_inputs(shape or SHAPES[device], device, grad_lse=True, **options)
-    attend = fused(make_score_mod, mask_mod=mask_mod)
-    torch.use_deterministic_algorithms(True)
-    first = differentiate(attend, inputs, parameters)
-    # Gathered on the device, since each wait for a GPU is slow while other workers share it.
-    differing = torch.zeros(len(first), dtype=torch.int64, device=device)
-    for _ in range(repeats or REPEATS[device]):
-        again = differentiate(attend, inputs, parameters)
-        differing += torch.stack([(a != b).any() for a, b in zip(first, again, strict=True)])
-    torch.use_deterministic_algorithms(False)
-    assert differing.tolist() == [0] * len(first)
+    run = functools.partial(
+        differentiate, fused(make_score_mod, mask_mod=mask_mod), inputs, parameters
+    )
+    with deterministic():
+        first = run()
+        assert_repeats_exactly(dict(enumerate(first)), run, repeats or REPEATS[device])
     assert_matches(first, inputs, make_score_mod, parameters, mask_mod)
 
 
@@ -81,12 +77,12 @@ def test_gradient_of_a_bias_scales_with_the_incoming_gradient(device, size):
     query, key, value, *_ = random_inputs(SHAPES["cpu"], device, dtype=torch.float32)
     table = torch.zeros(3, device=device, requires_grad=True)
     attend = fused(lambda t: lambda s, b, h, q, k: s + t[k % 2])
-    torch.use_deterministic_algorithms(True)
-    _, lse = attend(query, key, value, table)
-    plain, scaled = (
-        torch.autograd.grad(lse, table, torch.full_like(lse, x), retain_graph=True)[0]
-        for x in (1, size)
-    )
+    with deterministic():
+        _, lse = attend(query, key, value, table)
+        plain, scaled = (
+            torch.autograd.grad(lse, table, torch.full_like(lse, x), retain_graph=True)[0]
+            for x in (1, size)
+        )
     if math.isfinite(size):
         assert torch.equal(scaled, plain * size)
     else:  # A loss scaler must see the overflow.

@@ -6,6 +6,7 @@ import pytest
 import torch
 from autograd_reference import assert_matches, differentiate, fused
 from dropout_reference import WORD, next_mask, philox
+from operator_rules import captured, compiled_whole
 from reference import Shape, default_dtype, random_inputs
 from torch.utils.checkpoint import checkpoint
 
@@ -103,19 +104,17 @@ def test_checkpointing_recomputes_with_the_same_mask(device, reentrant):
 
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_torch_compile_draws_as_eager_does(device, checkpointed):
-    torch.compiler.reset()
     attend = fused(dropout_p=P)
     if checkpointed:
         attend = functools.partial(checkpoint, attend, use_reentrant=False)
     # By default torch gives a recomputed draw on a GPU a generator of its own.
     with torch._functorch.config.patch(graphsafe_rng_functionalization=False):
-        check(torch.compile(attend, fullgraph=True, backend="aot_eager"), inputs_on(device))
+        check(compiled_whole(attend), inputs_on(device))
 
 
 def test_compiled_checkpointing_recomputes_with_the_same_mask(device):
-    torch.compiler.reset()
     attend = functools.partial(checkpoint, fused(dropout_p=P), use_reentrant=False)
-    attend = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    attend = compiled_whole(attend)
     query, key = inputs_on(device, queries=64, keys=64)[:2]
     # With identities for the values and the gradient, each pass shows its weights.
     identity = torch.eye(64, dtype=query.dtype, device=device).expand(2, 4, 64, 64)
@@ -131,9 +130,7 @@ def replayable(function, device):
     if device == "cpu":
         return function
     function()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = function()
+    graph, result = captured(function)
     return lambda: graph.replay() or result.clone()
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from operator_rules import assert_repeats_exactly
 from reference import (
     FORMS,
     Shape,
@@ -97,15 +98,15 @@ def test_repeats_give_the_same_bits(dtype, head_dim, score_mod, mask_mod):
     first = run(inputs, score_mod, mask_mod=mask_mod)
     assert_matches(oracle, first)
 
-    # Gathered on the GPU, since each wait for it is slow while other workers share it.
-    exact = ["output", "lse", "grad_key", "grad_value"]
-    differing = torch.zeros(len(exact), dtype=torch.int64, device="cuda")
     lowest = highest = first.grad_query
-    for _ in range(REPEATS):
-        again = run(inputs, score_mod, mask_mod=mask_mod, poison=False)
-        differing += torch.stack([(getattr(again, n) != getattr(first, n)).any() for n in exact])
-        lowest, highest = lowest.minimum(again.grad_query), highest.maximum(again.grad_query)
 
-    assert dict(zip(exact, differing.tolist(), strict=True)) == dict.fromkeys(exact, 0)
+    def again():
+        nonlocal lowest, highest
+        results = run(inputs, score_mod, mask_mod=mask_mod, poison=False)
+        lowest, highest = lowest.minimum(results.grad_query), highest.maximum(results.grad_query)
+        return results._asdict()
+
+    exact = {name: getattr(first, name) for name in ("output", "lse", "grad_key", "grad_value")}
+    assert_repeats_exactly(exact, again, REPEATS)
     for extreme in lowest, highest:
         assert_matches(oracle, first._replace(grad_query=extreme))

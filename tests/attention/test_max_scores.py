@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from operator_rules import compiled_whole
 from reference import Shape, random_inputs
 from torch.nn.attention import flex_attention as torch_flex
 
@@ -37,8 +38,7 @@ def test_max_scores_have_no_gradient_and_change_nothing_else(device, compiled):
         return flex_attention(query, key, value, return_aux=AuxRequest(True, max_scores))
 
     query, key, value, *_ = random_inputs(Shape(40, 50, head_dim=64), device)
-    torch.compiler.reset()
-    asking = torch.compile(attend, fullgraph=True, backend="aot_eager") if compiled else attend
+    asking = compiled_whole(attend) if compiled else attend
     results = [asking(query.requires_grad_(), True), attend(query, False)]
     assert not results[0][1].max_scores.requires_grad
     with torch.no_grad():

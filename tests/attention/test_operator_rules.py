@@ -7,9 +7,10 @@ import pytest
 import torch
 from example import Example
 from layouts import every_other_element, heads_interleaved, misaligned, odd_row_stride, transposed
+from nests import fill
 from operator_rules import (
     assert_same_after_fork,
-    fill,
+    captured_after_warm_up,
     in_many_threads,
     on_a_busy_side_stream,
     torch_must_not_synchronise,
@@ -266,12 +267,7 @@ def with_new_block_mask(example):
 def test_cuda_graph_replays_with_new_inputs_and_captures():
     example, later = Example("cuda"), Example("cuda", seed=1)
     attend = with_new_block_mask(example)
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        example.run(attend)
-    with torch.cuda.graph(graph, stream=stream):
-        results = example.run(attend)
+    graph, results = captured_after_warm_up(lambda: example.run(attend))
 
     def tensors(of):
         return *of.inputs[:4], of.slopes, of.documents

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from operator_rules import torch_must_not_synchronise
+from operator_rules import compiled_once, torch_must_not_synchronise
 from reference import default_dtype
 
 from torchkeel.attention import PagedCache, decode
@@ -32,12 +32,10 @@ def step(cache, query, key, value):
 
 
 def test_one_compiled_graph_appends_and_decodes(device):
-    torch.compiler.reset()
-    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    compiled = compiled_once(step, "aot_eager", dynamic=None)
     caches = reserved_cache(device), reserved_cache(device)
-    for number, tensors in enumerate(random_steps(device, 6)):
-        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
-            assert torch.equal(compiled(caches[0], *tensors), step(caches[1], *tensors))
+    for tensors in random_steps(device, 6):
+        assert torch.equal(compiled(caches[0], *tensors), step(caches[1], *tensors))
     assert caches[0].lengths.tolist() == [6, 6]
 
 

@@ -9,6 +9,7 @@ Inputs and references are made on the CPU, which keeps PyTorch's kernels out of 
 
 import pytest
 import torch
+from nests import moved
 from reference import (
     Shape,
     assert_matches,
@@ -21,7 +22,7 @@ from reference import (
 )
 
 from torchkeel.bench import workloads
-from torchkeel.bench.oracle import Inputs, Oracle, Results
+from torchkeel.bench.oracle import Inputs, Oracle
 
 pytestmark = pytest.mark.sanitizer
 
@@ -31,9 +32,9 @@ RAGGED = [Shape(1, 1), Shape(130, 270, batch=1), Shape(270, 70, batch=1, heads=3
 def check(device, shape, options, reference, dtype=torch.bfloat16, grad_lse=False):
     """`options(inputs)` gives the arguments of flex_attention, and `reference` the oracle's."""
     inputs = random_inputs(shape, "cpu", dtype, grad_lse=grad_lse)
-    moved = inputs._make(x if x is None else x.to(device) for x in inputs)
-    results = run(moved, poison=False, **options(moved))
-    assert_matches(Oracle(inputs, **reference), Results(*(x.cpu() for x in results)))
+    on_device = moved(inputs, device)
+    results = run(on_device, poison=False, **options(on_device))
+    assert_matches(Oracle(inputs, **reference), moved(results, "cpu"))
 
 
 def check_without_captures(device, shape, dtype=torch.bfloat16, grad_lse=False, **modification):
@@ -109,4 +110,4 @@ def test_misaligned_inputs(device):
     wide = random_inputs(Shape(70, 130, head_dim=131), "cpu", torch.bfloat16)[:4]
     inputs = Inputs(*(x[..., 3:] for x in wide))
     results = run(Inputs(*(x.to(device)[..., 3:] for x in wide)), poison=False)
-    assert_matches(Oracle(inputs), Results(*(x.cpu() for x in results)))
+    assert_matches(Oracle(inputs), moved(results, "cpu"))

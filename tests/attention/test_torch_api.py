@@ -4,6 +4,7 @@ import inspect
 
 import pytest
 import torch
+from operator_rules import compiled_whole
 from reference import Shape, assert_matches, random_inputs, run
 from test_block_mask import assert_same, causal, uneven
 from torch.nn.attention import flex_attention as torch_flex
@@ -147,8 +148,7 @@ def test_decoding_with_a_row_of_a_block_mask(module, compiled):
         return flex_attention(query, x, x, block_mask=mask)
 
     if compiled:
-        torch.compiler.reset()
-        step = torch.compile(step, fullgraph=True, backend="eager")
+        step = compiled_whole(step, "eager")
     steps = [step(x[:, :, [position]], torch.tensor([position])) for position in range(24)]
     torch.testing.assert_close(torch.cat(steps, 2), flex_attention(x, x, x, mask_mod=causal))
 

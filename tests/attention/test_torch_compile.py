@@ -7,6 +7,7 @@ import torch
 from example import Example
 from functorch.compile import make_boxed_func
 from layouts import heads_interleaved
+from operator_rules import compiled_once, compiled_whole
 from probes import one_by_one
 from test_tracer import EXPRESSIONS
 from torch._dynamo.backends.common import aot_autograd
@@ -23,8 +24,6 @@ from torchkeel.attention import (
     flex_attention,
     mods,
 )
-
-compile_whole = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +42,7 @@ def attend_with_closures(query, key, value, slopes, block_mask):
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_new_captures_and_block_masks_need_no_recompile(device, backend):
     counter = CompileCounterWithBackend(backend)
-    compiled = compile_whole(attend_with_closures, backend=counter)
+    compiled = compiled_whole(attend_with_closures, backend=counter)
     for seed in range(2):
         example = Example(device, seed=seed)
         attend = functools.partial(compiled, slopes=example.slopes, block_mask=example.block_mask)
@@ -63,18 +62,17 @@ def test_no_argument_in_the_graph_has_a_line_break():
         block_mask = create_block_mask(lambda b, h, q, k: k <= q, None, None, 9, 9, "cpu")
         return flex_attention(query, query, query, lambda s, b, h, q, k: s * 2, block_mask)
 
-    compile_whole(layer, backend=aot_autograd(fw_compiler=describe))(torch.ones(1, 1, 9, 8))
+    compiled_whole(layer, backend=aot_autograd(fw_compiler=describe))(torch.ones(1, 1, 9, 8))
     assert sum("return " in text and "torchkeel" in text for text in described) == 2
     assert not any("\n" in text for text in described)
 
 
 def test_one_graph_serves_every_length(device):
-    compiled = compile_whole(attend_with_closures, dynamic=True)
+    compiled = compiled_once(attend_with_closures, "aot_eager")
     for length in (300, 401, 150):
         example = Example(device, length)
         attend = functools.partial(compiled, slopes=example.slopes, block_mask=example.block_mask)
-        with torch.compiler.set_stance("default" if length == 300 else "fail_on_recompile"):
-            example.check(example.run(attend))
+        example.check(example.run(attend))
 
 
 def test_inductor_with_the_block_mask_made_inside(device):
@@ -86,7 +84,7 @@ def test_inductor_with_the_block_mask_made_inside(device):
         mask = create_block_mask(mask_mod, None, None, length, length, query.device)
         return attend_with_closures(query, key, value, slopes, mask)
 
-    compiled = compile_whole(layer, backend="inductor", dynamic=True)
+    compiled = compiled_whole(layer, backend="inductor", dynamic=True)
     for length in (300, 150):
         example = Example(device, length)
         attend = functools.partial(compiled, slopes=example.slopes, documents=example.documents)
@@ -99,7 +97,7 @@ def test_flex_attention_itself_compiles_with_torchs_block_mask():
     example = Example("cpu")
     mask = torch_flex.create_block_mask(example.mask_mod, None, None, 150, 150, "cpu")
     options = {"score_mod": example.score_mod, "block_mask": mask}
-    example.check(example.run(functools.partial(compile_whole(flex_attention), **options)))
+    example.check(example.run(functools.partial(compiled_whole(flex_attention), **options)))
 
 
 def test_checkpointing_and_autocast_inside():
@@ -112,7 +110,7 @@ def test_checkpointing_and_autocast_inside():
     inputs = example.inputs._replace(grad_output=example.inputs.grad_output.bfloat16())
     wanted = example.run(attend, inputs)
     assert wanted.output.dtype == torch.bfloat16
-    torch.testing.assert_close(example.run(compile_whole(attend), inputs), wanted, rtol=0, atol=0)
+    torch.testing.assert_close(example.run(compiled_whole(attend), inputs), wanted, rtol=0, atol=0)
 
 
 def test_lse_grouped_heads_and_a_broadcast_batch():
@@ -122,7 +120,7 @@ def test_lse_grouped_heads_and_a_broadcast_batch():
         return output.square().sum() + aux.lse.sum()
 
     leaves = [torch.randn(size, requires_grad=True) for size in [(2, 4, 9, 8), (1, 2, 5, 8)]]
-    actual = torch.autograd.grad(compile_whole(loss)(*leaves), leaves)
+    actual = torch.autograd.grad(compiled_whole(loss)(*leaves), leaves)
     torch.testing.assert_close(actual, torch.autograd.grad(loss(*leaves), leaves))
 
 
@@ -139,7 +137,7 @@ def test_changing_numbers_in_a_closure_are_followed():
         )
 
     counter = CompileCounterWithBackend("aot_eager")
-    compiled = compile_whole(attend, backend=counter)
+    compiled = compiled_whole(attend, backend=counter)
     for length, window in [(9, 2), (10, 3), (11, 4), (20, 7)]:
         x = torch.randn(1, 2, length, 8)
         assert torch.equal(compiled(x, window, 0.5), attend(x, window, 0.5))
@@ -156,7 +154,7 @@ def test_a_changing_float_needs_one_more_graph():
         return flex_attention(x, x, x, score_mod)
 
     counter, x = CompileCounterWithBackend("aot_eager"), torch.randn(1, 2, 9, 8)
-    compiled = compile_whole(attend, backend=counter)
+    compiled = compiled_whole(attend, backend=counter)
     for cap in (0.3, 0.6, 0.7, 50.0):
         torch.testing.assert_close(compiled(x, cap, -torch.inf), attend(x, cap, -torch.inf))
     assert counter.frame_count == 2
@@ -168,7 +166,7 @@ def test_the_tracers_expressions_mean_the_same():
     def agreement(expression, wanted):
         return create_mask(lambda b, h, q, k: expression(q, k) == wanted[q, k], 1, 1, 5, 5, "cpu")
 
-    @compile_whole
+    @compiled_whole
     def agreements():
         return {name: agreement(EXPRESSIONS[name], tables[name]) for name in tables}
 

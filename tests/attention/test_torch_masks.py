@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from operator_rules import captured_after_warm_up
 from reference import Shape, random_inputs
 from torch.nn.attention import flex_attention as torch_flex
 
@@ -85,12 +86,8 @@ def test_a_mask_is_not_kept_alive():
 @pytest.mark.gpu
 def test_a_cuda_graph_reads_the_lists_on_each_replay():
     inputs = random_inputs(Shape(2 * BLOCK, 2 * BLOCK, 1, 1, head_dim=64), "cuda")[:3]
-    mask, stream, graph = diagonal_mask("cuda"), torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        flex_attention(*inputs, block_mask=mask)
-    with torch.cuda.graph(graph, stream=stream):
-        output = flex_attention(*inputs, block_mask=mask)
+    mask = diagonal_mask("cuda")
+    graph, output = captured_after_warm_up(lambda: flex_attention(*inputs, block_mask=mask))
     mask.kv_num_blocks.fill_(2)
     graph.replay()
     assert torch.equal(output, assert_follows(inputs, mask))

@@ -7,12 +7,13 @@ import sys
 import pytest
 import torch
 from layouts import every_other_element
-from operator_rules import torch_must_not_synchronise
+from operator_rules import captured, compiled_once, side_stream, torch_must_not_synchronise
 from reference import Shape, assert_matches, random_inputs
 from torch.utils.checkpoint import checkpoint
 
 from torchkeel.attention import AuxRequest, explain, varlen_attn
 from torchkeel.bench.oracle import Inputs, Oracle, Results
+from torchkeel.bench.workloads import causal
 
 QUERIES = [70, 1, 0, 200, 33, 5]
 KEYS = [90, 130, 4, 150, 33, 0]
@@ -117,19 +118,10 @@ def test_the_compiler_still_sees_a_distance(monkeypatch):
 
 
 def test_one_compiled_graph_serves_every_packing(device):
-    torch.compiler.reset()
-    compiled = torch.compile(varlen_attn, fullgraph=True, dynamic=True, backend="aot_eager")
-
-    def causal(b, h, q, k):
-        return k <= q
-
-    for stance, lengths in ("default", QUERIES), ("fail_on_recompile", [9, 140, 30, 1]):
-        inputs, starts = (
-            packed_inputs(sum(lengths), sum(lengths), device),
-            cumulative(lengths, device),
-        )
-        with torch.compiler.set_stance(stance):
-            results = run(inputs, starts, attend=compiled, mask_mod=causal)
+    compiled = compiled_once(varlen_attn, "aot_eager")
+    for lengths in QUERIES, [9, 140, 30, 1]:
+        inputs = packed_inputs(sum(lengths), sum(lengths), device)
+        results = run(inputs, cumulative(lengths, device), attend=compiled, mask_mod=causal)
         assert_each_sequence_matches(results, inputs, lengths, lengths, mask_mod=causal)
 
 
@@ -166,12 +158,9 @@ def test_dropout_and_learned_biases_reach_packed_sequences():
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_a_cuda_graph_replays_with_new_lengths_and_nothing_synchronises():
     inputs, starts = packed_inputs(300, 300, "cuda"), cumulative([100, 60, 140], "cuda")
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch_must_not_synchronise(), torch.cuda.stream(stream):
+    with side_stream() as stream, torch_must_not_synchronise():
         run(inputs, starts)
-    with torch.cuda.graph(graph, stream=stream):
-        results = run(inputs, starts)
+    graph, results = captured(lambda: run(inputs, starts), stream)
     lengths = [7, 290, 3]
     starts.copy_(cumulative(lengths, "cuda"))
     graph.replay()

@@ -3,15 +3,13 @@
 import argparse
 import contextlib
 import io
-import os
 import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+from processes import run_python
 from ranks import on_every_rank
 
 EXAMPLE = Path(__file__).parents[2] / "examples/distributed/long_context.py"
@@ -30,11 +28,9 @@ def test_two_ranks_under_torchrun_print_the_losses_of_one(ranks):
     with contextlib.redirect_stdout(io.StringIO()) as alone:
         runpy.run_path(str(EXAMPLE))["train"](options, torch.device("cpu"))
 
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     command += ["--run-path", "--start-method=fork"]  # The ranks need not import torch again.
     command += ["--local-addr=127.0.0.1", EXAMPLE, f"--length={LENGTH}", f"--steps={STEPS}"]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    result = run_python(*command, CUDA_VISIBLE_DEVICES="")
     assert len(set(losses(result.stdout))) == STEPS
     assert losses(result.stdout) == pytest.approx(losses(alone.getvalue()), abs=1e-3)

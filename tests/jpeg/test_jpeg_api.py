@@ -2,13 +2,14 @@
 
 import logging
 import pickle
-import threading
 
 import numpy as np
 import pytest
 import torch
+from operator_rules import captured, in_many_threads
 from samples import as_tensor, exif, libjpeg, photo, with_segment
 from torch._subclasses import FakeTensorMode
+from torch_settings import room_for
 
 from torchkeel import _native
 from torchkeel.image import (
@@ -158,10 +159,13 @@ def test_tensors_with_no_strides_or_storage_are_named():
 @pytest.mark.gpu
 def test_capture_is_refused_and_the_graph_survives():
     count = torch.zeros((), device="cuda")
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        count += 1
+
+    def count_and_decode():
+        count.add_(1)
         with pytest.raises(ValueError, match="decode_jpeg: cannot be captured"):
             decode_jpeg(FILE, device="cuda")
+
+    graph, _ = captured(count_and_decode)
     graph.replay()
     assert count == 1
 
@@ -241,10 +245,8 @@ def test_outcomes_name_the_back_end_that_ran(device):
 
 
 def test_outcomes_of_other_threads_are_not_recorded():
-    thread = threading.Thread(target=decode_jpeg, args=[FILE])
     with record_outcomes() as outcomes:
-        thread.start()
-        thread.join()
+        in_many_threads(decode_jpeg, [FILE])
     assert outcomes == []
 
 
@@ -294,11 +296,7 @@ def test_runs_eagerly_inside_a_compiled_function():
 @pytest.mark.gpu
 def test_image_that_does_not_fit_is_an_out_of_memory_error():
     huge = PROGRESSIVE.replace(b"\x08\x00\x14\x00\x1e", b"\x08\xff\x00\xff\x00")  # 12 GB.
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(0.05)
-    try:
-        with pytest.raises(torch.OutOfMemoryError, match="bytes of pixels on cuda:0"):
-            decode_jpeg([FILE, huge], device="cuda", max_pixels=None)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+    message = "bytes of pixels on cuda:0"
+    with room_for(2**30), pytest.raises(torch.OutOfMemoryError, match=message):
+        decode_jpeg([FILE, huge], device="cuda", max_pixels=None)
     assert torch.equal(decode_jpeg(FILE, device="cuda").cpu(), PIXELS)

@@ -7,14 +7,15 @@ import mmap
 import re
 import sys
 import timeit
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from operator_rules import in_many_threads, side_stream
 from samples import as_tensor, libjpeg, noise, photo, save
 from torch.utils.data import DataLoader
+from torch_settings import threads
 
 from torchkeel.image import JpegError, decode_jpeg, decode_resized, record_outcomes
 
@@ -98,8 +99,8 @@ def test_threads_decode_at_once(device):
                 assert_right(images, files)
         return [outcome.backend for outcome in outcomes]
 
-    with ThreadPoolExecutor(6) as pool:
-        assert list(pool.map(work, range(6))) == [[device, device, "cpu", device, "cpu"] * 20] * 6
+    for _, backends in in_many_threads(work, range(6)):
+        assert backends == [device, device, "cpu", device, "cpu"] * 20
 
 
 def load(files, collate):
@@ -116,13 +117,10 @@ def decode_on_two_threads(files):
 
 def test_forked_workers_decode_on_the_cpu_after_their_parent_has_decoded(device):
     files = mixed_files(0) + mixed_files(1)
-    threads = torch.get_num_threads()
-    try:
+    with threads(2):
         decode_on_two_threads(files)
         decode_jpeg(files, device=device)
         images = [image for batch in load(files, decode_on_two_threads) for image in batch]
-    finally:
-        torch.set_num_threads(threads)
     assert_right(images, files)
     assert_right(decode_jpeg(files, "RGB", device), files)
 
@@ -145,8 +143,7 @@ def test_forked_worker_that_asks_for_the_gpu_is_told_to_spawn():
 def test_images_are_ready_in_the_order_of_a_side_stream(busy):
     files = [*mixed_files(0), photo(600, 800), photo(600, 800, progressive=True)]
     decode_jpeg(files, "RGB", "cuda")  # Loading a kernel would wait for every stream.
-    side = torch.cuda.Stream()
-    with torch.cuda.stream(side):
+    with side_stream() as side:
         stale = decode_jpeg(files, "RGB", "cuda")
         with torch.cuda.stream(side if busy == "own" else torch.cuda.default_stream()):
             torch.cuda._sleep(200_000_000)
@@ -155,7 +152,6 @@ def test_images_are_ready_in_the_order_of_a_side_stream(busy):
             image.fill_(1)
         del stale, image
         assert_right([image.clone() for image in decode_jpeg(files, "RGB", "cuda")], files)
-    torch.cuda.synchronize()
 
 
 @pytest.mark.gpu

@@ -2,12 +2,12 @@
 
 import ctypes
 import os
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from encoder import Layout, encode, segments
+from operator_rules import in_many_threads, side_stream
 from poison import poison_free_memory
 from samples import MODES, SAMPLINGS, exif, photo, with_segment
 
@@ -173,9 +173,8 @@ def test_bad_and_declined_files_leave_the_others_alone():
 def test_it_keeps_the_order_of_a_side_stream():
     files = [file_of(size=(256, 256), seed=seed) for seed in range(4)]
     expected = on_gpu(files)
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with side_stream():
+        torch.cuda.empty_cache()
         for _ in range(5):
             earlier = [torch.zeros_like(image) for image in expected]
             addresses = {tensor.data_ptr() for tensor in earlier}
@@ -196,12 +195,12 @@ def test_threads_do_not_disturb_each_other():
     expected = [on_gpu(files) for files in batches]
     torch.cuda.synchronize()
 
-    def is_steady(files, wanted):
+    def is_steady(index):
+        files, wanted = batches[index], expected[index]
         with torch.cuda.stream(torch.cuda.Stream()):
             return all(all(map(torch.equal, on_gpu(files), wanted)) for _ in range(10))
 
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(is_steady, batches, expected)) == [True] * 4
+    assert in_many_threads(is_steady, range(4)) == [(index, True) for index in range(4)]
 
 
 @pytest.mark.gpu

@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from operator_rules import side_stream
 from poison import poisoned_outputs
 from samples import exif, libjpeg, noise, photo, save, with_segment
 from torch.utils.data import DataLoader
+from torch_settings import threads
 
 from torchkeel import _native
 from torchkeel.image import JpegError, _resize, decode_resized
@@ -183,14 +185,10 @@ def test_no_files_give_an_empty_batch(device):
 
 
 def test_threads_do_not_change_the_batch(mixed):
-    threads = torch.get_num_threads()
-    try:
-        batches = []
-        for count in 1, 5:
-            torch.set_num_threads(count)
+    batches = []
+    for count in 1, 5:
+        with threads(count):
             batches.append(decode_resized(mixed[0][4:6], 45))
-    finally:
-        torch.set_num_threads(threads)
     assert torch.equal(*batches)
 
 
@@ -222,8 +220,7 @@ def test_runs_as_a_dataloaders_collate_function():
 def test_calls_queued_on_a_busy_side_stream_keep_their_own_crops():
     image = libjpeg(noisy_file(40, 40)).contiguous().cuda()
     batches = torch.zeros(8, 1, 3, 16, 16, dtype=torch.uint8, device="cuda")
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with side_stream():
         torch.cuda._sleep(50_000_000)
         late = image.clone()
         for top, batch in enumerate(batches):

@@ -2,16 +2,16 @@
 
 import ctypes
 import os
-import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from encoder import TABLE_KINDS, Layout, block_grids, encode, segments, write
+from operator_rules import in_many_threads
 from pretend_rocm import STREAM, HostAsGpu, pretend_rocm
+from processes import run_python
 from samples import MODES, SAMPLINGS, exif, libjpeg, noise, photo, with_segment
 
 from torchkeel.image import (
@@ -232,8 +232,7 @@ def test_threads_share_one_decoder_and_nothing_is_left_behind(rocm, double):
         with HostAsGpu():
             return decode_exactly(files)
 
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(run, range(40))) == [expected] * 40
+    assert [outcomes for _, outcomes in in_many_threads(run, range(40))] == [expected] * 40
     assert (count(double, "decoders"), count(double, "streams")) == (decoders, 0)
 
 
@@ -242,7 +241,7 @@ import os, sys
 from pretend_rocm import pretend_rocm
 from torchkeel.image import decode_jpeg, record_outcomes
 
-file = sys.stdin.buffer.read()
+file = bytes.fromhex(sys.argv[2])
 with pretend_rocm(), record_outcomes() as outcomes:
     decode_jpeg(file, device="cuda")
     try:
@@ -260,11 +259,8 @@ def test_a_missing_library_is_an_error_only_on_request(double):
         "PYTHONPATH": os.pathsep.join(sys.path),
         "TORCHKEEL_ROCJPEG_LIBRARY": "/nowhere/librocjpeg.so",
     }
-    output = subprocess.check_output(
-        [sys.executable, "-c", WITHOUT_THE_LIBRARY, double._name],
-        input=file_of(),
-        env=os.environ | environment,
-    ).decode()
+    arguments = double._name, file_of().hex()
+    output = run_python("-c", WITHOUT_THE_LIBRARY, *arguments, **environment).stdout
     assert "TORCHKEEL_ROCJPEG_LIBRARY names a library that could not be opened" in output
     assert "/nowhere/librocjpeg.so" in output
     assert "[('cpu', 'rocJPEG from ROCm 7 or later was not found'), ('rocjpeg', None)]" in output

@@ -1,26 +1,20 @@
 """What every operator gets from bindings/torch/convert.cpp, seen through one of them."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
+from operator_rules import assert_same_after_fork
 
 import torchkeel
 from torchkeel import _native
 
 AFTER_FORK = """
-import os, signal, sys, torch
+import torch
 from torchkeel.attention import flex_attention
 
 torch.set_num_threads(2)
 x = torch.randn(1, 4, 128, 16)
-expected = flex_attention(x, x, x).tolist()
-if os.fork() == 0:
-    signal.alarm(30)
-    os._exit(0 if flex_attention(x, x, x).tolist() == expected else 1)
-sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+run = lambda: flex_attention(x, x, x).tolist()
+wanted = run()
 """
 
 
@@ -43,10 +37,7 @@ def test_tensor_that_the_core_cannot_view_is_a_value_error(tensor, message):
 
 
 def test_threaded_call_works_after_fork():
-    environment = os.environ | {"OMP_NUM_THREADS": "2"}
-    command = [sys.executable, "-c", AFTER_FORK]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    assert_same_after_fork(AFTER_FORK, OMP_NUM_THREADS=2)
 
 
 @pytest.mark.parametrize(

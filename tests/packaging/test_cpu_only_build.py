@@ -1,13 +1,11 @@
 """`pip install .` on a machine with no CUDA headers."""
 
-import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+from processes import run_python
 
 ROOT = Path(__file__).parents[2]
 
@@ -23,21 +21,9 @@ torch.testing.assert_close(torchkeel.attention.flex_attention(x, x, x), expected
 """
 
 
-def run(*arguments, **environment):
-    result = subprocess.run(
-        [sys.executable, *arguments],
-        env=os.environ | environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout
-    return result.stdout
-
-
 def python_with_only_torch(folder):
     """An interpreter whose packages are torch's headers and nothing of NVIDIA's."""
-    run("-m", "venv", "--without-pip", folder)
+    run_python("-m", "venv", "--without-pip", folder)
     packages = next(folder.glob("lib/*/site-packages"))
     for path in Path(torch.__file__).parents[1].glob("torch*"):
         (packages / path.name).symlink_to(path)
@@ -58,9 +44,10 @@ def test_without_cuda_headers_it_builds_for_the_cpu_and_says_so(tmp_path):
     }
     options = ["--verbose", "--no-deps", "--no-build-isolation", "--target", target]
     options += [f"-Cbuild-dir={build}", *(f"-Ccmake.define.{k}={v}" for k, v in defines.items())]
-    log = run("-m", "pip", "install", ROOT, *options)
+    pip = run_python("-m", "pip", "install", ROOT, *options)
+    log = pip.stdout + pip.stderr
     assert "building for the CPU only, since CUDA's headers were not found" in " ".join(log.split())
-    run("-c", USE, target, PYTHONPATH=str(target))
+    run_python("-c", USE, target, PYTHONPATH=target)
 
 
 def test_no_header_asks_whether_there_is_cuda():

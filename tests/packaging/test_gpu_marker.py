@@ -1,11 +1,10 @@
 """No GPU test can be lost: one marker selects and skips them, and a skip can be made a failure."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from processes import run_python
 
 import torchkeel
 
@@ -70,7 +69,7 @@ def test_every_skip_of_a_gpu_test_fails_if_and_only_if_a_gpu_is_required(tmp_pat
     monkeypatch.setenv("PYTHONPATH", str(Path(torchkeel.__file__).parents[1]))
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     script = SCRIPT.replace("RUNS", str(list(summaries)))
-    out = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    out = run_python("-c", script, cwd=tmp_path).stdout
     found = re.findall(r"^(\d.*) in [\d.]+s", re.sub(r", \d+ deselected", "", out), re.MULTILINE)
     assert found == list(summaries.values())
 

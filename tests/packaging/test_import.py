@@ -2,13 +2,12 @@
 
 import os
 import runpy
-import subprocess
-import sys
 from importlib import metadata
 from pathlib import Path
 
 import pytest
 import torch
+from processes import run_python
 
 import torchkeel
 from torchkeel import _native
@@ -33,11 +32,8 @@ assert torchkeel._native.jit_statistics() == (0, 0)
 
 
 def test_import_creates_no_cuda_context_thread_or_file(tmp_path):
-    environment = {name: value for name, value in os.environ.items() if "CACHE" not in name}
-    environment |= {"HOME": str(tmp_path), "TMPDIR": str(tmp_path)}
-    command = [sys.executable, "-c", SIDE_EFFECTS, tmp_path]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    unset = {name: None for name in os.environ if "CACHE" in name}
+    run_python("-c", SIDE_EFFECTS, tmp_path, HOME=tmp_path, TMPDIR=tmp_path, **unset)
 
 
 EAGER_CALL = """
@@ -53,10 +49,9 @@ assert not {"torch._dynamo", "torch._inductor"} & sys.modules.keys()
 
 
 def test_eager_attention_needs_no_compiler_and_prints_nothing(device, tmp_path):
-    environment = os.environ | {"PATH": "", "TORCHKEEL_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-W", "ignore", "-c", EAGER_CALL, device]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+    environment = {"PATH": "", "TORCHKEEL_CACHE_DIR": tmp_path}
+    result = run_python("-W", "ignore", "-c", EAGER_CALL, device, **environment)
+    assert (result.stdout, result.stderr) == ("", "")
 
 
 @pytest.mark.parametrize("version", ["2.9.1+cu128", "1.13.1"])

@@ -5,7 +5,9 @@ import gc
 
 import pytest
 import torch
+from operator_rules import side_stream
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch_settings import room_for
 
 from torchkeel import _native, attention, image, rnn, sparse
 from torchkeel.doctor._families import sample_jpeg
@@ -115,26 +117,12 @@ def test_operator_that_throws_lets_go_of_its_arguments():
     assert all(storage.expired() for storage in storages)
 
 
-@contextlib.contextmanager
-def room_for(size):
-    """Limits this process alone, so that other users of the GPU notice nothing."""
-    before = torch.cuda.get_per_process_memory_fraction()
-    torch.cuda.empty_cache()
-    total = torch.cuda.get_device_properties().total_memory
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / total)
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(before)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_allocation_on_the_gpu_may_fail(family):
     call = family("cuda", 1024)
-    torch.cuda.synchronize()
     # Free blocks that other tests left belong to other streams.
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with side_stream():
         expected = [tensor.cpu() for tensor in call()]
         gc.collect()
         held = torch.cuda.memory_allocated()

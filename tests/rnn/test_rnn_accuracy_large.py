@@ -2,22 +2,16 @@
 
 import pytest
 import torch
+from operator_rules import assert_repeats_exactly
 from recurrences import DTYPES, KINDS, LARGE_BATCH, SMALL_BATCH, check, runner, shape_of
 
 from torchkeel.bench.rnn.layers import random_inputs
 from torchkeel.bench.rnn.oracle import Oracle
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("return_gpu_memory")]
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 every_format = pytest.mark.parametrize("format_", [name for name in DTYPES if name != "float64"])
-
-
-@pytest.fixture(autouse=True)
-def _give_memory_back():
-    """Other workers share the GPU."""
-    yield
-    torch.cuda.empty_cache()
 
 
 @every_kind
@@ -75,10 +69,7 @@ def test_large_batch_with_large_weights_matches(kind):
 def test_repeats_give_the_same_bits(kind, format_, batch, steps, hidden):
     shape = shape_of(kind, batch, steps, hidden)
     ours = runner(shape, random_inputs(shape, "cuda", DTYPES[format_], reset_rate=0.1), format_)
-    first = ours.forward_and_backward()
-    for repeat in range(20):
-        again = ours.forward_and_backward()
-        assert [name for name in first if not again[name].equal(first[name])] == [], repeat
+    assert_repeats_exactly(ours.forward_and_backward(), ours.forward_and_backward, repeats=20)
 
 
 @pytest.mark.parametrize("cell", ["LSTM", "GRU"])

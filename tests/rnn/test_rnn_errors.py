@@ -5,9 +5,10 @@ import re
 import pytest
 import torch
 from layouts import every_other_element
+from nests import each
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.flop_counter import FlopCounterMode
-from twins import HIDDEN, INPUTS, both_cells, each, make, random_arguments
+from twins import HIDDEN, INPUTS, both_cells, make, random_arguments
 
 from torchkeel import _native, rnn
 

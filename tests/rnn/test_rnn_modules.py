@@ -6,6 +6,7 @@ import io
 
 import pytest
 import torch
+from nests import each
 from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, unpack_sequence
 from twins import (
@@ -16,7 +17,6 @@ from twins import (
     assert_same,
     both_cells,
     count_of,
-    each,
     evaluate,
     for_twin,
     make,

@@ -6,16 +6,18 @@ import functools
 import pytest
 import torch
 from layouts import every_other_element, misaligned
+from nests import each
 from operator_rules import (
+    OperatorSpy,
     assert_refuses_transforms,
     assert_same_after_fork,
     compiled_once,
+    compiled_whole,
     in_many_threads,
     on_a_busy_side_stream,
     replays,
 )
 from torch.nn.utils.rnn import pack_padded_sequence
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from twins import (
     DEEP,
@@ -24,7 +26,6 @@ from twins import (
     assert_close,
     assert_same,
     both_cells,
-    each,
     evaluate,
     make,
     random,
@@ -152,17 +153,15 @@ def test_compiles_whole_and_once_for_any_batch_and_steps(device):
     [("LSTM", {"proj_size": 4, **DEEP}, True), ("GRU", {"bias": False, "num_layers": 2}, False)],
 )
 def test_every_argument_compiles(device, cell, options, all_states):
-    torch.compiler.reset()
     layer = make(cell, device, **options)
     arguments = random_arguments(layer) | {"all_states": all_states}
-    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    compiled = compiled_whole(layer)
     assert_close(evaluate(layer, arguments, compiled), evaluate(layer, arguments))
 
 
 def test_compiled_layer_follows_autocast_and_inference_mode(device):
-    torch.compiler.reset()
     layer = make("GRU", device, batch_first=True)
-    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    compiled = compiled_whole(layer)
     input, hx = random(layer, 3, 4, INPUTS).bfloat16().detach(), random_state(layer, 1, 3).detach()
     with torch.inference_mode(), torch.autocast(device, torch.bfloat16):
         assert_same(compiled(input, hx), layer(input, hx))
@@ -206,28 +205,18 @@ def test_opcheck(device, cell):
     torch.library.opcheck(operators.rnn_backward.default, arguments)
 
 
-class Calls(TorchDispatchMode):
-    """Records the results of each of our operators."""
-
-    def __init__(self):
-        super().__init__()
-        self.results = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        results = func(*args, **(kwargs or {}))
-        if func.namespace == "torchkeel":
-            self.results.append([result is not None for result in results])
-        return results
+def which_are_made(operator, arguments, results):
+    return [result is not None for result in results]
 
 
 def test_nothing_is_made_for_a_gradient_that_nobody_wants(device):
     layer = make("LSTM", device).requires_grad_(False)
     arguments = each(torch.Tensor.detach, random_arguments(layer))
-    with Calls() as calls:
+    with OperatorSpy(which_are_made) as calls:
         layer(**arguments)
         layer.bias_hh_l0.requires_grad_()
         layer(**arguments)[0].sum().backward()
-    inference, training, backward = calls.results
+    inference, training, backward = calls.seen
     assert inference == [True, False, True, True, False]  # Neither cells nor gates.
     assert training == [True] * 5
     assert backward == [index == 4 for index in range(10)]

@@ -5,8 +5,8 @@ import runpy
 
 import pytest
 import torch
+from operator_rules import OperatorSpy
 from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from twins import INPUTS, assert_same, evaluate, make, random_arguments, with_gradients
 
 from torchkeel.rnn import _precision, get_precision, resolve_precision, set_precision
@@ -110,18 +110,9 @@ def test_compiled_code_follows_later_changes(monkeypatch):
     assert mode() == "tf32"
 
 
-class Modes(TorchDispatchMode):
-    """Records the precision of each call of an operator."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.namespace == "torchkeel":
-            names = [argument.name for argument in func._schema.arguments]
-            self.seen.append(args[names.index("precision")])
-        return func(*args, **(kwargs or {}))
+def precision_of(operator, arguments, results):
+    names = [argument.name for argument in operator._schema.arguments]
+    return arguments[names.index("precision")]
 
 
 @pytest.mark.gpu
@@ -129,7 +120,7 @@ def test_backward_pass_keeps_the_mode_of_its_forward_pass():
     layer = make("LSTM", "cuda", precision="auto", num_layers=2)
     arguments = random_arguments(layer)
     wanted = evaluate(make("LSTM", "cuda", num_layers=2), arguments)
-    for observer in contextlib.nullcontext(), Modes():
+    for observer in contextlib.nullcontext(), OperatorSpy(precision_of):
         with observer:
             set_precision("ieee")
             results = layer(**arguments)
@@ -150,7 +141,7 @@ def test_backward_pass_keeps_the_mode_of_its_forward_pass():
 )
 def test_only_float32_on_a_gpu_has_modes(place, dtype, own, wanted):
     layer = make("GRU", precision=own)
-    with FakeTensorMode(), torch.no_grad(), Modes() as modes:
+    with FakeTensorMode(), torch.no_grad(), OperatorSpy(precision_of) as modes:
         weights = {
             name: torch.empty(weight.shape, device=place, dtype=dtype)
             for name, weight in layer.named_parameters()

@@ -8,6 +8,7 @@ Inputs and references are made on the CPU, which keeps PyTorch's kernels out of 
 """
 
 import pytest
+from nests import moved
 from recurrences import DTYPES, LARGE_BATCH, SMALL_BATCH, runner, shape_of
 
 from torchkeel.bench.rnn.layers import random_inputs
@@ -33,4 +34,4 @@ def test_ragged_tiles_in_both_directions(kind, format_, batch, steps, hidden):
     shape = shape_of(kind, batch, steps, hidden, 8 if steps == 1 else 7, bidirectional=True)
     inputs = random_inputs(shape, "cpu", DTYPES[format_], reset_rate=0.3)
     results = runner(shape, inputs.to("cuda"), format_).forward_and_backward()
-    Oracle(inputs).check({name: x.cpu() for name, x in results.items()}, format_)
+    Oracle(inputs).check(moved(results, "cpu"), format_)

@@ -4,6 +4,8 @@ import copy
 
 import pytest
 import torch
+from nests import fill
+from operator_rules import captured_after_warm_up, compiled_once
 from ppo_example import cartpole, ppo
 
 
@@ -25,12 +27,11 @@ def test_step_compiles_to_one_graph_and_trains_as_eager_does(device):
     agent.core.precision = eager.core.precision = "ieee"  # TF32 would magnify a last bit.
     # Inductor takes seconds for each kernel that it builds for the CPU.
     backend = "inductor" if device == "cuda" else "aot_eager"
-    compiled = torch.compile(objective, fullgraph=True, backend=backend)
+    compiled = compiled_once(objective, backend, dynamic=None)
     for model, function in (eager, objective), (agent, compiled):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for index, rollout in enumerate(rollouts):
-            with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
-                ppo.descend(model, optimizer, function(model, rollout))
+        for rollout in rollouts:
+            ppo.descend(model, optimizer, function(model, rollout))
     torch.testing.assert_close(agent.state_dict(), eager.state_dict())
     assert all(parameter.grad.any() for parameter in agent.parameters())
 
@@ -48,14 +49,8 @@ def test_step_replays_from_a_cuda_graph_on_new_rollouts():
         step(rollout)
 
     step, static = stepper(agent), ppo.Rollout(*(x.clone() for x in rollouts[0]))
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        step(static)  # Adam makes its state.
-    with torch.cuda.graph(graph, stream=stream):
-        step(static)
+    graph, _ = captured_after_warm_up(lambda: step(static))  # Adam first makes its state.
     for rollout in rollouts[1:]:
-        for buffer, new in zip(static, rollout, strict=True):
-            buffer.copy_(new)
+        fill(static, rollout)
         graph.replay()
     torch.testing.assert_close(agent.state_dict(), eager.state_dict())

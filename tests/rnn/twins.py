@@ -1,9 +1,11 @@
 """Small layers, their torch.nn twins, and arguments for both."""
 
+import nests
 import pytest
 import torch
+from nests import each
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from torchkeel import rnn
 
@@ -50,10 +52,6 @@ def random_arguments(layer, steps=4, batch=3):
     }
 
 
-def each(function, tree):
-    return tree_map_only(torch.Tensor, function, tree)
-
-
 def remade(function, tree):
     """New leaves, which require grad where the old ones do."""
     return each(lambda x: function(x.detach()).requires_grad_(x.requires_grad), tree)
@@ -88,4 +86,4 @@ def assert_close(results, wanted):
 
 
 def assert_same(results, wanted):
-    torch.testing.assert_close(tensors_of(results), tensors_of(wanted), rtol=0, atol=0)
+    nests.assert_same(tensors_of(results), tensors_of(wanted))

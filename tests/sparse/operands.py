@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from layouts import strided
+from nests import moved
 from torch import Tensor
 
 from torchkeel.bench.sparse.oracle import Operands, Oracle
@@ -106,8 +107,7 @@ def packed(operands):
 def small_case(device, tokens=5, rows=72, columns=160, seed=0):
     """Packed `integer_operands`, their dense weight and their result. The same on every device."""
     operands = integer_operands((tokens, rows, columns), "cpu", bias_dtype=torch.float32, seed=seed)
-    arguments = Packed(*[x.to(device) for x in packed(operands)])
-    return arguments, operands.weight.to(device), Oracle(operands).exact.float().to(device)
+    return moved((packed(operands), operands.weight, Oracle(operands).exact.float()), device)
 
 
 # For matrices and vectors.

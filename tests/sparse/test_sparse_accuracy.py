@@ -18,6 +18,7 @@ from operands import (
     same_bytes,
     without_signs,
 )
+from operator_rules import captured
 from poison import NAN_BYTE
 from products import assert_accurate, assert_equals_exact, assert_exact, noting, run
 
@@ -25,6 +26,8 @@ from torchkeel import sparse
 from torchkeel.bench.sparse.contenders import dense_layer
 from torchkeel.bench.sparse.oracle import Operands, Oracle
 from torchkeel.sparse import compress, quantize_rows, scaled_linear
+
+pytestmark = pytest.mark.usefixtures("return_gpu_memory")
 
 BF16 = torch.bfloat16
 
@@ -47,13 +50,6 @@ RAGGED = (33, 131, 203)  # PyTorch refuses this on a GPU.
 @pytest.fixture(params=[False, True], ids=["accurate", "fast"])
 def fast_accum(request):
     return request.param
-
-
-@pytest.fixture(autouse=True)
-def _return_gpu_memory():
-    """Other workers share the GPU."""
-    yield
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("tokens", TOKENS)
@@ -269,9 +265,7 @@ def test_chain_of_dependent_calls_replays_in_a_graph(tokens, fast_accum):
     chain = Chain(tokens, "cuda", fast_accum)
     chain.change_values()
     chain()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        output = chain()
+    graph, output = captured(chain)
     for _ in range(10):
         chain.change_values()  # Or a read that comes too early would find the last replay's values.
         graph.replay()

@@ -9,6 +9,7 @@ from operator_rules import (
     assert_refuses_tangents,
     assert_refuses_transforms,
     assert_same_on_any_threads_and_after_fork,
+    captured,
     compiled_once,
     in_many_threads,
     on_a_busy_side_stream,
@@ -230,11 +231,14 @@ def test_cuda_graph_replays_with_new_inputs():
 
 @pytest.mark.gpu
 def test_the_check_of_compress_is_refused_without_spoiling_a_capture():
-    weight, graph = small_case("cuda")[1], torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    weight = small_case("cuda")[1]
+
+    def pack():
         with pytest.raises(ValueError, match="check must be False while a CUDA graph"):
             compress(weight)
-        packed = compress(weight, check=False)
+        return compress(weight, check=False)
+
+    graph, packed = captured(pack)
     graph.replay()
     assert_same(packed, compress(weight))
 

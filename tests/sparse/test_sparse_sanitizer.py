@@ -9,6 +9,7 @@ Inputs and references are made on the CPU, which keeps PyTorch's kernels out of 
 
 import pytest
 import torch
+from nests import moved
 from operands import E4M3, E5M2, SAME_VALUE_LAYOUTS, integer_operands, packed
 from products import assert_equals_exact
 
@@ -21,8 +22,7 @@ BF16 = torch.bfloat16
 
 def check(device, shape, fast_accum, out_dtype=BF16, pairing=(E4M3, E4M3), bias_dtype=BF16):
     operands = integer_operands(shape, "cpu", pairing, bias_dtype)
-    moved = operands._make(x if x is None else x.to(device) for x in operands)
-    output = scaled_linear(*packed(moved), out_dtype, fast_accum=fast_accum)
+    output = scaled_linear(*packed(moved(operands, device)), out_dtype, fast_accum=fast_accum)
     assert_equals_exact(output.cpu(), operands)
 
 

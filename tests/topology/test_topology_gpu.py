@@ -1,15 +1,14 @@
 """Every command on real GPUs, against nvidia-smi and torch. A failure shows what was printed."""
 
 import json
-import os
 import re
 import subprocess
-import sys
 from xml.etree import ElementTree
 
 import pytest
 import torch
 from fake_machines import command
+from processes import run_python
 
 from torchkeel import topology
 from torchkeel.topology._labels import cpu_ranges, link_label
@@ -171,6 +170,4 @@ def test_env_records_the_gpus(machine, tmp_path):
 
 
 def test_children_forked_after_discover_see_the_predicted_devices():
-    environment = os.environ | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    result = subprocess.run([sys.executable, "-c", FORK_AFTER_DISCOVER], env=environment)
-    assert result.returncode == 0
+    run_python("-c", FORK_AFTER_DISCOVER, CUDA_DEVICE_ORDER="PCI_BUS_ID")

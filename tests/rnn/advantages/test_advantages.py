@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from layouts import every_other_element, reversed_dimensions
+from nests import assert_same, each
 from operator_rules import (
     assert_refuses_transforms,
     assert_same_on_any_threads_and_after_fork,
@@ -35,16 +36,12 @@ def arguments_of(function, device="cpu", shape=(5, 9, 1), dtype=torch.float32, s
     return {name: x.to(device) for name, x in tensors.items()} | factors | {"gamma": 0.97}
 
 
-def mapped(change, arguments):
-    return {name: change(x) if torch.is_tensor(x) else x for name, x in arguments.items()}
-
-
 def step_loop(arguments, time_dim, dtype):
     def prepare(x):
         x = x.cpu().expand(arguments["state_value"].shape).movedim(time_dim, 0)
         return x.to(dtype) if x.is_floating_point() else x
 
-    x = mapped(prepare, arguments)
+    x = each(prepare, arguments)
     value, next_value, reward = (x[name] for name in FLOATS)
     advantage, target = torch.empty_like(value), torch.empty_like(value)
     excess = torch.zeros_like(value[0])
@@ -82,10 +79,6 @@ def assert_matches_loop(function, arguments, time_dim=-2):
         torch.testing.assert_close(result.cpu().double(), wanted, rtol=0, atol=float(tolerance))
 
 
-def assert_same(results, wanted):
-    torch.testing.assert_close(tuple(results), tuple(wanted), rtol=0, atol=0)
-
-
 @both
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
@@ -119,7 +112,7 @@ LAYOUTS = {
 def test_any_mix_of_strides_gives_the_same_bits(device, function, first):
     arguments = arguments_of(function, device, (9, 2, 67, 3))
     layouts = iter([*LAYOUTS.values()][first:] + [*LAYOUTS.values()] * 2)
-    assert_same(function(**mapped(lambda x: next(layouts)(x), arguments)), function(**arguments))
+    assert_same(function(**each(lambda x: next(layouts)(x), arguments)), function(**arguments))
 
 
 @both
@@ -169,11 +162,11 @@ def test_terminated_defaults_to_done(device, function):
 def test_a_truncation_bootstraps_and_takes_nothing_from_the_next_episode(device, function):
     arguments = arguments_of(function, device)
     arguments["done"][:, 3], arguments["terminated"][:, 3] = True, False
-    alone = function(**mapped(lambda x: x[:, :4], arguments))
+    alone = function(**each(lambda x: x[:, :4], arguments))
     for name in {*FLOATS, *POLICIES} & set(arguments):
         arguments[name][:, 4:] = math.nan
     assert_same([x[:, :4] for x in function(**arguments)], alone)
-    assert_matches_loop(function, mapped(lambda x: x[:, :4], arguments))
+    assert_matches_loop(function, each(lambda x: x[:, :4], arguments))
 
 
 @both
@@ -220,14 +213,14 @@ def test_factors_may_be_tensors_on_either_device(device, function, dtype):
             for name, x in arguments.items()
             if isinstance(x, float)
         }
-        numbers = mapped(float, tensors)
+        numbers = each(float, tensors)
         assert_same(function(**arguments | tensors), function(**arguments | numbers))
 
 
 def test_mixed_dtypes_are_promoted(device):
     arguments = arguments_of(gae, device)
     mixed = {"state_value": arguments["state_value"].bfloat16(), "reward": arguments["done"].long()}
-    assert_same(gae(**arguments | mixed), gae(**arguments | mapped(torch.Tensor.float, mixed)))
+    assert_same(gae(**arguments | mixed), gae(**arguments | each(torch.Tensor.float, mixed)))
 
 
 @pytest.mark.parametrize(
@@ -272,10 +265,10 @@ def test_results_are_constants_in_every_mode(device, function):
     arguments = arguments_of(function, device)
     wanted = function(**arguments)
     with torch.inference_mode():
-        assert_same(function(**mapped(torch.clone, arguments)), wanted)
+        assert_same(function(**each(torch.clone, arguments)), wanted)
     with torch.autocast(device, torch.bfloat16):
         assert_same(function(**arguments), wanted)
-    assert [x.shape for x in function(**mapped(lambda x: x.to("meta"), arguments))] == [
+    assert [x.shape for x in function(**each(lambda x: x.to("meta"), arguments))] == [
         x.shape for x in wanted
     ]
 
@@ -327,7 +320,7 @@ def test_opcheck(device, function):
 
 def test_many_threads_at_once(device):
     calls = [arguments_of(vtrace, device, (40, 9 + seed, 1), seed=seed) for seed in range(8)] * 4
-    for arguments, results in in_many_threads(lambda each: vtrace(**each), calls):
+    for arguments, results in in_many_threads(lambda call: vtrace(**call), calls):
         assert_same(results, vtrace(**arguments))
 
 
@@ -354,7 +347,7 @@ def on_gpu(function, seed):
 
 @pytest.mark.gpu
 def test_work_is_queued_on_the_current_stream_and_nothing_waits():
-    results = on_a_busy_side_stream(lambda each: gae(**each), on_gpu(gae, 1), on_gpu(gae, 0))
+    results = on_a_busy_side_stream(lambda call: gae(**call), on_gpu(gae, 1), on_gpu(gae, 0))
     assert_same(results, gae(**on_gpu(gae, 0)))
 
 
@@ -362,5 +355,5 @@ def test_work_is_queued_on_the_current_stream_and_nothing_waits():
 @pytest.mark.gpu
 def test_cuda_graph_replays_with_new_inputs_and_a_new_gamma(function):
     first, *others = (on_gpu(function, seed) for seed in range(3))
-    for later, results in replays(lambda each: function(**each), first, others):
+    for later, results in replays(lambda call: function(**call), first, others):
         assert_same(results, function(**later))

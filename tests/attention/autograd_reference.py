@@ -6,10 +6,12 @@ The tolerance follows the oracle's rule: twice the error of a baseline, plus a f
 import math
 
 import torch
+from dropout_reference import next_mask
 from poison import poison_free_memory
+from reference import indices
 
 from torchkeel.attention import flex_attention
-from torchkeel.bench.tolerance import BASELINE_FACTOR, ULPS, rms
+from torchkeel.bench.tolerance import BASELINE_FACTOR, ULPS, rms, share_of_tolerance
 
 NAMES = ["output", "lse", "grad_query", "grad_key", "grad_value"]
 
@@ -40,6 +42,15 @@ def check(inputs, make_score_mod=None, parameters=(), mask_mod=None):
     assert_matches(results, inputs, make_score_mod, parameters, mask_mod)
 
 
+def check_dropout(p, attend, inputs, make_score_mod=None, parameters=(), mask_mod=None):
+    """`attend` drops a share `p` of the pairs."""
+    torch.manual_seed(5)
+    results = differentiate(attend, inputs, parameters)
+    torch.manual_seed(5)
+    kept = next_mask((*inputs.query.shape[:3], inputs.key.size(2)), p, inputs.query.device)
+    assert_matches(results, inputs, make_score_mod, parameters, mask_mod, kept.float() / (1 - p))
+
+
 def assert_matches(results, inputs, make_score_mod=None, parameters=(), mask_mod=None, factors=1):
     """`factors` multiply the softmax's weights."""
     dtype = inputs.query.dtype
@@ -58,8 +69,7 @@ def assert_matches(results, inputs, make_score_mod=None, parameters=(), mask_mod
         ulp = dot_ulp + max(torch.finfo(dtype).eps, torch.finfo(actual.dtype).eps)
         tolerance = BASELINE_FACTOR * (rough - wanted).abs().max()
         tolerance = tolerance + ULPS * ulp * (size + rms(size))
-        error = (actual - wanted).abs()
-        assert (error <= tolerance).all(), f"{name}: {(error / tolerance).max():.3g} tolerances"
+        share_of_tolerance(name, actual, wanted, tolerance)
 
 
 def _plain(inputs, make_score_mod, parameters, mask_mod, factors, dtype, products):
@@ -73,10 +83,10 @@ def _plain(inputs, make_score_mod, parameters, mask_mod, factors, dtype, product
     key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1) for x in (key, value))
     modified = product(query, key.mT) * query.size(3) ** -0.5
     shape, device = modified.shape, query.device
-    indices = torch.meshgrid(*[torch.arange(n, device=device) for n in shape], indexing="ij")
+    at = indices(shape, device)
     if make_score_mod:
-        modified = make_score_mod(*parameters)(modified, *indices)
-    scores = modified if mask_mod is None else modified.where(mask_mod(*indices), -math.inf)
+        modified = make_score_mod(*parameters)(modified, *at)
+    scores = modified if mask_mod is None else modified.where(mask_mod(*at), -math.inf)
     empty = scores.isneginf().all(-1, keepdim=True)
     scores = scores.masked_fill(empty, 0)
     weights = scores.softmax(-1).masked_fill(empty, 0)

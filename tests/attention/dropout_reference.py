@@ -1,6 +1,7 @@
 """The documented dropout mask, in plain torch."""
 
 import torch
+from reference import indices
 
 WORD = 2**32 - 1
 
@@ -19,7 +20,7 @@ def philox(counter, key):
 def next_mask(shape, p, device):
     """What the next call would keep. It advances the generator as that call would."""
     seed = torch.randint(2**32, (2,), device=device).tolist()
-    b, h, q, k = torch.meshgrid(*[torch.arange(size) for size in shape], indexing="ij")
+    b, h, q, k = indices(shape)
     words = torch.stack(philox((q & ~8, k & ~8, h, b), seed))
     word = words.gather(0, (2 * (q >> 3 & 1) + (k >> 3 & 1))[None])[0]
     return (word >= round(p * 2**32)).to(device)

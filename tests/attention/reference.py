@@ -49,6 +49,11 @@ def random_inputs(shape, device, dtype=None, *, grad_lse=False, seed=0):
     )
 
 
+def indices(sizes, device="cpu"):
+    """For each dimension of a tensor of these sizes, each element's index along it."""
+    return torch.meshgrid(*[torch.arange(size, device=device) for size in sizes], indexing="ij")
+
+
 def run(inputs, score_mod=None, *, poison=True, **options):
     """Forward and backward through `flex_attention`, which is given `options`."""
     query, key, value = leaves = [x.detach().requires_grad_() for x in inputs[:3]]
@@ -99,10 +104,6 @@ def document_ids(batch, length, device, seed=0):
     """Packed documents of about 100 tokens, different in each sequence."""
     starts = torch.rand(batch, length, generator=torch.Generator().manual_seed(seed)) < 0.01
     return starts.cumsum(-1).to(device)
-
-
-def same_document(ids):
-    return lambda b, h, q, k: (ids[b, q] == ids[b, k]) & (k <= q)
 
 
 def dense_bias(bias):

@@ -15,10 +15,10 @@ from reference import (
     mask_options,
     random_inputs,
     run,
-    same_document,
 )
 
 from torchkeel.bench.oracle import Oracle
+from torchkeel.bench.workloads import causal_documents
 
 
 def normal(*size, device):
@@ -33,14 +33,14 @@ def wrapped_then_clamped(index, size):
 def test_packed_documents(device, form):
     for length in 1, 130, 520:
         inputs = random_inputs(Shape(length, length, heads=1), device)
-        mask_mod = same_document(surrounded(document_ids(2, length, device), poison=0))
+        mask_mod = causal_documents(surrounded(document_ids(2, length, device), poison=0))
         results = run(inputs, **mask_options(form, mask_mod, inputs))
         assert_matches(Oracle(inputs, mask_mod=mask_mod), results)
 
 
 def test_document_ids_need_not_be_sorted(device):
     ids = document_ids(2, 520, device) * 7 % 3 - 1
-    assert_accurate(random_inputs(Shape(520, 520, heads=1), device), mask_mod=same_document(ids))
+    assert_accurate(random_inputs(Shape(520, 520, heads=1), device), mask_mod=causal_documents(ids))
 
 
 def test_slope_for_each_head_with_documents(device):
@@ -48,7 +48,7 @@ def test_slope_for_each_head_with_documents(device):
     assert_accurate(
         random_inputs(Shape(270, 270, heads=6, key_heads=2, head_dim=64), device),
         lambda score, b, h, q, k: score - slopes[h] * (q - k),
-        mask_mod=same_document(document_ids(2, 270, device)),
+        mask_mod=causal_documents(document_ids(2, 270, device)),
     )
 
 
@@ -141,5 +141,5 @@ def test_document_ids_shorter_than_the_sequence_repeat_their_last(device, form):
     ids = surrounded(document_ids(1, 200, device), poison=-1)
     extended = torch.cat([ids, ids[:, -1:].expand(1, 200)], dim=1).expand(2, 400)
     inputs = random_inputs(Shape(400, 400, heads=1), device)
-    results = run(inputs, **mask_options(form, same_document(ids), inputs))
-    assert_matches(Oracle(inputs, mask_mod=same_document(extended)), results)
+    results = run(inputs, **mask_options(form, causal_documents(ids), inputs))
+    assert_matches(Oracle(inputs, mask_mod=causal_documents(extended)), results)

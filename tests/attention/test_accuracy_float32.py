@@ -8,8 +8,6 @@ import math
 import autograd_reference
 import pytest
 import torch
-from autograd_reference import differentiate, fused
-from dropout_reference import next_mask
 from layouts import broadcast, heads_interleaved, misaligned_rows, spread, surrounded, transposed
 from operator_rules import assert_repeats_exactly
 from reference import (
@@ -21,13 +19,12 @@ from reference import (
     mask_options,
     random_inputs,
     run,
-    same_document,
 )
 from torch_settings import deterministic
 
 from torchkeel.attention import AuxRequest, create_block_mask, flex_attention
 from torchkeel.bench.oracle import Inputs, Oracle
-from torchkeel.bench.workloads import alibi, causal
+from torchkeel.bench.workloads import alibi, causal, causal_documents
 
 
 def inputs_on(device, queries, keys, head_dim=32, value_dim=None, heads=2, key_heads=1, batch=2):
@@ -121,7 +118,7 @@ def test_an_infinite_value_stays_infinite(device):
     ("form", "block_size"), [("score_form", 0), ("block_mask", 128), ("block_mask", 24)]
 )
 def test_packed_documents_with_fully_masked_rows(device, form, block_size):
-    in_document = same_document(document_ids(2, 400, device))
+    in_document = causal_documents(document_ids(2, 400, device))
 
     def mask_mod(b, h, q, k):
         return in_document(b, h, q, k) & (q % 50 != 7)
@@ -168,11 +165,7 @@ def test_max_scores(device):
 @pytest.mark.parametrize("head_dim", [32, 160])
 def test_dropout(device, head_dim):
     inputs = inputs_on(device, 70, 85, head_dim)
-    torch.manual_seed(5)
-    results = differentiate(fused(dropout_p=0.3), inputs)
-    torch.manual_seed(5)
-    kept = next_mask((2, 2, 70, 85), 0.3, device)
-    autograd_reference.assert_matches(results, inputs, factors=kept.float() / 0.7)
+    autograd_reference.check_dropout(0.3, autograd_reference.fused(dropout_p=0.3), inputs)
 
 
 @pytest.mark.parametrize("head_dim", [32, 160])

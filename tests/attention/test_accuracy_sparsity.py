@@ -12,12 +12,17 @@ from reference import (
     mask_options,
     random_inputs,
     run,
-    same_document,
 )
 
 from torchkeel.attention import BlockMask
 from torchkeel.bench.oracle import Oracle
-from torchkeel.bench.workloads import causal, checkerboard, even_heads_causal, window
+from torchkeel.bench.workloads import (
+    causal,
+    causal_documents,
+    checkerboard,
+    even_heads_causal,
+    window,
+)
 
 EMPTY, PARTIAL, FULL = range(3)
 
@@ -25,7 +30,7 @@ EMPTY, PARTIAL, FULL = range(3)
 @pytest.mark.parametrize("block_size", [16, 64, 256, (64, 256), (100, 37), 1024], ids=str)
 def test_any_block_size(device, block_size):
     inputs = random_inputs(Shape(300, 430, heads=1), device)
-    for mask_mod in causal, same_document(document_ids(2, 430, device)):
+    for mask_mod in causal, causal_documents(document_ids(2, 430, device)):
         results = run(inputs, **mask_options("block_mask", mask_mod, inputs, block_size))
         assert_matches(Oracle(inputs, mask_mod=mask_mod), results)
 

@@ -18,13 +18,10 @@ from torchkeel.attention import (
     or_masks,
 )
 from torchkeel.bench import probes
+from torchkeel.bench.workloads import causal
 
 LISTS = ["kv_num_blocks", "kv_indices", "q_num_blocks", "q_indices"]
 LISTS += [f"full_{name}" for name in LISTS]
-
-
-def causal(b, h, q, k):
-    return k <= q
 
 
 def uneven(b, h, q, k):

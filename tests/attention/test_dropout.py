@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from autograd_reference import assert_matches, differentiate, fused
+from autograd_reference import assert_matches, check_dropout, differentiate, fused
 from dropout_reference import WORD, next_mask, philox
 from operator_rules import captured, compiled_whole
 from reference import Shape, default_dtype, random_inputs
@@ -18,15 +18,6 @@ P = 0.3
 
 def inputs_on(device, queries=150, keys=203):
     return random_inputs(Shape(queries, keys, 2, 4, 2, head_dim=64), device, grad_lse=True)
-
-
-def check(attend, inputs, make_score_mod=None, parameters=(), mask_mod=None):
-    torch.manual_seed(5)
-    results = differentiate(attend, inputs, parameters)
-    torch.manual_seed(5)
-    kept = next_mask((*inputs.query.shape[:3], inputs.key.size(2)), P, inputs.query.device)
-    factors = kept.float() / (1 - P)
-    assert_matches(results, inputs, make_score_mod, parameters, mask_mod, factors)
 
 
 def mask_reader(device, p=P):
@@ -55,8 +46,10 @@ def test_each_call_keeps_the_pairs_that_the_generator_decides(device, p):
 @pytest.mark.parametrize(("queries", "keys"), [(1, 9), (9, 2), (150, 203), (257, 129)])
 def test_results_and_gradients_match_the_rebuilt_mask(device, queries, keys):
     inputs = inputs_on(device, queries, keys)
-    check(fused(dropout_p=P), inputs)
-    check(fused(lambda: alibi, mask_mod=causal, dropout_p=P), inputs, lambda: alibi, (), causal)
+    check_dropout(P, fused(dropout_p=P), inputs)
+    check_dropout(
+        P, fused(lambda: alibi, mask_mod=causal, dropout_p=P), inputs, lambda: alibi, (), causal
+    )
 
 
 @pytest.mark.sanitizer
@@ -65,7 +58,7 @@ def test_with_a_learned_bias(device):
         return lambda s, b, h, q, k: s + table[q - k]
 
     table = torch.linspace(-2, 2, 400, device=device)
-    check(fused(bias, dropout_p=P), inputs_on(device), bias, [table])
+    check_dropout(P, fused(bias, dropout_p=P), inputs_on(device), bias, [table])
 
 
 def test_the_lse_is_that_of_the_undropped_scores(device):
@@ -109,7 +102,7 @@ def test_torch_compile_draws_as_eager_does(device, checkpointed):
         attend = functools.partial(checkpoint, attend, use_reentrant=False)
     # By default torch gives a recomputed draw on a GPU a generator of its own.
     with torch._functorch.config.patch(graphsafe_rng_functionalization=False):
-        check(compiled_whole(attend), inputs_on(device))
+        check_dropout(P, compiled_whole(attend), inputs_on(device))
 
 
 def test_compiled_checkpointing_recomputes_with_the_same_mask(device):

@@ -19,6 +19,7 @@ from torchkeel.attention import (
     flex_attention,
     varlen_attn,
 )
+from torchkeel.bench.workloads import causal
 
 X = torch.zeros(2, 4, 6, 8)
 TABLE = torch.zeros(6, 6)
@@ -155,10 +156,6 @@ def test_a_value_kept_from_an_earlier_call_is_refused():
     flex_attention(X, X, X, score_mod)
     with pytest.raises(TraceError, match="kept from an earlier call"):
         flex_attention(X, X, X, score_mod)
-
-
-def causal(b, h, q, k):
-    return k <= q
 
 
 def mask(*sizes, device="cpu"):

@@ -14,7 +14,6 @@ from reference import (
     mask_options,
     random_inputs,
     run,
-    same_document,
 )
 
 from torchkeel import _native
@@ -23,7 +22,7 @@ from torchkeel.bench import probes
 from torchkeel.bench.oracle import Oracle
 from torchkeel.bench.suites import Settings
 from torchkeel.bench.worker import Worker
-from torchkeel.bench.workloads import alibi, causal, window
+from torchkeel.bench.workloads import alibi, causal, causal_documents, window
 
 REPEATS = 1000
 
@@ -39,7 +38,7 @@ def test_new_lengths_and_captured_values_cause_no_compile(form):
     def check(shape, seed):
         inputs = random_inputs(shape, "cuda")
         length = max(shape.queries, shape.keys)
-        mask_mod = same_document(document_ids(shape.batch, length, "cuda", seed))
+        mask_mod = causal_documents(document_ids(shape.batch, length, "cuda", seed))
         results = run(inputs, **mask_options(form, mask_mod, inputs))
         assert_matches(Oracle(inputs, mask_mod=mask_mod), results)
 

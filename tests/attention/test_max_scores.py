@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from operator_rules import compiled_whole
-from reference import Shape, random_inputs
+from reference import Shape, indices, random_inputs
 from torch.nn.attention import flex_attention as torch_flex
 
 from torchkeel.attention import AuxRequest, flex_attention
@@ -20,9 +20,9 @@ def earlier(b, h, q, k):
 def test_max_scores_are_taken_after_the_modification_and_the_mask(device, score_mod, scale):
     query, key, value, *_ = random_inputs(Shape(150, 203, head_dim=64), device)
     scores = query.double() @ key.double().mT * scale
-    indices = torch.meshgrid(*[torch.arange(n, device=device) for n in scores.shape], indexing="ij")
-    scores = score_mod(scores, *indices) if score_mod else scores
-    wanted = scores.where(earlier(*indices), -math.inf).amax(-1).float()
+    at = indices(scores.shape, device)
+    scores = score_mod(scores, *at) if score_mod else scores
+    wanted = scores.where(earlier(*at), -math.inf).amax(-1).float()
     request = torch_flex.AuxRequest(max_scores=True)
     _, aux = flex_attention(
         query, key, value, score_mod, scale=scale, mask_mod=earlier, return_aux=request

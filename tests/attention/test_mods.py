@@ -2,10 +2,10 @@
 
 import copy
 import math
-import pickle
 
 import pytest
 import torch
+from copies import through_pickle
 from reference import Shape, assert_accurate, random_inputs
 from torch.nn.attention import flex_attention as torch_flex
 
@@ -90,7 +90,7 @@ def test_a_mask_follows_its_definition_here_and_in_torch(device, name):
 @pytest.mark.parametrize("name", [name for name in MASKS if name != "with functions"])
 def test_a_mask_survives_pickling(name):
     mask = MASKS[name][0]("cpu")
-    both = mask, pickle.loads(pickle.dumps(~mask))
+    both = mask, through_pickle(~mask)
     kept, dropped = (create_mask(each, 2, 1, LENGTH, LENGTH, "cpu") for each in both)
     assert torch.equal(kept, ~dropped)
 
@@ -142,7 +142,7 @@ def test_chain_applies_from_first_to_last():
     torch.testing.assert_close(biases(capped, 1, LENGTH)[0], wanted)
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_pickle])
 def test_a_copied_module_reads_its_own_parameters(duplicate):
     module = torch.nn.Module()
     module.table = torch.nn.Parameter(torch.randn(5, 5))

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from reference import Shape, random_inputs
+from reference import Shape, indices, random_inputs
 from torch.nn.functional import scaled_dot_product_attention
 
 from torchkeel.bench.oracle import Oracle, Results
@@ -14,9 +14,8 @@ from torchkeel.bench.workloads import WORKLOADS, alibi, causal, even_heads_causa
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
-def indices(inputs):
-    sizes = (*inputs.query.shape[:3], inputs.key.shape[2])
-    return torch.meshgrid(*map(torch.arange, sizes), indexing="ij")
+def pairs_of(inputs):
+    return indices((*inputs.query.shape[:3], inputs.key.shape[2]))
 
 
 def through_sdpa(inputs, bias):
@@ -33,8 +32,8 @@ def test_exact_results_are_those_of_autograd():
         return torch.tanh(score) * (h + 2) + b
 
     query, key, value = leaves = [x.double().requires_grad_() for x in inputs[:3]]
-    scores = capped(query @ key.repeat_interleave(3, 1).mT * 0.3, *indices(inputs))
-    scores = scores.masked_fill(~causal(*indices(inputs)), -math.inf)
+    scores = capped(query @ key.repeat_interleave(3, 1).mT * 0.3, *pairs_of(inputs))
+    scores = scores.masked_fill(~causal(*pairs_of(inputs)), -math.inf)
     output, lse = scores.softmax(-1) @ value.repeat_interleave(3, 1), scores.logsumexp(-1)
     gradients = torch.autograd.grad((output, lse), leaves, [x.double() for x in inputs[3:]])
 
@@ -54,7 +53,7 @@ def test_slice_sees_its_own_batch_and_head():
 def test_pytorch_kernel_is_accepted(dtype):
     for shape in Shape(1, 1), Shape(200, 1), Shape(200, 3), Shape(150, 200, heads=4, key_heads=2):
         inputs = random_inputs(shape, "cpu", dtype)
-        bias = alibi(0, *indices(inputs)).masked_fill(~causal(*indices(inputs)), -math.inf)
+        bias = alibi(0, *pairs_of(inputs)).masked_fill(~causal(*pairs_of(inputs)), -math.inf)
         assert Oracle(inputs, alibi, causal).check(through_sdpa(inputs, bias)) <= 1
 
 

@@ -1,10 +1,10 @@
 """`PagedCache` with the rest of PyTorch. test_decode.py checks its contents against the oracle."""
 
 import copy
-import pickle
 
 import pytest
 import torch
+from copies import through_pickle
 from operator_rules import compiled_once, torch_must_not_synchronise
 from reference import default_dtype
 
@@ -39,9 +39,7 @@ def test_one_compiled_graph_appends_and_decodes(device):
     assert caches[0].lengths.tolist() == [6, 6]
 
 
-@pytest.mark.parametrize(
-    "duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"]
-)
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_pickle], ids=["copy", "pickle"])
 def test_a_copy_goes_on_as_the_original_does(device, duplicate):
     cache, (first, second) = reserved_cache(device), random_steps(device, 2)
     step(cache, *first)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from random_programs import BATCH, HEADS, LENGTH, random_function
-from reference import Shape, assert_matches, default_dtype, random_inputs, run
+from reference import Shape, assert_matches, default_dtype, indices, random_inputs, run
 
 from torchkeel.attention import create_block_mask, create_mask, explain, flex_attention
 from torchkeel.bench.oracle import Oracle
@@ -20,10 +20,6 @@ def seeds(group, device, on_cpu):
     return range(1000 * group, 1000 * group + (on_cpu if device == "cpu" else 2))
 
 
-def indices(*sizes):
-    return torch.meshgrid(*map(torch.arange, sizes), indexing="ij")
-
-
 def any_in_blocks(dense, size):
     return torch.max_pool2d(dense.float(), size, ceil_mode=True).bool()
 
@@ -35,7 +31,7 @@ def test_masks_equal_torchs_and_analysis_never_drops_a_kept_pair(device, group):
     for seed in seeds(group, device, on_cpu=25):
         mask_mod = random_function("B", seed, device)
         on_cpu = random_function("B", seed, "cpu")
-        kept = on_cpu(*indices(*sizes))
+        kept = on_cpu(*indices(sizes))
         assert torch.equal(create_mask(mask_mod, *sizes, device).cpu(), kept), mask_mod.source
 
         block = [(16, 16), (5, 32), (64, 7)][seed % 3]
@@ -52,7 +48,7 @@ def test_masks_equal_torchs_and_analysis_never_drops_a_kept_pair(device, group):
 def test_scores_have_torchs_values_and_derivatives(device, group):
     """With one key kept for each query, a row's LSE is its modified score."""
     dtype = default_dtype(device)
-    b, h, q = indices(BATCH, HEADS, QUERIES)
+    b, h, q = indices((BATCH, HEADS, QUERIES))
     for seed in seeds(group, device, on_cpu=30):
         score_mod, generator = (
             random_function("F", seed, device),

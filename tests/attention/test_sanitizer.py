@@ -18,11 +18,11 @@ from reference import (
     mask_options,
     random_inputs,
     run,
-    same_document,
 )
 
 from torchkeel.bench import workloads
 from torchkeel.bench.oracle import Inputs, Oracle
+from torchkeel.bench.workloads import causal_documents
 
 pytestmark = pytest.mark.sanitizer
 
@@ -87,12 +87,12 @@ def test_several_work_items_for_each_block_some_of_them_empty(device):
 )
 def test_documents(device, form, block_size):
     ids = document_ids(2, 300, "cpu")
-    mask_mod = same_document(ids.to(device))
+    mask_mod = causal_documents(ids.to(device))
     check(
         device,
         Shape(300, 300, heads=1),
         lambda inputs: mask_options(form, mask_mod, inputs, block_size),
-        {"mask_mod": same_document(ids)},
+        {"mask_mod": causal_documents(ids)},
     )
 
 

@@ -6,13 +6,14 @@ import pytest
 import torch
 from operator_rules import compiled_whole
 from reference import Shape, assert_matches, random_inputs, run
-from test_block_mask import assert_same, causal, uneven
+from test_block_mask import assert_same, uneven
 from torch.nn.attention import flex_attention as torch_flex
 from torch.utils import _pytree as pytree
 
 from torchkeel import attention
 from torchkeel.attention import BlockMask, create_block_mask, create_mask, flex_attention
 from torchkeel.bench.oracle import Oracle
+from torchkeel.bench.workloads import causal
 
 METHODS = [
     name

@@ -8,11 +8,12 @@ from unittest import mock
 import pytest
 import torch
 from dropout_reference import next_mask
+from reference import default_dtype
 from torch._dynamo.utils import counters
 
 from torchkeel import _native
 from torchkeel.attention import _dispatch
-from torchkeel.bench.tolerance import BASELINE_FACTOR, ULPS
+from torchkeel.bench.tolerance import BASELINE_FACTOR, ULPS, rms
 
 transformers = pytest.importorskip("transformers")
 
@@ -21,7 +22,6 @@ from torchkeel.integrations.transformers import register  # noqa: E402
 register()
 
 VOCABULARY, LENGTH, WINDOW = 64, 150, 20  # The length crosses the edge of a tile.
-DTYPES = {"cpu": torch.float32, "cuda": torch.bfloat16}
 KINDS = {
     "llama": {},
     "gemma2": {
@@ -59,7 +59,7 @@ def small_model(kind, device, **options):
     for name, parameter in model.named_parameters():
         if name.endswith("sinks"):
             parameter.data.uniform_(1, 4)
-    return model.to(device, DTYPES[device]).eval()
+    return model.to(device, default_dtype(device)).eval()
 
 
 def assert_matches_eager(results, model, run):
@@ -72,7 +72,7 @@ def assert_matches_eager(results, model, run):
         exact = run(eager.double())
     assert results.keys() == exact.keys()
     for name, wanted in exact.items():
-        ulp = torch.finfo(model.dtype).eps * wanted.square().mean().sqrt()
+        ulp = torch.finfo(model.dtype).eps * rms(wanted)
         tolerance = BASELINE_FACTOR * (baseline[name] - wanted).abs().max() + ULPS * ulp
         assert tolerance < wanted.abs().max() / 2, f"zeros would nearly pass for {name}"
         assert (results[name] - wanted).abs().max() <= tolerance, name
@@ -257,7 +257,7 @@ def test_encoder_and_decoder_with_a_position_bias_match_eager_attention(device):
         model = transformers.AutoModel.from_config(
             copy.deepcopy(config), attn_implementation=attention
         )
-        return model.to(device, DTYPES[device]).eval()
+        return model.to(device, default_dtype(device)).eval()
 
     def run(model):
         states = model(tokens, is_token.long(), tokens[:, :33]).last_hidden_state

@@ -15,6 +15,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 PATIENCE = 120  # Seconds. A rank that waits this long has hung.
 # They take seconds to import, so one process does it and the ranks are forked from it.
@@ -105,6 +106,10 @@ def from_every_rank(value):
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def assert_close(actual, expected):

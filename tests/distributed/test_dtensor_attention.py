@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import assert_close, on_every_rank, with_four, with_two, with_two_and_four
+from ranks import assert_close, on_every_rank, whole, with_four, with_two, with_two_and_four
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -28,10 +28,6 @@ def mesh_of(*shape):
 def spread(tensor, mesh, placements):
     shards = distribute_tensor(tensor.detach(), mesh, placements, src_data_rank=None)
     return shards.requires_grad_()
-
-
-def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def assert_same(mesh, placements, key_placements=None, sizes=(4, 8, 4), attend=flex_attention):

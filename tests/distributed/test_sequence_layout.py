@@ -1,9 +1,8 @@
 """Layouts are plain arithmetic, so these need no processes."""
 
-import pickle
-
 import pytest
 import torch
+from copies import through_pickle
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -70,7 +69,7 @@ def test_contiguous_layout_cuts_as_torch_chunk_does(length):
 def test_positions_follow_the_owners_and_survive_pickling():
     layout = SequenceLayout([1, 0, 0, 1], 7, 3, block_size=2)
     layout.positions(0).zero_()
-    copy = pickle.loads(pickle.dumps(layout))
+    copy = through_pickle(layout)
     assert (copy, hash(copy), copy.lengths) == (layout, hash(layout), (4, 3, 0))
     assert [layout.positions(rank).tolist() for rank in range(3)] == [[2, 3, 4, 5], [0, 1, 6], []]
 

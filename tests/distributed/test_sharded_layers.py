@@ -7,11 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from ranks import assert_close, on_every_rank, with_four, with_two, with_two_and_four
+from ranks import assert_close, on_every_rank, whole, with_four, with_two, with_two_and_four
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -39,10 +39,6 @@ def sparse(inputs, outputs, bias=True):
 
 def sharded(module, plan, mesh=None):
     return parallelize_module(copy.deepcopy(module), mesh or line(), plan)
-
-
-def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def assert_same_gradients(model, reference):

@@ -1,4 +1,7 @@
-"""Decodes a batch in one call, and checks its pixels and the back end that made them."""
+"""Decodes a batch in one call, and checks its pixels, its back end and the memory it leaves."""
+
+import mmap
+from pathlib import Path
 
 import torch
 from poison import poisoned_outputs
@@ -51,3 +54,7 @@ def assert_exact(files, device, mode="RGB", backend=None):
             for (name, file), image, outcome in zip(files.items(), images, outcomes, strict=True)
         }
     )
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE

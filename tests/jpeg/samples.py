@@ -5,7 +5,7 @@ import struct
 
 import numpy as np
 import torch
-from encoder import TABLE_KINDS, Layout, encode, segment
+from encoder import TABLE_KINDS, Layout, encode, segment, segments
 from PIL import Image
 
 MODES = ("UNCHANGED", "GRAY", "RGB")
@@ -90,6 +90,13 @@ def photo(height=48, width=64, seed=0, **options):
 
 def with_segment(file, marker, body):
     return file[:2] + segment(marker, body) + file[2:]
+
+
+def without_segments(file, unwanted):
+    for marker, start, end in reversed(list(segments(file))):
+        if marker == unwanted:
+            file = file[:start] + file[end:]
+    return file
 
 
 def exif(orientation, order=">"):

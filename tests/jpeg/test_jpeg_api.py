@@ -1,11 +1,11 @@
 """What `decode_jpeg` and `jpeg_info` take, return and raise."""
 
 import logging
-import pickle
 
 import numpy as np
 import pytest
 import torch
+from copies import through_pickle
 from operator_rules import captured, in_many_threads
 from samples import as_tensor, exif, libjpeg, photo, with_segment
 from torch._subclasses import FakeTensorMode
@@ -190,7 +190,7 @@ def test_error_has_the_first_bad_files_index_path_and_cause(device, path):
     path.write_bytes(CUT_OFF)
     with pytest.raises(JpegError, match=r"file 1 \(.*café.jpg\) \(and 1 more .*cut off") as raised:
         decode_jpeg([FILE, path, PNG], device=device)
-    for error in (raised.value, pickle.loads(pickle.dumps(raised.value))):
+    for error in (raised.value, through_pickle(raised.value)):
         assert isinstance(error, RuntimeError)
         assert isinstance(error, ValueError)
         assert (error.index, error.path) == (1, str(path))

@@ -7,7 +7,18 @@ import pytest
 import torch
 from decoding import assert_exact, assert_none, decode, difference
 from encoder import Layout, encode, segment, segments
-from samples import MODES, SAMPLINGS, as_tensor, exif, libjpeg, patches, photo, save, with_segment
+from samples import (
+    MODES,
+    SAMPLINGS,
+    as_tensor,
+    exif,
+    libjpeg,
+    patches,
+    photo,
+    save,
+    with_segment,
+    without_segments,
+)
 
 from torchkeel.image import JpegError, decode_jpeg
 
@@ -21,13 +32,6 @@ ORIENTATIONS = {
     7: lambda image: image.mT.flip(1, 2),
     8: lambda image: image.mT.flip(1),
 }
-
-
-def without(file, unwanted):
-    for marker, start, end in reversed(list(segments(file))):
-        if marker == unwanted:
-            file = file[:start] + file[end:]
-    return file
 
 
 def start_of(file, wanted):
@@ -110,8 +114,10 @@ def test_files_that_bend_the_format_stay_on_the_device(device, mode):
     frame, header = start_of(bare, 0xC0), start_of(bare, 0xDA)
     lettered[frame + 10 : frame + 19 : 3] = lettered[header + 5 : header + 11 : 2] = b"RGB"
     files = {
-        "Motion JPEG, with no Huffman tables": with_segment(without(file, 0xC4), 0xE0, b"AVI1\0"),
-        "no JFIF segment": without(file, 0xE0),
+        "Motion JPEG, with no Huffman tables": with_segment(
+            without_segments(file, 0xC4), 0xE0, b"AVI1\0"
+        ),
+        "no JFIF segment": without_segments(file, 0xE0),
         "RGB by its components' names": bytes(lettered),
         "a thumbnail with markers of its own": with_segment(file, 0xE1, exif(1) + photo(8, 8)),
         "a second picture after the end": file + photo(seed=1),

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import gc
-import mmap
 import re
 import sys
 import timeit
@@ -12,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from decoding import resident_bytes
 from operator_rules import in_many_threads, side_stream
 from samples import as_tensor, libjpeg, noise, photo, save
 from torch.utils.data import DataLoader
@@ -42,11 +42,10 @@ def memory_in_use(device):
     statistics = ctypes.CDLL(None).mallinfo2
     statistics.restype = MallocStatistics
     counts = statistics().counts
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
     used = {
         "Python objects": sys.getallocatedblocks(),
         "heap": counts[4] + counts[7],  # hblkhd and uordblks.
-        "resident": pages * mmap.PAGESIZE,
+        "resident": resident_bytes(),
     }
     if device == "cuda":
         # The driver maps pinned memory from one of these two devices.

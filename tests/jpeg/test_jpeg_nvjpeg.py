@@ -6,10 +6,11 @@ import os
 import numpy as np
 import pytest
 import torch
-from encoder import Layout, encode, segments
+from decoding import resident_bytes
+from encoder import Layout, encode
 from operator_rules import in_many_threads, side_stream
 from poison import poison_free_memory
-from samples import MODES, SAMPLINGS, exif, photo, with_segment
+from samples import MODES, SAMPLINGS, exif, photo, with_segment, without_segments
 
 from torchkeel import _native
 from torchkeel.image import _nvjpeg, decode_jpeg, jpeg_info, record_outcomes
@@ -37,15 +38,13 @@ def file_of(sampling="4:2:0", size=(96, 128), seed=0, **layout):
 
 
 def declined_files():
-    whole = file_of()
-    tables = [(start, end) for marker, start, end in segments(whole) if marker == 0xC4]
     return {
         "progressive": photo(96, 128, progressive=True),
         "neither grey nor YCbCr": photo(96, 128, mode="CMYK"),
         "3 scans": file_of(scans=((0,), (1,), (2,))),
         "subsampled by 2 x 4": file_of("2x4"),
         "component 1 has sampling factors of 2 x 1": file_of("mixed"),
-        "no Huffman tables": whole[: tables[0][0]] + whole[tables[-1][1] :],
+        "no Huffman tables": without_segments(file_of(), 0xC4),
     }
 
 
@@ -211,10 +210,8 @@ def test_memory_is_flat_over_a_thousand_batches():
     def run(count):
         for _ in range(count):
             on_gpu(files, on_error="none", apply_exif_orientation=True)
-        with open("/proc/self/statm") as status:
-            resident = int(status.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
         free, total = torch.cuda.mem_get_info()
-        return np.array([torch.cuda.memory_allocated(), resident, total - free])
+        return np.array([torch.cuda.memory_allocated(), resident_bytes(), total - free])
 
     before = run(50)
     tensors, host, gpu = run(1000) - before

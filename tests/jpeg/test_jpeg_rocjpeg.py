@@ -12,7 +12,7 @@ from encoder import TABLE_KINDS, Layout, block_grids, encode, segments, write
 from operator_rules import in_many_threads
 from pretend_rocm import STREAM, HostAsGpu, pretend_rocm
 from processes import run_python
-from samples import MODES, SAMPLINGS, exif, libjpeg, noise, photo, with_segment
+from samples import MODES, SAMPLINGS, exif, libjpeg, noise, photo, with_segment, without_segments
 
 from torchkeel.image import (
     JpegError,
@@ -136,9 +136,8 @@ def test_a_third_pair_of_huffman_tables_is_declined(rocm):
 
 def test_headers_that_its_parser_would_refuse_are_rewritten(rocm, double):
     file = file_of()
-    tables = [(start, end) for marker, start, end in segments(file) if marker == 0xC4]
     files = [
-        file[: tables[0][0]] + file[tables[-1][1] :],  # Motion JPEG.
+        without_segments(file, 0xC4),  # Motion JPEG.
         file.replace(b"\xff\xc0", b"\xff\xc1", 1),  # An extended frame.
         file[:2] + b"\xff\xff\xff\x01" + file[2:],  # Fill bytes and a marker with no length.
         with_segment(file, 0xDB, b"\x13" + b"\x01\x01" * 64),  # An unused table of 16 bits.

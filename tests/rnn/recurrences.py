@@ -16,6 +16,7 @@ DTYPES = {
     "float64": torch.float64,
 }
 KINDS = ["LSTM", "projected", "GRU"]
+every_kind = pytest.mark.parametrize("kind", KINDS)
 
 # From about 200 units the GPU tiles these differently, and compiles kernels for each tiling.
 SMALL_BATCH, LARGE_BATCH = 17, 4100

@@ -7,12 +7,12 @@ import torch
 from recurrences import (
     DEVICES_AND_FORMATS,
     DTYPES,
-    KINDS,
     LARGE_BATCH,
     MODES,
     SMALL_BATCH,
     assert_matches,
     check,
+    every_kind,
     run,
     runner,
     shape_of,
@@ -20,7 +20,6 @@ from recurrences import (
 
 from torchkeel.bench.rnn.layers import call, random_inputs
 
-every_kind = pytest.mark.parametrize("kind", KINDS)
 every_format = pytest.mark.parametrize(("where", "format_"), DEVICES_AND_FORMATS)
 every_reset_rate = pytest.mark.parametrize(
     "reset_rate", [None, 0.2, 1], ids=["no resets", "random resets", "every step"]

@@ -3,14 +3,13 @@
 import pytest
 import torch
 from operator_rules import assert_repeats_exactly
-from recurrences import DTYPES, KINDS, LARGE_BATCH, SMALL_BATCH, check, runner, shape_of
+from recurrences import DTYPES, LARGE_BATCH, SMALL_BATCH, check, every_kind, runner, shape_of
 
 from torchkeel.bench.rnn.layers import random_inputs
 from torchkeel.bench.rnn.oracle import Oracle
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("return_gpu_memory")]
 
-every_kind = pytest.mark.parametrize("kind", KINDS)
 every_format = pytest.mark.parametrize("format_", [name for name in DTYPES if name != "float64"])
 
 

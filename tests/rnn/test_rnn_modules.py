@@ -2,10 +2,10 @@
 
 import copy
 import inspect
-import io
 
 import pytest
 import torch
+from copies import through_torch_save
 from nests import each
 from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, unpack_sequence
@@ -221,15 +221,8 @@ def test_dropout_acts_between_layers_and_only_in_training(device, cell):
         assert_same(output, second(dropped)[0])
 
 
-def saved_and_loaded(layer):
-    file = io.BytesIO()
-    torch.save(layer, file)
-    file.seek(0)
-    return torch.load(file, weights_only=False)
-
-
 @both_cells
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_torch_save])
 def test_copies_keep_the_precision_and_have_their_own_weights(device, cell, duplicate):
     layer = make(cell, device, **DEEP)
     arguments = random_arguments(layer)

@@ -5,14 +5,12 @@ import math
 
 import pytest
 import torch
-from recurrences import DTYPES, KINDS, shape_of
+from recurrences import DTYPES, every_kind, shape_of
 
 from torchkeel.bench.rnn.layers import Runner, random_inputs
 from torchkeel.bench.rnn.oracle import Oracle
 from torchkeel.bench.rnn.reference import FORMATS, evaluate
 from torchkeel.bench.tolerance import Mismatch
-
-every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
 @every_kind

@@ -5,13 +5,12 @@ Each check of the GPU is followed by the proof that it notices a single lowered 
 
 import pytest
 import torch
-from recurrences import KINDS, LARGE_BATCH, MODES, SMALL_BATCH, run, shape_of
+from recurrences import LARGE_BATCH, MODES, SMALL_BATCH, every_kind, run, shape_of
 
 from torchkeel.bench.rnn.layers import Shape, random_inputs
 from torchkeel.bench.rnn.oracle import Oracle
 from torchkeel.bench.rnn.reference import FORMATS, PRODUCTS, evaluate
 
-every_kind = pytest.mark.parametrize("kind", KINDS)
 both_tilings = pytest.mark.parametrize("batch", [SMALL_BATCH, LARGE_BATCH])
 
 

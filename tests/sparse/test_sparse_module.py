@@ -1,11 +1,10 @@
 """`SparseLinear` behaves as a module should."""
 
 import copy
-import io
-import pickle
 
 import pytest
 import torch
+from copies import through_pickle, through_torch_save
 from tiny_models import assert_rounds_to, keep_top_two, snapshot
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -114,19 +113,9 @@ def test_wrapped_layer_has_the_same_output_and_gradients(layer, x, how):
     torch.testing.assert_close(results(wrapped), results(layer))
 
 
-def through_torch_save(layer):
-    torch.save(layer, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-
-
-def through_pickle(layer):
-    return pickle.loads(pickle.dumps(layer))
-
-
 def through_state_dict(layer):
-    torch.save(layer.state_dict(), file := io.BytesIO())
     empty = SparseLinear(IN, OUT, device=layer.values.device, weight_dtype=layer.values.dtype)
-    empty.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    empty.load_state_dict(through_torch_save(layer.state_dict(), weights_only=True))
     return empty
 
 

@@ -18,6 +18,7 @@ from operator_rules import (
 from poison import poisoned_outputs
 from torch.utils.checkpoint import checkpoint
 
+from torchkeel.bench.tolerance import BASELINE_FACTOR, ULPS
 from torchkeel.rnn import gae, vtrace
 
 FLOATS = "state_value", "next_state_value", "reward"
@@ -64,7 +65,7 @@ def step_loop(arguments, time_dim, dtype):
 
 
 def assert_matches_loop(function, arguments, time_dim=-2):
-    """The error is at most twice that of a float32 loop, rounded, and 4 ulps of the arithmetic."""
+    """The baseline is a float32 loop whose results are rounded. The ulps are the arithmetic's."""
     value = arguments["state_value"]
     arithmetic = torch.promote_types(value.dtype, torch.float32)
     with poisoned_outputs(value.device):
@@ -75,7 +76,7 @@ def assert_matches_loop(function, arguments, time_dim=-2):
         assert result.is_contiguous()
         assert wanted.isfinite().all()
         ulp = torch.finfo(arithmetic).eps * wanted.abs().max()
-        tolerance = 2 * (baseline.to(value.dtype) - wanted).abs().max() + 4 * ulp
+        tolerance = BASELINE_FACTOR * (baseline.to(value.dtype) - wanted).abs().max() + ULPS * ulp
         torch.testing.assert_close(result.cpu().double(), wanted, rtol=0, atol=float(tolerance))
 
 

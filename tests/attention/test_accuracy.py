@@ -79,7 +79,7 @@ def case(workload, shape, device, dtype):
 
 @pytest.mark.parametrize("workload", SCORES, ids=by_name)
 @pytest.mark.parametrize(("device", "dtype", "head_dim"), SOME_VARIANTS)
-def test_reference_score_modification(workload, device, dtype, head_dim):
+def test_reference_score_modification_is_accurate(workload, device, dtype, head_dim):
     for shape in SHAPES:
         inputs = random_inputs(replace(shape, head_dim=head_dim), device, dtype)
         assert_accurate(inputs, workload.score_mod)
@@ -88,7 +88,7 @@ def test_reference_score_modification(workload, device, dtype, head_dim):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("workload", MASKS, ids=by_name)
 @pytest.mark.parametrize(("device", "dtype", "head_dim"), SOME_VARIANTS)
-def test_reference_mask(workload, form, device, dtype, head_dim):
+def test_reference_mask_is_accurate(workload, form, device, dtype, head_dim):
     for shape in SHAPES:
         inputs, oracle = case(workload, replace(shape, head_dim=head_dim), device, dtype)
         assert_matches(oracle, run(inputs, **mask_options(form, workload.mask_mod, inputs)))
@@ -96,7 +96,7 @@ def test_reference_mask(workload, form, device, dtype, head_dim):
 
 @pytest.mark.parametrize("modified", [False, True], ids=["plain", "causal_alibi"])
 @pytest.mark.parametrize(("device", "dtype", "head_dim"), ALL_VARIANTS)
-def test_lengths_around_the_tile_sizes(modified, device, dtype, head_dim):
+def test_lengths_around_the_tile_sizes_are_accurate(modified, device, dtype, head_dim):
     score_mod, mask_mod = (alibi, causal) if modified else (None, None)
     lengths = [1, 2, 7, 63, 64, 65, 127, 128, 129, 255, 257]
     for queries, keys in [
@@ -110,7 +110,7 @@ def test_lengths_around_the_tile_sizes(modified, device, dtype, head_dim):
 @pytest.mark.parametrize(
     ("head_dim", "value_dim"), [(8, 8), (40, 24), (40, 64), (72, 120), (64, 128), (128, 32)]
 )
-def test_head_dimensions_that_are_multiples_of_eight(device, head_dim, value_dim):
+def test_head_dimensions_that_are_multiples_of_eight_are_accurate(device, head_dim, value_dim):
     inputs = random_inputs(Shape(150, 203, head_dim=head_dim, value_dim=value_dim), device)
     assert_accurate(inputs, alibi, mask_mod=causal)
 
@@ -119,13 +119,13 @@ def test_head_dimensions_that_are_multiples_of_eight(device, head_dim, value_dim
 @pytest.mark.parametrize(
     ("head_dim", "value_dim"), [(1, 1), (3, 17), (33, 5), (100, 129), (300, 260)]
 )
-def test_any_head_dimension_on_the_cpu(dtype, head_dim, value_dim):
+def test_any_head_dimension_is_accurate_on_the_cpu(dtype, head_dim, value_dim):
     inputs = random_inputs(Shape(70, 141, head_dim=head_dim, value_dim=value_dim), "cpu", dtype)
     assert_accurate(inputs, alibi, mask_mod=causal)
 
 
 @pytest.mark.parametrize(("heads", "key_heads"), [(3, 1), (10, 2), (14, 2), (8, 4)])
-def test_grouped_heads(device, heads, key_heads):
+def test_grouped_heads_are_accurate(device, heads, key_heads):
     for queries, keys in (1, 140), (3, 3), (150, 135):
         inputs = random_inputs(Shape(queries, keys, heads=heads, key_heads=key_heads), device)
         assert_accurate(inputs, alibi, mask_mod=causal)
@@ -153,7 +153,7 @@ def test_persistent_blocks_take_several_work_items(name, dtype, head_dim):
             assert_matches(oracle, run(inputs, **options), "with a block mask")
 
 
-def test_rows_and_columns_of_many_tiles(device):
+def test_rows_and_columns_of_many_tiles_are_accurate(device):
     lengths = [(3, 20_011), (20_011, 3)] + ([(4_301, 4_400)] if device == "cuda" else [])
     for queries, keys in lengths:
         inputs = random_inputs(Shape(queries, keys, batch=1, heads=1), device)
@@ -164,12 +164,12 @@ def test_rows_and_columns_of_many_tiles(device):
 @pytest.mark.parametrize(
     "layout", [heads_interleaved, transposed, misaligned_rows, rows_of_a_longer_cache, broadcast]
 )
-def test_any_strides(device, layout):
+def test_any_strides_are_accurate(device, layout):
     inputs = Inputs(*map(layout, random_inputs(Shape(140, 170), device)[:4]))
     assert_accurate(inputs, alibi, mask_mod=causal)
 
 
-def test_gradient_of_the_lse(device):
+def test_gradient_of_the_lse_is_accurate(device):
     for shape in Shape(1, 1), Shape(200, 150, heads=6, key_heads=2):
         inputs = random_inputs(shape, device, grad_lse=True)
         assert_accurate(inputs)
@@ -178,7 +178,7 @@ def test_gradient_of_the_lse(device):
 
 
 @pytest.mark.parametrize("scale", [-0.1, 0.0, 1.0])
-def test_any_scale(device, scale):
+def test_any_scale_is_accurate(device, scale):
     inputs = random_inputs(Shape(200, 300), device)
     assert_accurate(inputs, scale=scale)
     assert_accurate(inputs, mask_mod=causal, scale=scale)

@@ -30,7 +30,7 @@ def wrapped_then_clamped(index, size):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_packed_documents(device, form):
+def test_packed_documents_are_accurate(device, form):
     for length in 1, 130, 520:
         inputs = random_inputs(Shape(length, length, heads=1), device)
         mask_mod = causal_documents(surrounded(document_ids(2, length, device), poison=0))
@@ -43,7 +43,7 @@ def test_document_ids_need_not_be_sorted(device):
     assert_accurate(random_inputs(Shape(520, 520, heads=1), device), mask_mod=causal_documents(ids))
 
 
-def test_slope_for_each_head_with_documents(device):
+def test_slope_for_each_head_with_documents_is_accurate(device):
     slopes = surrounded(torch.exp2(-torch.arange(1.0, 7.0, device=device)))
     assert_accurate(
         random_inputs(Shape(270, 270, heads=6, key_heads=2, head_dim=64), device),
@@ -52,7 +52,7 @@ def test_slope_for_each_head_with_documents(device):
     )
 
 
-def test_dense_bias_with_minus_infinity(device):
+def test_dense_bias_may_hold_minus_infinity(device):
     for queries, keys in (1, 1), (131, 300), (300, 131):
         bias = normal(2, 2, queries, keys, device=device)
         bias[bias < -0.5] = -math.inf
@@ -62,7 +62,7 @@ def test_dense_bias_with_minus_infinity(device):
         assert_accurate(random_inputs(Shape(queries, keys), device), dense_bias(bias))
 
 
-def test_captures_with_any_strides(device):
+def test_captures_may_have_any_strides(device):
     inputs = random_inputs(Shape(131, 150), device)
     for bias in (
         normal(150, 131, 2, 2, device=device).permute(3, 2, 1, 0),
@@ -73,7 +73,7 @@ def test_captures_with_any_strides(device):
         assert_accurate(inputs, dense_bias(bias))
 
 
-def test_captures_of_every_dtype(device):
+def test_captures_may_have_any_dtype(device):
     tables = []
     floats = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
     integers = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
@@ -95,7 +95,7 @@ def test_captures_of_every_dtype(device):
     assert_accurate(random_inputs(Shape(70, 200), device), every_table)
 
 
-def test_nested_and_chained_indexing(device):
+def test_nested_and_chained_indexing_read_the_same_elements(device):
     ids = document_ids(1, 300, device)[0]
     order = torch.randperm(200, generator=torch.Generator().manual_seed(0)).to(device)
     table = normal(int(ids.max()) + 1, 200, device=device)
@@ -111,7 +111,7 @@ def test_nested_and_chained_indexing(device):
     assert_matches(Oracle(inputs, at_once), run(inputs, chained))
 
 
-def test_table_of_relative_positions(device):
+def test_table_of_relative_positions_is_accurate(device):
     for queries, keys in (1, 1), (300, 140), (140, 300):
         table = surrounded(normal(2, queries + keys - 1, device=device))
 

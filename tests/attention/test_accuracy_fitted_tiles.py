@@ -31,7 +31,7 @@ def band(b, h, q, k):
         (every_sixteenth_key, 8, "mask_mod", 40),
     ],
 )
-def test_periodic_masks_at_lengths_that_leave_residues_short(
+def test_periodic_masks_are_accurate_at_lengths_that_leave_residues_short(
     device, mask_mod, period, form, head_dim
 ):
     span = 128 * period
@@ -43,7 +43,7 @@ def test_periodic_masks_at_lengths_that_leave_residues_short(
         assert_matches(Oracle(inputs, mask_mod=mask_mod), results)
 
 
-def test_tables_of_each_axis_under_a_periodic_mask(device):
+def test_tables_of_each_axis_under_a_periodic_mask_are_accurate(device):
     values = torch.randn(3, 2, 1400, generator=torch.Generator().manual_seed(0)).to(device)
     by_query, by_key, by_distance = values
 
@@ -55,7 +55,7 @@ def test_tables_of_each_axis_under_a_periodic_mask(device):
     assert_matches(Oracle(inputs, score_mod, every_third_nearby), results)
 
 
-def test_a_narrow_band(device):
+def test_a_narrow_band_is_accurate(device):
     inputs = random_inputs(Shape(300, 333), device)
     assert_matches(Oracle(inputs, mask_mod=band), run(inputs, mask_mod=band))
 

@@ -40,7 +40,7 @@ def test_one_key_gives_its_dot_product_and_its_value(device):
     torch.testing.assert_close(output, value.expand_as(output), rtol=0, atol=0)
 
 
-def test_lengths_around_the_tile_sizes(device):
+def test_lengths_around_the_tile_sizes_are_accurate(device):
     lengths = [32, 64, 1, 2, 15, 17, 33, 63, 65, 129]
     for queries, keys in zip(lengths * 2, lengths + lengths[::-1], strict=True):
         assert_accurate(inputs_on(device, queries, keys, batch=1))
@@ -58,32 +58,32 @@ def test_lengths_around_the_tile_sizes(device):
     ],
     ids=lambda dims: f"width_{max(map(max, dims))}",
 )
-def test_head_dimensions_from_1_to_256(device, dims):
+def test_head_dimensions_from_1_to_256_are_accurate(device, dims):
     for head_dim, value_dim in dims:
         inputs = inputs_on(device, 150, 141, head_dim, value_dim, batch=1)
         assert_accurate(inputs, alibi, mask_mod=causal)
 
 
-def test_grouped_heads(device):
+def test_grouped_heads_are_accurate(device):
     for heads, key_heads in (3, 3), (3, 1), (10, 2):
         inputs = inputs_on(device, 70, 45, heads=heads, key_heads=key_heads)
         assert_accurate(inputs, alibi, mask_mod=causal)
 
 
-def test_rows_and_columns_of_many_tiles(device):
+def test_rows_and_columns_of_many_tiles_are_accurate(device):
     for queries, keys in (3, 20_011), (5_003, 3):
         inputs = inputs_on(device, queries, keys, heads=1, batch=1)
         assert_accurate(inputs)
         assert_accurate(inputs, alibi, mask_mod=causal)
 
 
-def test_any_scale(device):
+def test_any_scale_is_accurate(device):
     inputs = inputs_on(device, 70, 100)
     for scale in -0.1, 0.0, 1.0, 30.0:
         assert_matches(Oracle(inputs, scale=scale), run(inputs, scale=scale), f"scale {scale}")
 
 
-def test_any_strides(device):
+def test_any_strides_are_accurate(device):
     inputs = inputs_on(device, 70, 45, head_dim=20, value_dim=28, heads=4, key_heads=2)
     for layout in heads_interleaved, transposed, misaligned_rows, surrounded, broadcast:
         laid_out = Inputs(*map(layout, inputs[:4]), transposed(inputs.grad_lse))
@@ -91,7 +91,7 @@ def test_any_strides(device):
 
 
 @pytest.mark.usefixtures("return_gpu_memory")
-def test_strides_that_reach_past_two_to_the_31(device):
+def test_strides_may_reach_past_two_to_the_31(device):
     inputs = inputs_on(device, 32, 32, heads=3, key_heads=3, batch=3)._replace(grad_lse=None)
     for dim in range(4):
         results = run(Inputs(*spread(inputs[:4], dim)), poison=False)
@@ -117,7 +117,7 @@ def test_an_infinite_value_stays_infinite(device):
 @pytest.mark.parametrize(
     ("form", "block_size"), [("score_form", 0), ("block_mask", 128), ("block_mask", 24)]
 )
-def test_packed_documents_with_fully_masked_rows(device, form, block_size):
+def test_packed_documents_with_fully_masked_rows_are_accurate(device, form, block_size):
     in_document = causal_documents(document_ids(2, 400, device))
 
     def mask_mod(b, h, q, k):
@@ -155,7 +155,7 @@ def test_row_with_a_huge_negative_bias_throughout_attends_evenly(device):
         assert_matches(oracle, run(inputs, score_mod), f"bias {low}")
 
 
-def test_max_scores(device):
+def test_max_scores_are_each_rows_greatest(device):
     query, key, value, *_ = inputs_on(device, 70, 100, key_heads=2)
     _, aux = flex_attention(query, key, value, scale=-0.5, return_aux=AuxRequest(max_scores=True))
     wanted = (query.double() @ key.double().mT * -0.5).amax(-1).float()
@@ -163,13 +163,13 @@ def test_max_scores(device):
 
 
 @pytest.mark.parametrize("head_dim", [32, 160])
-def test_dropout(device, head_dim):
+def test_dropout_matches_the_rebuilt_mask(device, head_dim):
     inputs = inputs_on(device, 70, 85, head_dim)
     autograd_reference.check_dropout(0.3, autograd_reference.fused(dropout_p=0.3), inputs)
 
 
 @pytest.mark.parametrize("head_dim", [32, 160])
-def test_gradients_of_captures_along_each_axis(device, head_dim):
+def test_gradients_of_captures_along_each_axis_are_accurate(device, head_dim):
     """The parameters are numbered from 0 in a failure's message."""
 
     def learned(gain, by_query, by_key, by_distance, by_pair):

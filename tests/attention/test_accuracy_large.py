@@ -11,7 +11,7 @@ from torchkeel.bench.workloads import alibi, causal
 pytestmark = pytest.mark.usefixtures("return_gpu_memory")
 
 
-def test_strides_that_reach_past_two_to_the_31(device):
+def test_strides_may_reach_past_two_to_the_31(device):
     inputs = random_inputs(Shape(150, 150, batch=3, heads=3), device, torch.bfloat16)
     oracle = Oracle(inputs, alibi, causal)
     for dim in range(3):
@@ -19,7 +19,7 @@ def test_strides_that_reach_past_two_to_the_31(device):
         assert_matches(oracle, results, f"spread along dimension {dim}")
 
 
-def test_bias_that_reaches_past_two_to_the_31(device):
+def test_bias_may_reach_past_two_to_the_31(device):
     inputs = random_inputs(Shape(150, 140, batch=3, heads=3), device)
     bias = torch.randn(3, 3, 150, 140, generator=torch.Generator().manual_seed(0))
     for dim in range(4):
@@ -27,7 +27,7 @@ def test_bias_that_reaches_past_two_to_the_31(device):
 
 
 @pytest.mark.gpu
-def test_contiguous_tensors_of_more_than_two_to_the_31_elements():
+def test_contiguous_tensors_may_have_more_than_two_to_the_31_elements():
     # One after the other, in one test: each takes about 25 GB.
     for queries, keys in (8192, 128), (128, 8192):
         check_first_and_last_head(65, 32, queries, keys)

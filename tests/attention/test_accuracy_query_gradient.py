@@ -57,20 +57,22 @@ def check(device, shape, form, dtype, layout=torch.clone, poison=True):
 @pytest.mark.parametrize(
     ("head_dim", "value_dim"), [(40, 40), (64, 64), (72, 72), (128, 128), (24, 128)]
 )
-def test_no_one_and_several_visitors_in_one_call(device, head_dim, value_dim, layout, form, dtype):
+def test_one_call_may_mix_no_one_and_several_visitors(
+    device, head_dim, value_dim, layout, form, dtype
+):
     # The last tile of queries ends inside its second warp.
     shape = Shape(147, 300, heads=4, key_heads=2, head_dim=head_dim, value_dim=value_dim)
     check(device, shape, form, dtype, layout)
 
 
 @each_form
-def test_visitors_of_a_single_query(device, form, dtype):
+def test_visitors_of_a_single_query_add_up(device, form, dtype):
     check(device, Shape(1, 259, batch=1, heads=7, key_heads=1, head_dim=72), form, dtype)
 
 
 @pytest.mark.gpu
 @each_form
-def test_visitors_when_each_block_takes_several_work_items(form, dtype):
+def test_visitors_add_up_when_each_block_takes_several_work_items(form, dtype):
     check("cuda", Shape(147, 300, batch=8, heads=14, head_dim=64), form, dtype)
 
 
@@ -80,7 +82,7 @@ LONG = Shape(135, 16_384 + 165, batch=1, heads=3, key_heads=1, head_dim=40)
 
 @pytest.mark.gpu
 @each_form
-def test_visitors_that_lie_far_apart(form, dtype):
+def test_visitors_that_lie_far_apart_add_up(form, dtype):
     check("cuda", LONG, form, dtype, heads_interleaved)
 
 

@@ -95,7 +95,7 @@ BIASES = {
 
 
 @pytest.mark.parametrize("name", BIASES)
-def test_gradient_of_a_learned_bias(device, name):
+def test_gradient_of_a_learned_bias_is_accurate(device, name):
     shapes, make_score_mod = BIASES[name]
     parameters = [normal(shape, device) for shape in shapes]
     check(inputs_on(device), make_score_mod, parameters, mask_mod=causal)
@@ -164,7 +164,7 @@ def test_no_pairs_give_a_zero_gradient(device):
         assert torch.equal(gradient, torch.zeros_like(table))
 
 
-def test_a_capture_with_more_than_two_to_the_31_between_its_elements(device):
+def test_a_capture_may_have_more_than_two_to_the_31_between_its_elements(device):
     inputs, table = inputs_on(device), normal((H, Q + K - 1), device, torch.bfloat16)
     stride = 2**31 // (H - 1) + 1
     spread = table.new_empty(stride * (H - 1) + Q + K).as_strided(table.shape, (stride, 1))
@@ -184,7 +184,7 @@ def checkpointed(attend):
 
 
 @pytest.mark.parametrize("wrap", [checkpointed, compiled_whole])
-def test_checkpointing_and_torch_compile(device, wrap):
+def test_checkpointing_and_torch_compile_keep_the_gradient(device, wrap):
     inputs, table = inputs_on(device), normal((32, H), device, torch.bfloat16)
     results = differentiate(wrap(fused(bucketed)), inputs, [table])
     assert_matches(results, inputs, bucketed, [table])
@@ -199,7 +199,7 @@ def test_torch_compile_sees_that_only_a_capture_requires_grad(device):
     assert compiled_whole(requires_grad)(x, table.requires_grad_())
 
 
-def test_opcheck(device):
+def test_passes_opcheck(device):
     # One pair adds to each element, so that the order of the GPU's additions cannot vary.
     query, key, value, grad_output, grad_lse = inputs_on(device, 20, 30)
     bias, gains = normal((B, H, 20, 30), device).requires_grad_(), normal(H, device)

@@ -95,7 +95,9 @@ def case(device):
     ],
 )
 @pytest.mark.parametrize("splits", [0, 1, 3])
-def test_any_group_dimension_and_number_of_queries(device, queries, heads, dims, dtype, splits):
+def test_any_group_dimension_and_number_of_queries_is_accurate(
+    device, queries, heads, dims, dtype, splits
+):
     case = Case(device, LENGTHS, queries, heads, dims, dtype)
     case.check(case.run(splits=splits))
 
@@ -177,7 +179,7 @@ def test_with_fixed_splits_a_sequence_does_not_depend_on_its_batch(case):
     "layout",
     [surrounded, lambda x: surrounded(x, margin=1), heads_interleaved, transposed],
 )
-def test_any_strides_and_storage_offset(case, layout):
+def test_takes_any_strides_and_storage_offset(case, layout):
     key, value, table = case.paged(16)
     lengths = every_other_element(case.lengths)
     tensors = map(layout, (case.query, key, value))
@@ -185,7 +187,7 @@ def test_any_strides_and_storage_offset(case, layout):
 
 
 @pytest.mark.parametrize("sizes", [(0, 2, 1, 9), (2, 0, 1, 9), (2, 2, 0, 9), (2, 2, 1, 0)])
-def test_empty_tensors(device, sizes):
+def test_empty_tensors_give_zeros(device, sizes):
     batch, heads, queries, capacity = sizes
     query = torch.ones(batch, heads, queries, 64, device=device, dtype=default_dtype(device))
     cache = query.new_ones(batch, heads, capacity, 64)
@@ -233,7 +235,7 @@ def test_inference_mode_autocast_checkpoints_and_threads_change_nothing(device):
         assert torch.equal(output, wanted)
 
 
-def test_opcheck(case):
+def test_passes_opcheck(case):
     key, value, table = case.paged(16)
     traced = _tracer.trace(_tracer.Mods(alibi, window), case.query.device)
     arguments = *traced, case.query, key.nan_to_num(), value.nan_to_num(), case.lengths, table
@@ -361,7 +363,7 @@ def test_repeats_on_a_side_stream_give_the_same_bits():
 
 
 @pytest.mark.gpu
-def test_pages_past_two_to_the_31_elements():
+def test_pages_may_lie_past_two_to_the_31_elements():
     case = Case("cuda", [100], heads=(2, 1))
     key, value, table = case.paged(16)
     first = 2**31 // key[0].numel()

@@ -53,7 +53,7 @@ def test_results_and_gradients_match_the_rebuilt_mask(device, queries, keys):
 
 
 @pytest.mark.sanitizer
-def test_with_a_learned_bias(device):
+def test_a_learned_bias_gets_the_gradient_of_the_kept_pairs(device):
     def bias(table):
         return lambda s, b, h, q, k: s + table[q - k]
 
@@ -137,7 +137,7 @@ def test_each_replay_of_a_graph_draws_a_new_mask(device):
     assert (first != second).float().mean().item() == pytest.approx(2 * P * (1 - P), abs=0.01)
 
 
-def test_opcheck(device):
+def test_passes_opcheck(device):
     *tensors, grad_output, grad_lse = inputs_on(device, 20, 30)
     dropout = torch.tensor([1, WORD], device=device), P
     operators, options = torch.ops.torchkeel, (0.125, None, 0, 0)

@@ -53,7 +53,7 @@ def test_no_keys_give_minus_infinity(device):
     assert torch.equal(aux.max_scores, torch.full((2, 2, 5), -math.inf, device=device))
 
 
-def test_opcheck(device):
+def test_passes_opcheck(device):
     leaves = [x.requires_grad_() for x in random_inputs(Shape(20, 30, head_dim=64), device)[:3]]
     arguments = "", [], *leaves, 0.125, None, 0, 0, None, 0.0, True
     torch.library.opcheck(torch.ops.torchkeel.flex_attention.default, arguments)

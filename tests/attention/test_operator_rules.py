@@ -35,7 +35,7 @@ def example(device):
     return Example(device)
 
 
-def test_eager(example):
+def test_eager_call_is_accurate(example):
     example.check(example.run())
 
 
@@ -61,7 +61,7 @@ def test_autocast_runs_in_its_dtype_and_returns_gradients_in_that_of_the_inputs(
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_activation_checkpointing(example, reentrant):
+def test_activation_checkpointing_is_accurate(example, reentrant):
     leaves = [tensor.clone().requires_grad_() for tensor in example.inputs[:3]]
     output = checkpoint(example.attend, *leaves, use_reentrant=reentrant)
     output.backward(example.inputs.grad_output)
@@ -89,7 +89,7 @@ def operator_inputs(example, query, key, value):
     return *traced, query, key, value, 0.125, example.block_mask.states, 128, 128
 
 
-def test_opcheck(device):
+def test_passes_opcheck(device):
     # One tile of keys, so that the order of the GPU's additions cannot vary between its runs.
     example = Example(device, length=40)
     query, key, value, grad_output, _ = example.inputs
@@ -119,7 +119,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_any_strides_and_storage_offset(example, layout):
+def test_takes_any_strides_and_storage_offset(example, layout):
     inputs = Inputs(*[LAYOUTS[layout](tensor) for tensor in example.inputs[:4]])
     results = example.run(inputs=inputs)
     wanted = example.run(inputs=Inputs(*[tensor.contiguous().clone() for tensor in inputs[:4]]))
@@ -139,7 +139,7 @@ def test_asking_for_the_output_alone_changes_nothing_in_it(device, layout, queri
     torch.testing.assert_close(flex_attention(*inputs), wanted, rtol=0, atol=0, check_stride=True)
 
 
-def test_output_gradient_that_is_one_expanded_element(example):
+def test_output_gradient_may_be_one_expanded_element(example):
     one = example.inputs.query.new_ones(()).expand_as(example.inputs.grad_output)
     inputs = example.inputs._replace(grad_output=one)
     example.check(example.run(inputs=inputs), inputs)
@@ -202,7 +202,7 @@ def test_meta_tensors_give_shapes():
     assert (output.shape, lse.shape) == (value.shape, (2, 3, 5))
 
 
-def test_many_threads_at_once(device):
+def test_many_threads_may_call_at_once(device):
     def work(seed):
         example = Example(device, length=130 + seed, seed=seed)
         return example, [example.run() for _ in range(3)]

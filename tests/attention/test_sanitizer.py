@@ -41,24 +41,24 @@ def check_without_captures(device, shape, dtype=torch.bfloat16, grad_lse=False, 
     check(device, shape, lambda _: modification, modification, dtype, grad_lse)
 
 
-def test_no_modification(device):
+def test_plain_attention_is_accurate(device):
     for shape in RAGGED:
         check_without_captures(device, shape)
 
 
-def test_narrow_heads_in_float16_with_the_gradient_of_the_lse(device):
+def test_narrow_heads_in_float16_with_the_gradient_of_the_lse_are_accurate(device):
     for head_dim, value_dim in (64, 64), (40, 24):
         shape = Shape(140, 200, batch=1, head_dim=head_dim, value_dim=value_dim)
         modification = {"score_mod": workloads.alibi, "mask_mod": workloads.causal}
         check_without_captures(device, shape, torch.float16, grad_lse=True, **modification)
 
 
-def test_wide_heads(device):
+def test_wide_heads_are_accurate(device):
     shape = Shape(140, 200, batch=1, head_dim=256, value_dim=136)
     check_without_captures(device, shape, score_mod=workloads.alibi, mask_mod=workloads.causal)
 
 
-def test_float32_with_aligned_and_unaligned_rows(device):
+def test_float32_with_aligned_and_unaligned_rows_is_accurate(device):
     modification = {"score_mod": workloads.alibi, "mask_mod": workloads.causal}
     for head_dim, value_dim in (20, 7), (128, 128), (131, 192):
         shape = Shape(140, 70, batch=1, key_heads=1, head_dim=head_dim, value_dim=value_dim)
@@ -66,18 +66,18 @@ def test_float32_with_aligned_and_unaligned_rows(device):
 
 
 @pytest.mark.parametrize("score_mod", [workloads.sine, workloads.decay])
-def test_costly_function_of_the_distance(device, score_mod):
+def test_costly_function_of_the_distance_is_accurate(device, score_mod):
     for shape in RAGGED:
         check_without_captures(device, shape, score_mod=score_mod)
 
 
 @pytest.mark.parametrize("mask_mod", [workloads.strided, workloads.dilated])
-def test_periodic_and_irregular_masks(device, mask_mod):
+def test_periodic_and_irregular_masks_are_accurate(device, mask_mod):
     for shape in RAGGED:
         check_without_captures(device, shape, mask_mod=mask_mod)
 
 
-def test_several_work_items_for_each_block_some_of_them_empty(device):
+def test_each_block_may_take_several_work_items_some_of_them_empty(device):
     shape = Shape(9, 140, batch=3, heads=100)
     check_without_captures(device, shape, mask_mod=workloads.even_heads_causal)
 
@@ -85,7 +85,7 @@ def test_several_work_items_for_each_block_some_of_them_empty(device):
 @pytest.mark.parametrize(
     ("form", "block_size"), [("block_mask", 128), ("block_mask", 48), ("score_form", None)]
 )
-def test_documents(device, form, block_size):
+def test_documents_are_accurate(device, form, block_size):
     ids = document_ids(2, 300, "cpu")
     mask_mod = causal_documents(ids.to(device))
     check(
@@ -96,7 +96,7 @@ def test_documents(device, form, block_size):
     )
 
 
-def test_bias_smaller_than_the_lengths(device):
+def test_bias_smaller_than_the_lengths_is_clamped(device):
     bias = torch.randn(1, 1, 50, 30, generator=torch.Generator().manual_seed(0))
     score_mod = dense_bias(bias.to(device))
 
@@ -106,7 +106,7 @@ def test_bias_smaller_than_the_lengths(device):
     check(device, Shape(130, 140), lambda _: {"score_mod": score_mod}, {"score_mod": clamped})
 
 
-def test_misaligned_inputs(device):
+def test_misaligned_inputs_are_accurate(device):
     wide = random_inputs(Shape(70, 130, head_dim=131), "cpu", torch.bfloat16)[:4]
     inputs = Inputs(*(x[..., 3:] for x in wide))
     results = run(Inputs(*(x.to(device)[..., 3:] for x in wide)), poison=False)

@@ -138,7 +138,7 @@ def test_one_selected_sequence_serves_a_whole_batch():
 
 @pytest.mark.parametrize("module", [attention, torch_flex], ids=["ours", "torchs"])
 @pytest.mark.parametrize("compiled", [False, True])
-def test_decoding_with_a_row_of_a_block_mask(module, compiled):
+def test_decoding_with_a_row_of_a_block_mask_matches_the_whole_call(module, compiled):
     x = torch.randn(1, 2, 24, 8)
     whole = module.create_block_mask(causal, None, None, 24, 24, "cpu", 8)
 

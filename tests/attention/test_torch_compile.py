@@ -75,7 +75,7 @@ def test_one_graph_serves_every_length(device):
         example.check(example.run(attend))
 
 
-def test_inductor_with_the_block_mask_made_inside(device):
+def test_inductor_compiles_a_block_mask_made_inside(device):
     def layer(query, key, value, slopes, documents):
         mask_mod = and_masks(
             lambda b, h, q, k: documents[q] == documents[k], lambda b, h, q, k: k <= q
@@ -100,7 +100,7 @@ def test_flex_attention_itself_compiles_with_torchs_block_mask():
     example.check(example.run(functools.partial(compiled_whole(flex_attention), **options)))
 
 
-def test_checkpointing_and_autocast_inside():
+def test_checkpointing_and_autocast_inside_give_eagers_bits():
     example = Example("cpu")
 
     def attend(*tensors):
@@ -113,7 +113,7 @@ def test_checkpointing_and_autocast_inside():
     torch.testing.assert_close(example.run(compiled_whole(attend), inputs), wanted, rtol=0, atol=0)
 
 
-def test_lse_grouped_heads_and_a_broadcast_batch():
+def test_lse_grouped_heads_and_a_broadcast_batch_give_eagers_gradients():
     def loss(query, key):
         request = AuxRequest(lse=True)
         output, aux = flex_attention(query, key, key, enable_gqa=True, return_aux=request)

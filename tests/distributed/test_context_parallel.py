@@ -118,7 +118,7 @@ def test_block_mask_is_sliced_to_each_rank_and_step(ranks, block_size):
 @with_two_and_four
 @pytest.mark.parametrize(("queries", "keys"), [(70, 150), (3, 17), (1, 1), (0, 9), (9, 0)])
 @on_every_rank
-def test_uneven_and_empty_shards_of_two_sequences(ranks, queries, keys):
+def test_uneven_and_empty_shards_of_two_sequences_give_the_same(ranks, queries, keys):
     layout, key_layout = SequenceLayout.contiguous(queries, ranks), balanced(None, keys)
     inputs = random_inputs(queries, keys, key_batch=1, key_heads=1)
     assert_same(inputs, layout, key_layout=key_layout, mask_mod=lambda b, h, q, k: k <= 2 * q)

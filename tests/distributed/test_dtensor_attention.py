@@ -69,7 +69,7 @@ def test_modifications_and_block_masks_see_global_batch_and_head(ranks, placemen
 @with_two_and_four
 @pytest.mark.parametrize("sizes", [(3, 5, 5), (1, 4, 1), (2, 6, 3), (2, 8, 2), (1, 14, 7)], ids=str)
 @on_every_rank
-def test_uneven_shards_and_groups_of_heads_that_span_ranks(ranks, sizes):
+def test_uneven_shards_and_groups_of_heads_that_span_ranks_give_the_same(ranks, sizes):
     for placement in (BATCH, HEADS):
         assert_same(mesh_of(ranks), [placement], sizes=sizes)
 
@@ -79,7 +79,7 @@ def test_uneven_shards_and_groups_of_heads_that_span_ranks(ranks, sizes):
     "placements", [[BATCH, HEADS], [HEADS, HEADS], [WHOLE, HEADS], [BATCH, BATCH]], ids=str
 )
 @on_every_rank
-def test_mesh_of_two_dimensions(ranks, placements):
+def test_mesh_of_two_dimensions_gives_the_same(ranks, placements):
     assert_same(mesh_of(2, 2), placements, sizes=(3, 6, 3))
     if placements[0] == placements[1]:  # One dimension is cut twice, and now evenly.
         assert_same(mesh_of(2, 2), placements)
@@ -94,7 +94,7 @@ def test_keys_and_values_are_moved_to_match_the_query(ranks, key_placement):
 
 @with_two
 @on_every_rank
-def test_captured_dtensor_shared_keys_and_a_partial_query(ranks):
+def test_captured_dtensor_shared_keys_and_a_partial_query_give_the_same(ranks):
     mesh = mesh_of(2)
     x, shared = torch.randn(2, LENGTH, 4, 8).transpose(1, 2), torch.randn(1, 4, LENGTH, 8)
 

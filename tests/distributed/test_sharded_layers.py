@@ -86,7 +86,7 @@ def test_columns_feed_rows_in_a_plan_that_also_has_dense_layers(ranks):
 
 @with_two
 @on_every_rank
-def test_sequence_parallel_layouts_and_autocast(ranks):
+def test_sequence_parallel_layouts_and_autocast_match_one_process(ranks):
     reference = nn.Sequential(sparse(32, 64), sparse(64, 32))
     plan = {"0": ColwiseParallel(input_layouts=Shard(1), use_local_output=False)}
     model = sharded(reference, plan | {"1": RowwiseParallel(output_layouts=Shard(1))})
@@ -242,7 +242,7 @@ def test_fsdp2_combines_with_tensor_parallelism(ranks):
     indirect=["ranks"],
 )
 @on_every_rank
-def test_styles_dtensor_attention_and_ddp_in_bfloat16(ranks, kind):
+def test_styles_dtensor_attention_and_ddp_in_bfloat16_match_one_process(ranks, kind):
     mesh = init_device_mesh(kind, (ranks,))
     layer = sparse(256, 256).to(kind, torch.bfloat16)
     x = torch.randn(1, 130, 256).to(kind, torch.bfloat16)

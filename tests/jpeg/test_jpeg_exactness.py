@@ -28,11 +28,11 @@ def random_files():
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_any_size_sampling_quality_tables_restarts_and_scans(device, mode):
+def test_any_size_sampling_quality_tables_restarts_and_scans_are_exact(device, mode):
     assert_exact(random_files(), device, mode)
 
 
-def test_files_alone_and_in_small_batches(device):
+def test_files_alone_and_in_small_batches_are_exact(device):
     names = list(random_files())
     random = np.random.default_rng(1)
     for count in (1, 1, 1, 1, 2, 2, 3, 5, 31, 33):
@@ -40,7 +40,7 @@ def test_files_alone_and_in_small_batches(device):
         assert_exact({names[i]: random_files()[names[i]] for i in chosen}, device)
 
 
-def test_libjpeg_turbos_own_files_at_every_quality(device):
+def test_libjpeg_turbos_own_files_at_every_quality_are_exact(device):
     random = np.random.default_rng(2)
     files = {}
     for quality in range(1, 101):
@@ -54,7 +54,7 @@ def test_libjpeg_turbos_own_files_at_every_quality(device):
     assert_exact(files, device)
 
 
-def test_largest_coefficients_that_pixels_can_give(device):
+def test_largest_coefficients_that_pixels_can_give_are_exact(device):
     random = np.random.default_rng(3)
     cases = itertools.product((1, 50, 100), TABLE_KINDS, ("4:4:4", "4:2:0", "grey"))
     assert_exact(
@@ -76,7 +76,7 @@ def from_blocks(blocks, layout, step=1):
     return write(width, 8, coefficients, [np.full(64, step)] * len(grids), layout)
 
 
-def test_every_run_and_size_of_a_coefficient(device):
+def test_every_run_and_size_of_a_coefficient_is_exact(device):
     """Runs of up to 62 zeros, blocks with no end-of-block code, and DC steps of 11 bits."""
     values = [
         sign * v for bits in range(10) for v in (2**bits, 2 ** (bits + 1) - 1) for sign in (1, -1)
@@ -87,7 +87,7 @@ def test_every_run_and_size_of_a_coefficient(device):
     assert_exact({layout: from_blocks(blocks, layout) for layout in layouts}, device, "GRAY")
 
 
-def test_coefficients_that_overflow_the_transform(device):
+def test_coefficients_that_overflow_the_transform_give_the_librarys_pixels(device):
     """No picture gives these. The CPU may take them, but the pixels must still be the library's."""
     random = np.random.default_rng(4)
     files = {}
@@ -101,13 +101,13 @@ def test_coefficients_that_overflow_the_transform(device):
     assert_none({name: difference(image, libjpeg(file)) for (name, file), image in pairs})
 
 
-def test_sixteen_bit_quantization_tables(device):
+def test_sixteen_bit_quantization_tables_are_exact(device):
     blocks = np.eye(64, dtype=int) * np.resize([1, -1], 64)
     layout = Layout(SAMPLINGS["4:2:2"])
     assert_exact({step: from_blocks(blocks, layout, step) for step in (256, 300, 1000)}, device)
 
 
-def test_long_streams_of_noise(device):
+def test_long_streams_of_noise_are_exact(device):
     random = np.random.default_rng(5)
     picture = noise(random, 301, 333)
     files = {
@@ -126,7 +126,7 @@ def test_long_streams_of_noise(device):
     assert_exact(files, device)
 
 
-def test_flat_and_periodic_pictures(device):
+def test_flat_and_periodic_pictures_are_exact(device):
     """Their streams repeat, so a decoder that starts out of step can stay so to the end."""
     random = np.random.default_rng(6)
     pictures = {
@@ -148,14 +148,14 @@ def test_flat_and_periodic_pictures(device):
     assert_exact(files, device)
 
 
-def test_longest_sides(device):
+def test_longest_sides_are_exact(device):
     random = np.random.default_rng(7)
     sizes = (1, 65500), (65500, 1)
     assert_exact({size: save(patches(random, *size)) for size in sizes}, device)
 
 
 @pytest.mark.gpu
-def test_more_files_than_a_grid_has_rows():
+def test_a_batch_may_have_more_files_than_a_grid_has_rows():
     files = [save(noise(np.random.default_rng(seed), 2, 3)) for seed in range(7)]
     repeats = 2**16 // len(files) + 1
     images = decode_jpeg(files * repeats, device="cuda")
@@ -165,7 +165,7 @@ def test_more_files_than_a_grid_has_rows():
 
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("mode", ["GRAY", "RGB"])
-def test_a_few_files_of_each_sampling(device, mode):
+def test_a_few_files_of_each_sampling_are_exact(device, mode):
     random = np.random.default_rng(8)
     cases = itertools.product([(1, 1), (17, 35)], SAMPLINGS.values())
     files = dict(random_file(random, *size, sampling) for size, sampling in cases)

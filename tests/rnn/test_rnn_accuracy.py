@@ -49,7 +49,7 @@ def test_resets_without_states_or_biases_give_zeros(device, kind, mode):
 
 @every_kind
 @pytest.mark.parametrize("all_states", [False, True], ids=["last", "all"])
-def test_gradient_through_one_result_alone(device, kind, all_states):
+def test_gradient_through_one_result_alone_matches(device, kind, all_states):
     shape = shape_of(kind, SMALL_BATCH, 4, 24, bidirectional=True)
     inputs = random_inputs(shape, device, reset_rate=0.2, all_states=all_states)
     for name, gradient in inputs.upstream.items():
@@ -136,7 +136,7 @@ def test_nan_in_a_dropped_first_state_reaches_no_gradient(device, kind, format_)
 
 @every_kind
 @pytest.mark.parametrize("all_states", [False, True], ids=["last", "all"])
-def test_gradcheck(kind, all_states):
+def test_passes_gradcheck(kind, all_states):
     shape = shape_of(kind, 2, 3, 2, features=2, bidirectional=True)
     inputs = random_inputs(shape, "cpu", torch.float64, reset_rate=0, all_states=all_states)
     inputs.resets[0, 0] = inputs.resets[2, 0] = inputs.resets[1, 1] = True

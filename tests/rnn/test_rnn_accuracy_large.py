@@ -72,7 +72,7 @@ def test_repeats_give_the_same_bits(kind, format_, batch, steps, hidden):
 
 
 @pytest.mark.parametrize("cell", ["LSTM", "GRU"])
-def test_batch_times_steps_times_gates_past_two_to_the_31(cell):
+def test_batch_times_steps_times_gates_may_pass_two_to_the_31(cell):
     shape = shape_of(cell, batch=180_000, steps=64, hidden=64, features=8)
     assert shape.batch * shape.steps * 3 * shape.hidden > 2**31
     check_some_rows(shape, "cuda")

@@ -37,7 +37,7 @@ def raises(error, message):
         ("reset_states", lambda x: x.to("meta"), "got meta"),
     ],
 )
-def test_wrong_shape_dtype_or_device(device, cell, name, change, message):
+def test_wrong_shape_dtype_or_device_is_named(device, cell, name, change, message):
     layer = make(cell, device)
     arguments = random_arguments(layer)
     arguments[name] = each(change, arguments[name])
@@ -67,14 +67,14 @@ def test_cell_state_is_checked_apart_from_a_projected_hidden_state():
         ("LSTM", "reset_states", (None, None), "reset_states[0] must be a tensor, got NoneType"),
     ],
 )
-def test_wrong_type(cell, name, value, message):
+def test_wrong_type_is_named(cell, name, value, message):
     layer = make(cell)
     with raises(TypeError, f"{cell}: {message}"):
         layer(**random_arguments(layer) | {"reset_states": None, name: value})
 
 
 @both_cells
-def test_reset_states_without_resets(cell):
+def test_reset_states_without_resets_are_refused(cell):
     layer = make(cell)
     with raises(ValueError, f"{cell}: reset_states must come with resets"):
         layer(**random_arguments(layer) | {"resets": None})
@@ -97,7 +97,7 @@ def test_packed_sequences_are_checked_too():
 
 @both_cells
 @pytest.mark.parametrize("dtype", ["float64", "bfloat16", "int64"])
-def test_input_of_another_dtype_than_the_weights(device, cell, dtype):
+def test_input_of_another_dtype_than_the_weights_is_refused(device, cell, dtype):
     input = torch.zeros(2, INPUTS, device=device, dtype=getattr(torch, dtype))
     with raises(ValueError, f"{cell}: input must have dtype float32, got {dtype}"):
         make(cell, device)(input)
@@ -114,7 +114,7 @@ def test_input_of_another_dtype_than_the_weights(device, cell, dtype):
         ("bias_hh", (40, 1), "have shape [40], got [40, 1]"),
     ],
 )
-def test_weight_replaced_by_one_of_another_shape(name, shape, message):
+def test_weight_replaced_by_one_of_another_shape_is_named(name, shape, message):
     layer = make("LSTM")
     setattr(layer, f"{name}_l0", torch.nn.Parameter(torch.zeros(shape)))
     with raises(ValueError, f"LSTM: {name} must {message}"):
@@ -131,7 +131,7 @@ def test_weights_left_on_meta_are_refused_whether_or_not_a_mode_is_watching():
 
 @pytest.mark.gpu
 @both_cells
-def test_tensors_split_between_the_cpu_and_a_gpu(cell):
+def test_tensors_split_between_the_cpu_and_a_gpu_are_refused(cell):
     layer = make(cell, "cuda")
     arguments = random_arguments(layer)
     for name in "hx", "resets", "reset_states":
@@ -142,7 +142,7 @@ def test_tensors_split_between_the_cpu_and_a_gpu(cell):
 
 
 @pytest.mark.gpu
-def test_float64_on_a_gpu():
+def test_float64_on_a_gpu_is_refused():
     with pytest.raises(ValueError, match=r"GRU: weight_hh must have dtype .*, got float64"):
         make("GRU", "cuda").double()(torch.zeros(2, INPUTS, device="cuda").double())
 

@@ -267,7 +267,7 @@ def test_layer_built_on_meta_runs_with_borrowed_or_assigned_weights(device, cell
 
 
 @both_cells
-def test_packed_sequences_of_one_step_each(device, cell):
+def test_packed_sequences_of_one_step_each_give_torchs_results(device, cell):
     layer = make(cell, device, **DEEP)
     rows = random(layer, 3, 1, INPUTS)
     assert_close(layer(pack_sequence(rows)), twin_of(layer)(pack_sequence(for_twin(rows))))

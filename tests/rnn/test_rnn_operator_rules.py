@@ -48,7 +48,7 @@ LAYOUTS = {
 
 @both_cells
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_any_strides_and_storage_offset(device, cell, layout):
+def test_takes_any_strides_and_storage_offset(device, cell, layout):
     def run(arrange):
         layer = make(cell, device)
         weights = {name: arrange(weight) for name, weight in layer.state_dict().items()}
@@ -76,7 +76,7 @@ def test_empty_input_leaves_the_state_as_it_was(device, cell, steps, batch):
 
 
 @both_cells
-def test_gradient_of_zeros_that_have_no_memory(device, cell):
+def test_upstream_gradient_with_no_memory_counts_as_zeros(device, cell):
     layer = make(cell, device)
     input = random(layer, 4, 3, INPUTS)
     output, last, *_ = tensors_of(layer(input))
@@ -193,7 +193,7 @@ def layer_arguments(cell, device):
 
 
 @both_cells
-def test_opcheck(device, cell):
+def test_passes_opcheck(device, cell):
     layer, all_states = layer_arguments(cell, device), cell == "LSTM"
     torch.library.opcheck(operators.rnn.default, (*layer, all_states, True))
 

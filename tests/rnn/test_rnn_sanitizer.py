@@ -30,7 +30,7 @@ pytestmark = [pytest.mark.sanitizer, pytest.mark.gpu]
         ("GRU", "bfloat16", LARGE_BATCH, 2, 201),
     ],
 )
-def test_ragged_tiles_in_both_directions(kind, format_, batch, steps, hidden):
+def test_ragged_tiles_in_both_directions_match(kind, format_, batch, steps, hidden):
     shape = shape_of(kind, batch, steps, hidden, 8 if steps == 1 else 7, bidirectional=True)
     inputs = random_inputs(shape, "cpu", DTYPES[format_], reset_rate=0.3)
     results = runner(shape, inputs.to("cuda"), format_).forward_and_backward()

@@ -74,11 +74,11 @@ def test_results_and_gradients_are_torchrls(name, recurrent, stored, options):
 @pytest.mark.parametrize(
     ("shape", "recurrent"), [((), False), ((9,), True), ((2, 3, 5), True), ((3, 1), True)]
 )
-def test_any_batch_dimensions(name, shape, recurrent):
+def test_any_batch_dimensions_give_torchrls_results(name, shape, recurrent):
     assert_alike(twins(name), shape, recurrent)
 
 
-def test_projection():
+def test_projection_gives_torchrls_results():
     assert_alike(twins("LSTMModule", proj_size=3, bidirectional=True), (3, 9), recurrent=True)
 
 

@@ -61,7 +61,7 @@ def test_every_shape_is_accurate_and_exact_on_integers(device, tokens, fast_accu
 
 
 @pytest.mark.parametrize("pairing", PAIRINGS, ids=str)
-def test_every_pairing_of_formats(device, pairing, fast_accum):
+def test_every_pairing_of_formats_is_accurate(device, pairing, fast_accum):
     """In float32, where the output's rounding does not hide the accumulator's."""
     for shape in FEW, MANY[device], RAGGED:
         assert_exact(integer_operands(shape, device, pairing), torch.float32, fast_accum)
@@ -70,7 +70,7 @@ def test_every_pairing_of_formats(device, pairing, fast_accum):
 
 @pytest.mark.parametrize("bias_dtype", [None, *OUT_DTYPES], ids=str)
 @pytest.mark.parametrize("out_dtype", OUT_DTYPES, ids=str)
-def test_every_dtype_of_output_and_bias(device, out_dtype, bias_dtype):
+def test_every_dtype_of_output_and_bias_is_accurate(device, out_dtype, bias_dtype):
     for shape, fast_accum in (FEW, False), (MANY[device], True), (RAGGED, False):
         assert_exact(integer_operands(shape, device, bias_dtype=bias_dtype), out_dtype, fast_accum)
         assert_accurate(
@@ -78,7 +78,7 @@ def test_every_dtype_of_output_and_bias(device, out_dtype, bias_dtype):
         )
 
 
-def test_long_sum_of_positive_terms(device, fast_accum):
+def test_long_sum_of_positive_terms_is_accurate(device, fast_accum):
     """Truncation errors cannot cancel here, so a short accumulator is at its worst."""
     operands = random_operands((200 if device == "cuda" else 8, 128, 8192), device)
     assert_accurate(without_signs(operands), torch.float32, fast_accum)
@@ -95,7 +95,7 @@ def test_every_finite_value_times_every_other_is_exact(device, pairing):
     assert_exact(operands, torch.float32, fast_accum=False)
 
 
-def test_sizes_below_one_group_and_one_tile(device):
+def test_sizes_below_one_group_and_one_tile_are_exact(device):
     for shape in itertools.product([1, 3], [1, 9], [1, 2, 3, 5, 31, 33]):
         assert_exact(integer_operands(shape, device, bias_dtype=BF16), BF16, fast_accum=False)
 
@@ -178,7 +178,7 @@ def test_input_may_have_any_leading_dimensions(device):
 @pytest.mark.parametrize(
     "shape", [(66000, 32776, 64), (66001, 32771, 64), (66000, 64, 32768)], ids=str
 )
-def test_tensors_of_more_than_two_to_the_31_elements(shape):
+def test_tensors_may_have_more_than_two_to_the_31_elements(shape):
     """The tokens repeat, so that all of the output can be checked against a few rows."""
     tokens, *weight = shape
     assert tokens * max(weight) > 2**31

@@ -41,7 +41,7 @@ def assert_same(results, wanted):
 
 @pytest.mark.parametrize("leading", [(), (1,), (2, 3), (1,) * 9 + (2,), (0,), (2, 0)])
 @pytest.mark.parametrize("trailing", [(), (1,)])
-def test_any_leading_dimensions_and_both_shapes_of_scale(device, leading, trailing):
+def test_takes_any_leading_dimensions_and_both_shapes_of_scale(device, leading, trailing):
     operands, _, wanted = small_case(device, tokens=math.prod(leading))
     batched = operands._replace(
         input=operands.input.view(*leading, 160),
@@ -60,7 +60,7 @@ def test_out_dtype_defaults_to_that_of_the_bias_or_else_bfloat16(device):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("tokens", [5, 13])
-def test_any_strides_and_storage_offset(device, layout, tokens):
+def test_takes_any_strides_and_storage_offset(device, layout, tokens):
     operands = [LAYOUTS[layout](tensor) for tensor in small_case(device, tokens)[0]]
     output = scaled_linear(*operands)
     assert output.is_contiguous()
@@ -136,7 +136,7 @@ def with_grad(operands):
 
 
 @pytest.mark.parametrize("name", ["quantize_rows", "compress", "decompress", "scaled_linear"])
-def test_opcheck(device, name):
+def test_passes_opcheck(device, name):
     operator, arguments = getattr(operators, name).default, operator_calls(device)[name]
     checks = "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"
     torch.library.opcheck(operator, arguments, test_utils=checks, rtol=0, atol=0)
@@ -191,7 +191,7 @@ def test_tangents_and_transforms_are_refused_instead_of_dropped(device):
     assert_refuses_tangents("scaled_linear", lambda dual: scaled_linear(*operands, dual), bias)
 
 
-def test_many_threads_at_once(device):
+def test_many_threads_may_call_at_once(device):
     calls = [arguments_of_all_four(device, seed, tokens=9 + seed) for seed in range(8)]
     for arguments, results in in_many_threads(lambda each: all_four(*each), calls * 4):
         assert_same(results, all_four(*arguments))

@@ -73,7 +73,7 @@ def check_both_ways(weight, **options):
     return values, meta
 
 
-def test_the_documented_example(device):
+def test_the_documented_example_gives_its_bytes(device):
     weight = torch.tensor([[0, 1, 0, 2, 3, 0, 0, 0, 0, 0, 0, 4, 0, -0.0, 0, 0]]).to(E4M3)
     values, meta = compress(weight.to(device))
     assert values.float().tolist() == [[1, 2, 3, 0, 0, 4] + [0] * 10]
@@ -82,7 +82,7 @@ def test_the_documented_example(device):
 
 @pytest.mark.parametrize("dtype", FLOAT8)
 @pytest.mark.parametrize("zero", [0, NEGATIVE_ZERO])
-def test_every_pattern_in_both_nibbles(device, dtype, zero):
+def test_every_pattern_in_both_nibbles_round_trips(device, dtype, zero):
     groups = itertools.product(*[(zero, code) for code in (0x01, 0xB8, 0x7F, 0x81)])
     groups = [group for group in groups if group.count(zero) >= 2]
     assert len(groups) == 11
@@ -109,13 +109,13 @@ def test_any_shape_is_padded_with_zeros(device, rows, columns):
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(0, 0), (0, 40), (3, 0)])
-def test_empty_weight(device, rows, columns):
+def test_empty_weight_round_trips(device, rows, columns):
     check_both_ways(random_weight(rows, columns, device))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("columns", [144, 139])
-def test_any_strides_and_storage_offset(device, layout, columns):
+def test_takes_any_strides_and_storage_offset(device, layout, columns):
     values, meta = check_both_ways(LAYOUTS[layout](random_weight(9, columns, device)))
     values, meta = LAYOUTS[layout](values), LAYOUTS[layout](meta)
     assert same_bytes(decompress(values, meta, columns), decode(values, meta, columns))

@@ -40,7 +40,7 @@ def spread(*shape):
 
 @pytest.mark.parametrize("dtype", FLOAT8)
 @pytest.mark.parametrize("source", WIDE_FLOATS)
-def test_special_rows(device, source, dtype):
+def test_zeros_denormals_extremes_and_nan_follow_the_formula(device, source, dtype):
     limits = torch.finfo(source)
     x = spread(12, 72).to(source)
     x[0], x[1] = 0, -0.0
@@ -71,7 +71,7 @@ def test_every_value_is_kept_and_halves_round_to_even(device, dtype):
     "columns", [0, 1, 7, 8, 9, 17, 255, 1024, 1025, 4096, 14336, 32768, 32776, 69999, 70000]
 )
 @pytest.mark.parametrize("source", [torch.float32, torch.bfloat16])
-def test_any_row_length_with_the_peak_anywhere(device, source, columns):
+def test_the_peak_is_found_anywhere_in_a_row_of_any_length(device, source, columns):
     x = spread(4, columns)
     if columns:
         x[0, 0], x[1, columns // 2], x[2, -1] = 77, -1234, 99
@@ -81,14 +81,14 @@ def test_any_row_length_with_the_peak_anywhere(device, source, columns):
 @pytest.mark.parametrize(
     "shape", [(40,), (2, 3, 40), (1,) * 9 + (8,), (0, 8), (2, 0, 8), (900, 40)]
 )
-def test_any_leading_dimensions(device, shape):
+def test_takes_any_leading_dimensions(device, shape):
     check(spread(*shape).to(device))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_any_strides_and_storage_offset(device, layout):
+def test_takes_any_strides_and_storage_offset(device, layout):
     check(LAYOUTS[layout](spread(5, 72).to(device, torch.bfloat16)))
 
 
-def test_leading_dimensions_that_cannot_be_merged(device):
+def test_takes_leading_dimensions_that_cannot_be_merged(device):
     check(spread(3, 4, 40).to(device).transpose(0, 1))

@@ -27,7 +27,7 @@ def check(device, shape, fast_accum, out_dtype=BF16, pairing=(E4M3, E4M3), bias_
 
 
 @pytest.mark.parametrize("fast_accum", [False, True], ids=["accurate", "fast"])
-def test_narrow_ragged_tiles_and_split_sums(device, fast_accum):
+def test_narrow_ragged_tiles_and_split_sums_are_exact(device, fast_accum):
     for shape in (1, 1, 1), (1, 70, 4130), (17, 3000, 800), (300, 131, 75), (500, 136, 800):
         check(device, shape, fast_accum)
 
@@ -48,17 +48,17 @@ def test_narrow_ragged_tiles_and_split_sums(device, fast_accum):
     ],
     ids=str,
 )
-def test_wide_tiles_clusters_and_several_tiles_for_each_block(shape, fast_accum):
+def test_wide_tiles_clusters_and_several_tiles_for_each_block_are_exact(shape, fast_accum):
     check("cuda", shape, fast_accum)
 
 
-def test_other_dtypes(device):
+def test_other_dtypes_are_exact(device):
     check(device, (33, 132, 203), False, torch.float32, (E5M2, E4M3), torch.float16)
     check(device, (130, 65, 96), True, torch.float16, (E4M3, E5M2), None)
 
 
 @pytest.mark.parametrize("layout", SAME_VALUE_LAYOUTS)
-def test_strided_and_misaligned_arguments(device, layout):
+def test_strided_and_misaligned_arguments_are_exact(device, layout):
     arrange = SAME_VALUE_LAYOUTS[layout]
     operands = integer_operands((17, 70, 160), "cpu", bias_dtype=BF16)
     x, x_scale, weight, *rest = (arrange(x.to(device)) for x in operands)
@@ -68,7 +68,7 @@ def test_strided_and_misaligned_arguments(device, layout):
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (70, 203), (65, 256), (3, 20000)], ids=str)
-def test_quantising_packing_and_unpacking(device, shape):
+def test_quantising_packing_and_unpacking_give_the_cpus_values(device, shape):
     dense = integer_operands((1, *shape), "cpu").weight.to(BF16)
     expected, expected_scale = quantize_rows(dense)
     quantized, scale = quantize_rows(dense.to(device))

@@ -34,7 +34,7 @@ def causal_model(kind, seed=0):
 
 
 @pytest.mark.parametrize(("kind", "layers"), [("gpt2", 8), ("llama", 14)])
-def test_prune_save_load_and_generate(device, tmp_path, kind, layers):
+def test_pruned_model_generates_the_same_after_saving_and_loading(device, tmp_path, kind, layers):
     batches = token_batches(device)
     model = sparsify_(causal_model(kind).to(device), "sparsegpt", batches)
     assert len(sparse_names(model)) == layers

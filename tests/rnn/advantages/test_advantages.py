@@ -95,7 +95,7 @@ def test_matches_a_step_loop_in_every_dtype(device, function, dtype, shape, time
     [((1030,), 0), ((1, 1), -1), ((300, 1, 1), 1), ((3, 17, 5), 1), ((2, 3, 4, 9), -1)]
     + [((2, 3, 2, 2, 3, 2, 2, 2), dim) for dim in (0, 4)],
 )
-def test_any_time_dimension(device, function, shape, time_dim):
+def test_any_dimension_may_be_time(device, function, shape, time_dim):
     assert_matches_loop(function, arguments_of(function, device, shape), time_dim)
 
 
@@ -132,7 +132,7 @@ def test_empty_tensors_give_empty_results(device, function, shape):
 
 
 @pytest.mark.gpu
-def test_offsets_past_2_to_the_32():
+def test_offsets_past_2_to_the_32_do_not_wrap():
     arguments = arguments_of(gae, "cuda", (3, 9, 1))
     wanted = gae(**arguments)
     storage = torch.empty(2**32 + 9, dtype=torch.bool, device="cuda")
@@ -311,7 +311,7 @@ def test_promotion_and_whole_numbers_compile(device):
 
 
 @both
-def test_opcheck(device, function):
+def test_passes_opcheck(device, function):
     tensors = [x for x in arguments_of(function, device).values() if torch.is_tensor(x)]
     tensors[0].requires_grad_()
     factors = [0.0, torch.tensor(0.9, device=device), 0.8, None, 0.7, None]
@@ -319,7 +319,7 @@ def test_opcheck(device, function):
     torch.library.opcheck(operator, (*tensors, 1, *factors[: 4 if function is gae else 6]))
 
 
-def test_many_threads_at_once(device):
+def test_many_threads_may_call_at_once(device):
     calls = [arguments_of(vtrace, device, (40, 9 + seed, 1), seed=seed) for seed in range(8)] * 4
     for arguments, results in in_many_threads(lambda call: vtrace(**call), calls):
         assert_same(results, vtrace(**arguments))

@@ -3,7 +3,7 @@
 import pytest
 from reference import Shape, assert_accurate, random_inputs
 
-from torchkeel.bench.workloads import alibi, causal
+from torchkeel.bench.attention.workloads import alibi, causal
 
 
 @pytest.mark.parametrize(("head_dim", "value_dim"), [(192, 128), (256, 256), (64, 256), (136, 200)])

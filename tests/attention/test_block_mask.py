@@ -17,8 +17,8 @@ from torchkeel.attention import (
     noop_mask,
     or_masks,
 )
-from torchkeel.bench import probes
-from torchkeel.bench.workloads import causal
+from torchkeel.bench.attention.workloads import causal
+from torchkeel.bench.footprint import peak_bytes
 
 LISTS = ["kv_num_blocks", "kv_indices", "q_num_blocks", "q_indices"]
 LISTS += [f"full_{name}" for name in LISTS]
@@ -70,7 +70,7 @@ def test_a_block_mask_for_128k_packed_tokens_takes_under_100_mb(device):
         masks.append(create_block_mask(mask_mod, None, None, length, length, device))
 
     create()  # What is loaded once is not the call's.
-    assert probes.peak_bytes(create, device) < 100e6
+    assert peak_bytes(create, device) < 100e6
     first, last = ids[::128], ids[127::128]
     below = torch.ones(1024, 1024, dtype=torch.bool, device=device).tril(-1)
     states = (below & (first[:, None] == last)).byte() + (below & (last[:, None] == first)).byte()

@@ -12,7 +12,7 @@ from reference import Shape, assert_accurate, default_dtype, random_inputs
 from torch.utils.checkpoint import checkpoint
 
 from torchkeel.attention import PagedCache, _tracer, create_block_mask, decode, flex_attention
-from torchkeel.bench.oracle import Inputs, Oracle, Results
+from torchkeel.bench.attention.oracle import Inputs, Oracle, Results
 
 LENGTHS = [300, 1, 65, 0]
 

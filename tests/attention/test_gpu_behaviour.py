@@ -18,11 +18,11 @@ from reference import (
 
 from torchkeel import _native
 from torchkeel.attention import explain, flex_attention
-from torchkeel.bench import probes
-from torchkeel.bench.oracle import Oracle
-from torchkeel.bench.suites import Settings
+from torchkeel.bench.attention import probes
+from torchkeel.bench.attention.oracle import Oracle
+from torchkeel.bench.attention.suites import Settings
+from torchkeel.bench.attention.workloads import alibi, causal, causal_documents, window
 from torchkeel.bench.worker import Worker
-from torchkeel.bench.workloads import alibi, causal, causal_documents, window
 
 REPEATS = 1000
 

@@ -7,9 +7,9 @@ import torch
 from reference import Shape, indices, random_inputs
 from torch.nn.functional import scaled_dot_product_attention
 
-from torchkeel.bench.oracle import Oracle, Results
+from torchkeel.bench.attention.oracle import Oracle, Results
+from torchkeel.bench.attention.workloads import WORKLOADS, alibi, causal, even_heads_causal
 from torchkeel.bench.tolerance import Mismatch
-from torchkeel.bench.workloads import WORKLOADS, alibi, causal, even_heads_causal
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 

@@ -99,3 +99,9 @@ def test_a_wrong_call_is_named_and_changes_nothing(method, arguments, error, mes
     with pytest.raises(error, match=f"PagedCache: {message}"):
         getattr(cache, method)(*arguments)
     assert (cache.free_pages, cache.lengths.tolist(), cache.key.any()) == (2, [0, 0], False)
+
+
+def test_a_size_may_be_an_element_of_a_tensor():
+    longest = torch.tensor([5, 40]).max()
+    cache = PagedCache(2, longest, 6, 1, 8, page_size=16)
+    assert cache.page_table.shape == (2, 3)

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import math
 import re
 from unittest import mock
 
@@ -303,6 +304,18 @@ def test_layer_with_no_mask_says_whether_it_is_causal(is_causal):
     output, _ = transformers.AttentionInterface()["torchkeel"](layer, *inputs, None)
     wanted = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=is_causal)
     torch.testing.assert_close(output, wanted.transpose(1, 2))
+
+
+def test_a_padded_row_stays_zero_in_a_head_with_no_sink():
+    attend = transformers.AttentionInterface()["torchkeel"]
+    query, value = torch.zeros(1, 2, 2, 8), torch.ones(1, 2, 2, 8)
+    keeps = torch.tensor([[False, False], [True, True]])
+    sinks = torch.tensor([-math.inf, math.log(2)], requires_grad=True)
+    output, _ = attend(torch.nn.Module(), query, query, value, keeps, s_aux=sinks)
+    # By query and head. The second sink weighs as much as both keys.
+    torch.testing.assert_close(output[0, :, :, 0], torch.tensor([[0, 0], [1, 0.5]]))
+    output[..., 0].sum().backward()
+    torch.testing.assert_close(sinks.grad, torch.tensor([0, -0.25]))
 
 
 def test_model_that_would_drop_the_mask_is_refused():

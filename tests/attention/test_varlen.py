@@ -12,8 +12,8 @@ from reference import Shape, assert_matches, random_inputs
 from torch.utils.checkpoint import checkpoint
 
 from torchkeel.attention import AuxRequest, explain, varlen_attn
-from torchkeel.bench.oracle import Inputs, Oracle, Results
-from torchkeel.bench.workloads import causal
+from torchkeel.bench.attention.oracle import Inputs, Oracle, Results
+from torchkeel.bench.attention.workloads import causal
 
 QUERIES = [70, 1, 0, 200, 33, 5]
 KEYS = [90, 130, 4, 150, 33, 0]

@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
-from torchkeel.bench import attention, contenders, decoding, duels, race
-from torchkeel.bench.race import Entry
-from torchkeel.bench.suites import FLEX_TUNINGS, Case, Settings, Shape
+from torchkeel.bench.attention import contenders, decoding, driver, duels, race
+from torchkeel.bench.attention.race import Entry
+from torchkeel.bench.attention.suites import FLEX_TUNINGS, Case, Settings, Shape
+from torchkeel.bench.attention.workloads import even_heads_causal
 from torchkeel.bench.tolerance import Mismatch
-from torchkeel.bench.workloads import even_heads_causal
 from torchkeel.cli.bench.attention import render
 
 SMALL = ["--batch", 2, "--heads", 2, "--length", 200, "--head-dim", 64, "--repeats", 1]
@@ -23,7 +23,7 @@ def small_settings():
 
 
 def report_of(**measured):
-    return {**attention.describe(small_settings()), "suites": {}, "probes": {}, **measured}
+    return {**driver.describe(small_settings()), "suites": {}, "probes": {}, **measured}
 
 
 def test_one_run_gives_tables_and_json(tables_and_json, device):
@@ -72,7 +72,7 @@ def test_wrong_result_is_reported_and_earns_no_ratio(monkeypatch):
     other = Case("flex", "causal")
     right = contenders.ours
     monkeypatch.setattr(contenders, "ours", lambda case, settings: right(other, settings))
-    row = attention.make_row("", race.race(CASE, small_settings()))
+    row = driver.make_row("", race.race(CASE, small_settings()))
     assert row["ours"]["problem"].startswith("wrong in batch")
     assert row["peer"]["problem"] is None
     assert row["speedup"] is None
@@ -117,16 +117,16 @@ def test_row_has_the_fastest_tuning_of_the_peer_that_is_right(shown):
         trial: {"ours": Entry(1, 3, 0.5), "peer": peer}
         for trial, peer in zip(trials, peers, strict=True)
     }
-    row = attention.row_of_best_peer(outcomes)
+    row = driver.row_of_best_peer(outcomes)
     assert (row["speedup"]["total"], row["peer_kernel_options"]) == (2, FLEX_TUNINGS[2])
-    suites = {"captures": attention.summarize("captures", [row])}
+    suites = {"captures": driver.summarize("captures", [row])}
     report = report_of(suites=suites)
-    assert attention.problems(report) == []
+    assert driver.problems(report) == []
     out = " ".join(shown(render, report).split())
     assert f"{FLEX_TUNINGS[2]}, the fastest of 3 working settings. Its defaults fail." in out
 
     outcomes[trials[-1]] = {"ours": Entry(problem="it crashed")}
-    assert attention.row_of_best_peer(outcomes)["speedup"] is None
+    assert driver.row_of_best_peer(outcomes)["speedup"] is None
 
 
 def test_wrong_gradient_of_a_learned_bias_is_reported(monkeypatch):
@@ -144,11 +144,11 @@ def test_wrong_gradient_of_a_learned_bias_is_reported(monkeypatch):
 
 def test_refused_row_is_reported_and_left_out_of_the_mean(shown):
     settings = dataclasses.replace(small_settings(), dtype=torch.float64)
-    refused = attention.make_row("double", race.race(CASE, settings))
-    timed = attention.make_row("timed", {"ours": Entry(1, 1, 0.5), "peer": Entry(2, 2, 0.5)})
-    suites = {"sdpa": attention.summarize("sdpa", [timed, timed, refused])}
+    refused = driver.make_row("double", race.race(CASE, settings))
+    timed = driver.make_row("timed", {"ours": Entry(1, 1, 0.5), "peer": Entry(2, 2, 0.5)})
+    suites = {"sdpa": driver.summarize("sdpa", [timed, timed, refused])}
     report = report_of(suites=suites)
-    assert attention.problems(report) == []
+    assert driver.problems(report) == []
     out = shown(render, report)
     assert "geometric mean, 2 of 3 rows" in out
     assert "REFUSED sdpa/double, ours: flex_attention: query must be float32" in out
@@ -206,15 +206,15 @@ def test_sides_take_turns_and_swap_places():
 
 def test_summary_is_the_geometric_mean_and_the_minimum_of_complete_suites(shown):
     def row(name, peer_ms):
-        return attention.make_row(name, {"ours": Entry(1, 3, 0.5), "peer": Entry(*peer_ms, 0.5)})
+        return driver.make_row(name, {"ours": Entry(1, 3, 0.5), "peer": Entry(*peer_ms, 0.5)})
 
     rows = [row("first", (2, 6)), row("second", (8, 24))]
-    complete = attention.summarize("flex", rows)
+    complete = driver.summarize("flex", rows)
     assert complete["geometric_mean"] == pytest.approx({"forward": 4, "backward": 4, "total": 4})
     assert complete["minimum"] == {"forward": 2, "backward": 2, "total": 2}
 
-    failed = attention.make_row("third", {"ours": Entry(problem="it [crashed]")})
-    incomplete = attention.summarize("score-form", [*rows, failed])
+    failed = driver.make_row("third", {"ours": Entry(problem="it [crashed]")})
+    incomplete = driver.summarize("score-form", [*rows, failed])
     assert (incomplete["geometric_mean"], incomplete["minimum"]) == (None, None)
 
     suites = {"flex": complete, "score-form": incomplete}

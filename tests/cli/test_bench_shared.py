@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from torchkeel.bench import timing
+from torchkeel.bench.attention.race import Entry
 from torchkeel.bench.bandwidth import Job, beside_a_copy
 from torchkeel.bench.contest import Contest
-from torchkeel.bench.race import Entry
 from torchkeel.bench.worker import OUT_OF_TIME, Crew, Worker, WorkerError, deal
 
 

@@ -25,7 +25,7 @@ from torchkeel.attention import (
     mods,
 )
 from torchkeel.attention._explanation import Call
-from torchkeel.bench.oracle import Inputs, Oracle, Results
+from torchkeel.bench.attention.oracle import Inputs, Oracle, Results
 from torchkeel.distributed import SequenceLayout, _exchange, get_rank_checks, set_rank_checks
 
 LENGTH, BLOCK = 203, 16

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from torchkeel.bench import attention, decoding, duels, probes, race, suites
+from torchkeel.bench.attention import decoding, driver, duels, probes, race, suites
 from torchkeel.bench.jpeg import driver as jpeg_driver
 from torchkeel.bench.jpeg import race as jpeg_race
 from torchkeel.bench.jpeg import settings as jpeg_settings
@@ -55,10 +55,10 @@ def attention_suites(device):
     entries = {"ours": race.Entry(1, 2), "peer": race.Entry(RATIO, 2 * RATIO)}
 
     def row(case):
-        return attention.row_of_best_peer(dict.fromkeys(case.trials(settings), entries))
+        return driver.row_of_best_peer(dict.fromkeys(case.trials(settings), entries))
 
     return {
-        name: attention.summarize(name, list(map(row, group)))
+        name: driver.summarize(name, list(map(row, group)))
         for name, group in itertools.groupby(cases, lambda case: case.suite_name)
     }
 

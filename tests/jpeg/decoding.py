@@ -1,7 +1,4 @@
-"""Decodes a batch in one call, and checks its pixels, its back end and the memory it leaves."""
-
-import mmap
-from pathlib import Path
+"""Decodes a batch in one call, and checks its pixels and its back end."""
 
 import torch
 from poison import poisoned_outputs
@@ -54,7 +51,3 @@ def assert_exact(files, device, mode="RGB", backend=None):
             for (name, file), image, outcome in zip(files.items(), images, outcomes, strict=True)
         }
     )
-
-
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from decoding import resident_bytes
 from operator_rules import in_many_threads, side_stream
 from samples import as_tensor, libjpeg, noise, photo, save
 from torch.utils.data import DataLoader
 from torch_settings import threads
 
+from torchkeel.bench.footprint import resident_bytes
 from torchkeel.image import JpegError, decode_jpeg, decode_resized, record_outcomes
 
 KIB, MIB = 2**10, 2**20

@@ -6,13 +6,13 @@ import os
 import numpy as np
 import pytest
 import torch
-from decoding import resident_bytes
 from encoder import Layout, encode
 from operator_rules import in_many_threads, side_stream
 from poison import poison_free_memory
 from samples import MODES, SAMPLINGS, exif, photo, with_segment, without_segments
 
 from torchkeel import _native
+from torchkeel.bench.footprint import resident_bytes
 from torchkeel.image import _nvjpeg, decode_jpeg, jpeg_info, record_outcomes
 
 pytestmark = pytest.mark.skipif(not _native.build_info().with_cuda, reason="built without CUDA")

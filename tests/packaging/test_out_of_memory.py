@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch_settings import room_for
 
 from torchkeel import _native, attention, image, rnn, sparse
-from torchkeel.doctor._families import sample_jpeg
+from torchkeel.cache._sample_jpeg import sample_jpeg
 
 MIB = 2**20
 

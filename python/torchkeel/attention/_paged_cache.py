@@ -32,14 +32,14 @@ class PagedCache:
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        batch = positive_size("PagedCache", "batch", batch)
-        max_length = positive_size("PagedCache", "max_length", max_length)
-        pages = positive_size("PagedCache", "pages", pages)
-        key_heads = positive_size("PagedCache", "key_heads", key_heads)
-        head_dim = positive_size("PagedCache", "head_dim", head_dim)
+        batch = _size("batch", batch)
+        max_length = _size("max_length", max_length)
+        pages = _size("pages", pages)
+        key_heads = _size("key_heads", key_heads)
+        head_dim = _size("head_dim", head_dim)
         value_dim = head_dim if value_dim is None else value_dim
-        value_dim = positive_size("PagedCache", "value_dim", value_dim)
-        page_size = positive_size("PagedCache", "page_size", page_size)
+        value_dim = _size("value_dim", value_dim)
+        page_size = _size("page_size", page_size)
         if dtype is not None and dtype not in WIDE_FLOATS:
             raise wrong_dtype("PagedCache", "dtype", dtype, WIDE_FLOATS)
         # One more page, which `decode` never sees, takes the tokens that have none.
@@ -125,13 +125,17 @@ class PagedCache:
 
 
 def _integer(name: str, value: Any) -> int:
-    """Unlike a size, it may be an element of a tensor, such as `lengths[0] + 1`."""
+    """It may be an element of a tensor, such as `lengths[0] + 1`."""
     if isinstance(value, int):
         return value
     try:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"PagedCache: {name} must be an int, got {value!r}") from None
+
+
+def _size(name: str, value: Any) -> int:
+    return positive_size("PagedCache", name, _integer(name, value))
 
 
 def _require_shape(name: str, shape: Sequence[int], wanted: tuple[int, ...]) -> None:

@@ -13,6 +13,10 @@ def requested_bytes() -> int:
     return int(torch.cuda.memory_stats().get("requested_bytes.all.current", 0))
 
 
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
 def peak_bytes(action: Callable[[], object], device: str) -> int:
     return _peak_allocated(action) if device == "cuda" else _peak_resident(action)
 
@@ -27,14 +31,11 @@ def _peak_allocated(action: Callable[[], object]) -> int:
 def _peak_resident(action: Callable[[], object]) -> int:
     """Sampled, because the kernel's own high-water mark cannot be reset everywhere."""
 
-    def resident() -> int:
-        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-
     def sample() -> None:
         while not done.wait(0.001):
-            samples.append(resident())
+            samples.append(resident_bytes())
 
-    samples, done = [resident()], threading.Event()
+    samples, done = [resident_bytes()], threading.Event()
     sampler = threading.Thread(target=sample)
     sampler.start()
     try:
@@ -42,4 +43,4 @@ def _peak_resident(action: Callable[[], object]) -> int:
     finally:
         done.set()
         sampler.join()
-    return max(*samples, resident()) - samples[0]
+    return max(*samples, resident_bytes()) - samples[0]

@@ -7,9 +7,9 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from torchkeel.bench import attention
-from torchkeel.bench.attention import PHASES
-from torchkeel.bench.suites import (
+from torchkeel.bench.attention import driver
+from torchkeel.bench.attention.driver import PHASES
+from torchkeel.bench.attention.suites import (
     DEFAULT_SUITES,
     PROBES,
     REFERENCE_SETTINGS,
@@ -61,14 +61,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    return shared.run_family(arguments, measure, render, attention.problems)
+    return shared.run_family(arguments, measure, render, driver.problems)
 
 
 def measure(arguments: argparse.Namespace, device: str, crew: Crew) -> Json:
     settings = _settings(arguments, device)
     cases, probes = _selection(arguments, settings)
     try:
-        return attention.run(settings, cases, probes, crew, arguments.workers)
+        return driver.run(settings, cases, probes, crew, arguments.workers)
     except (TypeError, ValueError) as error:  # The back end declined these settings.
         raise CommandError(error) from error
 
@@ -130,9 +130,9 @@ def render(report: Json, console: Console) -> None:
     for name, probe in report["probes"].items():
         if not probe.keys() & {"problem", "refused"}:
             console.print(f"{name}: {_probe_text(name, probe)}")
-    for refusal in attention.refusals(report):
+    for refusal in driver.refusals(report):
         console.print(f"REFUSED {refusal}", style="yellow")
-    shared.print_problems(attention.problems(report), console)
+    shared.print_problems(driver.problems(report), console)
 
 
 def _suite_table(suite: Json, with_peer: bool) -> Table:

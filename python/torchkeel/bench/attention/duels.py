@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from torchkeel import attention
-from torchkeel.bench import contenders, timing, workloads
+from torchkeel.bench import timing
+from torchkeel.bench.attention import contenders, workloads
+from torchkeel.bench.attention.oracle import Inputs, Oracle, Results
+from torchkeel.bench.attention.suites import Settings
 from torchkeel.bench.footprint import peak_bytes
-from torchkeel.bench.oracle import Inputs, Oracle, Results
 from torchkeel.bench.report import Json, problem_of
-from torchkeel.bench.suites import Settings
 from torchkeel.bench.tolerance import Mismatch
 
 BLOCK = 128

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from torchkeel.attention import decode
+from torchkeel.bench.attention.oracle import Inputs, Oracle, Results
+from torchkeel.bench.attention.suites import Settings
 from torchkeel.bench.bandwidth import Job, beside_a_copy
-from torchkeel.bench.oracle import Inputs, Oracle, Results
 from torchkeel.bench.report import Json
-from torchkeel.bench.suites import Settings
 from torchkeel.bench.tolerance import Mismatch, require_finite
 
 BATCH_FACTOR = 8  # A GPU's reference batch becomes 32, and its cache is far larger than L2.

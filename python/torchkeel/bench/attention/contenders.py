@@ -10,8 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from torchkeel import attention
-from torchkeel.bench.suites import Case, Settings, workload_of
-from torchkeel.bench.workloads import MaskMod, Workload
+from torchkeel.bench.attention.suites import Case, Settings, workload_of
+from torchkeel.bench.attention.workloads import MaskMod, Workload
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchkeel.bench.attention.workloads import MaskMod, ScoreMod
 from torchkeel.bench.tolerance import (
     BASELINE_FACTOR,
     ULPS,
@@ -23,7 +24,6 @@ from torchkeel.bench.tolerance import (
     rms,
     share_of_tolerance,
 )
-from torchkeel.bench.workloads import MaskMod, ScoreMod
 
 _ByName = dict[str, Tensor]  # A tensor for each field of Results.
 

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkeel.bench import contenders, timing
-from torchkeel.bench.contenders import Attend
-from torchkeel.bench.oracle import Inputs, Oracle, Results, check_learned_gradient
+from torchkeel.bench import timing
+from torchkeel.bench.attention import contenders
+from torchkeel.bench.attention.contenders import Attend
+from torchkeel.bench.attention.oracle import Inputs, Oracle, Results, check_learned_gradient
+from torchkeel.bench.attention.suites import Case, Settings, workload_of
+from torchkeel.bench.attention.workloads import Workload
 from torchkeel.bench.report import problem_of
-from torchkeel.bench.suites import Case, Settings, workload_of
 from torchkeel.bench.tolerance import Mismatch, require_finite
-from torchkeel.bench.workloads import Workload
 
 
 @dataclass

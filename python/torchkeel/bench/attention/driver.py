@@ -10,11 +10,12 @@ from collections.abc import Callable, Sequence
 import torch
 
 from torchkeel.attention import explain
-from torchkeel.bench import decoding, duels, probes, race, report
+from torchkeel.bench import report
+from torchkeel.bench.attention import decoding, duels, probes, race
+from torchkeel.bench.attention.race import Entry
+from torchkeel.bench.attention.suites import PROBES, SUITES, Case, Settings
 from torchkeel.bench.contest import Contest
-from torchkeel.bench.race import Entry
 from torchkeel.bench.report import Json
-from torchkeel.bench.suites import PROBES, SUITES, Case, Settings
 from torchkeel.bench.worker import Crew, Worker
 from torchkeel.env._host import cores
 

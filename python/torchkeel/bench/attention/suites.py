@@ -7,9 +7,16 @@ from typing import NamedTuple
 
 import torch
 
-from torchkeel.bench import workloads
-from torchkeel.bench.oracle import Inputs
-from torchkeel.bench.workloads import MASKS, WORKLOADS, Workload, alibi, causal, score_form
+from torchkeel.bench.attention import workloads
+from torchkeel.bench.attention.oracle import Inputs
+from torchkeel.bench.attention.workloads import (
+    MASKS,
+    WORKLOADS,
+    Workload,
+    alibi,
+    causal,
+    score_form,
+)
 
 
 @dataclass(frozen=True)

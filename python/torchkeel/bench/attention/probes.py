@@ -8,10 +8,10 @@ from torch import Tensor
 
 from torchkeel import _native
 from torchkeel.attention import create_block_mask, flex_attention
-from torchkeel.bench import workloads
+from torchkeel.bench.attention import workloads
+from torchkeel.bench.attention.suites import Settings
 from torchkeel.bench.footprint import peak_bytes
 from torchkeel.bench.report import Json
-from torchkeel.bench.suites import Settings
 from torchkeel.bench.timing import synchronize
 
 

@@ -103,5 +103,5 @@ def test_a_wrong_call_is_named_and_changes_nothing(method, arguments, error, mes
 
 def test_a_size_may_be_an_element_of_a_tensor():
     longest = torch.tensor([5, 40]).max()
-    cache = PagedCache(2, longest, 6, 1, 8, page_size=16)
+    cache = PagedCache(batch=2, max_length=longest, pages=6, key_heads=1, head_dim=8)
     assert cache.page_table.shape == (2, 3)

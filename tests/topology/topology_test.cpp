@@ -7,7 +7,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <cstdio>
 #include <cstdlib>
+#include <exception>
 #include <filesystem>
 #include <numeric>
 
@@ -493,7 +495,7 @@ bool passes_alone(const std::string& name) {
 }  // namespace keel::topology
 
 // With --gtest_filter, runs the tests whose names contain it.
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   testing::InitGoogleTest(&argc, argv);
   for (const char* variable : {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "HIP_VISIBLE_DEVICES",
                                "ROCR_VISIBLE_DEVICES"}) {
@@ -511,4 +513,7 @@ int main(int argc, char** argv) {
     }
   }
   return failures == 0 ? 0 : 1;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
 }

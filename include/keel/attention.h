@@ -42,6 +42,28 @@ struct Dropout {
   TensorView seed;  // Contiguous int64 [2], on the call's device. Only the low 32 bits count.
 };
 
+// How many keys a query sees before and after its own, or -1 for all. It is aligned to the bottom
+// right: the last query's own key is the last key. {-1, 0} is causal.
+struct Window {
+  int64_t left = -1;
+  int64_t right = -1;
+};
+
+// Sequences of many lengths that lie end to end in a batch of one, and attend only within
+// themselves. A modification sees a sequence's number as the batch, and positions within it.
+// The tensors are int32 or int64, on the call's device.
+struct Packing {
+  // [sequences + 1]: 0, then the end of each sequence. Queries after the last end have no keys.
+  TensorView query_starts;
+  // The same for the keys. With a page table and `key_lengths` it may be left out.
+  std::optional<TensorView> key_starts{};
+  std::optional<TensorView> key_lengths{};  // [sequences]: how many of each one's keys count.
+  // [sequences, pages of a sequence]. The key and the value are then [pages, key_heads, page_size,
+  // dimension], and there is no backward pass. Page -1 has been evicted: its keys are masked.
+  std::optional<TensorView> page_table{};
+  Window window{};
+};
+
 enum class Sequel : uint8_t { kNone, kBackward, kDeterministicBackward };
 
 // To share keys and values among the batch, give them a batch stride of 0.
@@ -53,6 +75,7 @@ struct Inputs {
   Modification modification;
   std::optional<BlockMask> block_mask;
   std::optional<Dropout> dropout{};
+  std::optional<Packing> packing{};  // Not with a block mask.
   // What will follow `forward`, so that a GPU can compile both at once. It changes no result.
   Sequel sequel = Sequel::kNone;
 };

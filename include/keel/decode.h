@@ -26,6 +26,7 @@ struct DecodeInputs {
   std::optional<TensorView> page_table;  // int32 or int64 [batch, pages of a sequence].
   float scale = 1;
   Modification modification;
+  Window window{};
   int64_t splits = 0;  // How many parts of each sequence run side by side. Zero chooses.
 };
 

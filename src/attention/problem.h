@@ -8,11 +8,14 @@
 
 #include "attention/compiler/program.h"
 #include "attention/dropout.h"
+#include "device/fault.h"
 #include "keel/attention.h"
 
 namespace keel::attention {
 
-// Each extent is below 2^31. A back end takes any that is zero.
+// Each extent is below 2^31. A back end takes any that is zero. Packed sequences have a batch of
+// one, which holds all their queries and keys. With a page table, `keys` is one sequence's
+// capacity.
 struct Shape {
   int64_t batch = 0;
   int64_t heads = 0;
@@ -25,6 +28,14 @@ struct Shape {
   int64_t group() const { return heads / key_heads; }  // Heads for each key head.
 };
 
+// Where each sequence's keys and values lie. With none of these, sequence b is all of batch b.
+// The tensors are int32 or int64, and no value in them has been checked.
+struct KeySource {
+  std::optional<TensorView> starts{};      // [sequences + 1]. With pages, only their steps count.
+  std::optional<TensorView> lengths{};     // [sequences]
+  std::optional<TensorView> page_table{};  // [sequences, pages of a sequence]
+};
+
 struct Problem {
   Inputs inputs;  // Captures that the program loads from are not empty, unless no pair exists.
   Shape shape;
@@ -32,6 +43,14 @@ struct Problem {
   std::optional<DropoutRule> dropout{};  // Set if and only if `inputs.dropout` is.
   bool writes_max_scores = false;        // Only in the forward pass.
   bool deterministic = false;            // Only in the backward pass.
+  KeySource keys{};
+  Window window{};  // Each side is -1 or below 2^31. Only for packed sequences and in decoding.
+  device::Operator op = device::Operator::kFlexAttention;  // For faults.
+
+  bool is_packed() const { return inputs.packing.has_value(); }
+  int64_t sequences() const {
+    return inputs.packing ? inputs.packing->query_starts.sizes[0] - 1 : shape.batch;
+  }
 };
 
 // A call of classify_blocks. The program is compiled without a block mask.

@@ -60,8 +60,8 @@ class CacheReader {
 
   // A contiguous cache has one page for each sequence.
   int64_t page_of(int64_t batch, int64_t index) const {
-    if (!problem_.page_table) return batch;
-    const TensorView& table = *problem_.page_table;
+    if (!problem_.keys.page_table) return batch;
+    const TensorView& table = *problem_.keys.page_table;
     return index_at(table, batch * table.strides[0] + index * table.strides[1]);
   }
 

@@ -100,7 +100,7 @@ class DecodeWorker {
   int64_t start_bundle(const Bundle& bundle) {
     int64_t length = problem_.shape.keys;
     int64_t position = bundle.first_query;
-    if (const auto& lengths = problem_.lengths) {
+    if (const auto& lengths = problem_.keys.lengths) {
       length =
           std::clamp<int64_t>(index_at(*lengths, bundle.batch * lengths->strides[0]), 0, length);
       position += length - problem_.shape.queries;

@@ -72,8 +72,10 @@ DecodeProblem validate(const DecodeInputs& inputs, const DecodeOutputs& outputs)
                       .scale = inputs.scale,
                       .modification = inputs.modification,
                       .block_mask = std::nullopt};
-  DecodeProblem problem{validate_problem(kDecode, common, validate_shapes(inputs)), inputs.lengths,
-                        inputs.page_table, inputs.splits};
+  DecodeProblem problem{validate_problem(kDecode, common, validate_shapes(inputs)), inputs.splits};
+  problem.keys = {.lengths = inputs.lengths, .page_table = inputs.page_table};
+  problem.window = inputs.window;
+  problem.op = device::Operator::kDecode;
   require(inputs.splits >= 0 && inputs.splits <= kMostSplits,
           "decode: splits must be from 0 to {}, got {}", kMostSplits, inputs.splits);
   like_output(kDecode, problem, "the output", outputs.output).is_writable();

@@ -10,15 +10,13 @@ namespace keel::attention {
 
 inline constexpr int64_t kMostSplits = 1024;
 
-// `shape.keys` is the cache's capacity.
+// `shape.keys` is the cache's capacity. Without `keys.lengths` every sequence fills the cache, and
+// the queries' positions start at zero.
 struct DecodeProblem : Problem {
-  // Without them every sequence fills the cache, and the queries' positions start at zero.
-  std::optional<TensorView> lengths = std::nullopt;
-  std::optional<TensorView> page_table = std::nullopt;
   int64_t splits = 0;
 
   // The queries that the modification may be asked about are below this.
-  int64_t positions() const { return lengths ? shape.keys : shape.queries; }
+  int64_t positions() const { return keys.lengths ? shape.keys : shape.queries; }
 };
 
 // Also compiles the modification.

@@ -10,7 +10,7 @@ namespace keel::attention::sm90 {
 
 // The part of a table of values that one tile reads, in shared memory.
 template <class Table>
-struct alignas(16) Window {
+struct alignas(16) TableWindow {
   typename Table::Value entries[window_length(Table::kAxis)];
 
   // Where a pair lies, relative to the window of a tile that starts at query 0 and key 0.
@@ -37,20 +37,21 @@ template <class List>
 struct Windows;
 
 template <class... Tables>
-struct Windows<TableList<Tables...>> : Window<Tables>... {
+struct Windows<TableList<Tables...>> : TableWindow<Tables>... {
   template <int kTileQueries>
   static constexpr u32 kBytes =
-      (0 + ... + (Window<Tables>::template kUsed<kTileQueries> * sizeof(typename Tables::Value)));
+      (0 + ... +
+       (TableWindow<Tables>::template kUsed<kTileQueries> * sizeof(typename Tables::Value)));
 
   template <int kTileQueries>
   KEEL_DEVICE void load(const ProgramArguments& program, const Position& tile, Barrier& done) {
-    (Window<Tables>::template load<kTileQueries>(program, tile, done), ...);
+    (TableWindow<Tables>::template load<kTileQueries>(program, tile, done), ...);
   }
 
   // `query` and `key` count from the tile's corner.
   template <class Table>
   KEEL_DEVICE auto read(int query, int key) const {
-    return Window<Table>::entries[Window<Table>::entry(query, key)];
+    return TableWindow<Table>::entries[TableWindow<Table>::entry(query, key)];
   }
 };
 

@@ -1,0 +1,37 @@
+// Wrong input that only a kernel can see, such as a length in device memory. The host and the
+// kernels share this, so it uses no standard header.
+#pragma once
+
+namespace keel::device {
+
+enum class Operator : unsigned char { kFlexAttention, kVarlenAttention, kDecode, kCacheAppend };
+
+// Each comment says what Fault::value is.
+enum class FaultKind : unsigned char {
+  kNone,
+  kQueryBoundary,  // A boundary that is not 0 at first, decreases, or lies past the last token.
+  kKeyBoundary,    // The same among the keys.
+  kLength,         // A length below zero, or above the room that its sequence has.
+  kPage,           // A page number that is neither in the pool nor -1.
+  kPosition,       // The negative position of a query that a modification would see.
+};
+
+struct Fault {
+  Operator op;
+  FaultKind kind;
+  long long value;
+};
+
+// Where a device's first fault waits for the host, in mapped host memory.
+struct alignas(16) FaultRecord {
+  long long value;
+  unsigned code;  // Zero while there is no fault. Otherwise the kind, and the operator times 256.
+};
+
+// A kernel's argument.
+struct FaultLog {
+  FaultRecord* record;
+  Operator op;
+};
+
+}  // namespace keel::device

@@ -27,8 +27,8 @@ from .reductions import SHAPE_CHANGING
 from .registry import ELEMENTWISE
 
 _NOT_IN_THE_TABLE = (
-    "it is not among the operations in docs/attention.md. Write it with those, or compute it "
-    "before the call and capture the result"
+    "it is not among the operations in docs/attention-modifications.md. Write it with those, or "
+    "compute it before the call and capture the result"
 )
 _NO_VALUE = "one trace serves every position, so it has no single value"
 _GET_ITEM = Tensor.__getitem__

@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from torchkeel import _native as _native
+from torchkeel._faults import check as check
 
 if TYPE_CHECKING:
     from torchkeel import attention as attention

@@ -14,6 +14,9 @@ enum class FaultKind : unsigned char {
   kLength,         // A length below zero, or above the room that its sequence has.
   kPage,           // A page number that is neither in the pool nor -1.
   kPosition,       // The negative position of a query that a modification would see.
+  kTokenBoundary,  // Like kQueryBoundary, among the tokens that are appended to a cache.
+  kUnreserved,     // A sequence that has no page for a token that is appended to it.
+  kSharedPage,     // A page that a token would be written to, though several sequences hold it.
 };
 
 struct Fault {

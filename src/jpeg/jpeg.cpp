@@ -21,6 +21,7 @@
 #if KEEL_WITH_CUDA
 #include "jpeg/cuda/backend.h"
 #include "jpeg/nvjpeg/backend.h"
+#include "runtime/call_stream.h"
 #include "runtime/transfer.h"
 #endif
 
@@ -206,7 +207,7 @@ std::vector<Outcome> decode(std::span<const File> files, const Options& options,
           "decode_jpeg: an AMD GPU needs allocate_planes, got none");
 #if KEEL_WITH_CUDA
   if (is_gpu(options.device) && !options.amd) {
-    runtime::require_no_capture("decode_jpeg", {options.device.index, context.stream});
+    runtime::require_no_capture("decode_jpeg", runtime::CallStream(options.device.index, context));
   }
 #endif
   return Batch(files, options, context).decode(allocate, allocate_planes);

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "keel/context.h"
 #include "runtime/device_info.h"
+#include "runtime/fault_log.h"
 #include "runtime/launch.h"
 
 namespace keel::runtime {
@@ -15,9 +16,12 @@ inline constexpr int kScratchAlignment = 256;  // What Context::allocate promise
 
 class CallStream : public Stream {
  public:
-  // `context` must outlive this.
+  // Throws a fault that an earlier call's kernels have recorded, so make it before queueing any
+  // work. `context` must outlive this.
   CallStream(int index, const Context& context)
-      : Stream{index, context.stream}, context_(&context) {}
+      : Stream{index, context.stream}, context_(&context) {
+    throw_recorded_fault(index);
+  }
 
   const DeviceInfo& info() const { return device_info(device); }
 

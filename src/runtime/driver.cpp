@@ -56,6 +56,14 @@ CUdevice device_handle(int device) {
   return handle;
 }
 
+bool has_context(int device) {
+  unsigned flags = 0;
+  int active = 0;
+  check(driver().primary_context_state(device_handle(device), &flags, &active),
+        "query a GPU's context");
+  return active != 0;
+}
+
 ContextScope::ContextScope(int device) {
   static PerDevice<CUcontext> primary_contexts(retain_primary_context);
   CUcontext wanted = primary_contexts[device];

@@ -21,9 +21,11 @@ struct Driver {
   KEEL_BIND(device_name, cuDeviceGetName);
   KEEL_BIND(device_attribute, cuDeviceGetAttribute);
   KEEL_BIND(retain_primary_context, cuDevicePrimaryCtxRetain);
+  KEEL_BIND(primary_context_state, cuDevicePrimaryCtxGetState);
   KEEL_BIND(current_context, cuCtxGetCurrent);
   KEEL_BIND(push_context, cuCtxPushCurrent);
   KEEL_BIND(pop_context, cuCtxPopCurrent);
+  KEEL_BIND(await_context, cuCtxSynchronize);
   KEEL_BIND(exchange_capture_mode, cuThreadExchangeStreamCaptureMode);
   KEEL_BIND(load_module, cuModuleLoadData);
   KEEL_BIND(module_function, cuModuleGetFunction);
@@ -55,6 +57,9 @@ int device_count();
 
 // Throws if there is no such device.
 CUdevice device_handle(int device);
+
+// Whether anyone in this process has made the device's primary context. Asking does not make it.
+bool has_context(int device);
 
 // Makes a device's primary context current for a scope. A thread may have another device's, or,
 // like autograd's on its first call, none at all.

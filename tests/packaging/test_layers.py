@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-SHARED_LAYERS = ["keel", "base", "device", "runtime", "jit"]
+SHARED_LAYERS = ["keel", "device", "base", "runtime", "jit"]
 SOURCES = [
     path
     for folder in ("include", "src")

@@ -13,6 +13,7 @@
 
 #if KEEL_WITH_CUDA
 #include "rnn/advantages/cuda/backend.h"
+#include "runtime/call_stream.h"
 #endif
 
 namespace keel::rnn {
@@ -94,7 +95,7 @@ void estimate(std::string_view op, const Rollout& rollout, const Factor& gamma,
     return advantages::cpu::run(scan, value.dtype, context);
   }
 #if KEEL_WITH_CUDA
-  advantages::cuda::run(scan, value.dtype, {value.device.index, context.stream});
+  advantages::cuda::run(scan, value.dtype, runtime::CallStream(value.device.index, context));
 #else
   reject_without_cuda(op, value.device);
 #endif

@@ -111,6 +111,20 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   *context = &contexts.at(device);
+  state().has_context.at(device) = true;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
+  *flags = 0;
+  *active = state().has_context.at(device) ? 1 : 0;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize() {
+  if (current_device() < 0) return CUDA_ERROR_INVALID_CONTEXT;
+  if (state().capturing) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  if (const auto work = std::exchange(state().queued_work, nullptr)) work();
   return CUDA_SUCCESS;
 }
 
@@ -204,11 +218,11 @@ CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t bytes, CUstr
 }
 // NOLINTEND(performance-no-int-to-ptr)
 
-CUresult cuMemHostAlloc(void** data, size_t bytes, unsigned /*flags*/) {
+CUresult cuMemHostAlloc(void** data, size_t bytes, unsigned flags) {
   if (current_device() < 0) return CUDA_ERROR_INVALID_CONTEXT;
   if (capture_forbids_loading()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   *data = std::malloc(bytes);
-  ++state().pinned_blocks;
+  ++((flags & CU_MEMHOSTALLOC_DEVICEMAP) != 0 ? state().mapped_blocks : state().pinned_blocks);
   return CUDA_SUCCESS;
 }
 

@@ -4,7 +4,9 @@
 
 #include <cuda.h>
 
+#include <array>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -40,6 +42,9 @@ struct State {
   void* copy_stream = nullptr;
   bool busy = false;  // No event passes until one is waited for.
   int pinned_blocks = 0;
+  int mapped_blocks = 0;
+  std::array<bool, 2> has_context{};
+  std::function<void()> queued_work;  // It runs when the host waits for a device.
   int events = 0;
   // How many more modules or functions fit in the GPU's memory.
   std::optional<int> loads_left;

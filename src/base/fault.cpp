@@ -1,0 +1,64 @@
+#include "base/fault.h"
+
+#include <fmt/format.h>
+
+#include <stdexcept>
+#include <string_view>
+
+#include "base/error.h"
+
+namespace keel {
+namespace {
+
+using device::FaultKind;
+using device::Operator;
+
+std::string_view public_name(Operator op) {
+  switch (op) {
+    case Operator::kFlexAttention:
+      return "flex_attention";
+    case Operator::kVarlenAttention:
+      return "varlen_attn";
+    case Operator::kDecode:
+      return "decode";
+    case Operator::kCacheAppend:
+      return "PagedCache.append";
+  }
+  fail("torchkeel: a fault names the unknown operator {}", static_cast<int>(op));
+}
+
+// The value follows each of these.
+std::string_view requirement_of(FaultKind kind) {
+  switch (kind) {
+    case FaultKind::kQueryBoundary:
+      return "cu_seq_q must start at 0, never decrease and stay within the queries, got";
+    case FaultKind::kKeyBoundary:
+      return "cu_seq_k must start at 0, never decrease and stay within the keys, got";
+    case FaultKind::kLength:
+      return "a length must be from 0 to the number of keys that its sequence has room for, got";
+    case FaultKind::kPage:
+      return "a page number must be in the pool, or -1 for no page, got";
+    case FaultKind::kPosition:
+      return "a query's position must not be negative when a modification reads it, so a sequence "
+             "needs at least as many keys as queries, got position";
+    case FaultKind::kTokenBoundary:
+      return "cu_seq must start at 0, never decrease and stay within the tokens, got";
+    case FaultKind::kUnreserved:
+      return "each new token must have a reserved page, got too few pages for sequence";
+    case FaultKind::kSharedPage:
+      return "a new token must not be written to a page that sequences share, got page";
+    case FaultKind::kNone:
+      break;
+  }
+  fail("torchkeel: a fault has the unknown kind {}", static_cast<int>(kind));
+}
+
+}  // namespace
+
+std::string describe(const device::Fault& fault) {
+  return fmt::format("{}: {} {}", public_name(fault.op), requirement_of(fault.kind), fault.value);
+}
+
+void throw_fault(const device::Fault& fault) { throw std::invalid_argument(describe(fault)); }
+
+}  // namespace keel

@@ -12,6 +12,7 @@ from torch import nn
 
 import torchkeel
 from torchkeel import rnn, sparse
+from torchkeel.attention import PagedCache
 
 CHECKPOINTS = Path(__file__).with_name("checkpoints")
 
@@ -29,6 +30,14 @@ def lstm():
     return rnn.LSTM(40, 6, num_layers=2, bidirectional=True, proj_size=4, precision="ieee")
 
 
+def paged_cache():
+    cache = PagedCache(batch=2, max_length=8, pages=4, key_heads=1, head_dim=2, page_size=2)
+    tokens = torch.arange(6.0).view(1, 1, 3, 2)
+    cache.reserve(1, 4)
+    cache.append(tokens, -tokens, sequence=1)
+    return cache
+
+
 def write(folder):
     torch.manual_seed(0)
     inputs, resets = torch.randn(5, 2, 40), torch.rand(5, 2) < 0.3
@@ -38,6 +47,7 @@ def write(folder):
     sparse.save(model, folder)
     torch.save(layer.state_dict(), folder / "sparse_linear.pt")
     torch.save(recurrent.state_dict(), folder / "lstm.pt")
+    torch.save(paged_cache(), folder / "paged_cache.pt")
     with torch.no_grad():
         outputs = {"model": model(inputs), "sparse_linear": layer(inputs)}
         outputs["lstm"] = recurrent(inputs, resets=resets)[0].contiguous()
@@ -75,6 +85,17 @@ def test_state_dict_of_an_lstm_loads(release, expected):
     layer.load_state_dict(torch.load(release / "lstm.pt"))
     output, _ = layer(expected["inputs"], resets=expected["resets"])
     torch.testing.assert_close(output, expected["lstm"])
+
+
+def test_pickle_of_a_paged_cache_goes_on_as_a_new_one_does(release):
+    loaded, new = torch.load(release / "paged_cache.pt", weights_only=False), paged_cache()
+    for cache in (loaded, new):
+        cache.share_prefix(1, 0, 3)
+        cache.append(*torch.ones(2, 2, 1, 1, 2))
+        cache.release(1)
+    assert loaded.free_pages == new.free_pages == 2
+    for name in ("key", "value", "lengths", "page_table"):
+        assert torch.equal(getattr(loaded, name), getattr(new, name)), name
 
 
 def test_checkpoint_of_a_later_format_says_to_upgrade(release, tmp_path):

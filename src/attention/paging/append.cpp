@@ -1,0 +1,106 @@
+// The public function: validate, lay out, then hand the copy to the back end of the cache's device.
+#include <algorithm>
+#include <array>
+#include <string_view>
+
+#include "attention/paging/cpu/backend.h"
+#include "attention/paging/layout.h"
+#include "base/argument.h"
+#include "base/backend.h"
+#include "base/dtype.h"
+#include "keel/paged_cache.h"
+
+#if KEEL_WITH_CUDA
+#include "attention/paging/cuda/backend.h"
+#endif
+
+namespace keel::attention {
+namespace {
+
+constexpr std::string_view kAppend = "PagedCache.append";
+constexpr std::array kBoundaryTypes{DType::kInt32, DType::kInt64};
+
+void validate_cache(const PagedCache& cache) {
+  constexpr std::string_view kPool = "[pages, key_heads, page_size, dimension]";
+  const TensorView& key = cache.key;
+  Argument(kAppend, "the cache's key", key)
+      .has_dimensions(4, kPool)
+      .has_dtype_in(kWideFloats)
+      .is_writable();
+  Argument(kAppend, "the cache's value", cache.value)
+      .has_dimensions(4, kPool)
+      .has_shape({key.sizes[0], key.sizes[1], key.sizes[2], cache.value.sizes[3]})
+      .has_dtype(key.dtype)
+      .is_on(key.device)
+      .is_writable();
+  Argument(kAppend, "page_table", cache.page_table)
+      .has_dimensions(2, "[batch, pages of a sequence]")
+      .has_dtype(DType::kInt32)
+      .is_on(key.device);
+  Argument(kAppend, "lengths", cache.lengths)
+      .has_shape({cache.page_table.sizes[0]})
+      .has_dtype(DType::kInt32)
+      .is_on(key.device)
+      .is_writable();
+  Argument(kAppend, "is_shared", cache.is_shared)
+      .has_shape({key.sizes[0]})
+      .has_dtype(DType::kBool)
+      .is_on(key.device);
+
+  const int64_t columns = cache.page_table.sizes[1];
+  require(columns * key.sizes[2] < kExtentLimit,
+          "{}: a sequence's pages must hold fewer than 2^31 keys, got {} pages of {}", kAppend,
+          columns, key.sizes[2]);
+  const int64_t widest = std::max(key.sizes[3], cache.value.sizes[3]);
+  require(key.sizes[1] * widest < kExtentLimit,
+          "{}: a token must have fewer than 2^31 features, got {} heads of {}", kAppend,
+          key.sizes[1], widest);
+}
+
+void validate_tokens(const NewTokens& tokens, const PagedCache& cache) {
+  const int64_t batch = cache.lengths.sizes[0];
+  if (tokens.sequence) {
+    require(!tokens.cu_seq, "{}: there must be at most one of sequence and cu_seq, got both",
+            kAppend);
+    require(0 <= *tokens.sequence && *tokens.sequence < batch,
+            "{}: sequence must be from 0 to {}, got {}", kAppend, batch - 1, *tokens.sequence);
+  }
+  if (tokens.cu_seq) {
+    Argument(kAppend, "cu_seq", *tokens.cu_seq)
+        .has_shape({batch + 1})
+        .has_dtype_in(kBoundaryTypes)
+        .is_on(cache.key.device);
+  }
+
+  const auto fits = [&](std::string_view name, const TensorView& tensor, const TensorView& pool) {
+    const Argument argument(kAppend, name, tensor);
+    if (tokens.cu_seq) {
+      argument.has_dimensions(3, "[tokens, key_heads, dimension]")
+          .has_shape({tokens.key.sizes[0], pool.sizes[1], pool.sizes[3]});
+    } else {
+      argument.has_dimensions(4, "[batch, key_heads, tokens, dimension]")
+          .has_shape(
+              {tokens.sequence ? 1 : batch, pool.sizes[1], tokens.key.sizes[2], pool.sizes[3]});
+    }
+    argument.has_dtype(pool.dtype).is_on(pool.device);
+  };
+  fits("key", tokens.key, cache.key);
+  fits("value", tokens.value, cache.value);
+}
+
+}  // namespace
+
+void append(const NewTokens& tokens, const PagedCache& cache, const Context& context) {
+  validate_cache(cache);
+  validate_tokens(tokens, cache);
+  const paging::Append layout = paging::lay_out(tokens, cache);
+  const Device device = cache.key.device;
+  if (device.kind == Device::Kind::kCpu) return paging::cpu::run(layout, context);
+#if KEEL_WITH_CUDA
+  paging::cuda::run(layout, runtime::CallStream(device.index, context));
+#else
+  reject_without_cuda(kAppend, device);
+#endif
+}
+
+}  // namespace keel::attention

@@ -1,0 +1,16 @@
+// From validated tensors to the pointers and strides that the back ends read.
+#pragma once
+
+#include "attention/paging/arguments.h"
+#include "keel/paged_cache.h"
+
+namespace keel::attention::paging {
+
+inline constexpr int kWidestUnit = 16;
+
+Append lay_out(const NewTokens& tokens, const PagedCache& cache);
+
+// How many tokens one task copies.
+int tile_tokens(const Append& append);
+
+}  // namespace keel::attention::paging

@@ -18,9 +18,9 @@ from torchkeel.bench.tolerance import BASELINE_FACTOR, ULPS, rms
 
 transformers = pytest.importorskip("transformers")
 
-from torchkeel.integrations.transformers import register  # noqa: E402
+from torchkeel.integrations import transformers as integration  # noqa: E402
 
-register()
+integration.register()
 
 VOCABULARY, LENGTH, WINDOW = 64, 150, 20  # The length crosses the edge of a tile.
 KINDS = {
@@ -113,6 +113,52 @@ def test_logits_and_gradients_match_eager_attention(device, kind, side):
 
     model = small_model(kind, device).train()
     assert_matches_eager(run(model), model, run)
+
+
+def assert_trains_as_eager(config, device, dtype, head_dims):
+    """`head_dims` are the layers' widths of queries and of values."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="torchkeel")
+    for name, parameter in model.named_parameters():
+        # Gemma 4 does not scale its scores. Its trained norms do, and ones would leave a softmax
+        # with a single weight.
+        if name.endswith(("self_attn.q_norm.weight", "self_attn.k_norm.weight")):
+            parameter.data.fill_(parameter.numel() ** -0.25)
+    tokens, is_token = random_tokens(device), padding_mask(device, "right")
+
+    def run(model):
+        return logits_and_gradients(model, model(tokens, is_token.long()).logits[is_token])
+
+    with mock.patch.object(integration, "flex_attention", wraps=integration.flex_attention) as spy:
+        results = run(model.to(device, dtype).train())
+    assert [(x.args[0].size(3), x.args[2].size(3)) for x in spy.call_args_list] == head_dims
+    assert_matches_eager(results, model, run)
+
+
+SMALL = {"vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 32}
+SMALL |= {"num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.1}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_gemma_4_with_its_real_heads_matches_eager_attention(device, dtype):
+    config = transformers.Gemma4TextConfig(
+        **SMALL,
+        num_key_value_heads=2,
+        layer_types=["sliding_attention", "full_attention"],
+        sliding_window=WINDOW,
+        vocab_size_per_layer_input=VOCABULARY,
+        hidden_size_per_layer_input=16,
+    )
+    assert_trains_as_eager(config, device, dtype, [(256, 256), (512, 512)])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_deepseek_v3_with_its_real_heads_matches_eager_attention(device, dtype):
+    # Its first three layers have no experts, whose choice a rounding could change.
+    config = transformers.DeepseekV3Config(
+        **SMALL, num_key_value_heads=4, q_lora_rank=64, kv_lora_rank=64
+    )
+    assert_trains_as_eager(config, device, dtype, [(192, 128), (192, 128)])
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@
 
 namespace keel::attention {
 
-// The lengths and the page table are read on their device, so no value in them is an error. A
-// length is clamped to the cache's capacity, and a page whose number is outside the pool has no
-// keys.
+// The lengths and the page table are read on their device. A length outside the cache's capacity is
+// a fault, and so is a page within a length that is neither in the pool nor -1. The CPU throws for
+// a fault. A GPU makes the sequence's results NaN, and a later call throws.
 struct DecodeInputs {
   TensorView query;  // [batch, heads, queries, head_dim]
   // [batch, key_heads, capacity, head_dim], or with a page table [pages, key_heads, page_size,
@@ -21,9 +21,11 @@ struct DecodeInputs {
   TensorView key;
   TensorView value;  // Like `key`, with a last dimension of its own.
   // int32 or int64 [batch]. They count the queries' own tokens: to the modification, query i is at
-  // position length - queries + i. A query whose position is negative has no keys.
+  // position length - queries + i. A negative position is a fault if the modification reads
+  // positions and the window leaves that query a key.
   TensorView lengths;
-  std::optional<TensorView> page_table;  // int32 or int64 [batch, pages of a sequence].
+  // int32 or int64 [batch, pages of a sequence]. Page -1 has been evicted: its keys are masked.
+  std::optional<TensorView> page_table;
   float scale = 1;
   Modification modification;
   Window window{};

@@ -31,7 +31,8 @@ struct Shape {
 // Where each sequence's keys and values lie. With none of these, sequence b is all of batch b.
 // The tensors are int32 or int64, and no value in them has been checked.
 struct KeySource {
-  std::optional<TensorView> starts{};      // [sequences + 1]. With pages, only their steps count.
+  // [sequences + 1]. With pages only their steps count, and they are not set beside `lengths`.
+  std::optional<TensorView> starts{};
   std::optional<TensorView> lengths{};     // [sequences]
   std::optional<TensorView> page_table{};  // [sequences, pages of a sequence]
 };

@@ -12,6 +12,7 @@
 #include <string_view>
 
 #include "attention/compiler/parse.h"
+#include "attention/validate_sequences.h"
 #include "base/argument.h"
 #include "base/arithmetic.h"
 #include "base/dtype.h"
@@ -21,40 +22,47 @@
 namespace keel::attention {
 namespace {
 
-constexpr std::string_view kAttention = "flex_attention";
 constexpr std::string_view kBlockMaskCreation = "create_block_mask";
 
 // Extents up to this use 24-bit indices. The margin covers the overhang of a last tile.
 constexpr int64_t kLongestNarrowExtent = (int64_t{1} << 24) - (int64_t{1} << 16);
 
+// The public function that a call stands for.
+std::string_view caller_of(const Inputs& inputs) {
+  return inputs.packing ? "varlen_attn" : "flex_attention";
+}
+
 Shape validate_shapes(const Inputs& inputs) {
+  const std::string_view op = caller_of(inputs);
   const TensorView& query = inputs.query;
   const TensorView& key = inputs.key;
   const TensorView& value = inputs.value;
-  Argument(kAttention, "query", query).has_dimensions(4, "[batch, heads, queries, head_dim]");
+  Argument(op, "query", query).has_dimensions(4, "[batch, heads, queries, head_dim]");
   require(type_of(query.dtype) == Type::kFloat,
-          "flex_attention: query must have a floating-point dtype, got {}",
+          "{}: query must have a floating-point dtype, got {}", op, keel::name_of(query.dtype));
+  require(!is_float8(query.dtype), "{}: query must not have an FP8 dtype, got {}", op,
           keel::name_of(query.dtype));
-  require(!is_float8(query.dtype), "flex_attention: query must not have an FP8 dtype, got {}",
-          keel::name_of(query.dtype));
-  Argument(kAttention, "key", key)
+  Argument(op, "key", key)
       .has_dimensions(4, "[batch, key_heads, keys, head_dim]")
       .has_dtype(query.dtype)
       .is_on(query.device);
-  Argument(kAttention, "value", value)
+  Argument(op, "value", value)
       .has_dimensions(4, "[batch, key_heads, keys, value_dim]")
       .has_dtype(query.dtype)
       .is_on(query.device);
 
   const Shape shape = shape_of(query, key, value);
-  const auto require_same = [](std::string_view pair, std::string_view what, int64_t a, int64_t b) {
-    require(a == b, "flex_attention: {} must have the same {}, got {} and {}", pair, what, a, b);
+  const auto require_same = [op](std::string_view pair, std::string_view what, int64_t a,
+                                 int64_t b) {
+    require(a == b, "{}: {} must have the same {}, got {} and {}", op, pair, what, a, b);
   };
-  require_same("query and key", "batch size", shape.batch, key.sizes[0]);
+  const bool is_paged = inputs.packing && inputs.packing->page_table;
+  if (!is_paged) require_same("query and key", "batch size", shape.batch, key.sizes[0]);
   require_same("query and key", "head dimension", shape.head_dim, key.sizes[3]);
-  require_same("key and value", "batch size", shape.batch, value.sizes[0]);
+  require_same("key and value", is_paged ? "number of pages" : "batch size", key.sizes[0],
+               value.sizes[0]);
   require_same("key and value", "number of heads", shape.key_heads, value.sizes[1]);
-  require_same("key and value", "length", shape.keys, value.sizes[2]);
+  require_same("key and value", is_paged ? "page size" : "length", shape.keys, value.sizes[2]);
   return shape;
 }
 
@@ -78,11 +86,11 @@ Argument validate_blocks(std::string_view op, const BlockMask& blocks, int64_t q
   return states;
 }
 
-DropoutRule validate_dropout(const Dropout& dropout, Device device) {
+DropoutRule validate_dropout(std::string_view op, const Dropout& dropout, Device device) {
   const double probability = dropout.probability;
   require(probability >= 0 && probability <= 1,
-          "flex_attention: the dropout probability must be in [0, 1], got {}", probability);
-  Argument(kAttention, "the dropout seed", dropout.seed)
+          "{}: the dropout probability must be in [0, 1], got {}", op, probability);
+  Argument(op, "the dropout seed", dropout.seed)
       .has_shape({2})
       .has_dtype(DType::kInt64)
       .is_on(device)
@@ -153,23 +161,24 @@ std::shared_ptr<const Program> compile_checked(std::string_view op,
   return program;
 }
 
-void validate_gradient(std::string_view name, const TensorView& gradient, const TensorView& input) {
-  Argument(kAttention, name, gradient)
+void validate_gradient(std::string_view op, std::string_view name, const TensorView& gradient,
+                       const TensorView& input) {
+  Argument(op, name, gradient)
       .has_shape(sizes_of(input))
       .has_dtype(input.dtype)
       .is_on(input.device)
       .is_writable();
 }
 
-void validate_capture_gradients(const Modification& modification,
+void validate_capture_gradients(std::string_view op, const Modification& modification,
                                 std::span<const TensorView> gradients) {
   require(gradients.size() == modification.trainable.size(),
-          "flex_attention: each of the {} trainable captures must have a gradient, got {}",
+          "{}: each of the {} trainable captures must have a gradient, got {}", op,
           modification.trainable.size(), gradients.size());
   for (size_t i = 0; i < gradients.size(); ++i) {
     const auto number = static_cast<int>(modification.trainable[i]);
     const TensorView& capture = modification.captures[number];
-    Argument(kAttention, "the gradient of captured tensor", gradients[i], number)
+    Argument(op, "the gradient of captured tensor", gradients[i], number)
         .has_shape(sizes_of(capture))
         .has_dtype(DType::kFloat32)
         .is_on(capture.device)
@@ -218,13 +227,12 @@ Problem validate_problem(std::string_view op, const Inputs& inputs, const Shape&
           shape.key_heads);
   require(std::isfinite(inputs.scale), "{}: scale must be finite, got {}", op, inputs.scale);
   if (inputs.block_mask) validate_block_mask(op, *inputs.block_mask, shape, device);
-  return {.inputs = inputs,
-          .shape = shape,
-          .program = compile_checked(op, inputs.modification, device,
-                                     {shape.batch, shape.heads, shape.queries, shape.keys},
-                                     inputs.block_mask.has_value()),
-          .dropout = inputs.dropout ? std::optional(validate_dropout(*inputs.dropout, device))
-                                    : std::nullopt};
+  Problem problem{.inputs = inputs, .shape = shape, .program = nullptr};
+  problem.program = compile_checked(op, inputs.modification, device,
+                                    {problem.sequences(), shape.heads, shape.queries, shape.keys},
+                                    inputs.block_mask.has_value());
+  if (inputs.dropout) problem.dropout = validate_dropout(op, *inputs.dropout, device);
+  return problem;
 }
 
 Argument like_output(std::string_view op, const Problem& problem, std::string_view name,
@@ -246,30 +254,47 @@ Argument like_lse(std::string_view op, const Problem& problem, std::string_view 
 }
 
 Problem validate(const Inputs& inputs) {
-  return validate_problem(kAttention, inputs, validate_shapes(inputs));
+  const std::string_view op = caller_of(inputs);
+  Shape shape = validate_shapes(inputs);
+  if (!inputs.packing) return validate_problem(op, inputs, shape);
+
+  require(shape.batch == 1, "{}: packed sequences must have a batch size of 1, got {}", op,
+          shape.batch);
+  require(!inputs.block_mask, "{}: packed sequences must not have a block mask", op);
+  const PackedKeys keys = validate_packing(op, *inputs.packing, inputs.key);
+  shape.keys = keys.extent;
+  Problem problem = validate_problem(op, inputs, shape);
+  problem.keys = keys.source;
+  problem.window = validate_window(op, inputs.packing->window);
+  problem.op = device::Operator::kVarlenAttention;
+  return problem;
 }
 
 void validate_saved(const Problem& problem, const Outputs& saved) {
-  like_output(kAttention, problem, "the output", saved.output);
-  like_lse(kAttention, problem, "the LSE", saved.lse).is_contiguous();
-  like_lse(kAttention, problem, "the LSE's residual", saved.lse_residual).is_contiguous();
+  const std::string_view op = caller_of(problem.inputs);
+  like_output(op, problem, "the output", saved.output);
+  like_lse(op, problem, "the LSE", saved.lse).is_contiguous();
+  like_lse(op, problem, "the LSE's residual", saved.lse_residual).is_contiguous();
 }
 
 void validate_outputs(const Problem& problem, const Outputs& outputs) {
+  const std::string_view op = caller_of(problem.inputs);
   validate_saved(problem, outputs);
-  Argument(kAttention, "the output", outputs.output).is_writable();
+  Argument(op, "the output", outputs.output).is_writable();
   if (outputs.max_scores) {
-    like_lse(kAttention, problem, "max_scores", *outputs.max_scores).is_contiguous();
+    like_lse(op, problem, "max_scores", *outputs.max_scores).is_contiguous();
   }
 }
 
 void validate_gradients(const Problem& problem, const Gradients& gradients) {
-  like_output(kAttention, problem, "the output's gradient", gradients.output);
-  if (gradients.lse) like_lse(kAttention, problem, "the LSE's gradient", *gradients.lse);
-  validate_gradient("the query's gradient", gradients.query, problem.inputs.query);
-  validate_gradient("the key's gradient", gradients.key, problem.inputs.key);
-  validate_gradient("the value's gradient", gradients.value, problem.inputs.value);
-  validate_capture_gradients(problem.inputs.modification, gradients.captures);
+  const std::string_view op = caller_of(problem.inputs);
+  require(!problem.keys.page_table, "{}: there is no backward pass with a block_table", op);
+  like_output(op, problem, "the output's gradient", gradients.output);
+  if (gradients.lse) like_lse(op, problem, "the LSE's gradient", *gradients.lse);
+  validate_gradient(op, "the query's gradient", gradients.query, problem.inputs.query);
+  validate_gradient(op, "the key's gradient", gradients.key, problem.inputs.key);
+  validate_gradient(op, "the value's gradient", gradients.value, problem.inputs.value);
+  validate_capture_gradients(op, problem.inputs.modification, gradients.captures);
 }
 
 MaskProblem validate_mask(const Modification& mask, int64_t queries, int64_t keys,

@@ -224,6 +224,66 @@ TEST_F(Validate, IndicesAreWideOnlyForVeryLongTensors) {
   EXPECT_EQ(index_bits(), 31);
 }
 
+class ValidatePacking : public testing::Test {
+ protected:
+  ValidatePacking() {
+    inputs.query = tensor({1, 6, 100, 16});
+    inputs.key = inputs.value = tensor({1, 3, 200, 16});
+  }
+
+  std::string error() const {
+    return error_of([&] { validate(inputs); });
+  }
+
+  void use_pages() {
+    inputs.key = inputs.value = tensor({9, 3, 48, 16});
+    packing.page_table = tensor({4, 5}, DType::kInt64);
+  }
+
+  Inputs inputs;
+  Packing& packing =
+      inputs.packing.emplace(Packing{tensor({5}, DType::kInt32), tensor({5}, DType::kInt64)});
+};
+
+TEST_F(ValidatePacking, GivesOneBatchThatHoldsEverySequence) {
+  packing.window = {int64_t{1} << 31, (int64_t{1} << 31) - 1};
+  const Problem problem = validate(inputs);
+  EXPECT_EQ((std::vector{problem.shape.batch, problem.sequences(), problem.shape.keys}),
+            (std::vector<int64_t>{1, 4, 200}));
+  EXPECT_EQ(problem.window.left, -1);
+  EXPECT_EQ(problem.window.right, packing.window.right);
+  EXPECT_EQ(problem.op, device::Operator::kVarlenAttention);
+  EXPECT_TRUE(problem.keys.starts && !problem.keys.lengths && !problem.keys.page_table);
+}
+
+TEST_F(ValidatePacking, PagesGiveOneSequencesCapacityAndOneSourceOfLengths) {
+  use_pages();
+  EXPECT_EQ(validate(inputs).shape.keys, 5 * 48);
+  EXPECT_TRUE(validate(inputs).keys.starts);
+  packing.key_lengths = tensor({4}, DType::kInt32);
+  EXPECT_FALSE(validate(inputs).keys.starts);
+  EXPECT_EQ(error_of([&] { validate_gradients(validate(inputs), {}); }),
+            "varlen_attn: there is no backward pass with a block_table");
+}
+
+TEST_F(ValidatePacking, IndicesAreWideForVeryManySequences) {
+  packing.query_starts = tensor({1 << 24}, DType::kInt32);
+  packing.key_starts = packing.query_starts;
+  EXPECT_EQ(validate(inputs).program->signature.index_bits, 31);
+}
+
+TEST_F(ValidatePacking, RejectsWhatPythonCannotPass) {
+  packing.window.left = -2;
+  EXPECT_EQ(error(), "varlen_attn: each side of the window must be at least -1, got (-2, -1)");
+  packing.key_starts.reset();
+  EXPECT_EQ(error(),
+            "varlen_attn: cu_seq_k must be given, unless both block_table and seqused_k are");
+  inputs.block_mask.emplace();
+  EXPECT_EQ(error(), "varlen_attn: packed sequences must not have a block mask");
+  inputs.query.sizes[0] = inputs.key.sizes[0] = inputs.value.sizes[0] = 2;
+  EXPECT_EQ(error(), "varlen_attn: packed sequences must have a batch size of 1, got 2");
+}
+
 TEST(ValidateMask, ChecksTheLengthsAndTheStates) {
   BlockMask blocks{tensor({2, 1, 2, 4}, DType::kUInt8), 64, 64};
   EXPECT_FALSE(validate_mask({}, 100, 200, blocks).program->signature.has_block_mask);

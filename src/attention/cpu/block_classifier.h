@@ -1,85 +1,48 @@
 // Range analysis at run time: which blocks a mask surely empties, and which it surely leaves full.
+//
+// It judges long runs of a row's blocks first, and looks only into those that it cannot decide. So
+// a row costs about as much as the blocks that it keeps, however many keys there are.
 #pragma once
 
-#include <optional>
+#include <deque>
 #include <span>
 #include <vector>
 
 #include "attention/cpu/interpreter.h"
-#include "base/arithmetic.h"
+#include "attention/cpu/region_bounds.h"
 
 namespace keel::attention::cpu {
-
-// The pairs of one batch and head, cut into blocks.
-struct Grid {
-  int64_t queries = 0;
-  int64_t keys = 0;
-  int64_t query_block = kTile;
-  int64_t key_block = kTile;
-
-  int64_t rows() const { return ceil_div(queries, query_block); }
-  int64_t columns() const { return ceil_div(keys, key_block); }
-};
 
 // What the threads of a call share.
 struct MaskRoutines {
   MaskRoutines(const Program& program, const Bindings& bindings, const Kernels& kernels);
 
-  const Program& program;
   Routine keep;
-  Routine verdicts;              // any_kept and all_kept.
-  std::vector<Routine> bounded;  // One for each of Program::bounded.
+  Routine verdicts;                  // any_kept and all_kept.
+  std::deque<BoundedValue> bounded;  // One for each of Program::bounded.
 };
 
-// The bounds of one of Program::bounded over any block. Blocks that must have equal bounds, such as
-// those of one diagonal for a value of the distance, are scanned once.
-class BoundsTable {
- public:
-  BoundsTable(const MaskRoutines& routines, int index, const Grid& grid);
-
-  // The bounds over `count` blocks of one row, from `first_column` on.
-  void read(int64_t batch, int64_t head, int64_t row, int64_t first_column, int count,
-            TileBounds& bounds);
-
- private:
-  struct Block {
-    int64_t first_query;
-    int64_t first_key;
-  };
-
-  Bounds scan(Block block);
-  Bounds scan_block_states(Block block) const;
-  IntRange queries_of(Block block) const;
-  IntRange keys_of(Block block) const;
-  IntRange indices_of(Block block) const;
-
-  const Routine& routine_;
-  const Grid grid_;
-  const Op op_;
-  const Dependence dependence_;
-  std::optional<Interpreter> interpreter_;  // Unless the value is a leaf.
-  int64_t batch_ = 0;
-  int64_t head_ = 0;
-  // A block's slot is its row times `row_step_`, plus its columns to the right times
-  // `column_step_`.
-  int64_t row_step_ = 0;
-  int64_t column_step_ = 0;
-  std::vector<std::optional<Bounds>> slots_;
+// A block that may keep a pair. The pairs that overhang a length do not count.
+struct KeptBlock {
+  int64_t column = 0;
+  bool is_full = false;  // Otherwise it is undecided.
 };
 
 class BlockClassifier {
  public:
-  BlockClassifier(const MaskRoutines& routines, const Grid& grid);
+  explicit BlockClassifier(const MaskRoutines& routines);
 
-  // The states of one row of blocks, valid until the next call. Partial means undecided. The pairs
-  // that overhang a length do not count.
-  std::span<const BlockState> classify_row(int64_t batch, int64_t head, int64_t row);
+  // Those among `columns`, in ascending order. They are valid until the next call.
+  std::span<const KeptBlock> kept_blocks(const BlockRow& row, IntRange columns);
 
  private:
+  void search(IntRange columns);
+
   Interpreter verdicts_;
-  std::vector<BoundsTable> tables_;
-  std::vector<TileBounds> bounds_;
-  std::vector<BlockState> states_;
+  std::vector<RegionBounds> values_;
+  std::vector<TileBounds> bounds_;  // For each value, over each run.
+  BlockRow row_;
+  std::vector<KeptBlock> kept_;
 };
 
 }  // namespace keel::attention::cpu

@@ -18,14 +18,15 @@ class ExactClassifier {
       : grid_(grid),
         options_(options),
         kernels_(kernels),
-        classifier_(routines, grid),
+        classifier_(routines),
         keep_(routines.keep) {}
 
   void classify_row(int64_t batch, int64_t head, int64_t row, BlockState* states) {
-    const std::span<const BlockState> verdicts = classifier_.classify_row(batch, head, row);
-    for (int64_t column = 0; column < std::ssize(verdicts); ++column) {
+    std::fill_n(states, grid_.columns(), BlockState::kEmpty);
+    for (const auto [column, is_full] :
+         classifier_.kept_blocks({grid_, batch, head, row}, {0, grid_.columns() - 1})) {
       const Tile corner{batch, head, row * grid_.query_block, column * grid_.key_block};
-      BlockState state = verdicts[column];
+      BlockState state = is_full ? BlockState::kFull : BlockState::kPartial;
       if (state == BlockState::kPartial && options_.exact) state = inspect(corner);
       if (state == BlockState::kFull && options_.overhang_is_masked && overhangs(corner)) {
         state = BlockState::kPartial;

@@ -2,14 +2,17 @@
 // that share a key head, so that each key is read once. A second step merges a bundle's splits.
 #include "attention/cpu/decode.h"
 
+#include <algorithm>
 #include <cmath>
+#include <span>
 #include <vector>
 
-#include "attention/cpu/cache_reader.h"
+#include "attention/cpu/key_reader.h"
 #include "attention/cpu/lse.h"
 #include "attention/cpu/scorer.h"
 #include "base/cpu/denormals.h"
 #include "base/cpu/per_worker.h"
+#include "base/fault.h"
 #include "base/parallel.h"
 
 namespace keel::attention::cpu {
@@ -28,6 +31,27 @@ struct Bundle {
   int64_t first_query = 0;
   int64_t queries = 0;
 };
+
+// That of a sequence's first query. It is negative if there are fewer keys than queries.
+int64_t first_position(const Problem& problem, const Sequence& sequence) {
+  return problem.keys.lengths ? sequence.keys - sequence.queries : 0;
+}
+
+// A negative position would index a captured tensor from its end.
+void check_positions(const Problem& problem, std::span<const Sequence> sequences) {
+  const Program& program = *problem.program;
+  const auto& dependence = program.graph.dependence;
+  if (((dependence[program.keep] | dependence[program.score]) & (kOnQuery | kOnDistance)) == 0) {
+    return;
+  }
+  const int64_t first_with_keys = Band(problem.window, 0).first_query();
+  for (const Sequence& sequence : sequences) {
+    const int64_t position = std::max(first_position(problem, sequence), first_with_keys);
+    if (sequence.keys > 0 && position < 0) {
+      throw_fault({problem.op, device::FaultKind::kPosition, position});
+    }
+  }
+}
 
 // What the threads of a call share, with each task's results.
 struct DecodePlan {
@@ -68,8 +92,9 @@ class DecodeWorker {
       : plan_(*plan),
         problem_(plan->problem),
         program_(*problem_.program),
-        cache_(problem_),
-        classifier_(plan->tiles.mask, {problem_.positions(), problem_.shape.keys}),
+        reader_(problem_),
+        band_(problem_.window, 0),
+        classifier_(plan->tiles.mask),
         keep_(plan->tiles.mask.keep),
         modification_(plan->tiles.modification),
         queries_(plan->rows, problem_.shape.head_dim),
@@ -77,36 +102,26 @@ class DecodeWorker {
         rescale_(plan->rows) {}
 
   void run(int64_t task) {
-    const int64_t length = start_bundle(plan_.bundle(task / plan_.splits));
+    start_bundle(plan_.bundle(task / plan_.splits));
     if (tile_.queries == 0) return;
     // Dividing the tiles that are left keeps the splits even under a sliding window.
-    list_visits(length);
+    list_visits();
     const int64_t split = task % plan_.splits;
     const int64_t count = std::ssize(visits_);
     for (int64_t i = count * split / plan_.splits; i < count * (split + 1) / plan_.splits; ++i) {
-      tile_.first_key = visits_[i].first_key;
-      tile_.keys = side_from(tile_.first_key, length);
-      attend(task * plan_.rows, visits_[i].needs_mask);
+      tile_.first_key = visits_[i].column * kTile;
+      tile_.keys = side_from(tile_.first_key, sequence().keys);
+      attend(task * plan_.rows, !visits_[i].is_full);
     }
   }
 
  private:
-  struct Visit {
-    int64_t first_key = 0;
-    bool needs_mask = false;
-  };
+  const Sequence& sequence() const { return plan_.tiles.sequences[bundle_.batch]; }
 
-  // Returns the sequence's length.
-  int64_t start_bundle(const Bundle& bundle) {
-    int64_t length = problem_.shape.keys;
-    int64_t position = bundle.first_query;
-    if (const auto& lengths = problem_.keys.lengths) {
-      length =
-          std::clamp<int64_t>(index_at(*lengths, bundle.batch * lengths->strides[0]), 0, length);
-      position += length - problem_.shape.queries;
-    }
+  void start_bundle(const Bundle& bundle) {
     bundle_ = bundle;
-    padding_ = std::clamp<int64_t>(-position, 0, bundle.queries);
+    const int64_t position = first_position(problem_, sequence()) + bundle.first_query;
+    padding_ = std::clamp<int64_t>(band_.first_query() - position, 0, bundle.queries);
     tile_ = {.batch = bundle.batch,
              .head = bundle.first_head,
              .first_query = position + padding_,
@@ -117,35 +132,44 @@ class DecodeWorker {
                   bundle.queries),
           problem_.inputs.scale, queries_.at(head * bundle.queries));
     }
-    return length;
   }
 
-  void list_visits(int64_t length) {
+  // The tiles that any of the bundle's heads and queries may keep. One is full if it is for all.
+  void list_visits() {
     const bool per_head =
         (program_.graph.dependence[program_.keep] & (kOnHead | kOnBlockState)) != 0;
-    const int64_t first_row = tile_.first_query / kTile;
-    const int64_t last_row = (tile_.first_query + tile_.queries - 1) / kTile;
-    verdicts_.clear();
+    const int64_t positions = first_position(problem_, sequence()) + sequence().queries;
+    const Grid grid{positions, sequence().keys};
+    // Only a modification that reads no position meets a negative one, so any row stands for it.
+    const auto row_of = [](int64_t position) { return std::max<int64_t>(position, 0) / kTile; };
+    const IntRange rows{row_of(tile_.first_query), row_of(tile_.first_query + tile_.queries - 1)};
+    const IntRange columns = band_.columns(tile_, sequence().keys);
+    int64_t lists = 0;
+    blocks_.clear();
     for (int64_t head = 0; head < (per_head ? problem_.shape.group() : 1); ++head) {
-      for (int64_t row = first_row; row <= last_row; ++row) {
-        const auto states = classifier_.classify_row(tile_.batch, tile_.head + head, row)
-                                .first(ceil_div(length, kTile));
-        if (verdicts_.empty()) verdicts_.assign(states.begin(), states.end());
-        std::ranges::transform(states, verdicts_, verdicts_.begin(),
-                               [](auto a, auto b) { return a == b ? a : BlockState::kPartial; });
+      for (int64_t row = rows.lower; row <= rows.upper; ++row, ++lists) {
+        const auto kept =
+            classifier_.kept_blocks({grid, tile_.batch, tile_.head + head, row}, columns);
+        const auto added = blocks_.insert(blocks_.end(), kept.begin(), kept.end());
+        std::ranges::inplace_merge(blocks_, added, {}, &KeptBlock::column);
       }
     }
     visits_.clear();
-    for (int64_t column = 0; column < std::ssize(verdicts_); ++column) {
-      if (verdicts_[column] == BlockState::kEmpty) continue;
-      visits_.push_back({column * kTile, verdicts_[column] == BlockState::kPartial});
+    int64_t full = 0;
+    for (const KeptBlock& block : blocks_) {
+      if (visits_.empty() || visits_.back().column != block.column) {
+        visits_.push_back({.column = block.column});
+        full = 0;
+      }
+      full += block.is_full ? 1 : 0;
+      visits_.back().is_full = full == lists;
     }
   }
 
   void attend(int64_t first_result, bool needs_mask) {
     const int64_t rows = problem_.shape.group() * bundle_.queries;
-    cache_.move_to(tile_);
-    kernels_.score(queries_.matrix(), rows, cache_.keys(), scores_.matrix());
+    reader_.move_to(sequence(), tile_);
+    kernels_.score(queries_.matrix(), rows, reader_.key_rows(), scores_.matrix());
     for (int64_t head = 0; head < problem_.shape.group(); ++head) {
       Tile tile = tile_;
       tile.head += head;
@@ -154,18 +178,25 @@ class DecodeWorker {
       if (needs_mask) mask(tile, scores);
     }
     const FlushDenormals flush;
+    const bool sees_all =
+        padding_ == 0 && tile_.keys == kTile && reader_.evicted().none() && band_.keeps_all(tile_);
     for (int64_t row = 0; row < rows; ++row) {
       float* scores = scores_.matrix().row(row);
-      const bool is_padding = row % bundle_.queries < padding_;
-      if (is_padding || cache_.missing().any()) {
-        for (int key = 0; key < kTile; ++key) {
-          if (is_padding || cache_.missing()[key]) scores[key] = kMinusInfinity;
-        }
-      }
+      if (!sees_all) hide_unseen(tile_.first_query - padding_ + row % bundle_.queries, scores);
       rescale_[row] = kernels_.weigh(scores, plan_.softmaxes[first_result + row]);
     }
-    kernels_.accumulate(scores_.matrix(), rescale_.data(), rows, cache_.values(),
+    kernels_.accumulate(scores_.matrix(), rescale_.data(), rows, reader_.value_rows(),
                         plan_.sums.at(first_result));
+  }
+
+  // The keys that are past the length, evicted, or outside the window of the query at `position`.
+  void hide_unseen(int64_t position, float* scores) const {
+    for (int key = 0; key < kTile; ++key) {
+      if (key >= tile_.keys || reader_.evicted()[key] ||
+          !band_.keeps(position - (tile_.first_key + key))) {
+        scores[key] = kMinusInfinity;
+      }
+    }
   }
 
   // The interpreter's tiles have a row for each key.
@@ -195,18 +226,19 @@ class DecodeWorker {
   const DecodeProblem& problem_;
   const Program& program_;
   const DecodeKernels& kernels_ = best_decode_kernels();
-  CacheReader cache_;
+  KeyReader reader_;
+  const Band band_;  // Over positions, so a query's own key has its number.
   BlockClassifier classifier_;
   Interpreter keep_;
   Interpreter modification_;
   Panel queries_;
   Panel scores_;
   std::vector<float> rescale_;
-  std::vector<BlockState> verdicts_;
-  std::vector<Visit> visits_;
+  std::vector<KeptBlock> blocks_;
+  std::vector<KeptBlock> visits_;
 
   Bundle bundle_;
-  int64_t padding_ = 0;  // The bundle's queries that come before position zero.
+  int64_t padding_ = 0;  // The bundle's first queries, which the window leaves no key.
   Tile tile_;            // The others, at their positions, for the first head.
 };
 
@@ -243,12 +275,12 @@ void write_bundle(const DecodePlan& plan, int64_t index, const Outputs& outputs)
                      .head = bundle.first_head + row / bundle.queries,
                      .first_query = bundle.first_query + row % bundle.queries,
                      .queries = 1};
-    plan.tiles.kernels.write_rows(merged, 1, query_rows(outputs.output, query));
+    plan.tiles.kernels.write_rows(merged, 1, plan.tiles.query_rows(outputs.output, query));
 
     const Lse lse = lse_of(max, sum);
-    *query_entries(outputs.lse, query) = lse.rounded;
+    *plan.tiles.query_entries(outputs.lse, query) = lse.rounded;
     if (outputs.lse_residual.data == nullptr) continue;
-    *query_entries(outputs.lse_residual, query) = lse.residual;
+    *plan.tiles.query_entries(outputs.lse_residual, query) = lse.residual;
   }
 }
 
@@ -256,6 +288,7 @@ void write_bundle(const DecodePlan& plan, int64_t index, const Outputs& outputs)
 
 void decode(const DecodeProblem& problem, const Outputs& outputs, const Context& context) {
   DecodePlan plan(problem);
+  check_positions(problem, plan.tiles.sequences);
   PerWorker<DecodeWorker> workers(context);
   parallel_for(context, plan.bundles * plan.splits,
                [&](int64_t task, int worker) { workers.get(worker, &plan).run(task); });

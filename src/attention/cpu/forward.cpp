@@ -1,6 +1,8 @@
-// The forward pass. A task is one row of tiles: kTile queries of one head, against every key.
+// The forward pass. A task is one row of tiles: kTile queries of one sequence and head, against
+// that sequence's keys.
 #include <algorithm>
 #include <array>
+#include <vector>
 
 #include "attention/cpu/backend.h"
 #include "attention/cpu/dropper.h"
@@ -21,7 +23,6 @@ class ForwardWorker {
         scorer_(plan),
         dropper_(plan.problem),
         output_(plan.shape.value_dim, plan.kernels),
-        value_copy_(kTile, plan.shape.value_dim),
         weights_(kTile, kTile) {}
 
   void run(const Tile& row) {
@@ -33,7 +34,8 @@ class ForwardWorker {
     write_output(row);
     write_lse(row);
     if (outputs_.max_scores) {
-      std::copy_n(softmax_.max.begin(), row.queries, query_entries(*outputs_.max_scores, row));
+      std::copy_n(softmax_.max.begin(), row.queries,
+                  plan_.query_entries(*outputs_.max_scores, row));
     }
   }
 
@@ -45,9 +47,7 @@ class ForwardWorker {
     if (!kernels.advance_softmax(tile, scorer_.compute_scores(), softmax_, weights.data)) return;
     dropper_.move_to(tile);
     dropper_.apply(weights);
-    const Matrix values =
-        borrow_or_read(scorer_.key_rows(plan_.inputs.value), value_copy_, kernels);
-    kernels.multiply({.left = transposed(values),
+    kernels.multiply({.left = transposed(scorer_.read_values()),
                       .right = weights,
                       .result = output_.by_dimension(),
                       .rows = plan_.shape.value_dim,
@@ -59,12 +59,12 @@ class ForwardWorker {
 
   void write_output(const Tile& row) {
     plan_.kernels.normalise(softmax_, plan_.shape.value_dim, output_.by_dimension());
-    output_.write(query_rows(outputs_.output, row), 1);
+    output_.write(plan_.query_rows(outputs_.output, row), 1);
   }
 
   void write_lse(const Tile& row) const {
-    float* rounded = query_entries(outputs_.lse, row);
-    float* residual = query_entries(outputs_.lse_residual, row);
+    float* rounded = plan_.query_entries(outputs_.lse, row);
+    float* residual = plan_.query_entries(outputs_.lse_residual, row);
     for (int query = 0; query < row.queries; ++query) {
       const Lse lse = lse_of(softmax_.max[query], softmax_.sum[query]);
       rounded[query] = lse.rounded;
@@ -78,22 +78,41 @@ class ForwardWorker {
   Scorer scorer_;
   Dropper dropper_;
   QueryPanels output_;
-  Panel value_copy_;
   Panel weights_;
+};
+
+// Numbers the rows of tiles by sequence, then by head.
+class RowList {
+ public:
+  explicit RowList(const Plan& plan) : plan_(plan), starts_{0} {
+    for (int64_t sequence = 0; sequence < std::ssize(plan.sequences); ++sequence) {
+      starts_.push_back(starts_.back() + plan.shape.heads * plan.rows(sequence));
+    }
+  }
+
+  int64_t size() const { return starts_.back(); }
+
+  // A head's last rows go first, since a causal mask makes them the longest.
+  Tile operator[](int64_t number) const {
+    const int64_t sequence = std::ranges::upper_bound(starts_, number) - starts_.begin() - 1;
+    const int64_t index = number - starts_[sequence];
+    const int64_t rows = plan_.rows(sequence);
+    return plan_.row_tile(sequence, index / rows, rows - 1 - index % rows);
+  }
+
+ private:
+  const Plan& plan_;
+  std::vector<int64_t> starts_;
 };
 
 }  // namespace
 
 void forward(const Problem& problem, const Outputs& outputs, const Context& context) {
   const Plan plan(problem, std::array{problem.program->score});
-  const int64_t heads = plan.shape.heads;
-  const int64_t rows = plan.grid.rows();
+  const RowList rows(plan);
   PerWorker<ForwardWorker> workers(context);
-  parallel_for(context, plan.shape.batch * heads * rows, [&](int64_t task, int worker) {
-    // The last rows go first, since a causal mask makes them the longest.
-    const Tile row =
-        plan.row_tile(task / rows / heads, task / rows % heads, rows - 1 - task % rows);
-    workers.get(worker, plan, outputs).run(row);
+  parallel_for(context, rows.size(), [&](int64_t task, int worker) {
+    workers.get(worker, plan, outputs).run(rows[task]);
   });
 }
 

@@ -22,31 +22,11 @@ inline TensorRows rows_of(const TensorView& tensor, int64_t batch, int64_t head,
   return {data, tensor.dtype, count, columns, strides[2], strides[3]};
 }
 
-inline TensorRows query_rows(const TensorView& tensor, const Tile& tile) {
-  return rows_of(tensor, tile.batch, tile.head, tile.first_query, tile.queries);
-}
-
-// The element for a tile's first query in a float32 [batch, heads, queries] tensor.
-inline float* query_entries(const TensorView& tensor, const Tile& tile) {
-  return static_cast<float*>(tensor.data) + tile.batch * tensor.strides[0] +
-         tile.head * tensor.strides[1] + tile.first_query * tensor.strides[2];
-}
-
 // A matrix that starts as zeros.
 class Panel : public MatrixBuffer<float> {
  public:
   Panel(int64_t rows, int64_t columns) : MatrixBuffer(rows, columns) { clear(); }
 };
-
-// A tile's keys or values as float32: the caller's own memory if it is that and dense, else a copy.
-inline Matrix borrow_or_read(const TensorRows& rows, const Panel& copy, const Kernels& kernels) {
-  if (rows.dtype == DType::kFloat32 && rows.column_stride == 1 && rows.row_stride == rows.columns &&
-      rows.columns > 0) {
-    return {static_cast<float*>(rows.data), rows.row_stride};
-  }
-  kernels.read_rows(rows, 1, copy.matrix());
-  return copy.matrix();
-}
 
 // A tile's rows of a tensor that is indexed by query, in both layouts.
 class QueryPanels {

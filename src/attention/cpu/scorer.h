@@ -2,10 +2,14 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
+#include "attention/cpu/band.h"
 #include "attention/cpu/block_classifier.h"
 #include "attention/cpu/interpreter.h"
+#include "attention/cpu/key_reader.h"
 #include "attention/cpu/panel.h"
+#include "attention/cpu/sequences.h"
 #include "attention/problem.h"
 
 namespace keel::attention::cpu {
@@ -15,14 +19,28 @@ struct Plan {
   // `roots` is the score, or in the backward pass `backward_roots`.
   Plan(const Problem& problem, std::span<const NodeId> roots);
 
-  // The tile of these queries against the first keys.
-  Tile row_tile(int64_t batch, int64_t head, int64_t row) const;
+  // Of tiles, in one head of a sequence.
+  int64_t rows(int64_t sequence) const { return ceil_div(sequences[sequence].queries, kTile); }
+
+  // The tile of these queries against the first keys. Tiles start at their sequence's first token.
+  Tile row_tile(int64_t sequence, int64_t head, int64_t row) const;
+
+  Band band_of(const Sequence& sequence) const {
+    return {problem.window, sequence.keys - sequence.queries};
+  }
+
+  TensorRows query_rows(const TensorView& tensor, const Tile& tile) const {
+    return sequences[tile.batch].query_rows(tensor, tile);
+  }
+  float* query_entries(const TensorView& tensor, const Tile& tile) const {
+    return sequences[tile.batch].query_entries(tensor, tile);
+  }
 
   const Problem& problem;
   const Inputs& inputs;
   const Shape shape;
   const Kernels& kernels;
-  const Grid grid;
+  const std::vector<Sequence> sequences;
   const MaskRoutines mask;
   const Routine modification;
 };
@@ -33,12 +51,14 @@ class Scorer {
 
   void start_row(const Tile& row);
 
-  // Moves to the row's next tile that keeps a pair. False if there is none.
+  // Moves to the row's next tile that may keep a pair. False if there is none.
   bool next_tile();
 
   // Computes the tile's scores, with -inf for masked pairs. The keys and the slopes are valid
   // after.
   Operand compute_scores();
+
+  Matrix read_values() { return reader_.value_matrix(); }
 
   const Tile& tile() const { return tile_; }
   Matrix scaled_queries() const { return queries_.by_query(); }
@@ -46,22 +66,23 @@ class Scorer {
   Operand slopes() const { return modification_.result(1); }
   const Interpreter& modification() const { return modification_; }
 
-  // The tile's rows of the key or value tensor.
-  TensorRows key_rows(const TensorView& tensor) const;
-
  private:
-  bool keeps_any(BlockState verdict);
+  bool keeps_any(const KeptBlock& block);
+  Operand masked(Operand scores, Operand keep);
+  Operand inside_window(Operand scores);
+  Operand without_evicted_keys(Operand scores);
 
   const Plan& plan_;
   BlockClassifier classifier_;
   Interpreter keep_;
   Interpreter modification_;
+  KeyReader reader_;
   QueryPanels queries_;
-  Panel key_copy_;
   Panel masked_scores_;
 
-  std::span<const BlockState> verdicts_;  // For the row.
-  int64_t next_column_ = 0;
+  const Sequence* sequence_ = nullptr;
+  Band band_;
+  std::span<const KeptBlock> blocks_;  // Those of the row that are still to come.
   Tile tile_;
   bool needs_mask_ = false;
   Matrix keys_;

@@ -48,6 +48,7 @@ void decode(const DecodeInputs& inputs, const DecodeOutputs& outputs, const Cont
 }
 
 bool suits_decoding(const Problem& problem) {
+  if (problem.is_packed()) return false;
 #if KEEL_WITH_CUDA
   const bool on_gpu = problem.inputs.query.device.kind != Device::Kind::kCpu;
   if (on_gpu && !cuda::decodes_on_tensor_cores({problem})) return false;

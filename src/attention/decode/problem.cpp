@@ -1,8 +1,7 @@
 #include "attention/decode/problem.h"
 
-#include <array>
-
 #include "attention/validate.h"
+#include "attention/validate_sequences.h"
 #include "base/argument.h"
 #include "base/dtype.h"
 #include "base/error.h"
@@ -11,7 +10,6 @@ namespace keel::attention {
 namespace {
 
 constexpr std::string_view kDecode = "decode";
-constexpr std::array kIndexTypes{DType::kInt32, DType::kInt64};
 
 int64_t validate_capacity(const DecodeInputs& inputs) {
   const int64_t batch = inputs.query.sizes[0];
@@ -23,16 +21,7 @@ int64_t validate_capacity(const DecodeInputs& inputs) {
             batch, key.sizes[0]);
     return key.sizes[2];
   }
-  const int64_t pages = inputs.page_table->sizes[1];
-  Argument(kDecode, "page_table", *inputs.page_table)
-      .has_dimensions(2, "[batch, pages of a sequence]")
-      .has_shape({batch, pages})
-      .has_dtype_in(kIndexTypes)
-      .is_on(inputs.query.device);
-  require(pages * key.sizes[2] < kExtentLimit,
-          "decode: a sequence's pages must hold fewer than 2^31 keys, got {} pages of {}", pages,
-          key.sizes[2]);
-  return pages * key.sizes[2];
+  return validate_page_table(kDecode, "page_table", *inputs.page_table, batch, key);
 }
 
 Shape validate_shapes(const DecodeInputs& inputs) {
@@ -53,10 +42,7 @@ Shape validate_shapes(const DecodeInputs& inputs) {
       .has_shape({key.sizes[0], key.sizes[1], key.sizes[2], inputs.value.sizes[3]})
       .has_dtype(query.dtype)
       .is_on(query.device);
-  Argument(kDecode, "lengths", inputs.lengths)
-      .has_shape({query.sizes[0]})
-      .has_dtype_in(kIndexTypes)
-      .is_on(query.device);
+  validate_indices({kDecode, "lengths", inputs.lengths}, query.sizes[0], query.device);
 
   Shape shape = shape_of(query, key, inputs.value);
   shape.keys = validate_capacity(inputs);
@@ -74,7 +60,7 @@ DecodeProblem validate(const DecodeInputs& inputs, const DecodeOutputs& outputs)
                       .block_mask = std::nullopt};
   DecodeProblem problem{validate_problem(kDecode, common, validate_shapes(inputs)), inputs.splits};
   problem.keys = {.lengths = inputs.lengths, .page_table = inputs.page_table};
-  problem.window = inputs.window;
+  problem.window = validate_window(kDecode, inputs.window);
   problem.op = device::Operator::kDecode;
   require(inputs.splits >= 0 && inputs.splits <= kMostSplits,
           "decode: splits must be from 0 to {}, got {}", kMostSplits, inputs.splits);

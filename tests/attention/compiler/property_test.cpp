@@ -45,6 +45,21 @@ struct Case {
     return pairs;
   }
 
+  // `tile` and a few pairs of the same batch, head and residues, near it or far away.
+  std::vector<Pair> random_region_around(std::vector<Pair> tile, int64_t period) {
+    const auto another = [&](int64_t index) {
+      return dice.index(bits(), period) / period * period + index % period;
+    };
+    for (int64_t extra = 1 + dice.below(3); extra > 0; --extra) {
+      Pair pair = tile.front();
+      if (!dice.one_in(3)) pair.key = another(pair.key);
+      if (dice.one_in(2)) pair.query = another(pair.query);
+      if (dice.one_in(4)) pair.block_state = dice.below(3);
+      tile.push_back(pair);
+    }
+    return tile;
+  }
+
   Dice dice;
   Tables tables;
   std::string text;
@@ -135,6 +150,40 @@ void expect_sound_tile_tests(bool periodic) {
 TEST(RandomPrograms, NeverLoseAKeptPairNorCallAPartialTileFull) { expect_sound_tile_tests(false); }
 
 TEST(RandomPrograms, NeverMisjudgeAPeriodicTile) { expect_sound_tile_tests(true); }
+
+// Back ends judge long runs of tiles first, and must agree with any that judges each tile.
+void expect_monotone_tile_tests(bool periodic) {
+  int empty = 0;
+  int full = 0;
+  for (int seed = 0; seed < kPrograms; ++seed) {
+    Case test(seed, periodic);
+    const Program& program = test.program;
+    if (periodic && program.periodic.period == 1) continue;
+    const int64_t period = periodic ? program.periodic.period : 1;
+    const NodeId any_kept = periodic ? program.periodic.any_kept : program.any_kept;
+    const NodeId all_kept = periodic ? program.periodic.all_kept : program.all_kept;
+    for (int sample = 0; sample < kSamples / 2; ++sample) {
+      const std::vector<Pair> pairs = test.random_tile(period);
+      const std::vector<Scalar> tile = run_on_tile(program, test.tables, pairs);
+      const std::vector<Scalar> region =
+          run_on_tile(program, test.tables, test.random_region_around(pairs, period));
+      ASSERT_LE(tile[any_kept].integer, region[any_kept].integer) << "seed " << seed;
+      ASSERT_GE(tile[all_kept].integer, region[all_kept].integer) << "seed " << seed;
+      empty += region[any_kept].integer == 0 ? 1 : 0;
+      full += region[all_kept].integer != 0 ? 1 : 0;
+    }
+  }
+  EXPECT_GT(empty, kPrograms / 4);
+  EXPECT_GT(full, kPrograms / 4);
+}
+
+TEST(RandomPrograms, JudgeEveryTileOfAnEmptyOrFullRegionAlike) {
+  expect_monotone_tile_tests(false);
+}
+
+TEST(RandomPrograms, JudgeEveryPeriodicTileOfAnEmptyOrFullRegionAlike) {
+  expect_monotone_tile_tests(true);
+}
 
 TEST(RandomPrograms, KeepThePromisesThatBackEndsRelyOn) {
   for (int seed = 0; seed < kPrograms; ++seed) {

@@ -79,23 +79,74 @@ TEST_P(CpuBlocks, ALongContextNeedsNoLookAtEachPair) {
   EXPECT_EQ(std::ranges::count(states, static_cast<uint8_t>(BlockState::kFull)), 512 * 511 / 2);
 }
 
+// Range analysis alone, on one example.
+class Analysis {
+ public:
+  explicit Analysis(const Example& example)
+      : captures_(views_of(example.captures)),
+        program_(compile(example.program, signature_of(captures_))),
+        routines_(*program_, {.captures = captures_}, best_kernels()),
+        classifier_(routines_) {}
+
+  std::span<const KeptBlock> kept_blocks(const Grid& grid, int64_t row) {
+    return classifier_.kept_blocks({grid, 0, 0, row}, {0, grid.columns() - 1});
+  }
+
+ private:
+  static Signature signature_of(std::span<const TensorView> captures) {
+    Signature signature;
+    for (const TensorView& capture : captures) {
+      signature.captures.push_back({capture.dtype, capture.rank});
+    }
+    return signature;
+  }
+
+  std::vector<TensorView> captures_;
+  std::shared_ptr<const Program> program_;
+  MaskRoutines routines_;
+  BlockClassifier classifier_;
+};
+
 TEST_P(CpuBlocks, RangeAnalysisAloneFindsTheEmptyTiles) {
   const Grid grid{1024, 1024};
   for (const Example& example : {causal_alibi(), window(100), dilated(), documents(1, 1024)}) {
     SCOPED_TRACE(example.program);
-    const std::vector<TensorView> captures = views_of(example.captures);
-    Signature signature;
-    for (const TensorView& capture : captures)
-      signature.captures.push_back({capture.dtype, capture.rank});
-    const auto program = compile(example.program, signature);
-    const MaskRoutines routines(*program, {.captures = captures}, best_kernels());
-    BlockClassifier classifier(routines, grid);
+    Analysis analysis(example);
     for (int64_t row = 0; row < grid.rows(); ++row) {
-      const std::span<const BlockState> verdicts = classifier.classify_row(0, 0, row);
+      std::vector verdicts(grid.columns(), BlockState::kEmpty);
+      for (const KeptBlock& block : analysis.kept_blocks(grid, row)) {
+        verdicts[block.column] = block.is_full ? BlockState::kFull : BlockState::kPartial;
+      }
       for (int64_t column = 0; column < grid.columns(); ++column) {
         ASSERT_EQ(verdicts[column], state_by_counting(example, grid, {0, 0, row, column}))
             << row << ", " << column;
       }
+    }
+  }
+}
+
+// A band's row of blocks runs from the first key of its first query to the last key of its last.
+IntRange columns_of_band(const Example& example, const Grid& grid, int64_t row) {
+  const int64_t first = row * grid.query_block;
+  const int64_t last = first + grid.query_block - 1;
+  IntRange keys{first, last};
+  while (keys.lower > 0 && example.keep({0, 0, first, keys.lower - 1})) --keys.lower;
+  while (keys.upper + 1 < grid.keys && example.keep({0, 0, last, keys.upper + 1})) ++keys.upper;
+  return {keys.lower / grid.key_block, keys.upper / grid.key_block};
+}
+
+// With 2^30 blocks, this ends in time only because long runs of them are skipped at once.
+TEST(CpuBlockSearch, ARowOfALongBandCostsAboutAsMuchAsItsKeptBlocks) {
+  const Grid grid{1 << 20, 1 << 20, 128, 8};
+  for (const Example& example : {window(100), documents(1, grid.keys)}) {
+    SCOPED_TRACE(example.program);
+    Analysis analysis(example);
+    for (int64_t row = 0; row < grid.rows(); ++row) {
+      const auto [first, last] = columns_of_band(example, grid, row);
+      const std::span<const KeptBlock> kept = analysis.kept_blocks(grid, row);
+      ASSERT_EQ(std::ssize(kept), last - first + 1) << row;
+      ASSERT_EQ(kept.front().column, first) << row;
+      ASSERT_EQ(kept.back().column, last) << row;
     }
   }
 }

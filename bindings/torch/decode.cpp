@@ -15,10 +15,10 @@
 namespace keel::torch_binding {
 namespace {
 
-void decode(const std::string& program, const std::vector<Tensor>& captures, const Tensor& query,
-            const Tensor& key, const Tensor& value, const Tensor& lengths,
-            const MaybeTensor& page_table, double scale, int64_t splits, const Tensor& output,
-            const Tensor& lse) {
+void decode(const Tensor& output, const Tensor& lse, const std::string& program,
+            const std::vector<Tensor>& captures, const Tensor& query, const Tensor& key,
+            const Tensor& value, const Tensor& lengths, const MaybeTensor& page_table, double scale,
+            int64_t splits, bool causal) {
   const std::vector<TensorView> captured = views(captures);
   attention::decode({.query = view(query),
                      .key = view(key),
@@ -27,6 +27,7 @@ void decode(const std::string& program, const std::vector<Tensor>& captures, con
                      .page_table = view(page_table),
                      .scale = static_cast<float>(scale),
                      .modification = {program, captured},
+                     .window = {.right = causal ? 0 : -1},
                      .splits = splits},
                     {view(output), view(lse)}, CallScope(query).context());
 }
@@ -35,9 +36,9 @@ void decode(const std::string& program, const std::vector<Tensor>& captures, con
 
 STABLE_TORCH_LIBRARY_FRAGMENT(torchkeel, library) {
   library.def(
-      "_decode_attention_into(str program, Tensor[] captures, Tensor query, Tensor key, "
-      "Tensor value, Tensor lengths, Tensor? page_table, float scale, int splits, "
-      "Tensor(a!) output, Tensor(b!) lse) -> ()");
+      "_decode_attention_into(Tensor(a!) output, Tensor(b!) lse, str program, Tensor[] captures, "
+      "Tensor query, Tensor key, Tensor value, Tensor lengths, Tensor? page_table, float scale, "
+      "int splits, bool causal=False) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(torchkeel, CompositeExplicitAutograd, library) {

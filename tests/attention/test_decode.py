@@ -1,20 +1,19 @@
 """`decode` and `PagedCache`, against the float64 oracle run on each sequence alone."""
 
+import functools
 import math
 
 import pytest
 import torch
+from decode_reference import LENGTHS, Case
+from faults import assert_spoils_only, results_despite_fault
 from layouts import every_other_element, heads_interleaved, surrounded, transposed
 from nests import assert_same
-from operator_rules import captured, compiled_once, in_many_threads, side_stream
-from poison import poison_free_memory
+from operator_rules import OperatorSpy, captured, compiled_once, in_many_threads, side_stream
 from reference import Shape, assert_accurate, default_dtype, random_inputs
 from torch.utils.checkpoint import checkpoint
 
 from torchkeel.attention import PagedCache, _tracer, create_block_mask, decode, flex_attention
-from torchkeel.bench.attention.oracle import Inputs, Oracle, Results
-
-LENGTHS = [300, 1, 65, 0]
 
 
 def window(b, h, q, k):
@@ -23,58 +22,6 @@ def window(b, h, q, k):
 
 def alibi(score, b, h, q, k):
     return score - (q - k) * torch.exp2(-(h + 1.0)) + b * k * 0.01
-
-
-class Case:
-    """A contiguous cache that holds NaN past each length."""
-
-    def __init__(self, device, lengths=LENGTHS, queries=1, heads=(6, 2), dims=(64, 64), dtype=None):
-        shape = Shape(queries, max(lengths) + 20, len(lengths), *heads, *dims)
-        self.query, self.key, self.value, *_ = random_inputs(shape, device, dtype)
-        for sequence, length in enumerate(lengths):
-            self.key[sequence, :, length:] = self.value[sequence, :, length:] = math.nan
-        self.lengths = torch.tensor(lengths, dtype=torch.int32, device=device)
-
-    @property
-    def arguments(self):
-        return self.query, self.key, self.value, self.lengths
-
-    def run(self, score_mod=None, **options):
-        poison_free_memory(self.query.device)
-        return decode(*self.arguments, score_mod, return_lse=True, **options)
-
-    def paged(self, page_size):
-        """Pools in a random order, and their table."""
-        pools = []
-        for cache in (self.key, self.value):
-            padded = torch.nn.functional.pad(cache, (0, 0, 0, -cache.size(2) % page_size))
-            pools.append(padded.unflatten(2, (-1, page_size)).transpose(1, 2).flatten(0, 1))
-        order = torch.randperm(len(pools[0]), generator=torch.Generator().manual_seed(0))
-        table = order.argsort().view(len(self.lengths), -1).to(self.query.device)
-        return pools[0][order], pools[1][order], table
-
-    def check(self, results, score_mod=None, mask_mod=None, is_causal=True):
-        output, lse = results
-        for sequence, length in enumerate(self.lengths.tolist()):
-            padding = max(self.query.size(2) - length, 0)
-            assert not output[sequence, :, :padding].any()
-            assert lse[sequence, :, :padding].isneginf().all()
-            if length == 0:
-                continue
-            rows = slice(sequence, sequence + 1), slice(None), slice(padding, None)
-            keys = *rows[:2], slice(length)
-            first = max(length - self.query.size(2), 0)
-
-            def score(s, b, h, q, k, sequence=sequence, first=first):
-                return score_mod(s, b + sequence, h, q + first, k) if score_mod else s
-
-            def mask(b, h, q, k, sequence=sequence, first=first):
-                kept = (k <= q + first) | (not is_causal)
-                return kept & mask_mod(b + sequence, h, q + first, k) if mask_mod else kept
-
-            tensors = self.query[rows], self.key[keys], self.value[keys]
-            oracle = Oracle(Inputs(*tensors, torch.zeros_like(output[rows]), None), score, mask)
-            oracle.check(Results(output[rows], lse[rows], None, None, None))
 
 
 @pytest.fixture
@@ -114,9 +61,32 @@ def test_a_long_cache_is_split(device):
     case.check(case.run())
 
 
-def test_queries_see_later_tokens_unless_causal(device):
-    case = Case(device, queries=3)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("queries", [3, 37])
+def test_unless_causal_every_query_sees_every_key(device, queries, dtype):
+    case = Case(device, queries=queries, dtype=dtype)
     case.check(case.run(causal=False), is_causal=False)
+
+
+def test_unless_causal_a_negative_position_is_a_fault_only_if_it_is_read(device):
+    case = Case(device, [130, 1, 0], queries=3)
+
+    def by_key(b, h, q, k):
+        return k % 7 != h + 1
+
+    case.check(case.run(mask_mod=by_key, causal=False), mask_mod=by_key, is_causal=False)
+    call = functools.partial(case.run, alibi, mask_mod=window, causal=False)
+    results = results_despite_fault(device, "^decode: a query's position .* position -[12]", call)
+    assert results is None or results[0][1, :, :2].isnan().all()
+    case.lengths[1] = 0
+    case.check(call(), alibi, window, is_causal=False)
+
+
+def test_the_causal_mask_needs_no_program(case):
+    case.query = case.query.expand(-1, -1, 3, -1)
+    with OperatorSpy(lambda operator, arguments, results: arguments[0]) as spy:
+        decode(*case.arguments)
+    assert spy.seen == [""]
 
 
 @pytest.mark.parametrize("queries", [1, 5])
@@ -155,19 +125,46 @@ def test_pages_of_any_size_give_the_bits_of_a_contiguous_cache(case, page_size):
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("number", [-1, 80, 2**32, -(2**62)])
-def test_a_page_outside_the_pool_has_no_keys(case, number):
+def test_page_minus_one_has_no_keys_and_pages_past_a_length_are_not_read(case):
     key, value, table = case.paged(16)
-    table[:, 2] = table[:, -1] = number
+    table[:, 2], table[:, -1] = -1, 2**40
     results = decode(case.query, key, value, case.lengths, page_table=table, return_lse=True)
     case.check(results, mask_mod=lambda b, h, q, k: k // 16 != 2)
 
 
-def test_lengths_are_clamped_to_the_cache(device):
-    case = Case(device, [100, 0])
-    tensors = case.query, case.key[:, :, :100], case.value[:, :, :100]
-    lengths = torch.tensor([2**40, -(2**40) + 5], device=device)
-    case.check(decode(*tensors, lengths, alibi, return_lse=True), alibi)
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("page", [-2, 80, 2**32, -(2**62)])
+def test_a_page_outside_the_pool_is_a_fault(device, page, dtype):
+    case = Case(device, dtype=dtype)
+    key, value, table = case.paged(16)
+    tensors = case.query, key, value, case.lengths
+    call = functools.partial(decode, *tensors, page_table=table, return_lse=True, splits=2)
+    wanted = call()
+    table[0, 2] = page
+    if results := results_despite_fault(device, f"^decode: a page number .* got {page}\\b", call):
+        assert_spoils_only(0, results, wanted)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("length", [-1, 321, 2**40, -(2**40) + 5])
+def test_a_length_outside_the_cache_is_a_fault(device, length, dtype):
+    case = Case(device, dtype=dtype)
+    wanted = case.run()
+    case.lengths = torch.tensor([length, *LENGTHS[1:]], device=device)
+    if results := results_despite_fault(device, f"^decode: a length .* got {length}\\b", case.run):
+        assert_spoils_only(0, results, wanted)
+
+
+@pytest.mark.gpu
+def test_the_next_call_raises_a_fault_and_the_one_after_it_works():
+    case = Case("cuda")
+    decode(*case.arguments[:3], case.lengths - 1)
+    torch.cuda.synchronize()
+    with pytest.raises(ValueError, match=r"^decode: a length .* got -1\b"):
+        case.run()
+    case.check(case.run())
 
 
 def test_with_fixed_splits_a_sequence_does_not_depend_on_its_batch(case):
@@ -191,7 +188,7 @@ def test_empty_tensors_give_zeros(device, sizes):
     batch, heads, queries, capacity = sizes
     query = torch.ones(batch, heads, queries, 64, device=device, dtype=default_dtype(device))
     cache = query.new_ones(batch, heads, capacity, 64)
-    output, lse = decode(query, cache, cache, query.new_ones(batch).int(), return_lse=True)
+    output, lse = decode(query, cache, cache, query.new_zeros(batch).int(), return_lse=True)
     assert output.shape == query.shape
     assert not output.any()
     assert lse.isneginf().all()
@@ -375,5 +372,5 @@ def test_pages_may_lie_past_two_to_the_31_elements():
 
 @pytest.mark.gpu
 def test_the_gpu_says_what_it_cannot_run():
-    with pytest.raises(ValueError, match=r"decode: the GPU back end .* from 1 to 256, got 264"):
-        Case("cuda", dims=(64, 264)).run()
+    with pytest.raises(ValueError, match=r"decode: the GPU back end .* from 1 to 512, got 520"):
+        Case("cuda", dims=(64, 520)).run()

@@ -1,6 +1,7 @@
 """Checks of the arguments that several of attention's functions take."""
 
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -38,6 +39,25 @@ def checked_scale(op: str, scale: Any, head_dim: int) -> Any:
     if not isinstance(scale, numbers.Real):
         raise TypeError(f"{op}: scale must be a number, got {type(scale).__name__}")
     return float(scale)
+
+
+def require_probability(op: str, dropout_p: float) -> None:
+    if not isinstance(dropout_p, (float, int, torch.SymFloat, numbers.Real)):
+        raise TypeError(f"{op}: dropout_p must be a number, got {type(dropout_p).__name__}")
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"{op}: dropout_p must be in [0, 1], got {dropout_p}")
+
+
+def refuse_gradients(refusal: str, *operands: Tensor, captures: Sequence[Tensor] = ()) -> None:
+    """For a call that has no backward pass. `operands` are the query, the key and the value."""
+    if not torch.is_grad_enabled():
+        return
+    names = ("query", "key", "value")[: len(operands)] + ("a captured tensor",) * len(captures)
+    for name, tensor in zip(names, (*operands, *captures), strict=True):
+        if tensor.requires_grad:
+            raise NotImplementedError(
+                f"{refusal}, but {name} requires grad. Call it under torch.no_grad()"
+            )
 
 
 def on_another_device(op: str, name: str, tensor: Tensor, device: torch.device) -> ValueError:

@@ -9,18 +9,13 @@ from torch import Tensor
 
 from torchkeel import _native
 from torchkeel._arguments import require_tensors, wrong_rank
-from torchkeel._library import (
-    autocast_dtype,
-    define,
-    needs_dispatch,
-    needs_grad,
-    register_as_constant,
-)
+from torchkeel._library import autocast_dtype, define, needs_dispatch, register_as_constant
 
-from . import _formulas
-from ._checks import checked_scale, on_another_device, require_mods
+from ._checks import checked_scale, on_another_device, refuse_gradients, require_mods
 from ._dispatch import OPERATORS, call_traced
 from ._tracer import MaskMod, Mods, ScoreMod
+
+_NO_GRADIENTS = "decode: there are no gradients"
 
 
 def decode(
@@ -45,12 +40,13 @@ def decode(
             `[pages, key_heads, page_size, head_dim]`. It holds the queries' own keys already.
         value: Like `key`, with a last dimension of its own.
         lengths: int32 or int64 `[batch]`, on the query's device: each sequence's tokens, with the
-            queries'. They are clamped to the capacity, and nothing past them is read.
+            queries'. Each is from 0 to the capacity, and nothing past it is read.
         score_mod: `(score, b, h, q, k) -> score`. Query `i` has `q = lengths[b] - queries + i`.
         mask_mod: `(b, h, q, k) -> bool`, true where a pair is kept.
-        page_table: int32 or int64 `[batch, pages of a sequence]`. A page whose number is not in
-            the pool, such as -1, has no keys.
-        causal: Whether to hide from each query the tokens after it.
+        page_table: int32 or int64 `[batch, pages of a sequence]`. Page -1 has been evicted, and
+            its keys are masked.
+        causal: Whether to hide from each query the tokens after it. Otherwise every query sees
+            every key, and a modification that reads `q` needs at least as many keys as queries.
         scale: Defaults to `head_dim ** -0.5`.
         return_lse: Also return each row's natural log-sum-exp.
         splits: How many parts of each sequence run side by side. Zero chooses by the shapes. With
@@ -61,6 +57,7 @@ def decode(
         no keys has a zero output and an LSE of -inf. There are no gradients.
     """
     _check_types(query, key, value, lengths, page_table)
+    refuse_gradients(_NO_GRADIENTS, query, key, value)
     require_mods("decode", score_mod, mask_mod)
     if not isinstance(splits, (int, numbers.Integral)):
         raise TypeError(f"decode: splits must be an int, got {type(splits).__name__}")
@@ -69,8 +66,8 @@ def decode(
     if autocast_dtype(query):
         query = query.to(key.dtype)
 
-    mods = Mods(score_mod, _formulas.causal if causal and query.size(2) > 1 else None, mask_mod)
-    arguments = query, key, value, lengths, page_table, scale, int(splits)
+    mods = Mods(score_mod, mask_mod)
+    arguments = query, key, value, lengths, page_table, scale, int(splits), bool(causal)
     output, lse = call_traced("decode", mods, query.device, arguments, "decode")
     return (output, lse) if return_lse else output
 
@@ -88,11 +85,6 @@ def _check_types(
     for name, tensor in zip(names, (query, key, value), strict=False):
         if tensor.dim() != 4:
             raise wrong_rank("decode", name, tensor, (4,))
-        if tensor.requires_grad and torch.is_grad_enabled():
-            raise NotImplementedError(
-                f"decode: there are no gradients, but {name} requires grad. Call it under "
-                "torch.no_grad(), or train with flex_attention"
-            )
 
 
 def _allocate(
@@ -104,25 +96,22 @@ def _allocate(
 
 def _run(*inputs: Any) -> tuple[Tensor, Tensor]:
     results = _allocate(*inputs)
-    _native.call(_native.ops._decode_attention_into.default, *inputs, *results)
+    _native.call(_native.ops._decode_attention_into.default, *results, *inputs)
     return results
 
 
 _operator = define(
     "decode_attention",
     "(str program, Tensor[] captures, Tensor query, Tensor key, Tensor value, Tensor lengths, "
-    "Tensor? page_table, float scale, int splits) -> (Tensor output, Tensor lse)",
+    "Tensor? page_table, float scale, int splits, bool causal=False)"
+    " -> (Tensor output, Tensor lse)",
     _allocate,
     _run,
 )
 
 
 def _dispatch(program: str, captures: list[Tensor], *arguments: Any) -> Sequence[Tensor]:
-    if needs_grad(*captures):
-        raise NotImplementedError(
-            "decode: there are no gradients, but a captured tensor requires grad. Call it under "
-            "torch.no_grad(), or train with flex_attention"
-        )
+    refuse_gradients(_NO_GRADIENTS, captures=captures)
     run = _operator if needs_dispatch("decode", *arguments[:4], *captures) else _run
     results: Sequence[Tensor] = run(program, captures, *arguments)
     return results

@@ -18,6 +18,12 @@ _INPUTS = (
     "Tensor? block_states, int query_block, int key_block"
 )
 _DROPOUT = "Tensor? dropout_seed=None, float dropout_p=0.0"
+# With `query_starts` the call is `varlen_attn`'s, and every tensor has that function's layout.
+_PACKING = (
+    "Tensor? query_starts=None, Tensor? key_starts=None, Tensor? key_lengths=None, "
+    "Tensor? page_table=None, SymInt window_left=-1, SymInt window_right=-1"
+)
+PACKING_TENSORS = _PACKING.count("Tensor")
 _STRIDES = torch.Tag.needs_exact_strides  # The results' strides follow those of the arguments.
 _FORWARD_INTO = _native.ops._flex_attention_into.default
 _OUTPUT_INTO = _native.ops._flex_attention_output_into.default
@@ -25,12 +31,11 @@ _OUTPUT_INTO = _native.ops._flex_attention_output_into.default
 
 def empty_in_layout_of(tensor: Tensor, last_size: int) -> Tensor:
     """Keeps the order of `tensor`'s dimensions in memory, if its rows are contiguous."""
-    batch, heads, length, _ = tensor.shape
-    shape, strides = (batch, heads, length, last_size), tensor.stride()
-    if tensor.is_contiguous() or strides[3] != 1 or 0 in strides:
+    shape, strides, last = (*tensor.shape[:-1], last_size), tensor.stride(), tensor.dim() - 1
+    if tensor.is_contiguous() or strides[last] != 1 or 0 in strides:
         return tensor.new_empty(shape)
-    order = sorted(range(3), key=strides.__getitem__, reverse=True)
-    return torch.empty_permuted(shape, (*order, 3), dtype=tensor.dtype, device=tensor.device)
+    order = sorted(range(last), key=strides.__getitem__, reverse=True)
+    return torch.empty_permuted(shape, (*order, last), dtype=tensor.dtype, device=tensor.device)
 
 
 class ForwardCall(NamedTuple):
@@ -48,13 +53,20 @@ class ForwardCall(NamedTuple):
     dropout_seed: Tensor | None = None
     dropout_p: float = 0.0
     max_scores: bool = False  # Whether they follow the LSE's residual in `saved`.
+    packing: tuple[Any, ...] = ()  # The rest, as in `_PACKING`.
+
+    @classmethod
+    def of(cls, arguments: tuple[Any, ...]) -> "ForwardCall":
+        if len(arguments) > _PACKING_AT:
+            arguments = *arguments[:_PACKING_AT], arguments[_PACKING_AT:]
+        return cls(*arguments)
 
     def trainable(self) -> list[int]:
         return [number for number, tensor in enumerate(self.captures) if tensor.requires_grad]
 
 
 class _BackwardCall(NamedTuple):
-    """The arguments of `flex_attention_backward` after the first `SHARED_ARGUMENTS`."""
+    """The arguments of `flex_attention_backward` between the shared ones and `_PACKING`."""
 
     output: Tensor
     lse: Tensor
@@ -66,17 +78,21 @@ class _BackwardCall(NamedTuple):
     trainable: list[int] | None = None  # The captures whose float32 gradients follow the value's.
 
 
-# Both operators start with the same arguments, up to `key_block`.
-SHARED_ARGUMENTS = ForwardCall._fields.index("dropout_seed")
+# Both operators start with the same arguments, up to `key_block`, and end with `_PACKING`.
+_SHARED = ForwardCall._fields.index("dropout_seed")
+_MAX_SCORES_AT = ForwardCall._fields.index("max_scores")
+_PACKING_AT = ForwardCall._fields.index("packing")
+_BACKWARD_PACKING_AT = _SHARED + len(_BackwardCall._fields)
 
 
 def _allocate_forward(*arguments: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
-    return _results_of(ForwardCall(*arguments))
+    return _results_of(ForwardCall.of(arguments))
 
 
 def _results_of(call: ForwardCall) -> tuple[Tensor, Tensor, list[Tensor]]:
-    batch, heads, queries, _ = call.query.shape
-    lse = call.query.new_empty((batch, heads, queries), dtype=torch.float32)
+    shape = call.query.shape
+    rows = (shape[1], shape[0]) if len(shape) == 3 else shape[:3]
+    lse = call.query.new_empty(rows, dtype=torch.float32)
     saved = [torch.empty_like(lse)]
     if call.max_scores:
         saved.append(torch.empty_like(lse))
@@ -84,7 +100,7 @@ def _results_of(call: ForwardCall) -> tuple[Tensor, Tensor, list[Tensor]]:
 
 
 def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
-    return run_forward(ForwardCall(*arguments))
+    return run_forward(ForwardCall.of(arguments))
 
 
 def run_forward(
@@ -94,24 +110,24 @@ def run_forward(
     trainable = call.trainable() if expects_backward else []
     sequel = trainable, torch.are_deterministic_algorithms_enabled(), expects_backward
     results = output, lse, saved[0], saved[1] if call.max_scores else None
-    _native.call(_FORWARD_INTO, *call[:-1], *sequel, *results)
+    _native.call(_FORWARD_INTO, *results, *sequel, *call[:_MAX_SCORES_AT], *call.packing)
     return output, lse, saved
 
 
-def run_for_output(inputs: tuple[Any, ...]) -> Tensor:
-    """Takes a `ForwardCall`'s fields but the last. It saves two allocations and six arguments."""
-    query, value_dim = inputs[2], inputs[4].shape[3]
-    if query.is_contiguous() and query.shape[3] == value_dim:
+def run_for_output(arguments: tuple[Any, ...]) -> Tensor:
+    """Takes the arguments of `flex_attention`, and saves two allocations and six arguments."""
+    query, value_dim = arguments[2], arguments[4].shape[-1]
+    if query.is_contiguous() and query.shape[-1] == value_dim:
         output = torch.empty_like(query)
     else:
         output = empty_in_layout_of(query, value_dim)
-    _native.call(_OUTPUT_INTO, *inputs, output)
+    _native.call(_OUTPUT_INTO, output, *arguments[:_MAX_SCORES_AT], *arguments[_PACKING_AT:])
     return output
 
 
 def _allocate_backward(*arguments: Any) -> list[Tensor]:
     _, captures, query, key, value, *_ = arguments
-    trainable = _BackwardCall(*arguments[SHARED_ARGUMENTS:]).trainable or []
+    trainable = _BackwardCall(*arguments[_SHARED:_BACKWARD_PACKING_AT]).trainable or []
     return [
         *[empty_in_layout_of(tensor, tensor.size(-1)) for tensor in (query, key, value)],
         *[query.new_zeros(captures[number].shape, dtype=torch.float32) for number in trainable],
@@ -119,16 +135,15 @@ def _allocate_backward(*arguments: Any) -> list[Tensor]:
 
 
 def run_backward(*arguments: Any) -> list[Tensor]:
-    call = _BackwardCall(*arguments[SHARED_ARGUMENTS:])
-    deterministic = torch.are_deterministic_algorithms_enabled()
+    call = _BackwardCall(*arguments[_SHARED:_BACKWARD_PACKING_AT])
     gradients = _allocate_backward(*arguments)
     _native.call(
         _native.ops._flex_attention_backward_into.default,
-        *arguments[:SHARED_ARGUMENTS],
-        *(call.dropout_seed, call.dropout_p, call.trainable or [], deterministic),
+        *(*gradients[:3], gradients[3:]),
         *(call.output, call.lse, call.saved[0], call.grad_output, call.grad_lse),
-        *gradients[:3],
-        gradients[3:],
+        *(call.trainable or [], torch.are_deterministic_algorithms_enabled()),
+        *(*arguments[:_SHARED], call.dropout_seed, call.dropout_p),
+        *arguments[_BACKWARD_PACKING_AT:],
     )
     return gradients
 
@@ -157,7 +172,7 @@ def _run_classify(*arguments: Any) -> Tensor:
 
 flex_attention = define(
     "flex_attention",
-    f"({_INPUTS}, {_DROPOUT}, bool max_scores=False)"
+    f"({_INPUTS}, {_DROPOUT}, bool max_scores=False, {_PACKING})"
     " -> (Tensor output, Tensor lse, Tensor[] saved)",
     _allocate_forward,
     _run_forward,
@@ -166,7 +181,7 @@ flex_attention = define(
 flex_attention_backward = define(
     "flex_attention_backward",
     f"({_INPUTS}, Tensor output, Tensor lse, Tensor[] saved, Tensor grad_output, Tensor? grad_lse,"
-    f" {_DROPOUT}, int[]? trainable=None) -> Tensor[]",
+    f" {_DROPOUT}, int[]? trainable=None, {_PACKING}) -> Tensor[]",
     _allocate_backward,
     run_backward,
     _STRIDES,

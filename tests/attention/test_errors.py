@@ -258,9 +258,7 @@ def test_tensors_left_on_the_cpu_are_named():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("dtype", "head_dim"), [(torch.float32, 257), (torch.bfloat16, 12), (torch.bfloat16, 264)]
-)
+@pytest.mark.parametrize(("dtype", "head_dim"), [(torch.float32, 513), (torch.bfloat16, 520)])
 def test_the_gpu_says_why_it_declines(gpu_backend, dtype, head_dim):
     x = torch.zeros(1, 1, 4, head_dim, dtype=dtype, device="cuda")
     with pytest.raises(ValueError, match=f"the {gpu_backend} back end cannot run this call: "):

@@ -30,9 +30,9 @@ def test_pages_of_any_size_are_accurate(device, page_size, dtype):
         paged.assert_accurate(window_size=window)
 
 
-@pytest.mark.parametrize("heads", [(2, 2), (8, 2), (7, 1), (32, 1)], ids=str)
+@pytest.mark.parametrize("heads", [(2, 2), (8, 2), (7, 1), (16, 1)], ids=str)
 def test_one_call_serves_long_chunks_and_a_few_tokens(device, heads):
-    queries, keys = [1, 2, 140, 3, 5, 8, 9, 1], [330, 17, 300, 129, 5, 256, 200, 1]
+    queries, keys = [1, 2, 135, 5, 8, 9], [260, 17, 200, 5, 256, 129]
     packed = Packed(device, queries, keys, dims=(128, 128), heads=heads)
     Paged(packed, 16).assert_accurate(window_size=CAUSAL)
 

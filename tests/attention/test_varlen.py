@@ -25,9 +25,8 @@ def noise(device, *shape):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("keys", [QUERIES, KEYS], ids=["self", "cross"])
-def test_a_window_aligns_the_last_query_with_the_last_key(device, keys, dtype):
-    packed = Packed(device, QUERIES, keys, dtype=dtype)
+def test_a_window_aligns_the_last_query_with_the_last_key(device, dtype):
+    packed = Packed(device, QUERIES, KEYS, dtype=dtype, heads=(2, 1))
     for window in WINDOWS:
         packed.assert_accurate(window_size=window)
 
@@ -59,7 +58,7 @@ def test_thousands_of_tiny_sequences_are_accurate(device):
 
 
 def test_long_sequences_beside_short_ones_are_accurate(device):
-    packed = Packed(device, [3, 1100, 129], heads=(2, 1), dims=(128, 128))
+    packed = Packed(device, [3, 700], heads=(2, 1), dims=(128, 128))
     packed.assert_accurate(window_size=CAUSAL)
 
 

@@ -55,6 +55,10 @@ UNTRACEABLE = {
     "method": (lambda s, b, h, q, k: s.digamma(), r"\.digamma: it is not among the operations"),
     "custom operator": (lambda s, b, h, q, k: not_tanh(s), "torchkeel_tests.*it is not among"),
     "random": (lambda s, b, h, q, k: s + torch.rand_like(s), "rand_like: it is not among"),
+    "rand": (lambda s, b, h, q, k: s + torch.rand(()), "rand: .*share one random number"),
+    "randn": (lambda s, b, h, q, k: s + torch.randn(6)[k], "randn: .*before the call"),
+    "uniform_": (lambda s, b, h, q, k: s + torch.empty(()).uniform_(), "uniform_: .*random"),
+    "dropout": (lambda s, b, h, q, k: s + torch.dropout(TABLE, 0.5, True)[q, k], "random"),
     "stack": (lambda s, b, h, q, k: torch.stack([s, s]).sum(), "stack: it is not among"),
     "out": (lambda s, b, h, q, k: torch.add(s, 1, out=torch.empty(())), "add: .*'out'"),
     "float bits": (lambda s, b, h, q, k: s & 1, "bitwise_and: .*integers, got torch.float32"),
@@ -111,6 +115,75 @@ def test_a_numpy_table_is_named_with_the_users_line():
     table = pytest.importorskip("numpy").zeros(6)
     with pytest.raises(TraceError, match=r"(?s)cannot trace NumPy.*from_numpy.*table\[k\]"):
         flex_attention(X, X, X, lambda s, b, h, q, k: s + table[k])
+
+
+@pytest.mark.parametrize("name", ["rand", "uniform_", "dropout"])
+@pytest.mark.parametrize("way", ["inference mode", "compiled"])
+def test_random_numbers_are_refused_in_every_mode(name, way):
+    torch.compiler.reset()
+    attend = torch.compile(flex_attention, backend="aot_eager", disable=way != "compiled")
+    with torch.inference_mode(way == "inference mode"), pytest.raises(TraceError, match="random"):
+        attend(X, X, X, UNTRACEABLE[name][0])
+
+
+@pytest.mark.parametrize("way", ["inference mode", "compiled"])
+def test_dropout_in_evaluation_is_no_random_number(way):
+    dropout = torch.nn.Dropout().eval()
+    attend = torch.compile(
+        flex_attention, backend="aot_eager", fullgraph=True, disable=way != "compiled"
+    )
+    with torch.inference_mode(way == "inference mode"):
+        assert torch.equal(attend(X, X, X, lambda s, b, h, q, k: s + dropout(TABLE)[q, k]), X)
+
+
+@pytest.mark.parametrize(
+    "quotient",
+    [
+        lambda q: q // 0,
+        lambda q: q % 0,
+        lambda q: q.int().fmod(0),
+        lambda q: torch.div(q, 0, rounding_mode="trunc"),
+        lambda q: q.floor_divide_(False),
+        lambda q: q // torch.tensor(0, dtype=torch.int32),
+        lambda q: TABLE.long()[q].remainder(0).sum(),
+    ],
+)
+def test_a_zero_divisor_is_refused(quotient):
+    with pytest.raises(ValueError, match="an integer divisor must not be zero"):
+        flex_attention(X, X, X, lambda s, b, h, q, k: s + quotient(q))
+
+
+def test_a_divisor_that_changes_is_refused_once_it_is_zero():
+    def attend(stride):
+        return flex_attention(X, X, X, mask_mod=lambda b, h, q, k: k % stride == 0)
+
+    for stride in range(8, 0, -1):
+        attend(stride)
+    with pytest.raises(ValueError, match="an integer divisor must not be zero"):
+        attend(0)
+
+
+@pytest.mark.parametrize("inferring", [False, True])
+def test_a_change_that_no_version_counts_is_refused_too(inferring):
+    def doubling(score, b, h, q, k):
+        weights = torch.ones(6, 2)
+        row = weights[k]
+        (weights if inferring else weights.data).mul_(2)
+        return score + row.sum()
+
+    with torch.inference_mode(inferring), pytest.raises(TraceError, match="in place after reading"):
+        flex_attention(X, X, X, doubling)
+
+
+def test_another_name_of_a_real_tensor_that_accumulates_is_refused():
+    def accumulating(score, b, h, q, k):
+        total = torch.zeros(())
+        alias = total.detach()
+        total += q
+        return score + alias
+
+    with pytest.raises(TraceError, match="has changed under another name"):
+        flex_attention(X, X, X, accumulating)
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])

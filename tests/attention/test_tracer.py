@@ -124,10 +124,11 @@ def test_a_value_computed_before_an_in_place_change_keeps_its_value():
     assert_as_torch(expression)
 
 
-def test_accumulating_into_a_fresh_tensor_works():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8], ids=str)
+def test_accumulating_into_a_fresh_tensor_works(dtype):
     def expression(q, k):
-        total = torch.zeros(())
-        total += q * k
+        total = torch.zeros((), dtype=dtype)
+        total += q * k * 20
         return total
 
     assert_as_torch(expression)

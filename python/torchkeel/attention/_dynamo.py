@@ -27,9 +27,21 @@ from torch.overrides import TorchFunctionMode
 from . import _dispatch
 from ._dispatch import OPERATORS
 from ._tracer import Mods, Traced, finish, leaves
+from ._tracer.effects import RANDOM_NUMBERS, is_idle_dropout
 
 # Not a valid program, so it cannot be run by mistake.
 _SHAPES_ONLY = "placeholder"
+
+# Dynamo shows a mode torch's functions, which lack the tag that marks their operators as random.
+_RANDOM = frozenset(
+    """
+    rand rand_like randn randn_like randint randint_like randperm bernoulli binomial multinomial
+    normal poisson gumbel_softmax rrelu _standard_gamma _sample_dirichlet bernoulli_ cauchy_
+    exponential_ geometric_ log_normal_ normal_ random_ uniform_ dropout dropout_ dropout1d
+    dropout2d dropout3d alpha_dropout feature_alpha_dropout feature_dropout
+    """.split()  # noqa: SIM905
+)
+_NO_RANDOM_NUMBERS = f"flex_attention: cannot trace a random function: {RANDOM_NUMBERS}"
 
 _call_eagerly = torch.compiler.disable(_dispatch.call_traced)  # type: ignore[no-untyped-call]
 
@@ -53,7 +65,7 @@ def _run(mods: Mods, placeholders: Sequence[Tensor]) -> tuple[Any, Any, Any]:
     def run(mod: Callable[..., Any], arguments: Sequence[Tensor]) -> Any:
         return mod(*[argument.clone() for argument in arguments])  # It may change them in place.
 
-    with _IndexWithoutReading():
+    with _RefuseRandomNumbers(), _IndexWithoutReading():
         return (
             placeholders[0] if mods.score is None else run(mods.score, placeholders),
             True if mods.mask is None else run(mods.mask, placeholders[1:]),
@@ -74,7 +86,8 @@ def _leaves(score: Tensor) -> tuple[Any, ...]:
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _finish(name: str, leaf: Any, score: Any, mask: Any, extra_mask: Any, *rest: Any) -> Any:
     if type(leaf) is Traced:
-        return OPERATORS[name](*finish(leaf.value.program, score, mask, extra_mask), *rest)
+        graph, captures = finish(leaf.value.program, score, mask, extra_mask)
+        return OPERATORS[name](graph.text(), captures, *rest)
     # Dynamo must see that the results require grad even if only a capture does.
     return OPERATORS[name](_SHAPES_ONLY, [score] if _trains_a_capture(score, leaf) else [], *rest)
 
@@ -91,6 +104,22 @@ def _trains_a_capture(score: Any, leaf: Tensor) -> bool:
             seen.add(node)
             pending += [following for following, _ in node.next_functions if following]
     return False
+
+
+class _RefuseRandomNumbers(TorchFunctionMode):
+    """The graph break leads to an eager trace, whose error names the user's line."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name in _RANDOM and not is_idle_dropout(name, args, kwargs):
+            torch._dynamo.graph_break(msg=_NO_RANDOM_NUMBERS)
+        return function(*args, **kwargs)
 
 
 class _IndexWithoutReading(TorchFunctionMode):

@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchkeel._library import version_of
-
 from .arrays import Array, elements
 from .errors import TraceError, UnlocatedError, located
 from .families import generalised
+from .nodes import Graph
 from .program import Expr, Program
 from .promotion import cast
 from .proxy import Traced, lower
@@ -44,12 +43,13 @@ def trace(mods: Mods, device: torch.device) -> tuple[str, list[Tensor]]:
     keep: Tensor | bool = True
     extra_keep: Tensor | bool = True
     try:
-        if score_mod is not None:
-            modified = score_mod(modified, stand_in(b), stand_in(h), stand_in(q), stand_in(k))
-        if mask_mod is not None:
-            keep = mask_mod(stand_in(b), stand_in(h), stand_in(q), stand_in(k))
-        if extra_mask_mod is not None:
-            extra_keep = extra_mask_mod(stand_in(b), stand_in(h), stand_in(q), stand_in(k))
+        with program.effects:
+            if score_mod is not None:
+                modified = score_mod(modified, stand_in(b), stand_in(h), stand_in(q), stand_in(k))
+            if mask_mod is not None:
+                keep = mask_mod(stand_in(b), stand_in(h), stand_in(q), stand_in(k))
+            if extra_mask_mod is not None:
+                extra_keep = extra_mask_mod(stand_in(b), stand_in(h), stand_in(q), stand_in(k))
     except UnlocatedError as error:
         raise TraceError(located(str(error), error.__traceback__)) from None
     except TypeError:
@@ -57,11 +57,10 @@ def trace(mods: Mods, device: torch.device) -> tuple[str, list[Tensor]]:
         _require_parameters(mask_mod, "mask_mod", "b, h, q, k")
         _require_parameters(extra_mask_mod, "mask_mod", "b, h, q, k")
         raise
-    text, captures = finish(program, modified, keep, extra_keep)
-    # A graph keeps the numbers that it was made for.
-    if not program.numbers or torch.compiler.is_compiling():
-        return text, captures
-    text, numbers = generalised(mods, program.numbers, text, len(captures), device)
+    graph, captures = finish(program, modified, keep, extra_keep)
+    if torch.compiler.is_compiling():  # An exported program keeps the numbers that it was made for.
+        return graph.text(), captures
+    text, numbers = generalised(mods, graph, len(captures), device)
     return text, captures + numbers
 
 
@@ -82,16 +81,17 @@ def leaves(device: torch.device) -> list[Traced]:
     return [*map(Traced, Program(device).leaves())]
 
 
-def finish(program: Program, score: Any, mask: Any, extra_mask: Any) -> tuple[str, list[Tensor]]:
-    """The text and the captures, given what each of the `Mods` returned, or True for no mask."""
+def finish(program: Program, score: Any, mask: Any, extra_mask: Any) -> tuple[Graph, list[Tensor]]:
+    """The graph and the captures, given what each of the `Mods` returned, or True for no mask."""
     modified = cast(_result(program, score, "score_mod"), torch.float32)
     if extra_mask is not True:
         modified = _mask_result(program, extra_mask).select(modified, -math.inf)
     keep = program.constant(True, "bool") if mask is True else _mask_result(program, mask)
+    program.effects.require_unchanged()
     captures = []
     for number, tensor in enumerate(program.captures):
         captures.append(_prepared(program, number, tensor, modified))
-    return program.text(modified, keep), captures
+    return Graph(program.nodes, modified.node, keep.node), captures
 
 
 def _result(program: Program, result: Any, name: str) -> Expr:
@@ -121,12 +121,6 @@ def _mask_result(program: Program, result: Any) -> Expr:
 
 
 def _prepared(program: Program, number: int, tensor: Tensor, score: Expr) -> Tensor:
-    if version_of(tensor) != program.versions[number]:
-        raise TraceError(
-            f"flex_attention: a modification changed a tensor of shape {tuple(tensor.shape)} in "
-            "place after reading it, and the kernel would see only its last value. Use the "
-            "out-of-place form"
-        )
     if tensor.requires_grad:
         if not program.grad_enabled or number not in program.gradient_sources(score):
             tensor = tensor.detach()

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from .errors import located
 from .program import Expr, Operand
 from .promotion import cast, convert, floating_type, kind_of, unify
 from .registry import Operation, floating_pair, operation
@@ -19,12 +20,20 @@ def _require_integral(dtype: torch.dtype) -> None:
         raise TypeError(f"it needs bools or integers, got {dtype}")
 
 
+def _require_divisor(divisor: Expr) -> None:
+    """Floats give an infinity or NaN, but no integer stands for those."""
+    if divisor.kind == "int" and divisor.program.known_value(divisor) == 0:
+        raise ValueError(located("flex_attention: an integer divisor must not be zero, got 0"))
+
+
 def _primitive(name: str, on_bools: str = "") -> Operation:
     def apply(input: Operand, other: Operand) -> Expr:
         dtype, (a, b) = unify(input, other)
         if dtype is torch.bool and on_bools:
             return a.binary(on_bools, b)
         _require_numeric(dtype)
+        if name in ("floor_div", "mod"):
+            _require_divisor(b)
         return cast(a.binary(name, b), dtype)
 
     return apply
@@ -63,6 +72,7 @@ def rsub(input: Operand, other: Operand, *, alpha: Operand | None = None) -> Exp
 
 
 def _truncated_quotient(a: Expr, b: Expr) -> Expr:
+    _require_divisor(b)
     floored = a.binary("floor_div", b)
     return (a.binary("mod", b).differs(0) & ((a < 0) ^ (b < 0))).select(floored + 1, floored)
 

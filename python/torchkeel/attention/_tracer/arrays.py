@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .program import KIND, Expr, Program
+from .program import KIND, Expr, Program, value_on_host
 from .promotion import cast
 
 # Each element costs code in the kernel and time for every pair of tokens.
@@ -93,26 +93,44 @@ class _Mapped(Array):
         return elementwise(self.function, operands)
 
 
-class _Single(Array):
-    """One value as a row."""
+class Generated(Array):
+    """`element` of each position, in the program and with the dtype of `like`."""
 
-    def __init__(self, value: Expr) -> None:
-        self.value = value
-        self.program = value.program
-        self.shape = (1,)
-        self.dtype = value.dtype
+    def __init__(
+        self, like: Value, shape: tuple[int, ...], element: Callable[[Sequence[Expr]], Expr]
+    ) -> None:
+        self.program = like.program
+        self.dtype = like.dtype
+        self.shape = shape
+        self.element = element
 
     def select(self, dim: int, index: Expr) -> Value:
-        return self.value
+        axis, position = len(self.shape) + dim, from_the_start(index, self.shape[dim])
+        if len(self.shape) == 1:
+            return self.element([position])
+        shape = (*self.shape[:axis], *self.shape[axis + 1 :])
+        return Generated(self, shape, lambda at: self.element([*at[:axis], position, *at[axis:]]))
 
     def narrow(self, dim: int, part: slice) -> Value:
-        raise TypeError("an unsqueezed value cannot be sliced")
+        axis, span = len(self.shape) + dim, range(self.shape[dim])[part]
+        if span.step < 0:
+            raise TypeError(f"the step of a slice must be positive, got {span.step}")
+
+        def element(at: Sequence[Expr]) -> Expr:
+            return self.element([*at[:axis], at[axis] * span.step + span.start, *at[axis + 1 :]])
+
+        return Generated(self, (*self.shape[:axis], len(span), *self.shape[axis + 1 :]), element)
+
+
+def from_the_start(index: Expr, size: int) -> Expr:
+    """A negative index counts from the end."""
+    return (index < 0).select(index + int(size), index)
 
 
 def unsqueeze(input: Value, dim: int) -> Value:
-    if isinstance(input, Array) or dim not in (0, -1):
+    if not isinstance(input, Expr) or dim not in (0, -1):
         raise TypeError(f"it only makes a row of one value, got dim={dim} for {shape_of(input)}")
-    return _Single(input)
+    return Generated(input, (1,), lambda _: input)
 
 
 def _broadcast(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
@@ -138,22 +156,18 @@ def capture(program: Program, tensor: Tensor) -> Value:
             f"a captured tensor must be bool, an integer or a float wider than FP8, "
             f"got {tensor.dtype}"
         )
+    program.effects.read(tensor)
     if tensor.dim() > 0:
         return _View(program, tensor, [None] * tensor.dim())
-    if _is_minus_infinity(tensor):
+    # `torch.tensor(-inf)` is a common way to write the constant that lets tiles be skipped.
+    if tensor.is_floating_point() and value_on_host(tensor) == -math.inf:
         return program.constant(-math.inf, "float").labelled(tensor.dtype)
     return program.load(tensor, ())
 
 
-def _is_minus_infinity(scalar: Tensor) -> bool:
-    """`torch.tensor(-inf)` is a common way to write the constant that lets tiles be skipped."""
-    readable = type(scalar) is Tensor and scalar.is_cpu and not scalar.requires_grad
-    return readable and scalar.is_floating_point() and scalar.item() == -math.inf
-
-
 def elementwise(function: Callable[..., Expr], operands: Sequence[Any]) -> Value:
     for operand in operands:
-        if type(operand) in (_View, _Mapped, _Single):  # isinstance is slow on an ABC.
+        if type(operand) in (_View, _Mapped, Generated):  # isinstance is slow on an ABC.
             return _Mapped(function, operands)
     return function(*operands)
 

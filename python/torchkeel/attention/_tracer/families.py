@@ -1,98 +1,128 @@
-"""Turns the Python numbers of a modification into arguments of its kernel, once one changes.
+"""Turns the Python numbers of a modification into arguments of its kernel, if they keep changing.
 
 Constants make the fastest kernel, but each value is another program. So the traces of one function
-that differ only in their numbers form a family. Its first member keeps its constants, and all the
-others share one program that loads them from a tensor.
+that differ only in their numbers form a family. Its first few variants keep their constants, as the
+windows of a model's layers should. Later ones load the changing numbers from a tensor.
+
+A trace runs as the first variant that fits it, and no variant is ever changed or dropped. So equal
+traces get equal captures whatever was called in between, which activation checkpointing relies on.
 """
 
-import functools
-import re
+import math
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from types import CodeType, FunctionType, MethodType
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .program import Number
+from .nodes import Graph, Node, Number
 
-# An infinity stays a constant, since the compiler finds masks by it.
-_NUMBER = re.compile(r"const (int|float) (-?\d[^;]*)")
-_REMEMBERED = 1024  # As many as C++ keeps programs.
+_FEW = 4  # Variants that keep all their constants, and values of an int that count as settings.
+_MANY = 8  # From so many variants on, each number that has ever changed is loaded.
+_MOST_FAMILIES = 4096
 # Ints that start below this are taken for lengths or positions, which will stay within int32.
 _SMALL = 2**24
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 
+Numbers = dict[int, Any]  # The value of each constant that could be loaded, by its node.
+
+
+class _Variant:
+    """A graph with some of its numbers loaded, from one more capture for each of their kinds."""
+
+    def __init__(self, graph: Graph, numbers: Numbers, loaded: set[int], captures: int) -> None:
+        # Unlike their values, their lines tell 0.0 from -0.0.
+        self._fixed = [(node, graph.nodes[node].line) for node in numbers if node not in loaded]
+        self._groups: dict[str, list[int]] = {}
+        for node in sorted(loaded):
+            self._groups.setdefault(graph.nodes[node].kind, []).append(node)
+        self._is_wide = self._largest_int(numbers) >= _SMALL
+        self.text = _with_loads(graph, list(self._groups.values()), captures).text()
+
+    def fits(self, graph: Graph, numbers: Numbers) -> bool:
+        if not self._is_wide and self._largest_int(numbers) >= 2**31:
+            return False
+        return all(graph.nodes[node].line == line for node, line in self._fixed)
+
+    def captures(self, numbers: Numbers, device: torch.device) -> list[Tensor]:
+        dtypes = {"int": torch.int64 if self._is_wide else torch.int32, "float": torch.float32}
+        return [
+            _tensor_of([numbers[node] for node in nodes], dtypes[kind], device)
+            for kind, nodes in self._groups.items()
+        ]
+
+    def _largest_int(self, numbers: Numbers) -> int:
+        return max([abs(numbers[node]) for node in self._groups.get("int", ())], default=0)
+
 
 class _Family:
-    """Its numbers are counted in the order of their lines."""
+    def __init__(self) -> None:
+        self._variants: list[_Variant] = []
+        self._history: list[Numbers] = []  # The numbers that each variant was made for.
 
-    def __init__(self, text: str, kinds: list[str], values: list[str]) -> None:
-        self.first_text = text
-        self.kinds = kinds
-        self.first_values = values
-        self.loaded: dict[str, list[int]] = {}  # By kind: the numbers that its tensor holds.
-        self.fixed = list(range(len(values)))
-        self.shared_text = text
-        self.int_dtype = torch.int32
+    def variant(self, graph: Graph, numbers: Numbers, captures: int) -> _Variant:
+        for variant in self._variants:
+            if variant.fits(graph, numbers):
+                return variant
+        self._history.append(numbers)
+        loaded = {node for node in numbers if self._keeps_changing(node)}
+        self._variants.append(_Variant(graph, numbers, loaded, captures))
+        return self._variants[-1]
 
-    def load(self, numbers: set[int], captures: int) -> None:
-        """Adds to the numbers that the shared program loads, from captures after the others."""
-        self.fixed = [number for number in self.fixed if number not in numbers]
-        loaded = sorted(set(range(len(self.kinds))).difference(self.fixed))
-        kinds = sorted({self.kinds[number] for number in loaded})
-        self.loaded = {kind: [n for n in loaded if self.kinds[n] == kind] for kind in kinds}
-        places = {
-            number: (captures + capture, position)
-            for capture, group in enumerate(self.loaded.values())
-            for position, number in enumerate(group)
-        }
-        self.shared_text = _with_loads(self.first_text, places)
+    def _keeps_changing(self, node: int) -> bool:
+        if len(self._variants) < _FEW:
+            return False
+        values = {numbers[node] for numbers in self._history}
+        # Tiles are fitted to constant ints, while a constant float saves only a load.
+        is_worth_keeping = type(self._history[0][node]) is int and len(self._variants) < _MANY
+        return len(values) > (_FEW if is_worth_keeping else 1)
 
 
 _lock = threading.Lock()
-_firsts: set[tuple[Any, ...]] = set()  # The first text of each family, which then needs no parsing.
 _families: dict[tuple[Any, ...], _Family] = {}
+_kept_constant: set[tuple[Any, str]] = set()  # The traces that run as they are need no search.
 
 
 def generalised(
-    mods: Sequence[Any], operands: Sequence[Number], text: str, captures: int, device: torch.device
+    mods: Sequence[Any], graph: Graph, captures: int, device: torch.device
 ) -> tuple[str, list[Tensor]]:
-    """The program to run for `text`, and its further captures.
-
-    `operands` are the Python numbers that `mods` gave to operations.
-    """
+    """The program to run for the `graph` that `mods` gave, and its further captures."""
     functions = tuple([getattr(mod, "__code__", None) or type(mod) for mod in mods])
-    if (functions, text) in _firsts:
+    text = graph.text()
+    if (functions, text) in _kept_constant:
         return text, []
-    parts = _NUMBER.split(text)
-    kinds, values = parts[1::3], parts[2::3]
-    key = functions, *parts[::3], *kinds
+    numbers = {place: node.value for place, node in enumerate(graph.nodes) if _is_number(node)}
+    shape = [node.kind if place in numbers else node.line for place, node in enumerate(graph.nodes)]
+    key = functions, graph.score, graph.mask, *shape
     with _lock:
-        family = _families.get(key)
-        if family is None:
-            if len(_families) >= _REMEMBERED:
-                oldest = next(iter(_families))
-                _firsts.discard((oldest[0], _families.pop(oldest).first_text))
-            _families[key] = _Family(text, kinds, values)
-            _firsts.add((functions, text))
-            return text, []
-        if changed := {n for n in family.fixed if values[n] != family.first_values[n]}:
-            # The other captured numbers may change later, which must not cost another compile.
-            captured = set(operands).difference(_literals(mods, set()))
-            changed.update(n for n in family.fixed if float(values[n]) in captured)
-            family.load(changed, captures)
-        ints = [int(values[number]) for number in family.loaded.get("int", ())]
-        if max(map(abs, ints), default=0) >= (_SMALL if changed else 2**31):
-            family.int_dtype = torch.int64
-        text, loaded, int_dtype = family.shared_text, family.loaded, family.int_dtype
-    return text, [
-        _tensor_of(ints, int_dtype, device)
-        if kind == "int"
-        else _tensor_of([float(values[number]) for number in numbers], torch.float32, device)
-        for kind, numbers in loaded.items()
-    ]
+        if key not in _families and len(_families) >= _MOST_FAMILIES:
+            # With no history to go by, this is the one choice that costs few compiles.
+            variant = _Variant(graph, numbers, set(numbers), captures)
+        else:
+            variant = _families.setdefault(key, _Family()).variant(graph, numbers, captures)
+            if variant.text == text:
+                _kept_constant.add((functions, text))
+    return variant.text, variant.captures(numbers, device)
+
+
+def _is_number(node: Node) -> bool:
+    """An infinity stays a constant, since the compiler finds masks by it."""
+    return node.operation == "const" and node.kind != "bool" and math.isfinite(node.value or 0)
+
+
+def _with_loads(graph: Graph, groups: list[list[int]], first_capture: int) -> Graph:
+    """Replaces the constants of each group with the elements of one capture."""
+    # The positions come first, so every other node moves down by as many places.
+    shift = max(map(len, groups), default=0)
+    nodes = [Node("const", "int", value=position) for position in range(shift)]
+    for node in graph.nodes:
+        operands = [operand + shift for operand in node.operands]
+        nodes.append(Node(node.operation, node.kind, operands, node.value))
+    for capture, group in enumerate(groups, start=first_capture):
+        for position, place in enumerate(group):
+            nodes[place + shift] = Node("load", graph.nodes[place].kind, [position], capture)
+    return Graph(nodes, graph.score + shift, graph.mask + shift)
 
 
 def _tensor_of(values: Sequence[Number], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -104,59 +134,3 @@ def _tensor_of(values: Sequence[Number], dtype: torch.dtype, device: torch.devic
         # A captured copy would read host memory that is gone by the time of the replay.
         return torch.cat([_tensor_of([value], dtype, device) for value in values])
     return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
-
-
-def _with_loads(text: str, places: dict[int, tuple[int, int]]) -> str:
-    """Replaces each number in `places` with a load from its (capture, position)."""
-    # The positions come first, so every other node moves down by as many lines.
-    shift = 1 + max(position for _, position in places.values())
-    lines = [f"const int {position}" for position in range(shift)]
-    number = -1
-    for line in text.split(";"):
-        words = line.split()
-        if _NUMBER.match(line) and (number := number + 1) in places:
-            capture, position = places[number]
-            line = f"load {words[1]} {capture} {position}"
-        elif words[0] not in ("const", "size"):
-            first = {"return": 1, "load": 3}.get(words[0], 2)
-            line = " ".join([*words[:first], *[str(int(node) + shift) for node in words[first:]]])
-        lines.append(line)
-    return ";".join(lines)
-
-
-def _literals(sources: Iterable[Any], seen: set[int]) -> Iterator[Number]:
-    """The numbers written in the code of `sources` and of the functions that they refer to."""
-    for source in sources:
-        if id(source) in seen:
-            continue
-        seen.add(id(source))
-        if isinstance(source, CodeType):
-            yield from (value for value in source.co_consts if type(value) in (int, float))
-        yield from _literals(_referred_to(source), seen)
-
-
-def _referred_to(source: Any) -> Iterable[Any]:
-    if isinstance(source, FunctionType):
-        names = source.__code__.co_names
-        cells = [_contents(cell) for cell in source.__closure__ or ()]
-        return source.__code__, *cells, *map(source.__globals__.get, names)
-    if isinstance(source, CodeType):
-        return source.co_consts
-    if isinstance(source, MethodType):
-        return (source.__func__,)
-    if isinstance(source, functools.partial):
-        return source.func, *source.args, *source.keywords.values()
-    if isinstance(source, torch.nn.Module):
-        return (type(source).forward,)
-    if isinstance(source, tuple | list):
-        return filter(callable, source)
-    if callable(source) and not isinstance(source, type):
-        return type(source).__call__, *filter(callable, getattr(source, "__dict__", {}).values())
-    return ()
-
-
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # The variable is not assigned yet.
-        return None

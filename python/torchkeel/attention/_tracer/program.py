@@ -1,4 +1,4 @@
-"""Writes a program in the format of docs/attention-compiler.md."""
+"""The graph of one trace as it grows, and the expressions that add to it."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchkeel._library import version_of
-
-Number = bool | int | float
+from .effects import Effects
+from .nodes import Node, Number
 
 # The program's type for each dtype, and the dtype that holds every value of a type.
 KIND = {
@@ -24,27 +23,20 @@ WIDEST = {"bool": torch.bool, "int": torch.int64, "float": torch.float32}
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 _FLOAT32_UNDERFLOW = 2.0**-150
 
+_LEAVES = [Node("score", "float"), *[Node(x, "int") for x in ("batch", "head", "query", "key")]]
+
 
 class Program:
-    """The lines and the captured tensors of one trace."""
+    """The nodes and the captured tensors of one trace."""
 
-    __slots__ = (
-        "captures",
-        "device",
-        "grad_enabled",
-        "lines",
-        "numbers",
-        "used_without_grad",
-        "versions",
-    )
+    __slots__ = ("captures", "device", "effects", "grad_enabled", "nodes", "used_without_grad")
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.grad_enabled = torch.is_grad_enabled()
-        self.lines = ["score float", "batch int", "head int", "query int", "key int"]
-        self.numbers: list[Number] = []  # The Python numbers that operations were given.
+        self.nodes = _LEAVES.copy()
         self.captures: list[Tensor] = []
-        self.versions: list[int] = []  # Of each capture, when it was first read.
+        self.effects = Effects()
         self.used_without_grad: set[int | str] = set()  # As `gradient_sources` names them.
 
     def leaves(self) -> tuple[Expr, ...]:
@@ -57,9 +49,9 @@ class Program:
             Expr(self, 4, "int", torch.int64),
         )
 
-    def emit(self, line: str, kind: str) -> Expr:
-        self.lines.append(line)
-        return Expr(self, len(self.lines) - 1, kind, WIDEST[kind])
+    def emit(self, node: Node) -> Expr:
+        self.nodes.append(node)
+        return Expr(self, len(self.nodes) - 1, node.kind, WIDEST[node.kind])
 
     def constant(self, value: Number, kind: str) -> Expr:
         if kind == "float":
@@ -74,37 +66,37 @@ class Program:
             value = (int(value) + 2**63) % 2**64 - 2**63
         else:
             raise TypeError(f"an integer must fit in 64 bits, got {value}")
-        return self.emit(f"const {kind} {value}", kind)
+        return self.emit(Node("const", kind, (), value))
 
     def load(self, tensor: Tensor, indices: Sequence[Expr]) -> Expr:
         kind = KIND[dtype := tensor.dtype]
         number = self._capture(tensor)
         if tensor.requires_grad and not torch.is_grad_enabled():
             self.used_without_grad.add(number)
-        line = f"load {kind} {number}"
-        for index in indices:
-            line = f"{line} {index.node}"
-        self.lines.append(line)
-        return Expr(self, len(self.lines) - 1, kind, dtype)
+        self.nodes.append(Node("load", kind, [index.node for index in indices], number))
+        return Expr(self, len(self.nodes) - 1, kind, dtype)
 
-    def text(self, score: Expr, mask: Expr) -> str:
-        # Inductor copies a string argument into a comment, where a line break would become code.
-        return ";".join(self.lines) + f";return {score.node} {mask.node}"
+    def known_value(self, value: Expr) -> Number | None:
+        """That of a constant or of a 0-dim CPU tensor, which the host can read without waiting."""
+        node = self.nodes[value.node]
+        if node.operation == "load" and not node.operands:
+            return value_on_host(self.captures[node.capture])
+        return node.value if node.operation == "const" else None
 
     def gradient_sources(self, root: Expr) -> set[int | str]:
         """What `root` has a derivative by: "score", and the numbers of captures."""
         reached = {root.node}
         sources: set[int | str] = set()
-        for node in range(root.node, -1, -1):
-            operation, kind, *arguments = self.lines[node].split()
-            if node not in reached or kind != "float" or operation in ("const", "detach"):
+        for place in range(root.node, -1, -1):
+            node = self.nodes[place]
+            if place not in reached or node.kind != "float" or node.operation == "detach":
                 continue
-            if operation == "score":
-                sources.add(operation)
-            elif operation == "load":
-                sources.add(int(arguments[0]))
+            if node.operation == "score":
+                sources.add("score")
+            elif node.operation == "load":
+                sources.add(node.capture)
             else:
-                reached.update(map(int, arguments))
+                reached.update(node.operands)
         return sources
 
     def _capture(self, tensor: Tensor) -> int:
@@ -112,8 +104,12 @@ class Program:
             if known is tensor:
                 return number
         self.captures.append(tensor)
-        self.versions.append(version_of(tensor))
         return len(self.captures) - 1
+
+
+def value_on_host(scalar: Tensor) -> Number | None:
+    is_readable = type(scalar) is Tensor and scalar.is_cpu and not scalar.requires_grad
+    return scalar.item() if is_readable else None
 
 
 class Expr:
@@ -139,21 +135,19 @@ class Expr:
         return self if dtype is self.dtype else Expr(self.program, self.node, self.kind, dtype)
 
     def unary(self, operation: str, kind: str = "") -> Expr:
-        kind = kind or self.kind
-        return self.program.emit(f"{operation} {kind} {self.node}", kind)
+        return self.program.emit(Node(operation, kind or self.kind, (self.node,)))
 
     def binary(self, operation: str, other: Expr | Number, kind: str = "") -> Expr:
-        kind = kind or self.kind
         node = other.node if type(other) is Expr else self.lift(other).node
-        return self.program.emit(f"{operation} {kind} {self.node} {node}", kind)
+        return self.program.emit(Node(operation, kind or self.kind, (self.node, node)))
 
     def select(self, then: Expr | Number, otherwise: Expr | Number) -> Expr:
         """Two numbers give a float."""
         if not isinstance(then, Expr):
             kind = otherwise.kind if isinstance(otherwise, Expr) else "float"
             then = self.program.constant(then, kind)
-        line = f"select {then.kind} {self.node} {then.node} {then.lift(otherwise).node}"
-        return self.program.emit(line, then.kind)
+        operands = self.node, then.node, then.lift(otherwise).node
+        return self.program.emit(Node("select", then.kind, operands))
 
     def equals(self, other: Expr | Number) -> Expr:
         return self.binary("equal", other, "bool")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,10 +21,14 @@ from .arrays import (
     subscript,
 )
 from .errors import TraceError, UnlocatedError, located, unsupported
+from .nodes import Node
 from .program import KIND, Expr, Program, SymbolicNumber
 from .promotion import can_store, constant_like
 from .reductions import SHAPE_CHANGING
 from .registry import ELEMENTWISE
+from .views import Detached, Indexed, Unsqueezed, Variable, is_contiguous, link, store
+
+_Result = TypeVar("_Result")
 
 _NOT_IN_THE_TABLE = (
     "it is not among the operations in docs/attention-modifications.md. Write it with those, or "
@@ -34,8 +38,10 @@ _NO_VALUE = "one trace serves every position, so it has no single value"
 _GET_ITEM = Tensor.__getitem__
 # Custom operators whose value and derivative are those of an operation in the table.
 _CUSTOM_OPERATORS = {"torch._ops.approx.tanh": "tanh"}  # From attn-gym.
-# For `_replayed`: the lines, the numbers, and the result's node, kind and dtype.
-_STEPS: dict[tuple[Any, ...], tuple[list[str], list[Any], int, str, torch.dtype]] = {}
+# The operations whose result shares memory with their operand.
+_VIEWS = {"detach": Detached(), "unsqueeze": Unsqueezed()}
+# For `_replayed`: the new nodes, and the result's place, kind and dtype.
+_STEPS: dict[tuple[Any, ...], tuple[list[Node], int, str, torch.dtype]] = {}
 _REMEMBERED_STEPS = 4096
 _CASTS = {
     "bool": torch.bool,
@@ -70,15 +76,12 @@ _COMPARISONS = "lt", "le", "gt", "ge", "eq", "ne"
 _UNARY_OPERATORS = {"neg": "neg", "abs": "abs", "pos": "positive", "invert": "bitwise_not"}
 
 
-class Traced:
+class Traced(Variable):
     """Records what is done to it. Like a tensor it is mutable, so aliases see in-place changes."""
 
-    __slots__ = ("value",)
+    __slots__ = ()
     # Makes `numpy.float32(2) * traced` come to __rmul__.
     __array_priority__ = 1000
-
-    def __init__(self, value: Value) -> None:
-        self.value = value
 
     @classmethod
     def __torch_function__(
@@ -155,16 +158,20 @@ class Traced:
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point
 
+    def contiguous(self, memory_format: object = None) -> Traced:
+        return self if is_contiguous(self) else Traced(self.value)
+
     def to(self, *args: Any, copy: bool = False, **kwargs: Any) -> Traced:
-        """Only the dtype matters: a traced value is always where the kernel runs."""
+        """A traced value is always where the kernel runs, so another device only makes a copy."""
         dtype = self.dtype
         for argument in (*args, *kwargs.values()):
             if isinstance(argument, Tensor | Traced):
                 dtype = argument.dtype
+                copy |= argument.device.type != self.device.type
             elif isinstance(argument, torch.dtype | type):
                 dtype = _as_dtype(argument)
-            elif isinstance(argument, str):
-                _require_device(argument)
+            elif isinstance(argument, str | torch.device):
+                copy |= _as_device(argument).type != self.device.type
         if dtype is self.dtype and not copy:
             return self
         return Traced(_guarded("a cast", converted, self.value, dtype))
@@ -257,7 +264,6 @@ def lower(program: Program, argument: Any) -> Any:
             raise TypeError("an operand was kept from an earlier call of the modification")
         return value
     if type(argument) in (int, float, bool):
-        program.numbers.append(argument)
         return argument
     if isinstance(argument, Tensor):
         return capture(program, argument)
@@ -284,14 +290,14 @@ def _as_dtype(argument: Any) -> Any:
     return _PYTHON_DTYPES.get(argument, argument) if isinstance(argument, type) else argument
 
 
-def _require_device(name: str) -> None:
+def _as_device(name: str | torch.device) -> torch.device:
     try:
-        torch.device(name)
+        return torch.device(name)
     except RuntimeError:
         raise unsupported(".to", f"a string must name a device, got {name!r}") from None
 
 
-def _guarded(name: str, function: Callable[..., Any], *args: Any) -> Any:
+def _guarded(name: str, function: Callable[..., _Result], *args: Any) -> _Result:
     """Adds the operation's name and the user's line to the complaints of `function`."""
     try:
         return function(*args)
@@ -341,15 +347,40 @@ def _evaluate(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Valu
     return elementwise(with_keywords, operands) if operation else with_keywords(*operands)
 
 
+def _apply(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
+    value = _evaluate(name, args, kwargs)
+    operand, effects = args[0] if args else kwargs.get("input"), value.program.effects
+    if isinstance(operand, Tensor) and operand is effects.assignee:
+        effects.supersede(operand)
+        if can_store(value.dtype, operand.dtype):
+            value = converted(value, operand.dtype)
+    return _wrapped(name, value, operand)
+
+
+def _wrapped(name: str, value: Value, operand: Any) -> Traced:
+    """The result of an operation, which may be its first operand or a view of that."""
+    if name == "positive" and type(operand) is Traced:
+        return operand
+    result = Traced(value)
+    if name in _VIEWS and type(operand) is Traced:
+        link(result, operand, _VIEWS[name])
+    return result
+
+
 def _update(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
     value, target = _evaluate(name, args, kwargs), args[0]
     if not isinstance(target, Traced):
+        # If this is `tensor += x`, Python goes on to `tensor = tensor + x`, which `_apply` takes.
+        value.program.effects.assignee = target
         raise TypeError("a modification cannot change a captured tensor. Use the out-of-place form")
     if not can_store(value.dtype, target.dtype):
         raise TypeError(f"its {value.dtype} result cannot be stored in place in {target.dtype}")
     if shape_of(value) != shape_of(target.value):
         raise TypeError(f"its result of shape {shape_of(value)} cannot be stored in place")
-    target.value = converted(value, target.dtype)
+    if name == "detach":  # No memory is written, so no other value changes.
+        target.value = value
+    else:
+        store(target, converted(value, target.dtype))
     return target
 
 
@@ -361,10 +392,10 @@ def _call_custom(name: str, args: Sequence[Any]) -> Traced:
         return _call(known, args, {})
 
 
-def _replayed(name: str, args: Sequence[Any]) -> Traced | None:
+def _replayed(name: str, args: Sequence[Any]) -> Expr | None:
     """Repeats what an operation on single values and numbers wrote the last time.
 
-    The lines depend only on the key made here, and working them out is most of a trace's time. All
+    The nodes depend only on the key made here, and working them out is most of a trace's time. All
     other operands, and errors, are left to `_evaluate`.
     """
     program = None
@@ -383,8 +414,8 @@ def _replayed(name: str, args: Sequence[Any]) -> Traced | None:
             return None
     if program is None or (program.grad_enabled and not torch.is_grad_enabled()):
         return None
-    lines = program.lines
-    first, known = len(lines), _STEPS.get(place := (len(lines), *key))
+    nodes = program.nodes
+    first, known = len(nodes), _STEPS.get(place := (len(nodes), *key))
     if known is None:
         try:
             result = ELEMENTWISE[name](*[lower(program, argument) for argument in args])
@@ -392,31 +423,26 @@ def _replayed(name: str, args: Sequence[Any]) -> Traced | None:
             return None
         if len(_STEPS) >= _REMEMBERED_STEPS:
             _STEPS.clear()
-        numbers = [argument for argument in args if type(argument) is not Traced]
-        _STEPS[place] = lines[first:], numbers, result.node, result.kind, result.dtype
-        return Traced(result)
-    written, numbers, node, result_kind, dtype = known
-    lines += written
-    program.numbers += numbers
-    return Traced(Expr(program, node, result_kind, dtype))
+        _STEPS[place] = nodes[first:], result.node, result.kind, result.dtype
+        return result
+    written, node, result_kind, dtype = known
+    nodes += written
+    return Expr(program, node, result_kind, dtype)
 
 
 def _call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
-    if not kwargs and name in ELEMENTWISE:
-        result = _replayed(name, args)
-        if result is not None:
-            return result
+    if not kwargs and name in ELEMENTWISE and (value := _replayed(name, args)) is not None:
+        return _wrapped(name, value, args[0])
     if name[-1] != "_" or name[-2] == "_":
-        return Traced(_guarded(name, _evaluate, name, args, kwargs))
-    updated: Traced = _guarded(name, _update, name[:-1], args, kwargs)
-    return updated
+        return _guarded(name, _apply, name, args, kwargs)
+    return _guarded(name, _update, name[:-1], args, kwargs)
 
 
 def _index(source: Tensor | Traced, index: Any) -> Traced:
     indices = index if isinstance(index, tuple) else (index,)
     if type(source) is not Traced and (element := _element(source, indices)) is not None:
         return Traced(element)
-    return Traced(_guarded("indexing", _subscript, source, indices))
+    return _guarded("indexing", _subscript, source, indices)
 
 
 def _element(tensor: Any, indices: tuple[Any, ...]) -> Expr | None:
@@ -431,16 +457,21 @@ def _element(tensor: Any, indices: tuple[Any, ...]) -> Expr | None:
             return None
     if not positions or len(positions) != tensor.ndim or tensor.dtype not in KIND:
         return None
-    return positions[0].program.load(tensor, positions)
+    program = positions[0].program
+    program.effects.read(tensor)
+    return program.load(tensor, positions)
 
 
-def _subscript(source: Tensor | Traced, indices: tuple[Any, ...]) -> Value:
+def _subscript(source: Tensor | Traced, indices: tuple[Any, ...]) -> Traced:
     for part in indices:
         if type(part) is slice and Traced in map(type, (part.start, part.stop, part.step)):
             raise _as_python_index()
     program = _program_of((*indices, source))
     positions = [lower(program, index) for index in indices]
-    return subscript(lower(program, source), positions)
+    result = Traced(subscript(lower(program, source), positions))
+    if type(source) is Traced and not any(isinstance(x, Tensor | Traced) for x in indices):
+        link(result, source, Indexed(positions))
+    return result
 
 
 def _binary_method(name: str) -> Callable[[Any, Any], Traced]:
@@ -449,16 +480,15 @@ def _binary_method(name: str) -> Callable[[Any, Any], Traced]:
     def method(self: Any, other: Any) -> Traced:
         if type(self) is Traced and type(a := self.value) is Expr:
             program, kind, known = a.program, type(other), None
-            lines = program.lines
+            nodes = program.nodes
             if kind is Traced:
                 if type(b := other.value) is Expr and b.program is program:
-                    known = _STEPS.get((len(lines), name, a.node, a.dtype, b.node, b.dtype))
+                    known = _STEPS.get((len(nodes), name, a.node, a.dtype, b.node, b.dtype))
             elif kind is int or kind is float:
-                known = _STEPS.get((len(lines), name, a.node, a.dtype, other, kind))
+                known = _STEPS.get((len(nodes), name, a.node, a.dtype, other, kind))
             if known is not None and program.grad_enabled is torch.is_grad_enabled():
-                written, numbers, node, result_kind, dtype = known
-                lines += written
-                program.numbers += numbers
+                written, node, result_kind, dtype = known
+                nodes += written
                 return Traced(Expr(program, node, result_kind, dtype))
         return _call(name, (self, other), {})
 

@@ -8,7 +8,8 @@ import torch
 
 from . import arithmetic
 from .arrays import Value, converted, elements, elementwise, shape_of, unsqueeze
-from .program import KIND, WIDEST, Expr, Number
+from .nodes import Number
+from .program import KIND, WIDEST, Expr
 from .promotion import cast
 
 Dims = int | Sequence[int] | None

@@ -99,7 +99,7 @@ def nan_to_num(
     return cast(value, input.dtype)
 
 
-@operation("clone", "contiguous")
+@operation("clone")
 def clone(input: Expr, *, memory_format: object = None) -> Expr:
     return input
 

@@ -1,0 +1,39 @@
+"""The nodes of a traced graph, and their text in the format of docs/attention-compiler.md."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+Number = bool | int | float
+
+
+class Node:
+    """One operation on earlier nodes. It never changes, so many graphs may share it."""
+
+    __slots__ = ("kind", "line", "operands", "operation", "value")
+
+    def __init__(
+        self, operation: str, kind: str, operands: Sequence[int] = (), value: Number | None = None
+    ) -> None:
+        self.operation = operation
+        self.kind = kind
+        self.operands = operands
+        self.value = value  # That of a constant, or the number of a load's capture.
+        line = f"{operation} {kind}" if value is None else f"{operation} {kind} {value}"
+        for operand in operands:
+            line = f"{line} {operand}"
+        self.line = line
+
+    @property
+    def capture(self) -> int:
+        assert isinstance(self.value, int)
+        return self.value
+
+
+class Graph(NamedTuple):
+    nodes: list[Node]
+    score: int
+    mask: int
+
+    def text(self) -> str:
+        # Inductor copies a string argument into a comment, where a line break would become code.
+        return ";".join([node.line for node in self.nodes]) + f";return {self.score} {self.mask}"

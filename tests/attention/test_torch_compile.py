@@ -9,6 +9,7 @@ from functorch.compile import make_boxed_func
 from layouts import heads_interleaved
 from operator_rules import compiled_once, compiled_whole
 from probes import one_by_one
+from test_aliases import ALIASES
 from test_tracer import EXPRESSIONS
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -73,6 +74,15 @@ def test_one_graph_serves_every_length(device):
         example = Example(device, length)
         attend = functools.partial(compiled, slopes=example.slopes, block_mask=example.block_mask)
         example.check(example.run(attend))
+
+
+def test_dynamic_shapes_trace_the_call_once():
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = compiled_whole(flex_attention, backend=counter, dynamic=True)
+    for length in (9, 20):
+        x = torch.randn(2, 3, length, 8)
+        assert torch.equal(compiled(x, x, x), flex_attention(x, x, x))
+    assert counter.frame_count == 1
 
 
 def test_inductor_compiles_a_block_mask_made_inside(device):
@@ -160,15 +170,16 @@ def test_a_changing_float_needs_one_more_graph():
     assert counter.frame_count == 2
 
 
-def test_the_tracers_expressions_mean_the_same():
-    tables = {name: one_by_one(expression, 5, 5) for name, expression in EXPRESSIONS.items()}
+@pytest.mark.parametrize("expressions", [EXPRESSIONS, ALIASES], ids=["values", "aliases"])
+def test_the_tracers_expressions_mean_the_same(expressions):
+    tables = {name: one_by_one(expression, 5, 5) for name, expression in expressions.items()}
 
     def agreement(expression, wanted):
         return create_mask(lambda b, h, q, k: expression(q, k) == wanted[q, k], 1, 1, 5, 5, "cpu")
 
     @compiled_whole
     def agreements():
-        return {name: agreement(EXPRESSIONS[name], tables[name]) for name in tables}
+        return {name: agreement(expressions[name], tables[name]) for name in tables}
 
     assert [name for name, agrees in agreements().items() if not agrees.all()] == []
 

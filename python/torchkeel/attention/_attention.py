@@ -15,10 +15,18 @@ from ._block_mask import BlockMask
 from ._checks import checked_scale, on_another_device, require_mods
 from ._dispatch import call_traced
 from ._explanation import Call, Explanation
-from ._torch_masks import converted
 from ._tracer import MaskMod, Mods, ScoreMod, trace
 
 FlexKernelOptions = dict[str, Any]  # They tune torch's kernels, so any key is taken and ignored.
+# torch writes "no block mask" as one block of this size, made for one query and one key.
+_ENDLESS_BLOCK = 2**30
+
+
+class _Constant(float):
+    """Dynamo leaves it alone. It would make a plain float symbolic, and then trace all again."""
+
+
+NO_DROPOUT = _Constant(0.0)
 
 
 class AuxRequest(NamedTuple):
@@ -48,7 +56,7 @@ def flex_attention(
     *,
     return_aux: AuxRequest | None = None,
     mask_mod: MaskMod | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float = NO_DROPOUT,
 ) -> Any:
     """Computes `softmax(score_mod(scale * query @ key.mT)) @ value` over the pairs that are kept.
 
@@ -73,6 +81,8 @@ def flex_attention(
         The output, `[batch, heads, queries, value_dim]`, or a pair of it and the LSE or the
         `AuxOutput`. A row with no kept pair has a zero output and an LSE of -inf.
     """
+    if dropout_p is NO_DROPOUT:
+        dropout_p = 0.0
     if not type(query) is type(key) is type(value) is Tensor and has_dtensor(query, key, value):
         from torchkeel.distributed._sharded_attention import sharded_attention
 
@@ -170,18 +180,19 @@ def prepare(
         return Mods(score_mod, mask_mod, None), (query, key, value, scale, None, 0, 0)
 
     blocks = block_mask if isinstance(block_mask, BlockMask) else _from_torch(block_mask)
-    states, (mask_queries, mask_keys) = blocks.states, blocks.seq_lengths
+    mods = Mods(score_mod, blocks.mask_mod, mask_mod)
+    mask_queries, mask_keys = blocks.seq_lengths
+    query_block, key_block = blocks.BLOCK_SIZE
+    if query_block == key_block == _ENDLESS_BLOCK and mask_queries == mask_keys == 1:
+        return mods, (query, key, value, scale, None, 0, 0)
     if mask_queries != queries or mask_keys != keys:
         raise ValueError(
             f"flex_attention: block_mask was made for {mask_queries} queries and {mask_keys} keys, "
             f"got {queries} and {keys}. Make a new one, or pass mask_mod= instead"
         )
+    states = blocks._four_dimensions()
     if states.device != device:
         raise on_another_device("flex_attention", "block_mask", states, device)
-    while states.ndim < 4:
-        states = states.unsqueeze(0)
-    query_block, key_block = blocks.BLOCK_SIZE
-    mods = Mods(score_mod, blocks.mask_mod, mask_mod)
     return mods, (query, key, value, scale, states, query_block, key_block)
 
 
@@ -205,4 +216,4 @@ def _from_torch(block_mask: Any) -> BlockMask:
             f"flex_attention: block_mask must be a BlockMask, got {type(block_mask).__name__}. "
             "Pass a function as mask_mod=, and index a mask tensor inside it"
         )
-    return converted(block_mask)
+    return BlockMask.from_torch(block_mask)

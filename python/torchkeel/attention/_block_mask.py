@@ -13,7 +13,8 @@ from torch.utils._pytree import GetAttrKey
 
 from torchkeel._arguments import checked_pair, checked_size
 
-from ._block_lists import EMPTY, FULL, PARTIAL, BlockList, block_count, list_of, states_of
+from ._block_lists import EMPTY, BlockLists, block_count, require_list, require_lists
+from ._block_store import BlockStore
 from ._checks import block_size_pair, require_callable
 from ._pictures import as_lines, pooled
 from ._slicing import selected_mask, selected_queries, selections
@@ -27,28 +28,19 @@ def noop_mask(batch: Tensor, head: Tensor, token_q: Tensor, token_kv: Tensor) ->
     return batch.new_ones((), dtype=torch.bool)
 
 
-def _require_tensors(*lists: object) -> None:
-    for blocks in lists:
-        if not isinstance(blocks, Tensor):
-            got = type(blocks).__name__
-            raise TypeError(f"BlockMask: block counts and indices must be tensors, got {got}")
-
-
 class BlockMask:
     """Says which blocks of the score matrix are empty, partial or full.
 
     Make one with `create_block_mask` or `BlockMask.from_kv_blocks`. The kernels read `states`, a
     uint8 tensor of `[batch, heads, query blocks, key blocks]` that is 0 where a block is skipped,
-    1 where `mask_mod` decides and 2 where every pair is kept. torch's lists of blocks are derived
-    from it on first use, and writing to them changes nothing.
+    1 where `mask_mod` decides and 2 where every pair is kept. torch's lists of blocks say the same
+    in another form. A write to the states or to the `kv` lists changes the mask.
     """
 
-    states: Tensor
     seq_lengths: tuple[int, int]
     BLOCK_SIZE: tuple[int, int]
     mask_mod: MaskMod
-    # By (state, transposed). None stands for full blocks that were never told apart.
-    _lists: dict[tuple[int, bool], BlockList | None]
+    _blocks: BlockStore
     # They order the additions of one of torch's back ends, and mean nothing to the kernels here.
     dq_write_order = dq_write_order_full = dq_kv_order = dq_kv_order_spt = None
 
@@ -72,13 +64,9 @@ class BlockMask:
         dq_kv_order_spt: bool | None = None,
     ) -> None:
         """Takes torch's arguments. The `q` lists follow from the others; `dq_*` are ignored."""
-        if (full_kv_num_blocks is None) != (full_kv_indices is None):
-            raise ValueError("BlockMask: full_kv_num_blocks and full_kv_indices go together")
-        _require_tensors(kv_num_blocks, kv_indices)
+        lists = BlockLists(kv_num_blocks, kv_indices, full_kv_num_blocks, full_kv_indices)
+        require_lists(lists)
         require_callable("BlockMask", mask_mod)
-        if not 2 <= kv_indices.dim() <= 4:
-            shape = tuple(kv_indices.shape)
-            raise ValueError(f"BlockMask: kv_indices must have 2 to 4 dimensions, got {shape}")
         queries, keys = self.seq_lengths = checked_pair("BlockMask", "seq_lengths", seq_lengths)
         self.BLOCK_SIZE = block_size_pair("BlockMask", BLOCK_SIZE)
         self.mask_mod = mask_mod
@@ -88,14 +76,8 @@ class BlockMask:
                 f"BlockMask: {queries} queries in blocks of {self.BLOCK_SIZE[0]} need "
                 f"{rows} rows of blocks, got {kv_indices.size(-2)}"
             )
-        partial, full = (kv_num_blocks, kv_indices), None
-        if full_kv_num_blocks is not None and full_kv_indices is not None:
-            _require_tensors(full_kv_num_blocks, full_kv_indices)
-            full = full_kv_num_blocks, full_kv_indices
-        self.states = states_of(partial, full, block_count(keys, self.BLOCK_SIZE[1]))
-        self._lists = {(PARTIAL, False): partial, (FULL, False): full}
-        if full is None:
-            self._lists[FULL, True] = None
+        columns = block_count(keys, self.BLOCK_SIZE[1])
+        self._blocks = BlockStore(lists, columns, separates_full=full_kv_indices is not None)
 
     @classmethod
     def from_kv_blocks(
@@ -116,7 +98,7 @@ class BlockMask:
         """From the partial and the full key blocks of each row, listed in any order."""
         query_block, key_block = block_size_pair("BlockMask", BLOCK_SIZE)
         if seq_lengths is None:
-            _require_tensors(kv_indices)
+            require_list(kv_indices)
             rows, columns = (0, 0, *kv_indices.shape)[-2:]
             seq_lengths = rows * query_block, columns * key_block
         return cls(
@@ -131,9 +113,15 @@ class BlockMask:
 
     @classmethod
     def from_torch(cls, mask: Any) -> BlockMask:
-        """From torch's own BlockMask. Later changes to its lists are not followed."""
+        """From torch's own BlockMask. The two share their `kv` lists."""
         lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
-        return cls.from_kv_blocks(*lists, mask.BLOCK_SIZE, mask.mask_mod, mask.seq_lengths)
+        # Every call with torch's mask comes here, and the kernels check the shapes anyway.
+        queries, keys = mask.seq_lengths
+        block_size = block_size_pair("BlockMask", mask.BLOCK_SIZE)
+        columns = block_count(keys, block_size[1])
+        blocks = BlockStore(BlockLists(*lists), columns, separates_full=lists[3] is not None)
+        mask_mod = noop_mask if mask.mask_mod is None else mask.mask_mod
+        return cls._from_blocks(blocks, (queries, keys), block_size, mask_mod)
 
     def to_torch(self) -> Any:
         """The same mask as torch's own BlockMask, with four dimensions."""
@@ -157,25 +145,37 @@ class BlockMask:
         seq_lengths: tuple[int, int],
         block_size: tuple[int, int],
         mask_mod: MaskMod,
+        separates_full: bool = True,
+    ) -> BlockMask:
+        blocks = BlockStore(states, states.size(-1), separates_full)
+        return cls._from_blocks(blocks, seq_lengths, block_size, mask_mod)
+
+    @classmethod
+    def _from_blocks(
+        cls,
+        blocks: BlockStore,
+        seq_lengths: tuple[int, int],
+        block_size: tuple[int, int],
+        mask_mod: MaskMod,
     ) -> BlockMask:
         mask = object.__new__(cls)
-        mask.states = states
+        mask._blocks = blocks
         mask.seq_lengths = seq_lengths
         mask.BLOCK_SIZE = block_size
         mask.mask_mod = mask_mod
-        mask._lists = {}
         return mask
 
     def _with_states(
         self, states: Tensor, seq_lengths: tuple[int, int], mask_mod: MaskMod
     ) -> BlockMask:
-        mask = self._from_states(states, seq_lengths, self.BLOCK_SIZE, mask_mod)
-        if self._lists.get((FULL, False), ()) is None:
-            mask._lists = {(FULL, False): None, (FULL, True): None}
-        return mask
+        separates_full = self._blocks.separates_full
+        return self._from_states(states, seq_lengths, self.BLOCK_SIZE, mask_mod, separates_full)
 
     def _four_dimensions(self) -> Tensor:
-        return self.states[(None,) * (4 - self.states.dim())]
+        states = self._blocks.read()
+        while states.ndim < 4:
+            states = states.unsqueeze(0)
+        return states
 
     def __getitem__(self, index: Any) -> BlockMask:
         """Selects sequences, heads and rows of blocks. An int keeps its dimension.
@@ -200,7 +200,8 @@ class BlockMask:
             )
         rows = block_count(queries, self.BLOCK_SIZE[0])
         columns = block_count(keys, self.BLOCK_SIZE[1])
-        return self._with_states(self.states[..., :rows, :columns], (queries, keys), self.mask_mod)
+        corner = self._blocks.read()[..., :rows, :columns]
+        return self._with_states(corner, (queries, keys), self.mask_mod)
 
     # As in torch, these three are for callers to give to `register_pytree_node`.
     def _flatten(self) -> tuple[tuple[Tensor], tuple[Any, ...]]:
@@ -214,41 +215,43 @@ class BlockMask:
         (states,) = leaves
         return cls._from_states(states, *context)
 
-    def _list(self, state: int, transposed: bool, part: int) -> Any:
-        if (state, transposed) not in self._lists:
-            chosen = self.states == state
-            self._lists[state, transposed] = list_of(chosen.mT if transposed else chosen)
-        blocks = self._lists[state, transposed]
-        return None if blocks is None else blocks[part]
+    @property
+    def states(self) -> Tensor:
+        return self._blocks.lend_states()
 
-    kv_num_blocks = property(lambda self: self._list(PARTIAL, False, 0))
-    kv_indices = property(lambda self: self._list(PARTIAL, False, 1))
-    full_kv_num_blocks = property(lambda self: self._list(FULL, False, 0))
-    full_kv_indices = property(lambda self: self._list(FULL, False, 1))
-    q_num_blocks = property(lambda self: self._list(PARTIAL, True, 0))
-    q_indices = property(lambda self: self._list(PARTIAL, True, 1))
-    full_q_num_blocks = property(lambda self: self._list(FULL, True, 0))
-    full_q_indices = property(lambda self: self._list(FULL, True, 1))
+    @states.setter
+    def states(self, states: Tensor) -> None:
+        self._blocks = BlockStore(states, states.size(-1), self._blocks.separates_full)
+
+    kv_num_blocks = property(lambda self: self._blocks.lend_lists().counts)
+    kv_indices = property(lambda self: self._blocks.lend_lists().indices)
+    full_kv_num_blocks = property(lambda self: self._blocks.lend_lists().full_counts)
+    full_kv_indices = property(lambda self: self._blocks.lend_lists().full_indices)
+    q_num_blocks = property(lambda self: self._blocks.transposed_lists().counts)
+    q_indices = property(lambda self: self._blocks.transposed_lists().indices)
+    full_q_num_blocks = property(lambda self: self._blocks.transposed_lists().full_counts)
+    full_q_indices = property(lambda self: self._blocks.transposed_lists().full_indices)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.states.shape[:-2], *self.seq_lengths)
+        return (*self._blocks.leading_shape(), *self.seq_lengths)
 
     def numel(self) -> int:
         return math.prod(self.shape)
 
     def sparsity(self) -> float:
         """The percentage of the blocks that are skipped."""
-        blocks = self.states.numel()
-        return 100 * (1 - int(torch.count_nonzero(self.states)) / blocks) if blocks else 0.0
+        states = self._blocks.read()
+        blocks = states.numel()
+        return 100 * (1 - int(torch.count_nonzero(states)) / blocks) if blocks else 0.0
 
     def to_dense(self) -> Tensor:
         """An int32 for each block: 0 if it is empty, and 1 if not."""
-        return (self.states != EMPTY).to(torch.int32)
+        return (self._blocks.read() != EMPTY).to(torch.int32)
 
     def to_string(self, grid_size: int | tuple[int, int] = (20, 20), limit: int = 4) -> str:
         """Draws the first `limit` heads in at most `grid_size` cells, or -1 for one a block."""
-        kept = (self.states != EMPTY).cpu()
+        kept = (self._blocks.read() != EMPTY).cpu()
         rows, columns = kept.shape[-2:]
         if grid_size != -1:
             rows, columns = block_size_pair("to_string", grid_size, "grid_size")
@@ -263,11 +266,8 @@ class BlockMask:
 
     def to(self, device: torch.device | str | int) -> BlockMask:
         """A copy on `device`. The tensors that `mask_mod` captures stay where they are."""
-        states = self.states.to(device)
-        moved = self._from_states(states, self.seq_lengths, self.BLOCK_SIZE, self.mask_mod)
-        for key, blocks in self._lists.items():
-            moved._lists[key] = blocks and (blocks[0].to(device), blocks[1].to(device))
-        return moved
+        blocks = self._blocks.to(device)
+        return self._from_blocks(blocks, self.seq_lengths, self.BLOCK_SIZE, self.mask_mod)
 
     def __str__(self) -> str:
         picture = self.to_string().strip()

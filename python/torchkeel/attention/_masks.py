@@ -40,11 +40,10 @@ def create_block_mask(
     block_size = block_size_pair(operator, BLOCK_SIZE)
     shape = _shape(operator, B, H, Q_LEN, KV_LEN)
     states = _classify(operator, mask_mod, shape, block_size, device)
-    mask = BlockMask._from_states(states, (shape[2], shape[3]), block_size, mask_mod)
     if not separate_full_blocks:
-        mask.states = states.clamp(max=PARTIAL)
-        mask._lists = {(FULL, False): None, (FULL, True): None}
-    return mask
+        states = states.clamp(max=PARTIAL)
+    lengths = shape[2], shape[3]
+    return BlockMask._from_states(states, lengths, block_size, mask_mod, separate_full_blocks)
 
 
 def create_mask(

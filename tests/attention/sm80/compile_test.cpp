@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "attention/cuda/block_lists.h"
 #include "attention/cuda/examples.h"
 #include "attention/sm80/source.h"
 #include "jit/every_card.h"
@@ -79,6 +80,7 @@ TEST_F(AmpereKernels, TheSmallKernelsCompileForEveryCard) {
   for (const runtime::DeviceInfo& card : cards::kBesidesHopper) {
     jit::expect_full_speed(cuda::copy_source(DType::kBFloat16, card));
     jit::expect_full_speed(cuda::round_source({}, card));
+    jit::expect_full_speed(cuda::block_lists_source({}, card));
   }
 }
 

@@ -84,7 +84,8 @@ def main(argv=None):
     report("dense", dense, evaluation)
     for method in options.methods:
         start = time.perf_counter()
-        model = sparsify_(copy.deepcopy(dense), method, calibration)
+        batches = None if method == "magnitude" else calibration
+        model = sparsify_(copy.deepcopy(dense), method, batches)
         report(method, model, evaluation, f"   pruned in {time.perf_counter() - start:.0f} s")
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -10,6 +10,7 @@ from tiny_models import (
     keep_top_two,
     language_model,
     snapshot,
+    sparse_model,
     sparse_names,
     token_batches,
 )
@@ -44,15 +45,15 @@ def rewrite(path, change=lambda tensors: None, **new_metadata):
 
 @pytest.fixture
 def saved(tmp_path):
-    save(sparsify_(language_model("cpu", seed=1)), tmp_path)
+    save(sparse_model("cpu", seed=1), tmp_path)
     return tmp_path / FILE
 
 
 @pytest.mark.parametrize("already_sparse", [False, True])
 def test_round_trip_is_exact(device, tmp_path, already_sparse):
-    source = sparsify_(language_model(device, 1), weight_dtype=torch.float8_e5m2, fast_accum=True)
+    source = sparse_model(device, 1, weight_dtype=torch.float8_e5m2, fast_accum=True)
     save(source, str(folder := tmp_path / "new" / "folder"))
-    model = sparsify_(language_model(device)) if already_sparse else language_model(device)
+    model = sparse_model(device) if already_sparse else language_model(device)
     with torch.inference_mode():
         assert load_(model, folder) is model
     (folder / FILE).write_bytes(b"")  # The model must not depend on the file any more.
@@ -81,14 +82,17 @@ def test_shared_layers_overlapping_buffers_and_a_lone_layer_round_trip(tmp_path)
         return model
 
     lone = SparseLinear.from_dense(nn.Linear(8, 4))
-    for source, model in [(sparsify_(shared(0)), shared(1)), (lone, SparseLinear(8, 4))]:
+    for source, model in [
+        (sparsify_(shared(0), "magnitude"), shared(1)),
+        (lone, SparseLinear(8, 4)),
+    ]:
         save(source, tmp_path)
         assert snapshot(load_(model, tmp_path)) == snapshot(source)
 
 
 def test_save_stores_tied_tensors_once_and_spares_the_dense_checkpoint(tmp_path):
     (dense := tmp_path / "model.safetensors").write_bytes(b"dense")
-    save(sparsify_(language_model("cpu")), tmp_path)
+    save(sparse_model("cpu"), tmp_path)
     assert dense.read_bytes() == b"dense"
     assert (tmp_path / FILE).stat().st_mode == dense.stat().st_mode
     assert "head.weight" not in files.load_file(tmp_path / FILE)
@@ -103,7 +107,7 @@ def test_failed_save_keeps_the_old_checkpoint(saved, monkeypatch):
     before = saved.read_bytes()
     monkeypatch.setattr(files, "save_file", fill_the_disk)
     with pytest.raises(OSError, match="No space"):
-        save(sparsify_(language_model("cpu")), saved.parent)
+        save(sparse_model("cpu"), saved.parent)
     assert saved.read_bytes() == before
     assert os.listdir(saved.parent) == [FILE]
 
@@ -230,7 +234,9 @@ def test_foreign_layers_that_are_not_pruned_stay_dense(tmp_path):
     model = load_(language_model("cpu"), tmp_path)
     assert sparse_names(model) == LAYERS[:-2]
     assert (model.get_submodule(LAST).weight == tensors[f"{LAST}.weight_scale"]).all()
-    assert_refused(sparsify_(model), tmp_path, r"2\.up\.weight must fit a sparse layer")
+    assert_refused(
+        sparsify_(model, "magnitude"), tmp_path, r"2\.up\.weight must fit a sparse layer"
+    )
 
 
 @pytest.mark.parametrize(

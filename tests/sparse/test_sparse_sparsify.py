@@ -12,6 +12,7 @@ from tiny_models import (
     keep_top_two,
     language_model,
     snapshot,
+    sparse_model,
     sparse_names,
     token_batches,
 )
@@ -21,6 +22,10 @@ from torchkeel.sparse import SparseLinear, sparsify_
 from torchkeel.sparse._pruning import prune_sparsegpt
 
 METHODS = ["magnitude", "wanda", "sparsegpt"]
+
+
+def prune(model, method, batch, **options):
+    return sparsify_(model, method, None if method == "magnitude" else [batch], **options)
 
 
 def correlated_inputs(features, device):
@@ -65,10 +70,36 @@ def test_calibrated_methods_are_more_accurate(device):
     calibration, held_out = correlated_inputs(64, device).chunk(2)
     dense = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 32)).to(device)
     magnitude, wanda, sparsegpt = (
-        (sparsify_(copy.deepcopy(dense), method, [calibration])(held_out) - dense(held_out)).norm()
+        (prune(copy.deepcopy(dense), method, calibration)(held_out) - dense(held_out)).norm()
         for method in METHODS
     )
     assert sparsegpt < wanda < magnitude
+
+
+def test_calibration_alone_selects_sparsegpt(device):
+    model = sparsify_(language_model(device), calibration=iter(token_batches(device)))
+    expected = sparsify_(language_model(device), "sparsegpt", token_batches(device))
+    assert snapshot(model) == snapshot(expected)
+
+
+def test_without_calibration_only_a_wholly_pruned_model_is_converted(device):
+    model = language_model(device)
+    *first, last = (layer.weight.data for block in model.blocks for layer in (block.up, block.down))
+    for weight in first:
+        weight.copy_(keep_top_two(weight, weight.abs()))
+    with pytest.raises(ValueError, match=r"blocks\.2\.down\.weight is not 2:4"):
+        sparsify_(model)
+    assert sparse_names(model) == []
+    last.copy_(keep_top_two(last, last.abs()))
+    assert snapshot(sparsify_(model)) == snapshot(sparse_model(device))
+
+
+def test_arguments_that_have_no_effect_give_a_warning():
+    with pytest.warns(UserWarning, match='"magnitude" makes no use of calibration'):
+        model = sparse_model("cpu", calibration=token_batches("cpu"))
+    with pytest.warns(UserWarning, match="the sparse layers stay as they are"):
+        sparsify_(model, fast_accum=True)
+    assert snapshot(model) == snapshot(sparse_model("cpu"))
 
 
 class InPlace(nn.Module):
@@ -128,6 +159,7 @@ def test_work_between_blocks_is_not_skipped(device, in_place):
     assert model[0].bias.grad.any()
 
 
+@pytest.mark.filterwarnings("ignore:sparsify_.*stayed dense")
 def test_finished_blocks_hold_no_memory_and_do_not_run_again(device, request):
     gc.disable()  # Memory must not wait for the collector.
     request.addfinalizer(gc.enable)
@@ -156,7 +188,7 @@ def test_weight_that_is_already_pruned_is_only_rounded(device, method):
     inputs[:, 1::2] = 0
     model = nn.Sequential(nn.Linear(32, 8)).to(device)
     weight = model[0].weight.data = keep_top_two(model[0].weight.data, torch.rand(8, 32).to(device))
-    assert_rounds_to(sparsify_(model, method, [inputs])[0], weight)
+    assert_rounds_to(prune(model, method, inputs)[0], weight)
 
 
 @pytest.mark.parametrize("value", [0.0, 1.0])
@@ -170,10 +202,22 @@ def test_sparsegpt_takes_a_singular_hessian_in_half_precision(device, value):
 
 def test_tied_embeddings_stay_dense_and_the_log_says_why(device, caplog):
     with caplog.at_level(logging.INFO, "torchkeel.sparse"):
-        model = sparsify_(language_model(device), filter_fn=lambda _, name: "down" not in name)
+        model = sparse_model(device, filter_fn=lambda _, name: "down" not in name)
     assert sparse_names(model) == ["blocks.0.up", "blocks.1.up", "blocks.2.up"]
     assert model.head.weight is model.embedding.weight
     assert "'head' stays dense: its weight is tied to that of 'embedding'" in caplog.messages
+
+
+@pytest.mark.filterwarnings("error")
+def test_log_gives_the_share_that_stayed_dense_for_each_reason(caplog):
+    with caplog.at_level(logging.INFO, "torchkeel.sparse"):
+        sparse_model("cpu", filter_fn=lambda _, name: "down" not in name)
+    # The embedding has 1,200 weights, and each of six layers 1,152.
+    assert caplog.messages[-1].splitlines() == [
+        "sparsify_: 57.4% of the weights stayed dense",
+        "  42.6% in 'blocks.0.down.weight' and 2 more: filter_fn rejects it",
+        "  14.8% in 'embedding.weight': it is an embedding",
+    ]
 
 
 def test_layers_that_cannot_be_replaced_stay_dense():
@@ -198,7 +242,9 @@ def test_layers_that_cannot_be_replaced_stay_dense():
     hooked.register_forward_hook(lambda *_: None)
     normed = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
     encoder = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
-    model = sparsify_(nn.Sequential(Doubled(8, 8), Reader(), hooked, normed, encoder).eval())
+    model = nn.Sequential(Doubled(8, 8), Reader(), hooked, normed, encoder).eval()
+    with pytest.warns(UserWarning, match=r"in '1\.read\.weight': Reader reads its weight directly"):
+        sparsify_(model, "magnitude")
     assert sparse_names(model) == ["1.called"]
     with torch.no_grad():
         assert model(torch.ones(1, 3, 8)).isfinite().all()
@@ -208,19 +254,20 @@ def test_layers_that_cannot_be_replaced_stay_dense():
 def test_layer_with_two_names_stays_one_layer(method):
     shared = nn.Linear(8, 8)
     model = nn.Sequential(shared, nn.Linear(8, 8), shared)
-    sparsify_(model, method, [torch.randn(4, 8)], weight_dtype=torch.float8_e5m2, fast_accum=True)
+    prune(model, method, torch.randn(4, 8), weight_dtype=torch.float8_e5m2, fast_accum=True)
     assert model[0] is model[2]
     assert model[0].bias is shared.bias
     assert (model[0].values.dtype, model[0].fast_accum) == (torch.float8_e5m2, True)
 
 
-def test_unreached_layer_is_pruned_by_magnitude_with_a_warning():
+def test_unreached_layer_stays_dense_unless_it_needs_no_pruning():
     model = language_model("cpu")
-    model.blocks[0].spare = nn.Linear(8, 8)
-    weight = model.blocks[0].spare.weight.detach()
-    with pytest.warns(UserWarning, match=r"did not reach 1 .* 'blocks\.0\.spare'"):
-        sparsify_(model, "wanda", token_batches("cpu"))
-    assert_rounds_to(model.blocks[0].spare, keep_top_two(weight, weight.abs()))
+    model.blocks[0].spare, model.blocks[0].pruned = spare, pruned = nn.Linear(8, 8), nn.Linear(8, 8)
+    pruned.weight.data[:, ::2] = 0
+    with pytest.warns(UserWarning, match=r"did not reach 1 .* 'blocks\.0\.spare', so they stay"):
+        sparsify_(model, calibration=token_batches("cpu"))
+    assert model.blocks[0].spare is spare
+    assert_rounds_to(model.blocks[0].pruned, pruned.weight)
 
 
 def test_having_nothing_to_convert_gives_a_warning():
@@ -231,6 +278,8 @@ def test_having_nothing_to_convert_gives_a_warning():
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
+        ([], ValueError, r'blocks\.0\.up\.weight is not 2:4.* calibration=.*"magnitude"'),
+        (["auto", "some text"], ValueError, "got str"),
         (["obs"], ValueError, "method must be one of .* got 'obs'"),
         (["wanda"], ValueError, "wanda needs calibration .* got NoneType"),
         (["wanda", torch.ones(2, 4, dtype=torch.long)], ValueError, "got Tensor"),
@@ -253,7 +302,7 @@ def test_weight_that_is_not_finite_is_found_before_anything_changes():
     model = language_model("cpu")
     model.blocks[2].down.weight.data[1, 2] = torch.nan
     with pytest.raises(ValueError, match=r"blocks\.2\.down\.weight must be finite, got nan"):
-        sparsify_(model)
+        sparsify_(model, "magnitude")
     assert sparse_names(model) == []
 
 
@@ -276,7 +325,7 @@ def test_failure_halfway_says_so_and_can_be_resumed():
 )
 def test_progress_bar_is_only_for_terminals(monkeypatch, capsys, terminal, progress, shown):
     monkeypatch.setattr("rich.console.Console.is_terminal", terminal)
-    sparsify_(language_model("cpu"), progress=progress)
+    sparse_model("cpu", progress=progress)
     out, err = capsys.readouterr()
     assert out == ""
-    assert "6/6" in err if shown else err == ""
+    assert "6/6" in err and "stayed dense" in err if shown else err == ""

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 from tiny_models import (
-    VOCABULARY,
     assert_rounds_to,
     keep_top_two,
+    pretrained_model,
     snapshot,
     sparse_names,
     token_batches,
@@ -22,26 +22,15 @@ transformers = pytest.importorskip("transformers")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "sparse" / "prune_language_model.py"
 
 
-def causal_model(kind, seed=0):
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    if kind == "llama":
-        sizes |= {"intermediate_size": 48, "tie_word_embeddings": False}
-    config = transformers.AutoConfig.for_model(
-        kind, vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=0, **sizes
-    )
-    torch.manual_seed(seed)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
-
-
 @pytest.mark.parametrize(("kind", "layers"), [("gpt2", 8), ("llama", 14)])
 def test_pruned_model_generates_the_same_after_saving_and_loading(device, tmp_path, kind, layers):
     batches = token_batches(device)
-    model = sparsify_(causal_model(kind).to(device), "sparsegpt", batches)
+    model = sparsify_(pretrained_model(kind).to(device), "sparsegpt", batches)
     assert len(sparse_names(model)) == layers
     assert type(model.lm_head) is torch.nn.Linear
     assert model.config.use_cache
     save(model, tmp_path)
-    loaded = load_(causal_model(kind, seed=1).to(device), tmp_path)
+    loaded = load_(pretrained_model(kind, seed=1).to(device), tmp_path)
     assert snapshot(loaded) == snapshot(model)
     generated = [each.generate(batches[0], max_new_tokens=3) for each in (model, loaded)]
     assert torch.equal(*generated)
@@ -52,7 +41,7 @@ def test_calibration_fills_no_key_value_cache(keywords):
     def is_cache(value):
         return isinstance(value, transformers.Cache)
 
-    model, caches = causal_model("llama"), []
+    model, caches = pretrained_model("llama"), []
     model.model.layers[0].self_attn.register_forward_pre_hook(
         lambda _, args, kwargs: caches.append(any(map(is_cache, kwargs.values()))), with_kwargs=True
     )
@@ -61,15 +50,28 @@ def test_calibration_fills_no_key_value_cache(keywords):
     assert caches == [False, False, False, True]
 
 
+def test_output_head_of_a_wrapped_model_stays_dense():
+    (model,) = sparsify_(torch.nn.ModuleList([pretrained_model("llama")]), "magnitude")
+    assert type(model.lm_head) is torch.nn.Linear
+
+
+def test_experts_that_stay_dense_are_reported_with_their_share():
+    model = pretrained_model("mixtral")
+    sizes = {name: weight.numel() for name, weight in model.named_parameters() if weight.ndim > 1}
+    share = sum(size for name, size in sizes.items() if "experts" in name) / sum(sizes.values())
+    with pytest.warns(UserWarning, match=f"{share:.1%} in .* and 3 more: it holds fused experts"):
+        sparsify_(model, "magnitude")
+
+
 def test_conv1d_is_pruned_along_its_inputs_and_loads_from_a_dense_file(tmp_path):
-    dense = causal_model("gpt2")
-    sparse = sparsify_(copy.deepcopy(dense))
+    dense = pretrained_model("gpt2")
+    sparse = sparsify_(copy.deepcopy(dense), "magnitude")
     for name in sparse_names(sparse):
         weight = dense.get_submodule(name).weight.data.T
         weight.copy_(keep_top_two(weight, weight.abs()))
         assert_rounds_to(sparse.get_submodule(name), weight)
     dense.save_pretrained(tmp_path, max_shard_size="50KB")
-    loaded = load_(causal_model("gpt2", seed=1), tmp_path)
+    loaded = load_(pretrained_model("gpt2", seed=1), tmp_path)
     (tokens,) = token_batches("cpu", 1)
     assert torch.equal(loaded(tokens).logits, sparse(tokens).logits)
 
@@ -80,7 +82,7 @@ def test_example_reports_each_method_and_reloads_the_last(tmp_path, capsys):
     letters = {letter: index for index, letter in enumerate(" abcdefghijklmnopqrstuvwxyz")}
     tokenizer = Tokenizer(models.BPE(letters, merges=[]))
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
-    causal_model("llama").save_pretrained(tmp_path)
+    pretrained_model("llama").save_pretrained(tmp_path)
     options = ["--length=16", "--calibration=2", "--evaluation=1", "--device=cpu"]
     runpy.run_path(str(EXAMPLE))["main"]([f"--model={tmp_path}", *options])
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[:5]]

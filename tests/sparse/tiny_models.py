@@ -3,9 +3,19 @@
 import torch
 from torch import nn
 
-from torchkeel.sparse import SparseLinear
+from torchkeel.sparse import SparseLinear, sparsify_
 
 VOCABULARY = 50
+EXPERTS = {"intermediate_size": 48, "num_key_value_heads": 2, "num_experts_per_tok": 2}
+OTHER_SIZES = {
+    "gpt2": {},
+    "gpt_neox": {"intermediate_size": 48},
+    "llama": {"intermediate_size": 48, "tie_word_embeddings": False},
+    "mixtral": EXPERTS | {"num_local_experts": 4},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32},
+    "qwen3_moe": EXPERTS | {"num_experts": 4, "moe_intermediate_size": 16},
+    "t5": {"d_ff": 48, "d_kv": 16, "num_decoder_layers": 2, "decoder_start_token_id": 0},
+}
 
 
 class Block(nn.Module):
@@ -40,6 +50,21 @@ class LanguageModel(nn.Module):
 def language_model(device, seed=0, **sizes):
     torch.manual_seed(seed)
     return LanguageModel(**sizes).to(device).eval()
+
+
+def sparse_model(device, seed=0, **options):
+    return sparsify_(language_model(device, seed), "magnitude", **options)
+
+
+def pretrained_model(kind, seed=0, auto="AutoModelForCausalLM", **sizes):
+    """A model of transformers with random weights. Nothing is downloaded."""
+    import transformers
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2} | sizes
+    tokens = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(kind, **tokens, **OTHER_SIZES[kind] | sizes)
+    torch.manual_seed(seed)
+    return getattr(transformers, auto).from_config(config).eval()
 
 
 def token_batches(device, count=3):

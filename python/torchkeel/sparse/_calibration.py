@@ -8,7 +8,7 @@ Any other argument, such as a mask, is kept as the dense model computed it.
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 
 from torchkeel._library import version_of
 
+from ._batches import calls_of
 from ._dense import weight_of
 from ._sites import Site
 
@@ -79,11 +80,10 @@ def record(model: nn.Module, blocks: list[str], batches: Iterable[Any]) -> dict[
             )
             hooks.enter_context(block.register_forward_hook(recorder.leave))
         for batch in batches:
-            args, kwargs = pytree.tree_map_only(
-                Tensor, lambda tensor: tensor.to(device), _as_arguments(batch)
-            )
-            model(*args, **kwargs)
-            recorder.outputs.clear()
+            for call in calls_of(model, batch):
+                args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), call)
+                model(*args, **kwargs)
+                recorder.outputs.clear()
     return recorder.calls
 
 
@@ -131,13 +131,6 @@ class _Recorder:
         if self._depth == 0:
             leaves = enumerate(pytree.tree_leaves(output))
             self.outputs = [(i, leaf, version_of(leaf)) for i, leaf in leaves if _is_tensor(leaf)]
-
-
-def _as_arguments(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if isinstance(batch, Mapping):
-        # A key-value cache would grow each time that a block is replayed.
-        return (), {key: False if key == "use_cache" else value for key, value in batch.items()}
-    return tuple(batch) if isinstance(batch, tuple | list) else (batch,), {}
 
 
 def _with_own_activations(arguments: list[Any]) -> list[Any]:

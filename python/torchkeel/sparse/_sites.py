@@ -14,6 +14,11 @@ from torch import Tensor, nn
 from ._dense import bias_of, is_dense
 from ._linear import SparseLinear
 
+# Reasons to stay dense that surprise nobody.
+ADAPTER = "it belongs to an adapter"
+OUTPUT_HEAD = "it is the output head"
+REJECTED = "filter_fn rejects it"
+
 
 @dataclass(eq=False)
 class Site:
@@ -78,10 +83,11 @@ def find_sites(model: nn.Module) -> list[Site]:
     return [Site(model, names[layer], why_not(layer)) for layer in layers]
 
 
-def is_output_head(site: Site) -> bool:
-    """Whether this layer gives the logits of a model of transformers."""
-    get_head = getattr(site.model, "get_output_embeddings", None)
-    return callable(get_head) and get_head() is site.layer
+def output_heads(model: nn.Module) -> set[nn.Module]:
+    """The layers that give the logits of a model of transformers, however it is wrapped."""
+    getters = (getattr(module, "get_output_embeddings", None) for module in model.modules())
+    heads = (get_head() for get_head in getters if callable(get_head))
+    return {layer for head in heads if isinstance(head, nn.Module) for layer in head.modules()}
 
 
 def address(tensor: Tensor) -> object:

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,16 +14,20 @@ from ._dense import is_dense, quantizable, require_finite, weight_of
 from ._functions import quantize_rows
 from ._linear import SparseLinear, require_fp8
 from ._pruning import is_two_of_four, prune_magnitude, prune_sparsegpt, prune_wanda
-from ._sites import Site, find_sites, is_output_head
+from ._report import report
+from ._sites import OUTPUT_HEAD, REJECTED, Site, find_sites, output_heads
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_METHODS = ("magnitude", "wanda", "sparsegpt")
+_METHODS = ("auto", "magnitude", "wanda", "sparsegpt")
 _logger = logging.getLogger("torchkeel.sparse")
 
 
 def sparsify_(
     model: _Model,
-    method: str = "magnitude",
+    method: str = "auto",
     calibration: Iterable[Any] | None = None,
     filter_fn: Callable[[nn.Module, str], bool] | None = None,
     *,
@@ -34,64 +38,101 @@ def sparsify_(
     """Replaces the model's linear layers with `SparseLinear`, in place, and returns the model.
 
     Args:
-        method: "magnitude", or the far more accurate "wanda" or "sparsegpt".
-        calibration: Typical inputs, which the last two methods need. Each batch is a tensor, a
-            tuple of arguments or a dict of keyword arguments for the model.
+        method: "sparsegpt", "wanda" or "magnitude", from the most accurate to the least. "auto" is
+            SparseGPT if there is calibration. Otherwise it takes only weights that are already 2:4.
+        calibration: Typical inputs, which SparseGPT and Wanda need. Each batch is a tensor, a
+            tuple of arguments or a dict of keyword arguments for the model. The padding that an
+            `attention_mask` marks is left out.
         filter_fn: `(layer, name) -> bool`, true for the layers to convert. By default, all but a
             language model's output head. Layers that cannot be replaced safely stay dense either
             way, and the logger `torchkeel.sparse` says why.
-        progress: Shows a progress bar if stderr is a terminal.
+        progress: Shows a progress bar, and then what stayed dense, if stderr is a terminal.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"sparsify_: model must be an nn.Module, got {type(model).__name__}")
-    if method not in _METHODS:
-        raise ValueError(f"sparsify_: method must be one of {_METHODS}, got {method!r}")
-    if method != "magnitude" and (calibration is None or isinstance(calibration, Mapping | Tensor)):
-        raise ValueError(
-            f"sparsify_: {method} needs calibration to be an iterable of batches, such as a list, "
-            f"got {type(calibration).__name__}"
-        )
+    method = _resolve(method, calibration)
     require_fp8(weight_dtype, "sparsify_")
-    sites = _select(model, filter_fn)
-    for site in sites:
-        require_finite(weight_of(site.layer), "sparsify_", f"{site.name}.weight")
-    if not sites:
+    sites = find_sites(model)
+    selected = _select(model, sites, filter_fn)
+    for site in selected:
+        _require_convertible(site, method)
+    if not selected:
         return model
 
+    console = _console() if progress else None
     with (
         torch.inference_mode(False),  # Adapters could not be trained over inference tensors.
         torch.no_grad(),
         repeatable(model),
-        _progress_bar(method, len(sites), progress) as advance,
-        _warn_if_interrupted(sites),
+        _progress_bar(console, method, len(selected)) as advance,
+        _warn_if_interrupted(selected),
     ):
         if method == "magnitude" or calibration is None:
-            layers: Iterable[tuple[Site, Tensor | None]] = ((site, None) for site in sites)
+            layers: Iterable[tuple[Site, Tensor | None]] = ((site, None) for site in selected)
         else:
-            layers = _calibrate(model, sites, calibration, full=method == "sparsegpt")
+            layers = _calibrate(model, selected, calibration, full=method == "sparsegpt")
         for site, moments in layers:
             weight = _prune(quantizable(weight_of(site.layer)), moments)
             quantized, scale = quantize_rows(weight, weight_dtype)
             site.replace(SparseLinear.from_quantized(quantized, scale, fast_accum=fast_accum))
             advance()
+    summary = report(model, sites)
+    if console:
+        console.out(summary, highlight=False)
     return model
 
 
-def _select(model: nn.Module, filter_fn: Callable[[nn.Module, str], bool] | None) -> list[Site]:
-    sites = find_sites(model)
+def _resolve(method: str, calibration: Iterable[Any] | None) -> str:
+    """The method to run. "auto" remains only where there is no calibration."""
+    if method not in _METHODS:
+        raise ValueError(f"sparsify_: method must be one of {_METHODS}, got {method!r}")
+    if calibration is not None and method == "auto":
+        method = "sparsegpt"
+    if calibration is not None and method == "magnitude":
+        warnings.warn(
+            'sparsify_: "magnitude" makes no use of calibration. Leave out the method to prune '
+            "with SparseGPT, which does, and is far more accurate",
+            stacklevel=3,
+        )
+    lacks_batches = calibration is None or isinstance(calibration, Mapping | Tensor | str)
+    if method in ("wanda", "sparsegpt") and lacks_batches:
+        raise ValueError(
+            f"sparsify_: {method} needs calibration to be an iterable of batches, such as a list, "
+            f"got {type(calibration).__name__}"
+        )
+    return method
+
+
+def _select(
+    model: nn.Module, sites: list[Site], filter_fn: Callable[[nn.Module, str], bool] | None
+) -> list[Site]:
+    """The layers to convert. The other dense ones are given their reasons."""
     dense = [site for site in sites if is_dense(site.layer)]
+    heads = output_heads(model) if filter_fn is None else set()
     for site in dense:
-        if filter_fn is None and is_output_head(site):
-            site.why_not = site.why_not or "it is the output head"
+        if site.layer in heads:
+            site.why_not = site.why_not or OUTPUT_HEAD
         elif filter_fn is not None and not filter_fn(site.layer, site.name):
-            site.why_not = "filter_fn rejects it"
+            site.why_not = REJECTED
         if site.why_not:
             _logger.info("%r stays dense: %s", site.name, site.why_not)
     selected = [site for site in dense if not site.why_not]
-    if not selected and len(dense) == len(sites):
-        example = f"; {dense[0].name!r} stays dense because {dense[0].why_not}" if dense else ""
-        warnings.warn(f"sparsify_: found no layer to convert{example}", stacklevel=3)
+    if not selected:
+        why = f"; {dense[0].name!r} stays dense because {dense[0].why_not}" if dense else ""
+        why += "; the sparse layers stay as they are" if len(dense) < len(sites) else ""
+        warnings.warn(f"sparsify_: found no layer to convert{why}", stacklevel=3)
     return selected
+
+
+def _require_convertible(site: Site, method: str) -> None:
+    weight = weight_of(site.layer)
+    require_finite(weight, "sparsify_", f"{site.name}.weight")
+    if method == "auto" and not is_two_of_four(weight):
+        raise ValueError(
+            f"sparsify_: {site.name}.weight is not 2:4, so it has to be pruned. Pass calibration= "
+            'with typical inputs, to prune with SparseGPT. method="magnitude" needs none, but '
+            "ruins a model that is not trained again"
+        )
 
 
 def _prune(weight: Tensor, moments: Tensor | None) -> Tensor:
@@ -116,13 +157,21 @@ def _calibrate(
             yield moments.popitem()
         for call in calls:
             call.finish(model.get_submodule(name))
-    if unreached := [site for site in sites if is_dense(site.layer)]:
+    yield from ((site, None) for site in _settle_unreached(sites))
+
+
+def _settle_unreached(sites: list[Site]) -> list[Site]:
+    """Of the layers that no batch reached, those that need no pruning. The others stay dense."""
+    unreached = [site for site in sites if is_dense(site.layer)]
+    if dense := [site for site in unreached if not is_two_of_four(weight_of(site.layer))]:
+        for site in dense:
+            site.why_not = "no calibration batch reaches it"
         warnings.warn(
-            f"sparsify_: calibration did not reach {len(unreached)} of the layers, such as "
-            f"{unreached[0].name!r}, so they are pruned by magnitude",
-            stacklevel=3,
+            f"sparsify_: calibration did not reach {len(dense)} of the layers, such as "
+            f"{dense[0].name!r}, so they stay dense. Another call can convert them",
+            stacklevel=4,
         )
-        yield from ((site, None) for site in unreached)
+    return [site for site in unreached if not site.why_not]
 
 
 def _measure(
@@ -168,18 +217,27 @@ def _warn_if_interrupted(sites: list[Site]) -> Iterator[None]:
         raise
 
 
-@contextlib.contextmanager
-def _progress_bar(method: str, total: int, wanted: bool) -> Iterator[Callable[[], None]]:
+def _console() -> "Console | None":
+    """Of stderr, if somebody is watching it."""
     # Imported here, so that a process which only runs layers does not pay for it.
     from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
 
     console = Console(stderr=True)
-    visible = wanted and (console.is_terminal or console.is_jupyter)
-    if not visible:
+    return console if console.is_terminal or console.is_jupyter else None
+
+
+@contextlib.contextmanager
+def _progress_bar(
+    console: "Console | None", method: str, total: int
+) -> Iterator[Callable[[], None]]:
+    if console is None:
         yield lambda: None
         return
+    from rich.progress import MofNCompleteColumn, Progress
+
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, redirect_stdout=False) as bar:
-        task = bar.add_task(f"Pruning ({method})", total=total)
+        task = bar.add_task(
+            "Quantising" if method == "auto" else f"Pruning ({method})", total=total
+        )
         yield lambda: bar.advance(task)

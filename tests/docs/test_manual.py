@@ -15,7 +15,7 @@ PAGES = {
     for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 }
 PICKS_THE_GPU = "torch.cuda.is_available()"
-OPTIONAL_PACKAGES = {"tensordict", "torchrl", "torchvision", "transformers"}
+OPTIONAL_PACKAGES = {"peft", "tensordict", "torchrl", "torchvision", "transformers"}
 
 
 def examples(page):

@@ -155,15 +155,54 @@ def test_mismatched_model_is_refused(saved):
     model = language_model("cpu")
     model.blocks[1].up.weight = model.blocks[2].up.weight
     assert_refused(model, saved, r"blocks\.1\.up\.values needs a sparse layer.* tied")
-    with pytest.raises(ValueError, match=r"embedding\.weight must have memory"):
-        load_(language_model("meta"), saved)
 
 
 def test_unknown_version_and_damaged_metadata_are_refused(saved):
     rewrite(saved, **{"torchkeel.sparse.layers": "[1]"})
     assert_refused(language_model("cpu"), saved, "metadata is damaged")
-    rewrite(saved, **{"torchkeel.sparse.version": "2"})
-    assert_refused(language_model("cpu"), saved, "version must be 1, got 2")
+    rewrite(saved, **{"torchkeel.sparse.version": "3"})
+    assert_refused(language_model("cpu"), saved, "version must be 1 or 2, got 3")
+
+
+def test_a_flipped_bit_anywhere_in_the_file_is_found(tmp_path):
+    save(sparsify_(nn.Sequential(nn.Linear(4, 2), nn.LayerNorm(2)), "magnitude"), tmp_path)
+    whole, model = (tmp_path / FILE).read_bytes(), nn.Sequential(nn.Linear(4, 2), nn.LayerNorm(2))
+    for index, byte in enumerate(whole):
+        flipped = bytes([byte ^ 1 << index % 8])
+        (tmp_path / FILE).write_bytes(whole[:index] + flipped + whole[index + 1 :])
+        assert_refused(model, tmp_path, "^load_: ")
+
+
+@pytest.mark.parametrize("half", [0, 1])
+def test_a_zeroed_half_is_found(saved, device, half):
+    data = bytearray(saved.read_bytes())
+    size = len(data) // 2
+    data[half * size : (half + 1) * size] = bytes(size)
+    saved.write_bytes(data)
+    assert_refused(language_model(device), saved, "damaged")
+
+
+def test_changed_value_names_its_tensor(saved):
+    rewrite(saved, lambda tensors: tensors["blocks.1.norm.bias"].add_(1))
+    assert_refused(language_model("cpu"), saved, r"blocks\.1\.norm\.bias is damaged")
+
+
+@pytest.mark.parametrize("already_sparse", [False, True])
+def test_model_on_the_meta_device_is_loaded_to_the_cpu(saved, already_sparse):
+    model = (sparse_model if already_sparse else language_model)("cpu")
+    model.to("meta")
+    model.head.weight = model.embedding.weight
+    assert snapshot(load_(model, saved)) == snapshot(sparse_model("cpu", seed=1))
+    assert model.head.weight is model.embedding.weight
+    assert all(parameter.requires_grad for parameter in model.parameters())
+
+
+def test_meta_buffer_that_nothing_can_fill_is_refused(saved):
+    model = language_model("meta")
+    model.blocks[2].register_buffer("table", torch.ones(2, device="meta"), persistent=False)
+    with pytest.raises(ValueError, match=r"blocks\.2\.table must have memory"):
+        load_(model, saved)
+    assert all(tensor.is_meta for tensor in model.state_dict().values())
 
 
 def test_pickles_are_never_read(tmp_path):
@@ -189,6 +228,7 @@ def foreign_checkpoint(kind, scale_shape=(-1, 1)):
             weights[name] = stored.float() * scale
             tensors[f"{name}.weight_scale"] = scale.reshape(scale_shape)
             tensors[f"{name}.input_scale"] = torch.ones(1)
+            tensors[f"{name}.k_scale"] = torch.ones(1)
         if "bitmask" in kind:
             bits = kept.unflatten(1, (-1, 8)) * 2 ** torch.arange(8)
             tensors[f"{name}.bitmask"] = bits.sum(-1).to(torch.uint8)

@@ -250,6 +250,19 @@ def test_layers_that_cannot_be_replaced_stay_dense():
         assert model(torch.ones(1, 3, 8)).isfinite().all()
 
 
+def test_calibration_finds_a_read_that_the_code_does_not_show():
+    class Reader(nn.ModuleList):
+        def forward(self, x):
+            first, second = self
+            return second(first(x)) @ first.weight
+
+    model = Reader([nn.Linear(8, 8), nn.Linear(8, 8)])
+    with pytest.warns(UserWarning, match=r"'0\.weight': the model reads its weight directly"):
+        sparsify_(model, calibration=[torch.randn(4, 8)])
+    assert sparse_names(model) == ["1"]
+    assert model(torch.ones(8)).isfinite().all()
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_layer_with_two_names_stays_one_layer(method):
     shared = nn.Linear(8, 8)

@@ -55,6 +55,11 @@ def test_output_head_of_a_wrapped_model_stays_dense():
     assert type(model.lm_head) is torch.nn.Linear
 
 
+def test_head_of_a_classifier_stays_dense():
+    model = pretrained_model("llama", auto="AutoModelForSequenceClassification")
+    assert type(sparsify_(model, "magnitude").score) is torch.nn.Linear
+
+
 def test_experts_that_stay_dense_are_reported_with_their_share():
     model = pretrained_model("mixtral")
     sizes = {name: weight.numel() for name, weight in model.named_parameters() if weight.ndim > 1}

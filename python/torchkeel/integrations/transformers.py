@@ -15,6 +15,8 @@ from torchkeel.attention import and_masks, flex_attention, mods
 from torchkeel.attention._formulas import causal
 from torchkeel.attention._tracer import MaskMod, ScoreMod
 
+from ._quantizer import register_sparse_format
+
 __all__ = ["register"]
 
 _NAME = "torchkeel"
@@ -29,6 +31,7 @@ def register() -> None:
     """Lets models be loaded with, or switched to, `attn_implementation="torchkeel"`."""
     AttentionInterface.register(_NAME, _attend)
     AttentionMaskInterface.register(_NAME, _make_mask)
+    register_sparse_format()
 
 
 class TorchkeelMask(BlockMask):

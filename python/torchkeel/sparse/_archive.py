@@ -1,8 +1,10 @@
 """Reads and writes safetensors files. Nothing here unpickles."""
 
+import contextlib
 import json
 import os
 import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,16 @@ _MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors.
 
 class CheckpointError(ValueError):
     """A checkpoint is damaged, or does not fit the model."""
+
+
+@contextlib.contextmanager
+def errors_of(operator: str) -> Iterator[None]:
+    """Puts the name of the user's call before the message of a `CheckpointError`."""
+    try:
+        yield
+    except CheckpointError as error:
+        error.args = (f"{operator}: {error}",)
+        raise
 
 
 def write(folder: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
@@ -34,13 +46,19 @@ def write(folder: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) ->
     _sync(folder)
 
 
-def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors, mapped into memory, and the metadata of a folder, an index or a file."""
+def read(path: Path) -> tuple[dict[str, Tensor], list[dict[str, str]]]:
+    """The tensors, mapped into memory, and each file's metadata, of a folder, index or file."""
     if not path.exists():
         raise FileNotFoundError(f"load_: {path} does not exist")
     if path.is_dir():
         path = _entry_point(path)
-    return (_read_shards(path), {}) if path.name.endswith(_INDEX_SUFFIX) else _read_file(path)
+    return _read_shards(path) if path.name.endswith(_INDEX_SUFFIX) else read_files([path])
+
+
+def read_files(paths: Iterable[Path]) -> tuple[dict[str, Tensor], list[dict[str, str]]]:
+    files = [_read_file(path) for path in paths]
+    tensors = {name: tensor for held, _ in files for name, tensor in held.items()}
+    return tensors, [metadata for _, metadata in files]
 
 
 def _entry_point(folder: Path) -> Path:
@@ -48,28 +66,27 @@ def _entry_point(folder: Path) -> Path:
         found = sorted(folder.glob(pattern))
         if len(found) > 1:
             names = ", ".join(path.name for path in found)
-            raise CheckpointError(f"load_: {folder} must hold one checkpoint, got {names}")
+            raise CheckpointError(f"{folder} must hold one checkpoint, got {names}")
         if found:
             return found[0]
     raise FileNotFoundError(f"load_: {folder} has no safetensors file; pickles are never read")
 
 
-def _read_shards(index: Path) -> dict[str, Tensor]:
+def _read_shards(index: Path) -> tuple[dict[str, Tensor], list[dict[str, str]]]:
     try:
         weight_map = json.loads(index.read_bytes())["weight_map"]
         files = {name: index.with_name(file) for name, file in weight_map.items()}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise CheckpointError(
-            f"load_: {index} must map tensors to files in its own folder: {error!r}"
+            f"{index} must map tensors to files in its own folder: {error!r}"
         ) from error
-    shards: dict[Path, dict[str, Tensor]] = {}
+    shards = {file: _read_file(file) for file in sorted(set(files.values())) if file.is_file()}
     for name, file in files.items():
-        if file not in shards:
-            shards[file] = _read_file(file)[0] if file.is_file() else {}
-        if name not in shards[file]:
-            fault = "does not hold it" if file.is_file() else "is missing"
-            raise CheckpointError(f"load_: {name} should be in {file}, which {fault}")
-    return {name: shards[file][name] for name, file in files.items()}
+        if file not in shards or name not in shards[file][0]:
+            fault = "does not hold it" if file in shards else "is missing"
+            raise CheckpointError(f"{name} should be in {file}, which {fault}")
+    tensors = {name: shards[file][0][name] for name, file in files.items()}
+    return tensors, [metadata for _, metadata in shards.values()]
 
 
 def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -81,9 +98,9 @@ def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
             return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
     except SafetensorError as error:
         if name := _first_cut_tensor(path):
-            raise CheckpointError(f"load_: {path} is cut off in the tensor {name}") from error
+            raise CheckpointError(f"{path} is cut off in the tensor {name}") from error
         raise CheckpointError(
-            f"load_: {path} is cut off in its header, damaged, or not a safetensors file: {error}"
+            f"{path} is cut off in its header, damaged, or not a safetensors file: {error}"
         ) from error
 
 

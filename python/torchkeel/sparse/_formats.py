@@ -23,15 +23,13 @@ def take(
     dtypes: Sequence[torch.dtype],
 ) -> Tensor:
     if name not in tensors:
-        raise CheckpointError(f"load_: the checkpoint lacks {name}")
+        raise CheckpointError(f"the checkpoint lacks {name}")
     tensor = tensors.pop(name)
     if shape is not None and tensor.shape != tuple(shape):
-        raise CheckpointError(
-            f"load_: {name} must have shape {list(shape)}, got {list(tensor.shape)}"
-        )
+        raise CheckpointError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
     if tensor.dtype not in dtypes:
         wanted = " or ".join(map(str, dtypes))
-        raise CheckpointError(f"load_: {name} must be {wanted}, got {tensor.dtype}")
+        raise CheckpointError(f"{name} must be {wanted}, got {tensor.dtype}")
     return tensor
 
 
@@ -43,33 +41,34 @@ def take_packed(
     values = take(tensors, prefix + "values", layer.values.shape, FP8_DTYPES)
     meta = take(tensors, prefix + "meta", layer.meta.shape, [torch.uint8])
     scale = take(tensors, prefix + "weight_scale", shape[:1], [torch.float32])
+    for nibbles in (meta & 0xF, meta >> 4):
+        if (((nibbles & 3) >= (nibbles >> 2)) & (nibbles != 0)).any():
+            raise CheckpointError(f"{prefix}meta is damaged: its positions must ascend")
+    _require_finite(scale, prefix + "weight_scale")
     # Copies, so that the layer outlives the file.
     layer.values, layer.meta, layer.weight_scale = (
         tensor.to(device, copy=True) for tensor in (values, meta, scale)
     )
-    for nibbles in (layer.meta & 0xF, layer.meta >> 4):
-        if (((nibbles & 3) >= (nibbles >> 2)) & (nibbles != 0)).any():
-            raise CheckpointError(f"load_: {prefix}meta is damaged: its positions must ascend")
-    _require_finite(scale, prefix + "weight_scale")
     return layer
 
 
-def take_weight(tensors: dict[str, Tensor], prefix: str, shape: Sequence[int]) -> Tensor:
+def take_weight(tensors: dict[str, Tensor], prefix: str, shape: Sequence[int] | None) -> Tensor:
     """A weight that was stored dense, or as compressed-tensors' `sparse-24-bitmask`."""
     dtypes = (*FP8_DTYPES, *FLOAT_DTYPES)
     if prefix + "compressed" not in tensors and prefix + "bitmask" not in tensors:
         return take(tensors, prefix + "weight", shape, dtypes)
 
-    rows, columns = shape
     stored = take(tensors, prefix + "shape", None, [torch.int64, torch.int32]).flatten().tolist()
-    if stored != [rows, columns]:
-        raise CheckpointError(f"load_: {prefix}shape must hold {[rows, columns]}, got {stored}")
+    if len(stored) != 2 or (shape is not None and stored != list(shape)):
+        wanted = "two sizes" if shape is None else list(shape)
+        raise CheckpointError(f"{prefix}shape must hold {wanted}, got {stored}")
+    rows, columns = stored
     values = take(tensors, prefix + "compressed", (rows, columns // 2), dtypes)
     bitmask = take(tensors, prefix + "bitmask", (rows, -(-columns // 8)), [torch.uint8])
     bits = bitmask[..., None] >> torch.arange(8, dtype=torch.uint8, device="cpu") & 1
     kept = bits.flatten(1)[:, :columns]
     if columns % GROUP or (kept.reshape(-1, GROUP).sum(-1, dtype=torch.uint8) != 2).any():
-        raise CheckpointError(f"load_: {prefix}bitmask must mark two of every four columns")
+        raise CheckpointError(f"{prefix}bitmask must mark two of every four columns")
     # masked_scatter does not take FP8.
     raw = values.view(torch.uint8) if values.dtype in FP8_DTYPES else values
     return raw.new_zeros(rows, columns).masked_scatter_(kept.bool(), raw).view(values.dtype)
@@ -83,18 +82,22 @@ def take_scale(tensors: dict[str, Tensor], prefix: str, weight: Tensor) -> Tenso
     tensors.pop(prefix + "input_zero_point", None)
     zero_point = tensors.pop(prefix + "weight_zero_point", None)
     if zero_point is not None and zero_point.float().any():
-        raise CheckpointError(f"load_: {prefix}weight_zero_point must be zero")
+        raise CheckpointError(f"{prefix}weight_zero_point must be zero")
     name, rows = prefix + "weight_scale", len(weight)
     scale = take(tensors, name, None, FLOAT_DTYPES).float()
     if scale.numel() != 1 and scale.shape not in ((rows,), (rows, 1)):
         raise CheckpointError(
-            f"load_: {name} must have one scale, or one for each of {rows} rows, "
+            f"{name} must have one scale, or one for each of {rows} rows, "
             f"got shape {list(scale.shape)}"
         )
     _require_finite(scale, name)
     return scale.flatten().expand(rows)
 
 
+def dequantize(weight: Tensor, scale: Tensor | None) -> Tensor:
+    return weight if scale is None else weight.float() * scale[:, None]
+
+
 def _require_finite(scale: Tensor, name: str) -> None:
     if not scale.isfinite().all():
-        raise CheckpointError(f"load_: {name} must be finite, got {scale[~scale.isfinite()][0]}")
+        raise CheckpointError(f"{name} must be finite, got {scale[~scale.isfinite()][0]}")

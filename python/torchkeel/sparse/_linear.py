@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from torchkeel._arguments import wrong_dtype
 
-from ._dense import bias_of, is_dense, quantizable, require_finite, weight_of
+from ._dense import bias_of, is_conv1d, is_dense, quantizable, require_finite, weight_of
 from ._functions import FP8_DTYPES, compress, quantize_rows
+from ._libraries import extend_libraries
 from ._operators import packed_shapes
 from ._product import StraightThrough, dequantized, output_dtype, product
 from ._pruning import prune_magnitude
@@ -27,6 +28,9 @@ class SparseLinear(nn.Module):
     meta: Tensor
     weight_scale: Tensor
     bias: nn.Parameter | None
+    # The dense layer that its model expects in its place, should it become one again.
+    _dense_dtype = torch.float32
+    _replaces_conv1d = False
 
     def __init__(
         self,
@@ -51,6 +55,12 @@ class SparseLinear(nn.Module):
         self.register_buffer("weight_scale", scale)
         zeros = torch.zeros(out_features, dtype=dtype, device=device)
         self.register_parameter("bias", nn.Parameter(zeros) if bias else None)
+        self._dense_dtype = zeros.dtype
+        extend_libraries()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        extend_libraries()
 
     # The buffer itself is uint8: gloo cannot broadcast FP8 for DDP, and pickle cannot read it back.
     @property
@@ -94,7 +104,8 @@ class SparseLinear(nn.Module):
         require_finite(weight, operator, "the weight")
         quantized, scale = quantize_rows(prune_magnitude(weight), weight_dtype)
         layer = cls.from_quantized(quantized, scale, bias_of(linear), fast_accum=fast_accum)
-        return layer.train(linear.training)
+        layer._stand_in_for(linear)
+        return layer
 
     @classmethod
     def from_quantized(
@@ -149,8 +160,13 @@ class SparseLinear(nn.Module):
             f"fast_accum={self.fast_accum}"
         )
 
+    def _stand_in_for(self, dense: nn.Module) -> None:
+        self._dense_dtype, self._replaces_conv1d = weight_of(dense).dtype, is_conv1d(dense)
+        self.train(dense.training)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         packed = [self._buffers[name] for name in PACKED_NAMES]
+        self._dense_dtype = fn(self.meta.new_empty(0, dtype=self._dense_dtype)).dtype
 
         def without_casting(tensor: Tensor) -> Tensor:
             if any(tensor is buffer for buffer in packed):

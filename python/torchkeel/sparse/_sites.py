@@ -1,5 +1,6 @@
 """Finds a model's linear layers, and says which of them cannot be replaced."""
 
+import contextlib
 import dis
 import inspect
 import itertools
@@ -7,17 +8,21 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ._dense import bias_of, is_dense
+from ._adapters import adapter_parts, follow_base_layer, why_not_under
+from ._dense import bias_of, is_dense, weight_of
 from ._linear import SparseLinear
 
 # Reasons to stay dense that surprise nobody.
 ADAPTER = "it belongs to an adapter"
 OUTPUT_HEAD = "it is the output head"
 REJECTED = "filter_fn rejects it"
+
+_TASK_HEADS = ("classifier", "qa_outputs", "score")  # As transformers names them.
 
 
 @dataclass(eq=False)
@@ -37,15 +42,30 @@ class Site:
     def layer(self) -> nn.Module:
         return self.model.get_submodule(self.name)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """`(out_features, in_features)`."""
+        if isinstance(layer := self.layer, SparseLinear):
+            return layer.out_features, layer.in_features
+        return tuple(weight_of(layer).shape)
+
+    @property
+    def device(self) -> torch.device:
+        """Where a weight that is loaded here goes: the CPU, if the layer has no memory yet."""
+        layer = self.layer
+        weight = layer.values if isinstance(layer, SparseLinear) else weight_of(layer)
+        return torch.device("cpu") if weight.is_meta else weight.device
+
     def replace(self, sparse: SparseLinear) -> None:
         """Puts `sparse` here. It takes over the bias, which an optimiser may refer to."""
         bias = bias_of(self.layer)
         if bias is not None:
             sparse.bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias, False)
-        sparse.train(self.layer.training)
+        sparse._stand_in_for(self.layer)
         for name in self.names:
             parent, _, child = name.rpartition(".")
             setattr(self.model.get_submodule(parent), child, sparse)
+            follow_base_layer(self.model.get_submodule(parent))
 
 
 def find_sites(model: nn.Module) -> list[Site]:
@@ -57,12 +77,17 @@ def find_sites(model: nn.Module) -> list[Site]:
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
             owners[address(tensor)].add(module)
     read_directly = {kind: set(_weights_read_by(kind)) for kind in set(map(type, names))}
+    adapters = adapter_parts(model)
 
     def why_not(layer: nn.Module) -> str | None:
         if layer is model:
             return "it is the model itself; use SparseLinear.from_dense"
         if isinstance(layer, SparseLinear):
             return None
+        if layer in adapters:
+            return ADAPTER
+        if reason := why_not_under(model.get_submodule(names[layer][0].rpartition(".")[0])):
+            return reason
         if isinstance(layer, nn.Linear) and type(layer).forward is not nn.Linear.forward:
             return "it has a forward of its own"
         if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
@@ -72,7 +97,8 @@ def find_sites(model: nn.Module) -> list[Site]:
             return "its weight is not a plain floating-point parameter"
         if others := owners[address(weight)] - {layer}:
             return f"its weight is tied to that of {min(names[other][0] for other in others)!r}"
-        for *parents, child in (name.split(".") for name in names[layer]):
+        # An adapter stands in its layer's place, and passes on a read of the weight.
+        for *parents, child in (x.removesuffix(".base_layer").split(".") for x in names[layer]):
             for depth in range(len(parents) + 1):
                 kind = type(model.get_submodule(".".join(parents[:depth])))
                 if child in read_directly[kind]:
@@ -85,8 +111,10 @@ def find_sites(model: nn.Module) -> list[Site]:
 
 def output_heads(model: nn.Module) -> set[nn.Module]:
     """The layers that give the logits of a model of transformers, however it is wrapped."""
-    getters = (getattr(module, "get_output_embeddings", None) for module in model.modules())
-    heads = (get_head() for get_head in getters if callable(get_head))
+    heads = []
+    for module in model.modules():
+        if callable(get_head := getattr(module, "get_output_embeddings", None)):
+            heads += [get_head(), *map(module._modules.get, _TASK_HEADS)]
     return {layer for head in heads if isinstance(head, nn.Module) for layer in head.modules()}
 
 
@@ -95,6 +123,38 @@ def address(tensor: Tensor) -> object:
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
         return id(tensor)
     return (tensor.device, tensor.data_ptr()) if tensor.data_ptr() else id(tensor)
+
+
+@contextlib.contextmanager
+def watch_weights(sites: list[Site]) -> Iterator[None]:
+    """While the model runs, finds the direct reads of a weight that its code did not show."""
+    with contextlib.ExitStack() as undo:
+        for site in sites:
+            layer = site.layer
+            undo.callback(vars(layer).update, _parameters=layer._parameters)
+            vars(layer)["_parameters"] = watched = _WatchedParameters(site)
+            undo.enter_context(layer.register_forward_pre_hook(watched.enter))
+            undo.enter_context(layer.register_forward_hook(watched.leave))
+        yield
+
+
+class _WatchedParameters(dict[str, Any]):
+    """A layer's parameters, as `layer.weight` looks them up."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site.layer._parameters)
+        self._site, self._is_running = site, False
+
+    def enter(self, *_: Any) -> None:
+        self._is_running = True
+
+    def leave(self, *_: Any) -> None:
+        self._is_running = False
+
+    def __getitem__(self, name: str) -> Any:
+        if name == "weight" and not self._is_running:
+            self._site.why_not = "the model reads its weight directly"
+        return super().__getitem__(name)
 
 
 def _weights_read_by(kind: type[nn.Module]) -> Iterator[str]:

@@ -15,7 +15,7 @@ from ._functions import quantize_rows
 from ._linear import SparseLinear, require_fp8
 from ._pruning import is_two_of_four, prune_magnitude, prune_sparsegpt, prune_wanda
 from ._report import report
-from ._sites import OUTPUT_HEAD, REJECTED, Site, find_sites, output_heads
+from ._sites import OUTPUT_HEAD, REJECTED, Site, find_sites, output_heads, watch_weights
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -43,9 +43,9 @@ def sparsify_(
         calibration: Typical inputs, which SparseGPT and Wanda need. Each batch is a tensor, a
             tuple of arguments or a dict of keyword arguments for the model. The padding that an
             `attention_mask` marks is left out.
-        filter_fn: `(layer, name) -> bool`, true for the layers to convert. By default, all but a
-            language model's output head. Layers that cannot be replaced safely stay dense either
-            way, and the logger `torchkeel.sparse` says why.
+        filter_fn: `(layer, name) -> bool`, true for the layers to convert. By default, all but the
+            output head. Layers that cannot be replaced safely stay dense either way, and the
+            logger `torchkeel.sparse` says why.
         progress: Shows a progress bar, and then what stayed dense, if stderr is a terminal.
     """
     if not isinstance(model, nn.Module):
@@ -148,7 +148,10 @@ def _calibrate(
     model: nn.Module, sites: list[Site], batches: Iterable[Any], *, full: bool
 ) -> Iterator[tuple[Site, Tensor | None]]:
     """Each site with the moments of its input. The caller replaces it before taking the next."""
-    blocks = record(model, find_blocks(model, sites), batches)
+    names = find_blocks(model, sites)
+    with watch_weights(sites):
+        blocks = record(model, names, batches)
+    sites = [site for site in sites if not site.why_not]
     if not blocks:
         raise ValueError("sparsify_: calibration must have a batch that reaches a linear layer")
     for name, calls in blocks.items():

@@ -1,10 +1,11 @@
 import json
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
 
-from torchkeel.bench import worker
+from torchkeel.bench import harness, worker
 from torchkeel.cli import common, main
 
 
@@ -56,13 +57,9 @@ class SameProcess(worker.Worker):
     """In a worker's place, so that it sees what a test has patched and imports nothing."""
 
     def __init__(self, *arguments):
-        self.threads = torch.get_num_threads()
+        self.threads, self.process = torch.get_num_threads(), mock.Mock()
 
-    def submit(self, function, *arguments):
-        self.job = function, arguments
-
-    def result(self):
-        function, arguments = self.job
+    def call(self, function, *arguments):
         try:
             return function(*arguments)
         except Exception as error:
@@ -70,16 +67,22 @@ class SameProcess(worker.Worker):
         finally:
             torch.set_num_threads(self.threads)
 
-    def kill(self):
+    def close(self):
         pass
-
-    close = kill
-
-    @staticmethod
-    def first_finished(workers):
-        return next(iter(workers))
 
 
 @pytest.fixture
 def same_process(monkeypatch):
-    monkeypatch.setattr(worker, "Worker", SameProcess)
+    monkeypatch.setattr(harness, "Worker", SameProcess)
+
+
+@pytest.fixture
+def measured(same_process):
+    """The result of a benchmark's suite on the CPU."""
+
+    def measure(suite, workers=1, **options):
+        with harness.Harness("cpu", lambda line: None, 60, **options) as bench:
+            bench.measure({"suite": suite}, 1, workers)
+        return bench.results["suite"]
+
+    return measure

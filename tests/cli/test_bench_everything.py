@@ -4,7 +4,7 @@ import math
 import pytest
 
 from torchkeel.bench.worker import OUT_OF_TIME
-from torchkeel.cli.bench import everything, sparse
+from torchkeel.cli.bench import everything, tables
 from torchkeel.cli.bench.everything import Part
 
 SMALL_SPARSE = "bench sparse --device {device} --shape 64x128 --suite linear --repeats 1"
@@ -23,7 +23,7 @@ def run_parts(torchkeel, monkeypatch, tmp_path, same_process):
 
 def test_failed_part_is_recorded_and_the_rest_go_on(run_parts):
     commands = {"bad": "bench rnn --device {device} --graphs", "sparse": SMALL_SPARSE}
-    outcome, parts = run_parts(commands, "--no-peers", "--time-limit", 500)
+    outcome, parts = run_parts(commands, "--no-peers", "--without", "torchao", "--time-limit", 500)
     assert outcome.status == 1
     assert "FAILED bad: `torchkeel bench rnn` ended with status 2" in outcome.out
     assert (parts["bad"]["report"], parts["sparse"]["problem"]) == (None, None)
@@ -43,7 +43,7 @@ def test_interrupted_run_keeps_the_finished_parts(run_parts, monkeypatch):
 
 
 def test_report_survives_a_fault_in_printing_its_tables(run_parts, monkeypatch):
-    monkeypatch.setattr(sparse, "render", lambda report, console: 1 / 0)
+    monkeypatch.setattr(tables, "render", lambda *arguments: 1 / 0)
     outcome, parts = run_parts({"sparse": SMALL_SPARSE})
     assert outcome.status == 1
     assert parts["sparse"]["report"]["groups"]

@@ -1,16 +1,16 @@
 import io
 import json
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from PIL import Image
 
-from torchkeel.bench.jpeg import contenders, driver, pictures, race
-from torchkeel.bench.jpeg.contenders import Contender
-from torchkeel.bench.jpeg.race import Case, Entry
-from torchkeel.bench.jpeg.settings import CASES, Settings
-from torchkeel.bench.worker import Crew
-from torchkeel.cli.bench.jpeg import render
+from torchkeel.bench.case import Contender
+from torchkeel.bench.jpeg import contenders, pictures, suites
+from torchkeel.bench.jpeg.problem import Load, Problem
+from torchkeel.bench.jpeg.settings import CASES
 from torchkeel.image import decode_jpeg
 
 pytest.importorskip("torchvision")
@@ -42,20 +42,45 @@ def test_every_case_is_checked_and_timed(torchkeel, folder, device):
     assert (ours["equal_images"], ours["backends"]) == (5, {device: 5})
 
 
-@pytest.mark.usefixtures("same_process")
-def test_gpu_report_shows_ratios_and_falls_back_to_the_cpu(monkeypatch, folder, shown):
-    for name, stand_in in (
-        ("gpu", "cpu"),
-        ("nvjpeg", "cpu"),
-        ("torchvision_gpu", "torchvision_list"),
-    ):
-        monkeypatch.setitem(contenders.CONTENDERS, name, contenders.CONTENDERS[stand_in])
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
-    report = driver.run(Settings("cuda", folder, batch=3, repeats=1), Crew(1, print))
-    assert ["torchvision_gpu" in row["speedup"] for row in report["rows"]] == [True] * 4 + [False]
-    text = shown(render, report)
-    assert f"{report['rows'][0]['speedup']['torchvision_gpu']:.2f}x" in text
-    assert "large, gpu: 8 of the images went to the CPU" in text
+def small_load():
+    return Load([pictures.generate(64, 64, 0)], 2, 2, torch.get_num_threads())
+
+
+def test_ratio_is_the_peers_time_over_ours_on_the_same_device(measured):
+    def on_the_cpu(contenders_):
+        return [contenders.LIST._replace(name=each.name) for each in contenders_]
+
+    suite = suites.suite({"photos": small_load(), "two-cores": small_load()}, "cuda")
+    cases = [x._replace(ours=on_the_cpu(x.ours), peers=on_the_cpu(x.peers)) for x in suite.cases]
+    result = measured(suite._replace(cases=cases))
+    times = {name: entry["milliseconds"] for name, entry in result.rows["photos"].items()}
+    rivals = {"torchvision_gpu": "gpu", "nvimagecodec": "gpu", "torchvision_threads": "cpu"}
+    assert result.speedup("photos") == {x: times[x] / times[ours] for x, ours in rivals.items()}
+    assert "nvjpeg" in times
+    assert list(result.speedup("two-cores")) == ["torchvision_threads", "torchvision_list"]
+
+
+def test_images_that_a_gpu_passes_to_the_cpu_are_counted(monkeypatch):
+    monkeypatch.setattr(contenders, "decode_jpeg", lambda files, *_, backend: decode_jpeg(files))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    run = contenders.GPU.make(Problem(small_load()))
+    figures = run.figures({"milliseconds": 4, "microseconds": 4000})
+    assert (figures["remark"], figures["images_per_second"]) == (
+        "2 of the images went to the CPU",
+        500,
+    )
+
+
+def test_nvimagecodec_gets_bytes_and_a_thread_for_each_core(monkeypatch):
+    def decoder(max_num_cpu_threads):
+        return SimpleNamespace(decode=lambda files, params: [(max_num_cpu_threads, params, files)])
+
+    library = SimpleNamespace(Decoder=decoder, DecodeParams=dict)
+    monkeypatch.setitem(sys.modules, "nvidia.nvimgcodec", library)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    load = small_load()
+    given = contenders.GPU_PEERS[1].make(Problem(load)).once()
+    assert given == [(load.threads, {"apply_exif_orientation": False}, load.files * 2)]
 
 
 @pytest.mark.parametrize(
@@ -67,21 +92,17 @@ def test_gpu_report_shows_ratios_and_falls_back_to_the_cpu(monkeypatch, folder, 
         (lambda image: image[:1], False, True),
     ],
 )
-def test_wrong_pixels_are_not_timed(monkeypatch, spoil, is_exact, is_wrong):
-    contender = Contender(lambda files: [*map(spoil, decode_jpeg(files))], "cpu", is_exact)
-    monkeypatch.setitem(contenders.CONTENDERS, "cpu", lambda: contender)
-    case = Case([pictures.generate(64, 64, 0)], 2, 2, torch.get_num_threads())
-    entries = race.race(case, ["cpu", "torchvision_list"], repeats=1)
-    assert (entries["cpu"].problem or "").startswith("wrong: image 0") == is_wrong
-    assert (
-        driver.make_row("photos", case, entries)["speedup"]["torchvision_list"] is None
-    ) == is_wrong
+def test_wrong_pixels_are_not_timed(measured, spoil, is_exact, is_wrong):
+    def spoiled(problem):
+        return problem.run(lambda files: [*map(spoil, decode_jpeg(files))], "cpu", is_exact)
 
-
-def test_ratio_is_the_peers_time_over_ours_on_the_same_device():
-    times = {"gpu": 2, "torchvision_gpu": 7, "cpu": 10, "torchvision_list": 20}
-    row = driver.make_row("photos", Case([b""], 1, 1, 1), {k: Entry(v) for k, v in times.items()})
-    assert row["speedup"] == {"torchvision_gpu": 3.5, "torchvision_list": 2}
+    suite = suites.suite({"single": small_load()}, "cpu")
+    (case,) = suite.cases
+    result = measured(suite._replace(cases=[case._replace(ours=[Contender("cpu", spoiled)])]))
+    entry = result.rows["single"]["cpu"]
+    assert (entry["problem"] or "").startswith("wrong: image 0") == is_wrong
+    assert (entry["milliseconds"] is None) == is_wrong
+    assert (result.speedup("single")["torchvision_list"] is None) == is_wrong
 
 
 def test_any_folder_is_sorted_by_size_and_bad_files_are_skipped(monkeypatch, tmp_path):

@@ -1,25 +1,21 @@
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from torchkeel import rnn
-from torchkeel.bench.rnn import driver, race
+from torchkeel.bench.rnn import reference
 from torchkeel.bench.rnn.layers import Shape
-from torchkeel.bench.rnn.race import Entry
-from torchkeel.bench.rnn.workloads import ROWS, Case, Settings
-from torchkeel.cli.bench.rnn import render
+from torchkeel.bench.rnn.suites import ROWS, Settings, suites
 
-CASES = [Case("layers", Shape(cell, 20, 9, 8)) for cell in ("LSTM", "GRU")]
-
-
-@pytest.fixture
-def in_process(monkeypatch):
-    monkeypatch.setattr(race, "CPU_THREADS", torch.get_num_threads())
+SHAPES = tuple(Shape(cell, 40, 9, 8) for cell in ("LSTM", "GRU"))
 
 
 @pytest.mark.any_torch
 def test_one_run_gives_tables_and_json(tables_and_json, device, monkeypatch):
     monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # Other tests are using the cores.
-    rows = ROWS if device == "cuda" else ("cpu", "step", "gae")
+    rows = [row for row in ROWS if row != "torchrl"] if device == "cuda" else ("cpu", "step", "gae")
     options = ["--row", *rows, "--workload", "lstm:20x9x8", "--repeats", 1]
     out, report = tables_and_json("bench", "rnn", "--device", device, *options)
 
@@ -33,40 +29,37 @@ def test_one_run_gives_tables_and_json(tables_and_json, device, monkeypatch):
         assert all(0 < entry["share_of_tolerance"] <= 1 for entry in field.values())
 
 
-@pytest.mark.usefixtures("in_process")
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_layer_contenders_are_right_and_leave_torch_flags_alone(case):
+def torchrl_layer(x, *rest, input_precision):
+    """TorchRL's conventions: batch-first, and a state at each step, of which the first starts."""
+    *states, w_ih, w_hh, b_ih, b_hh, is_init = rest
+    names = "weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0"
+    weights = dict(zip(names, (w_ih, w_hh, b_ih, b_hh), strict=True))
+    by_step = tuple(state.transpose(0, 1).unsqueeze(2) for state in states)
+    first = tuple(state[None, :, 0] for state in states)
+    inputs = reference.Inputs(weights, x.transpose(0, 1), {}, first, is_init.T, by_step)
+    output, last = reference.step_loop(inputs)
+    return output.transpose(0, 1), *[None] * (len(states) - 1), *(part[0] for part in last)
+
+
+def test_layer_contenders_are_right_and_leave_torch_flags_alone(measured, monkeypatch):
     def flags():
         return torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
 
-    before, settings = flags(), Settings("cpu", ROWS, repeats=1)
-    entries = race.race(case, settings, race.check(case, settings))
-    assert [entry.problem for entry in entries.values()] == [None] * 8
-    assert all(entry.milliseconds > 0 for entry in entries.values())
+    kernels = SimpleNamespace(lstm_triton=torchrl_layer, gru_triton=torchrl_layer)
+    monkeypatch.setitem(sys.modules, "torchrl.modules.tensordict_module._rnn_triton", kernels)
+    monkeypatch.setattr("torchkeel.bench.harness.is_installed", lambda peer: True)
+    before = flags()
+    for entries in measured(suites(Settings("cpu", ROWS, SHAPES))["layers"]).rows.values():
+        assert [entry["problem"] for entry in entries.values()] == [None] * 9
+        assert all(entry["milliseconds"] > 0 for entry in entries.values())
     assert flags() == before
 
 
-@pytest.mark.usefixtures("in_process")
-def test_layer_that_ignores_resets_gets_no_time_and_its_row_no_mean(monkeypatch, shown):
+def test_layer_that_ignores_resets_gets_no_time_and_its_row_no_mean(measured, monkeypatch):
     forward = rnn.GRU.forward
     monkeypatch.setattr(rnn.GRU, "forward", lambda self, x, hx, resets: forward(self, x, hx))
-    settings = Settings("cpu", ("cudnn", "memory"), repeats=1)
-    entries = {case: race.race(case, settings, race.check(case, settings)) for case in CASES}
-    report = driver.make_report(settings, entries)
-
-    comparison = report["comparisons"][0]
-    assert [ratio is None for ratio in comparison["ratios"].values()] == [False, True]
-    assert comparison["geometric_mean"] is comparison["met"] is None
-    assert "FAILED GRU 20x9, 8, tf32: wrong" in shown(render, report)
-
-
-@pytest.mark.parametrize(
-    ("ratios", "met"), [((1.1, 4), True), ((0.9, 9), False), ((1.5, 2), False)]
-)
-def test_target_needs_both_the_mean_and_each_ratio(ratios, met):
-    entries = {
-        case: {"tf32": Entry(milliseconds=1), "cuDNN tf32": Entry(milliseconds=ratio)}
-        for case, ratio in zip(CASES, ratios, strict=True)
-    }
-    (comparison,) = driver.make_report(Settings("cpu", ("cudnn",)), entries)["comparisons"]
-    assert comparison["met"] is met
+    result = measured(suites(Settings("cpu", ("cudnn",), SHAPES))["layers"])
+    summary, wrong = result.summary(*result.comparisons), result.rows["GRU 40x9, 8"]["tf32"]
+    assert [ratio is None for ratio in summary["ratios"].values()] == [False, True]
+    assert summary["geometric_mean"] is summary["met"] is wrong["milliseconds"] is None
+    assert wrong["problem"].startswith("wrong")

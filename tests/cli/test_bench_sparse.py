@@ -1,18 +1,31 @@
 import dataclasses
+import sys
 import time
+from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
-from torchkeel.bench.sparse import contenders, driver, race, workloads
-from torchkeel.bench.sparse.race import Entry
-from torchkeel.bench.sparse.workloads import REFERENCE_SETTINGS, Case, Shape
-from torchkeel.bench.worker import Crew
-from torchkeel.cli.bench.sparse import render
+from torchkeel import sparse
+from torchkeel.bench.sparse import contenders, workloads
+from torchkeel.bench.sparse.suites import suites
+from torchkeel.bench.sparse.workloads import REFERENCE_SETTINGS, Shape
 
 SHAPE = Shape(128, 256)
 SETTINGS = dataclasses.replace(REFERENCE_SETTINGS["cpu"], dtype=torch.bfloat16, repeats=1)
+
+
+def gpu_suite(*tokens):
+    """A GPU's contenders, on the CPU's inputs."""
+    settings = dataclasses.replace(REFERENCE_SETTINGS["cuda"], shapes=(SHAPE,), tokens=tokens)
+    suite = suites(settings)["batches"]
+    cases = [
+        case._replace(inputs=partial(contenders.Problem, SHAPE, count, SETTINGS))
+        for case, count in zip(suite.cases, tokens, strict=True)
+    ]
+    return suite._replace(cases=cases)
 
 
 @pytest.fixture
@@ -30,7 +43,11 @@ def gpu_contenders(monkeypatch):
         output = (weight.float() @ columns.float() * (alg_id != 2)).to(out_dtype)
         return output.t().contiguous() if transpose_result else output
 
-    monkeypatch.setitem(contenders.RIVALS, "cpu", contenders.RIVALS["cuda"])
+    torchao = SimpleNamespace(
+        __file__=__file__, rowwise_scaled_linear_sparse_cutlass_f8f8=sparse.scaled_linear
+    )
+    monkeypatch.setitem(sys.modules, "torchao.ops", torchao)
+    monkeypatch.setattr("torchkeel.bench.harness.is_installed", lambda peer: True)
     monkeypatch.setattr(workloads, "MAX_COPIES", 1)
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
     monkeypatch.setattr(torch, "_cslt_compress", torch.clone)
@@ -48,8 +65,9 @@ def test_one_run_gives_tables_and_json(tables_and_json, device):
     for row in (row for group in groups.values() for row in group["rows"]):
         entries = row["contenders"]
         assert all(0 < entry["share_of_tolerance"] <= 1 for entry in entries.values())
-        for peer, ours in contenders.RIVALS[device].items():
-            ratio = entries[peer]["microseconds"] / entries[ours]["microseconds"]
+        assert "linear" in row["speedup"]
+        for peer, ours in ((x.name, y) for x, y in contenders.RIVALS if x.name in entries):
+            ratio = entries[peer]["milliseconds"] / entries[ours]["milliseconds"]
             assert row["speedup"][peer] == ratio
             assert f"{ratio:.2f}x" in out
 
@@ -66,65 +84,57 @@ def test_one_run_gives_tables_and_json(tables_and_json, device):
 
 
 @pytest.mark.usefixtures("gpu_contenders")
-def test_cusparselt_races_with_its_fastest_right_algorithm():
-    entries = race.race(Case(SHAPE, 1), SETTINGS)
-    assert [entry.problem for entry in entries.values()] == [None] * 7
-    assert entries["cusparselt"].note.startswith("algorithm 3")
-    assert entries["cusparselt"].note.endswith("of 6 variants")
+@pytest.mark.parametrize("workers", [1, 2])
+def test_cusparselt_races_with_its_fastest_right_algorithm(measured, monkeypatch, workers):
+    searches = mock.Mock(wraps=contenders._cusparselt_variants)
+    monkeypatch.setattr(contenders, "_cusparselt_variants", searches)
+    result = measured(gpu_suite(3, 16), workers)
+    for entries in result.rows.values():
+        assert [entry["problem"] for entry in entries.values()] == [None] * 8
+        assert entries["cusparselt"]["note"].startswith("algorithm 3")
+        assert entries["cusparselt"]["note"].endswith("of 6 variants")
+    assert (searches.call_count, contenders._trials) == (2, {})
 
 
 @pytest.mark.usefixtures("gpu_contenders")
-def test_failing_peer_and_wrong_output_lose_only_their_own_ratios(monkeypatch):
-    def broken(*arguments, **options):
-        raise RuntimeError("no kernel")
-
+def test_failing_peer_and_wrong_output_lose_only_their_own_ratios(measured, monkeypatch):
     def wrong(problem):
-        right = contenders.OURS["fast"](problem)
-        return right._replace(calls=[lambda: 1.1 * right.calls[0]()])
+        right = contenders.OURS["fast"].make(problem)
+        return right._replace(calls=[lambda: 1.1 * right.once()])
 
-    monkeypatch.setattr(torch, "_cslt_sparse_mm", broken)
-    monkeypatch.setitem(contenders.OURS, "accurate", wrong)
-    entries = race.race(Case(SHAPE, 16), SETTINGS)
-    assert entries["cusparselt"] == Entry(problem="RuntimeError: no kernel")
-    assert entries["accurate"].problem.startswith("wrong: ")
-    speedup = driver.make_row(Case(SHAPE, 16), entries, SETTINGS)["speedup"]
-    assert [peer for peer, ratio in speedup.items() if ratio] == ["fp8_fast", "linear"]
-
-
-def test_without_peers_only_ours_run(monkeypatch):
-    monkeypatch.setattr(workloads, "MAX_COPIES", 1)
-    entries = race.race(Case(Shape(37, 75), 3), dataclasses.replace(SETTINGS, peers=False))
-    assert [(name, entry.problem) for name, entry in entries.items()] == [("layer", None)]
-
-
-@pytest.mark.usefixtures("gpu_contenders")
-def test_means_leave_out_one_token_and_incomplete_peers(shown):
-    def row(tokens, peer_time, **changes):
-        entries = {name: Entry(1, 0.5) for name in contenders.OURS}
-        entries |= {name: Entry(peer_time, 0.5) for name in contenders.PEERS}
-        return driver.make_row(Case(SHAPE, tokens), entries | changes, SETTINGS)
-
-    rows = [row(1, 100), row(16, 2), row(128, 8, cusparselt=Entry(problem="it [crashed]"))]
-    report = driver.make_report(SETTINGS, rows, {})
-    batches = report["groups"]["batches"]
-    assert batches["geometric_mean"] == pytest.approx(
-        {"fp8_fast": 4, "cusparselt": None, "fp8_accurate": 4, "linear": 4}
+    monkeypatch.setattr(torch, "_cslt_sparse_mm", mock.Mock(side_effect=RuntimeError("no kernel")))
+    monkeypatch.setitem(
+        contenders.OURS, "accurate", contenders.OURS["accurate"]._replace(make=wrong)
     )
-    assert batches["minimum"] == {"fp8_fast": 2, "cusparselt": None, "fp8_accurate": 2, "linear": 2}
-    assert "FAILED 128x256, 128, cusparselt: it [crashed]" in shown(render, report)
+    result = measured(gpu_suite(16))
+    entries, means = result.rows["128x256, 16"], result.means()["geometric_mean"]
+    assert entries["cusparselt"]["problem"] == "RuntimeError: no kernel"
+    assert entries["accurate"]["problem"].startswith("wrong: ")
+    assert [peer for peer, ratio in means.items() if ratio] == ["fp8_fast", "torchao", "linear"]
+
+
+def test_without_peers_only_ours_run(measured, monkeypatch):
+    monkeypatch.setattr(workloads, "MAX_COPIES", 1)
+    suite = suites(dataclasses.replace(SETTINGS, shapes=(Shape(37, 75),), tokens=(3,)))["batches"]
+    (entries,) = measured(suite, peers=False).rows.values()
+    assert [(name, entry["problem"]) for name, entry in entries.items()] == [("layer", None)]
+
+
+@pytest.mark.parametrize("operation", ["compress", "quantize_rows"])
+def test_wrong_packing_is_not_timed(measured, monkeypatch, operation):
+    def spoiled(*arguments, **options):
+        values, rest = right(*arguments, **options)
+        return values.view(torch.uint8).roll(1, 0).view(values.dtype), rest
+
+    right = getattr(sparse, operation)
+    monkeypatch.setattr(workloads, "MAX_COPIES", 1)
+    monkeypatch.setattr(sparse, operation, spoiled)
+    settings = dataclasses.replace(SETTINGS, suites=("bandwidth",), bandwidth_size=64)
+    entry = measured(suites(settings)["bandwidth"]).rows["64x64"][operation]
+    assert entry["problem"].startswith(f"wrong: {operation}")
+    assert entry["milliseconds"] is None
 
 
 def test_rotated_weights_overflow_the_cache(monkeypatch):
     monkeypatch.setattr(workloads, "_last_cache_bytes", lambda device: 1000)
     assert len(workloads.rotation(object, 400, "cpu")) * 400 >= 3 * 1000
-
-
-@pytest.mark.usefixtures("gpu_contenders", "same_process")
-def test_cases_prepared_by_many_workers_try_cusparselt_once_each(monkeypatch):
-    trials = mock.Mock(wraps=contenders._cusparselt_trial)
-    monkeypatch.setattr(contenders, "_cusparselt_trial", trials)
-    monkeypatch.setattr(driver, "_worker_count", lambda settings, cases: 2)
-    settings = dataclasses.replace(SETTINGS, shapes=(SHAPE,), tokens=(1, 16), suites=("linear",))
-    report = driver.run(settings, Crew(1, print))
-    assert driver.problems(report) == []
-    assert (trials.call_count, contenders._prepared_trials) == (2, {})

@@ -55,7 +55,7 @@ class Reports:
 
 
 def require_right(entries, time):
-    if any(entry["problem"] or entry[time] is None for entry in entries):
+    if any(entry["problem"] or entry.get(time) is None for entry in entries):
         raise Missing
 
 
@@ -73,7 +73,7 @@ def provenance(run, kept):
 
 
 def _both_times(entry, digits=2):
-    if entry is None or entry["forward_ms"] is None:
+    if entry is None or entry.get("forward_ms") is None:
         return "none"
     times = f"{entry['forward_ms']:.{digits}f} / {entry['backward_ms']:.{digits}f}"
     return f"{times}, wrong" if entry["problem"] else times
@@ -183,6 +183,7 @@ _SPARSE_COLUMNS = {
     "fast": "torchkeel, fast",
     "fp8_fast": "dense FP8, fast",
     "cusparselt": "cuSPARSELt",
+    "torchao": "torchao",
     "accurate": "torchkeel, accurate",
     "fp8_accurate": "dense FP8, accurate",
     "layer": "`SparseLinear`",
@@ -192,20 +193,21 @@ _SPARSE_COLUMNS = {
 
 def sparse_products(reports):
     one, batches = reports.sparse_group("one_token"), reports.sparse_group("batches")
+    names = [name for name in _SPARSE_COLUMNS if name in batches["rows"][0]["contenders"]]
     by_weight = {}
     for row in one["rows"] + batches["rows"]:
         by_weight.setdefault(f"{row['out_features']} {TIMES} {row['in_features']}", []).append(row)
 
     def time(entry):
-        return number(entry["microseconds"], 1) + (
-            ", wrong" if entry["problem"] and entry["microseconds"] else ""
+        return number(entry.get("microseconds"), 1) + (
+            ", wrong" if entry["problem"] and entry.get("microseconds") else ""
         )
 
     times = [
         [
             weight if row is rows[0] else "",
             row["tokens"],
-            *(time(row["contenders"][name]) for name in _SPARSE_COLUMNS),
+            *(time(row["contenders"][name]) for name in names),
         ]
         for weight, rows in by_weight.items()
         for row in rows
@@ -216,7 +218,7 @@ def sparse_products(reports):
         [_SPARSE_COLUMNS[peer], *(ratio(column[peer]) for column in columns)] for peer in columns[0]
     ]
     return join(
-        table(["weight", "tokens", *_SPARSE_COLUMNS.values()], times),
+        table(["weight", "tokens", *map(_SPARSE_COLUMNS.get, names)], times),
         table(["ratio against", *headings], means),
     )
 

@@ -1,37 +1,57 @@
 """The bytes that calls move in a second, beside those of a copy."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
-from torchkeel.bench import timing
-from torchkeel.bench.report import Json
+import torch
+from torch import Tensor
 
-LAPS = 4  # Of a job's calls in one graph, which hide the cost of launching it.
+from torchkeel.bench.case import Call, Contender, Entries, Json, Run, union
 
-
-class Job(NamedTuple):
-    calls: Sequence[timing.Call]
-    bytes_moved: int  # Read and written by each call.
+LAPS = 4  # Of a contender's calls in one graph, which hide the cost of launching it.
+COLUMNS = {"µs": "{microseconds:,.1f}", "GB/s": "{gb_per_s:,.0f}", "of copy": "{share_of_copy:.0%}"}
 
 
-def beside_a_copy(
-    jobs: Mapping[str, Job], copies: Mapping[str, Job], device: str, repeats: int
-) -> dict[str, Json]:
-    """The time and the rate of each job, and as "copy" those of the fastest of `copies`.
+def moving(tensors: Sequence[Tensor], calls: Sequence[Call], check: Callable[[Any], Json]) -> Run:
+    """A run whose calls each read or write tensors like these."""
+    bytes_moved, rated = sum(x.nbytes for x in tensors), _rated_bandwidth(tensors[0].device)
 
-    In a graph, a plain copy may go to a copy engine, which is slower than a kernel. So `copies`
-    should have an elementwise kernel too.
-    """
-    field = {**jobs, **copies}
-    heat = timing.Heat(device)
-    for name, job in field.items():
-        heat.enter(name, list(job.calls) * LAPS)
-    rates = {
-        name: {"microseconds": time, "bytes_per_second": field[name].bytes_moved / time * 1e6}
-        for name, time in heat.microseconds(repeats).items()
-    }
-    copy = max((rates[name] for name in copies), key=lambda rate: rate["bytes_per_second"])
-    return {
-        name: {**rate, "share_of_copy": rate["bytes_per_second"] / copy["bytes_per_second"]}
-        for name, rate in ({name: rates[name] for name in jobs} | {"copy": copy}).items()
-    }
+    def figures(entry: Json) -> Json:
+        rate = bytes_moved / entry["microseconds"] * 1e6
+        shares = {"rated_bytes_per_second": rated, "share_of_rated": rated and rate / rated}
+        return {"bytes_per_second": rate, "gb_per_s": rate / 1e9, **shares}
+
+    return Run(list(calls) * LAPS, check, figures=figures)
+
+
+def _rated_bandwidth(device: torch.device) -> float | None:
+    if device.type != "cuda":
+        return None
+    gpu = torch.cuda.get_device_properties(device)
+    transfers_per_second = 2 * 1e3 * gpu.memory_clock_rate  # Both edges of a clock given in kHz.
+    return float(transfers_per_second * gpu.memory_bus_width / 8)
+
+
+def _copying(negates: bool, inputs: Any) -> Run:
+    def call(source: Tensor, target: Tensor) -> Tensor:
+        return torch.neg(source, out=target) if negates else target.copy_(source)
+
+    calls = [partial(call, source, torch.empty_like(source)) for source in inputs.sources]
+    return moving(inputs.sources[:1] * 2, calls, lambda _: {})
+
+
+# Of the inputs' `sources`. In a graph a plain copy may go to a copy engine, which is slower than
+# an elementwise kernel.
+COPIES = Contender("copy", partial(_copying, False)), Contender("negate", partial(_copying, True))
+
+
+def beside_a_copy(heats: Sequence[Entries]) -> Entries:
+    """Keeps the faster of the COPIES as "copy", and gives each entry its "share_of_copy"."""
+    entries = union(heats)
+    copies = [entries.pop(each.name) for each in COPIES]
+    copy = entries["copy"] = max(copies, key=lambda entry: entry.get("bytes_per_second", 0))
+    for entry in entries.values():
+        if "bytes_per_second" in entry.keys() & copy.keys():
+            entry["share_of_copy"] = entry["bytes_per_second"] / copy["bytes_per_second"]
+    return entries

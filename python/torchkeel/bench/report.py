@@ -1,99 +1,79 @@
-"""What the reports of all the benchmarks have in common."""
+"""What a benchmark has measured, and the ratios, means and failures that follow from it."""
 
-import dataclasses
+import datetime
 import statistics
-from collections.abc import Callable, Collection, Iterable, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Mapping
+from importlib import metadata
+from typing import NamedTuple
 
 import torch
 
 import torchkeel
-from torchkeel.bench.tolerance import Mismatch
-from torchkeel.bench.worker import describe
-
-Json = dict[str, Any]
+from torchkeel.bench.case import OPTIONAL_PEERS, Comparison, Entries, Json, Suite
+from torchkeel.env._host import cores, cpu_name
 
 STATISTICS = ("geometric_mean", "minimum")
 
 
+class Result(NamedTuple):
+    suite: Suite
+    rows: dict[str, Entries]  # By the case's name.
+
+    @property
+    def contenders(self) -> list[str]:
+        return list(dict.fromkeys(name for entries in self.rows.values() for name in entries))
+
+    @property
+    def comparisons(self) -> list[Comparison]:
+        """Those whose peers took part."""
+        return [each for each in self.suite.comparisons if {*each.peers} & {*self.contenders}]
+
+    def speedup(self, row: str) -> dict[str, float | None]:
+        entries = self.rows[row]
+        return {x.name: x.ratio(entries) for x in self.comparisons if entries.keys() & x.peers}
+
+    def summary(self, comparison: Comparison) -> Json:
+        """With a ratio missing there is no mean and no minimum, which might flatter us."""
+        ratios = {row: comparison.ratio(entries) for row, entries in self.rows.items()}
+        known = [ratio for ratio in ratios.values() if ratio is not None]
+        failed = any(x.get(comparison.ours, {}).get("problem") for x in self.rows.values())
+        mean = least = met = None
+        if known and (len(known) == len(ratios) or (self.suite.partial_means and not failed)):
+            mean, least = statistics.geometric_mean(known), min(known)
+            if comparison.target is not None:
+                met = mean >= comparison.target and least >= (comparison.least or 0)
+        return {"ratios": ratios, "geometric_mean": mean, "minimum": least, "met": met}
+
+    def means(self) -> Json:
+        """Each of the STATISTICS, by the comparison's name."""
+        found = {comparison.name: self.summary(comparison) for comparison in self.comparisons}
+        return {each: {name: found[name][each] for name in found} for each in STATISTICS}
+
+
+def lines(key: str, results: Mapping[str, Result], probes: Mapping[str, Json]) -> Iterator[str]:
+    """Each "problem", "refused", "remark" or "text", with the contenders that it concerns."""
+    for suite, result in results.items():
+        for row, entries in result.rows.items():
+            for text in dict.fromkeys(x[key] for x in entries.values() if x.get(key)):
+                names = (name for name, entry in entries.items() if entry.get(key) == text)
+                yield f"{suite}/{row}, {', '.join(names)}: {text}"
+    yield from (f"{name}: {probe[key]}" for name, probe in probes.items() if key in probe)
+
+
 def environment(device: str) -> Json:
-    on_gpu = device == "cuda"
+    threads = f"{torch.get_num_threads()} threads"
+    names = dict.fromkeys(distribution for _, distribution in OPTIONAL_PEERS.values())
+    versions = {name: x.version for name in names for x in metadata.distributions(name=name)}
     return {
         "torchkeel": torchkeel.__version__,
         "torch": str(torch.__version__),
-        "hardware": torch.cuda.get_device_name()
-        if on_gpu
-        else f"{torch.get_num_threads()} threads",
+        "hardware": torch.cuda.get_device_name() if device == "cuda" else threads,
+        "device": device,
+        "date": datetime.date.today().isoformat(),
+        "cuda": torch.version.cuda,
+        "torchvision": versions.pop("torchvision", None),
+        "peer_versions": versions,
+        "cpu": cpu_name(),
+        "cpu_instructions": torch.backends.cpu.get_cpu_capability(),
+        "cores": cores(),
     }
-
-
-def settings_as_json(settings: object) -> Json:
-    def plain(value: object) -> object:
-        if isinstance(value, torch.dtype):
-            return str(value).removeprefix("torch.")
-        return str(value) if isinstance(value, Path) else value
-
-    return {name: plain(value) for name, value in vars(settings).items()}
-
-
-def as_json(entries: Mapping[str, Any]) -> Json:
-    return {name: dataclasses.asdict(entry) for name, entry in entries.items()}
-
-
-def problem_of(error: Exception) -> str:
-    """What a report says of a contender that raised, or that failed its check."""
-    return f"wrong: {error}" if isinstance(error, Mismatch) else describe(error)
-
-
-def all_failed(entries: Mapping[str, Any]) -> bool:
-    return all(entry.problem for entry in entries.values())
-
-
-def failed_probe(problem: str) -> Json:
-    return {"problem": problem}
-
-
-def ratio(peer: float | None, ours: float | None) -> float | None:
-    return peer / ours if ours and peer is not None else None
-
-
-def summary(ratios: Collection[float | None]) -> dict[str, float | None]:
-    """With a ratio missing there is no mean and no minimum, which might flatter us."""
-    known = [each for each in ratios if each is not None]
-    if not known or len(known) < len(ratios):
-        return dict.fromkeys(STATISTICS)
-    return {"geometric_mean": statistics.geometric_mean(known), "minimum": min(known)}
-
-
-def summaries(speedups: Collection[Json | None], columns: Iterable[str]) -> Json:
-    """Each of the STATISTICS for each column of ratios. A row that is None lacks them all."""
-    found = {
-        column: summary([row[column] if row else None for row in speedups]) for column in columns
-    }
-    return {name: {column: found[column][name] for column in found} for name in STATISTICS}
-
-
-def failures(cases: Iterable[tuple[str, Json]], key: str = "problem") -> list[str]:
-    """A line for each problem of each named case, with the contenders that it struck."""
-    sufferers: dict[tuple[str, str], list[str]] = {}
-    for case, contenders in cases:
-        for name, entry in contenders.items():
-            if entry[key]:
-                sufferers.setdefault((case, entry[key]), []).append(name)
-    return [f"{case}, {', '.join(names)}: {text}" for (case, text), names in sufferers.items()]
-
-
-def probe_failures(probes: Json, key: str = "problem") -> list[str]:
-    return [f"{name}: {probe[key]}" for name, probe in probes.items() if key in probe]
-
-
-def brief(entries: Mapping[str, Any], show: Callable[[Any], str]) -> str:
-    """A case's line of progress."""
-    return ", ".join(
-        f"{name} {'failed' if entry.problem else show(entry)}" for name, entry in entries.items()
-    )
-
-
-def brief_probe(name: str, probe: Json) -> str:
-    return f"{name}: {probe.get('problem') or probe.get('refused') or 'done'}"

@@ -1,51 +1,78 @@
-"""Times rivals in turns, on either device."""
+"""Times contenders in turns, on either device."""
 
 import functools
+import itertools
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
+from torchkeel.bench.case import Call, Clock, Json, Run
+
 WARM_UP_ROUNDS = 2
 
-Mark = Callable[[], None]  # Ends a phase of a turn and starts the next.
-Call = Callable[[], object]
-_Key = TypeVar("_Key")
 
+class Heat:
+    """Contenders that take turns. A GPU slows as it heats, so they swap places in each round."""
 
-def take_turns(
-    sides: Mapping[_Key, Callable[[Mark], object]], repeats: int, device: str
-) -> dict[_Key, list[float]]:
-    """Median milliseconds of each phase of each side's turn.
+    def __init__(self, device: str, clock: Clock) -> None:
+        self._device, self._clock = device, clock
+        self._now = _record_event if device == "cuda" and clock != Clock.HOST else _WallClock
+        self._runs: dict[str, tuple[Run, Call | None]] = {}  # A graph keeps no tensors alive.
+        # The graphs run one at a time and nobody reads their outputs, so they can share memory.
+        replays = device == "cuda" and clock == Clock.GRAPH
+        self._pool = torch.cuda.graph_pool_handle() if replays else None
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # Failed ones too, or the pool would close.
 
-    A GPU slows as it heats, so the sides alternate, and swap places in each round.
-    """
-    now: Callable[[], Any] = _record_event if device == "cuda" else _WallClock
+    def enter(self, name: str, run: Run) -> None:
+        self._runs[name] = run, self._capture(run) if self._pool else None
 
-    def marks_of(turn: Callable[[Mark], object]) -> list[Any]:
-        marks = [now()]
-        result = turn(lambda: marks.append(now()))
-        marks.append(now())
-        del result  # Freeing it is not part of the turn.
+    def times(self, repeats: int) -> dict[str, Json]:
+        """The median times of one call of each contender."""
+        turns: dict[str, list[list[Any]]] = {name: [] for name in self._runs}
+        order = list(self._runs)
+        for _ in range(WARM_UP_ROUNDS + repeats):
+            for name in order:
+                turns[name].append(self._turn(*self._runs[name]))
+            order.reverse()
+        synchronize(self._device)
+        return {
+            name: _medians(turns[name][WARM_UP_ROUNDS:], len(run.calls))
+            for name, (run, _) in self._runs.items()
+        }
+
+    def _turn(self, run: Run, replay: Call | None) -> list[Any]:
+        """The moments at which its phases start and end. Freeing its result is part of none."""
+        *earlier, last = [replay] if replay else run.calls
+        with run.context():
+            if self._clock in (Clock.IDLE, Clock.HOST):
+                synchronize(self._device)
+            marks = [self._now()]
+            for call in earlier:
+                call()
+            result = last()
+            marks.append(self._now())
+            if run.backward:
+                result = run.backward(result)
+                marks.append(self._now())
         return marks
 
-    rounds: dict[_Key, list[list[Any]]] = {side: [] for side in sides}
-    order = list(sides)
-    for _ in range(WARM_UP_ROUNDS + repeats):
-        for side in order:
-            rounds[side].append(marks_of(sides[side]))
-        order.reverse()
-    synchronize(device)
-
-    def medians(turns: list[list[Any]]) -> list[float]:
-        return [
-            statistics.median(float(marks[i].elapsed_time(marks[i + 1])) for marks in turns)
-            for i in range(len(turns[0]) - 1)
-        ]
-
-    return {side: medians(turns[WARM_UP_ROUNDS:]) for side, turns in rounds.items()}
+    def _capture(self, run: Run) -> Call:
+        # Not `torch.cuda.graph`, which empties the allocator's cache for each graph.
+        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
+        torch.cuda.synchronize()
+        with run.context(), torch.cuda.stream(_capture_stream()):
+            run.calls[0]()  # Libraries allocate a workspace on their first use of a stream.
+            torch.cuda.synchronize()
+            graph.capture_begin(self._pool)
+            try:
+                for call in run.calls:
+                    call()
+            finally:
+                graph.capture_end()
+        return graph.replay
 
 
 def synchronize(device: str) -> None:
@@ -53,53 +80,11 @@ def synchronize(device: str) -> None:
         torch.cuda.synchronize()
 
 
-def require_working_device(culprit: str, device: str) -> None:
-    """A kernel's fault is sticky, and must not be blamed on the next contender."""
-    try:
-        synchronize(device)
-    except RuntimeError as error:
-        raise RuntimeError(f"{culprit} faulted: {error}") from None
-
-
-class Heat:
-    """A contest of calls so short that, on a GPU, only CUDA graphs keep Python out of the time."""
-
-    def __init__(self, device: str) -> None:
-        self._device = device
-        self._runs: dict[str, tuple[Call, int]] = {}
-        # The graphs run one at a time and nobody reads their outputs, so they can share memory.
-        self._pool = torch.cuda.graph_pool_handle() if device == "cuda" else None
-        self._graphs: list[torch.cuda.CUDAGraph] = []  # Failed ones too, or the pool would close.
-
-    def enter(self, side: str, calls: Sequence[Call]) -> None:
-        """A turn of this side makes all of `calls`. The caller keeps their tensors alive."""
-
-        def run() -> None:
-            for call in calls:
-                call()
-
-        self._runs[side] = (self._capture(run, calls[0]) if self._pool else run), len(calls)
-
-    def microseconds(self, repeats: int) -> dict[str, float]:
-        """The median time of one call of each side."""
-        turns = {side: lambda _, run=run: run() for side, (run, _) in self._runs.items()}
-        times = take_turns(turns, repeats, self._device)
-        return {side: times[side][0] * 1e3 / count for side, (_, count) in self._runs.items()}
-
-    def _capture(self, run: Call, warm_up: Call) -> Call:
-        # Not `torch.cuda.graph`, which empties the allocator's cache for each graph.
-        graph = torch.cuda.CUDAGraph()
-        self._graphs.append(graph)
-        torch.cuda.synchronize()
-        with torch.cuda.stream(_capture_stream()):
-            warm_up()  # Libraries allocate a workspace on their first use of a stream.
-            torch.cuda.synchronize()
-            graph.capture_begin(self._pool)
-            try:
-                run()
-            finally:
-                graph.capture_end()
-        return graph.replay
+def _medians(turns: list[list[Any]], calls: int) -> Json:
+    spans = ([start.elapsed_time(end) for start, end in itertools.pairwise(x)] for x in turns)
+    phases = [statistics.median(phase) / calls for phase in zip(*spans, strict=True)]
+    apart = {"forward_ms": phases[0], "backward_ms": phases[1]} if len(phases) > 1 else {}
+    return {"milliseconds": sum(phases), "microseconds": sum(phases) * 1e3, **apart}
 
 
 @functools.cache

@@ -1,6 +1,5 @@
-"""Child processes that run functions on request, and that may crash or hang without harm."""
+"""A child process that runs functions on request, and that may crash or hang without harm."""
 
-import collections
 import contextlib
 import math
 import multiprocessing
@@ -9,14 +8,14 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from multiprocessing.connection import Connection, wait
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection
+from typing import TypeVar, cast
 
 _Result = TypeVar("_Result")
-_Case = TypeVar("_Case")
 
 OUT_OF_TIME = "the time limit was reached"
+DIED = "the process died"
 
 
 class WorkerError(RuntimeError):
@@ -32,84 +31,37 @@ class Worker:
     def __init__(
         self, timeout: float, environment: Mapping[str, str], deadline: float = math.inf
     ) -> None:
-        self.timeout = timeout
-        self._deadline = deadline
-        self._environment = {
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join(sys.path),
-            "PYTHONSAFEPATH": "1",
-            **environment,
-        }
+        self.timeout, self.deadline = timeout, deadline
+        paths = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
+        self._environment = {**os.environ, **environment, **paths}
         self._start()
 
-    def submit(self, function: Callable[..., object], *arguments: object) -> None:
-        self._due = min(time.monotonic() + self.timeout, self._deadline)
-        if time.monotonic() >= self._deadline:
-            self.close()
-            return
-        if self._connection.closed:
-            self._start()
-        with contextlib.suppress(ConnectionError):  # `result` reports a dead process.
-            self._connection.send((function, arguments))
-
-    def result(self) -> Any:
-        """Waits for the function that was last submitted."""
-        try:
-            if not self._connection.closed and self._connection.poll(self._seconds_left()):
-                result, problem = self._connection.recv()
-                if problem is None:
-                    return result
-            elif self._due == self._deadline:
-                problem = OUT_OF_TIME
-            else:
-                problem = f"no result after {self.timeout:g} s"
-        except (EOFError, ConnectionError):
-            problem = f"the process died with status {self._process.wait()}"
+    def call(self, function: Callable[..., _Result], *arguments: object) -> _Result:
+        seconds = min(self.timeout, self.deadline - time.monotonic())
+        problem = OUT_OF_TIME if seconds < self.timeout else f"no result after {seconds:g} s"
+        if seconds > 0:
+            if self._connection.closed:
+                self._start()
+            try:
+                self._connection.send((function, arguments))
+                if self._connection.poll(seconds):
+                    result, problem = self._connection.recv()
+                    if problem is None:
+                        return cast(_Result, result)
+            except (EOFError, ConnectionError):
+                problem = f"{DIED} with status {self.process.wait()}"
         self.close()
         raise WorkerError(problem)
 
-    def result_or(self, on_failure: Callable[[str], _Result]) -> _Result:
-        try:
-            return cast(_Result, self.result())
-        except WorkerError as error:
-            return on_failure(str(error))
-
-    def call(self, function: Callable[..., _Result], *arguments: object) -> _Result:
-        self.submit(function, *arguments)
-        return cast(_Result, self.result())
-
-    def call_or(
-        self, on_failure: Callable[[str], _Result], function: Callable[..., _Result], *rest: object
-    ) -> _Result:
-        self.submit(function, *rest)
-        return self.result_or(on_failure)
-
-    def kill(self) -> None:
-        """Does not wait, so many workers can give up their GPU contexts at once."""
-        self._process.kill()
-
     def close(self) -> None:
-        self.kill()
-        self._process.communicate()
+        self.process.kill()
+        self.process.communicate()
         self._connection.close()
-
-    @staticmethod
-    def first_finished(workers: Collection["Worker"]) -> "Worker":
-        """One of these whose `result` will not wait."""
-        soonest = min(workers, key=Worker._seconds_left)
-        if seconds := soonest._seconds_left():
-            owners: dict[object, Worker] = {worker._connection: worker for worker in workers}
-            if ready := wait([worker._connection for worker in workers], seconds):
-                return owners[ready[0]]
-        return soonest
-
-    def _seconds_left(self) -> float:
-        return max(0, self._due - time.monotonic())
 
     def _start(self) -> None:
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
-            self._process = subprocess.Popen(
+            self.process = subprocess.Popen(
                 [sys.executable, "-c", f"import {__name__} as w; w.serve({theirs.fileno()})"],
                 env=self._environment,
                 pass_fds=[theirs.fileno()],
@@ -118,62 +70,16 @@ class Worker:
             )
 
 
-class Crew(contextlib.AbstractContextManager["Crew"]):
-    """The workers of one benchmark, their time limits, and where its progress goes."""
-
-    def __init__(
-        self, timeout: float, log: Callable[[str], None], time_limit: float | None = None
-    ) -> None:
-        self.log = log
-        self._timeout = timeout
-        self.deadline = time.monotonic() + (time_limit or math.inf)
-        self._workers: list[Worker] = []
-
-    def hire(self, environment: Mapping[str, str] | None = None) -> Worker:
-        self._workers.append(Worker(self._timeout, environment or {}, self.deadline))
-        return self._workers[-1]
-
-    def __exit__(self, *error: object) -> None:
-        for worker in self._workers:
-            worker.kill()
-        for worker in self._workers:
-            worker.close()
-
-
-def deal(
-    workers: Iterable[Worker],
-    function: Callable[..., object],
-    cases: Iterable[_Case],
-    *arguments: object,
-) -> Iterator[tuple[_Case, Worker]]:
-    """Calls `function(case, *arguments)` for each case, in the first worker that is free.
-
-    Yields each case as it finishes, with its worker, from which the caller must take the result.
-    """
-    idle, waiting = collections.deque(workers), collections.deque(cases)
-    busy: dict[Worker, _Case] = {}
-    while waiting or busy:
-        while idle and waiting:
-            worker = idle.popleft()
-            busy[worker] = waiting.popleft()
-            worker.submit(function, busy[worker], *arguments)
-        worker = Worker.first_finished(busy)
-        yield busy.pop(worker), worker
-        idle.append(worker)
-
-
 def serve(descriptor: int) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     connection = Connection(descriptor)
-    try:
+    with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
         while True:
             function, arguments = connection.recv()
             try:
                 connection.send((function(*arguments), None))
             except Exception as error:
                 connection.send((None, describe(error)))
-    except (EOFError, ConnectionError, KeyboardInterrupt):
-        return
 
 
 def _end_with_parent() -> None:

@@ -1,4 +1,4 @@
-"""Each library's way to run a workload. Masks and biases are built here, outside the timing."""
+"""torchkeel's ways to run each problem. Masks and pages are built here, outside the timing."""
 
 import functools
 from collections.abc import Callable
@@ -6,96 +6,96 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
 from torchkeel import attention
-from torchkeel.bench.attention.suites import Case, Settings, workload_of
-from torchkeel.bench.attention.workloads import MaskMod, Workload
+from torchkeel.bench import bandwidth
+from torchkeel.bench.attention.problems import Dense, Packed
+from torchkeel.bench.case import Contender, Json, Run
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+_REFUSAL = r"^(NotImplemented|Value)Error: (flex_attention|create_block_mask|decode|varlen_attn): "
+_CAUSAL: Json = {"window_size": (-1, 0), "enable_gqa": True}
 
 
-def ours(case: Case, settings: Settings) -> Attend:
-    workload = workload_of(case, settings)
-    masks: dict[str, Any] = {"mask_mod": workload.mask_mod}
-    if case.suite.block_masks and workload.mask_mod is not None:
+def ours(name: str, make: Callable[..., Run], *arguments: object) -> Contender:
+    """`make` is called with `arguments` and then the problem."""
+    return Contender(name, functools.partial(make, *arguments), _REFUSAL)
+
+
+def with_mask_mod(problem: Dense) -> Run:
+    mods: Json = {"score_mod": problem.workload.score_mod, "mask_mod": problem.workload.mask_mod}
+    return problem.run(functools.partial(attention.flex_attention, **mods))
+
+
+def with_block_mask(problem: Dense) -> Run:
+    settings, workload, mask = problem.settings, problem.workload, None
+    if workload.mask_mod is not None:
         batch = settings.batch if workload.mask_reads_batch else None
         heads = settings.heads if workload.mask_reads_head else None
-        block_mask = attention.create_block_mask(
+        mask = attention.create_block_mask(
             workload.mask_mod, batch, heads, settings.length, settings.length, settings.device
         )
-        masks = {"block_mask": block_mask}
-    return functools.partial(attention.flex_attention, score_mod=workload.score_mod, **masks)
+    mods: Json = {"score_mod": workload.score_mod, "block_mask": mask}
+    return problem.run(functools.partial(attention.flex_attention, **mods))
 
 
-def peer(case: Case, settings: Settings) -> Attend:
-    makers: dict[str, Callable[[Workload, Settings], Attend]] = {
-        "cuDNN": functools.partial(_sdpa_on, SDPBackend.CUDNN_ATTENTION),
-        "FA2": functools.partial(_sdpa_on, SDPBackend.FLASH_ATTENTION),
-        "flex": compiled_flex,
-        "SDPA": _sdpa_with_bias,
-    }
-    attend = makers[case.suite.peer](workload_of(case, settings), settings)
-    if not case.kernel_options:
-        return attend
-    tuned: Callable[..., Tensor] = attend
-    return functools.partial(tuned, kernel_options=dict(case.kernel_options))
+def packed(problem: Packed) -> Run:
+    packing = problem.query_starts, problem.key_starts, *problem.longest
+    return problem.run(lambda q, k, v: attention.varlen_attn(q, k, v, *packing, **_CAUSAL))
 
 
-def _sdpa_on(backend: SDPBackend, workload: Workload, settings: Settings) -> Attend:
-    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        with sdpa_kernel(backend):
-            is_causal = workload.mask_mod is not None
-            return scaled_dot_product_attention(query, key, value, is_causal=is_causal)
-
-    return attend
+def unpaged(problem: Packed) -> Run:
+    run = packed(problem)
+    return run._replace(calls=[*run.calls] * bandwidth.LAPS)
 
 
-def _sdpa_with_bias(workload: Workload, settings: Settings) -> Attend:
-    assert workload.score_mod is not None
-    assert workload.mask_mod is not None
-    arange = functools.partial(torch.arange, device=settings.device)
-    heads, positions = arange(settings.heads), arange(settings.length)
-    indices = (arange(1), heads.view(1, -1, 1, 1), positions.view(-1, 1), positions)
-    bias = workload.score_mod(torch.zeros((), device=settings.device), *indices)
-    bias = bias.masked_fill_(~workload.mask_mod(*indices), -torch.inf).to(settings.dtype)
-    return functools.partial(scaled_dot_product_attention, attn_mask=bias)
+def paged(page_size: int, problem: Packed) -> Run:
+    prefill = _paged_prefill(problem, page_size, len(problem.key_lengths))
+    return Run([prefill] * bandwidth.LAPS, problem.check)
 
 
-def compiled_flex(workload: Workload, settings: Settings) -> Attend:
-    # Imported late, so that a process which measures a cold start has not paid for it already.
-    import torch._dynamo
-    from torch.nn.attention.flex_attention import flex_attention
-
-    # Every modification recompiles the same function, and past the limit it would run eagerly.
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
-    mode = "max-autotune-no-cudagraphs" if settings.autotune else None
-    compiled: Any = torch.compile(flex_attention, fullgraph=True, dynamic=False, mode=mode)
-    block_mask = None
-    if workload.mask_mod is not None:
-        heads = settings.heads if workload.mask_reads_head else 1
-        batch = settings.batch if workload.mask_reads_batch else 1
-        block_mask = torch_block_mask(
-            workload.mask_mod, heads, settings.length, settings.device, batch
-        )
-    return functools.partial(compiled, score_mod=workload.score_mod, block_mask=block_mask)
+def prefill_then_decode(page_size: int, problem: Packed) -> Run:
+    """The first sequence has a chunk of queries, and each of the others has one."""
+    prefill, decode = _paged_prefill(problem, page_size, 1), _paged_decode(problem, page_size, 1)
+    calls = [lambda: (prefill(), decode())] * bandwidth.LAPS
+    return Run(calls, lambda outputs: problem.check(torch.cat(outputs)))
 
 
-def torch_block_mask(
-    mask_mod: MaskMod, heads: int, length: int, device: str, batch: int = 1
-) -> Any:
-    """What PyTorch's `create_block_mask` gives, but a head at a time: it builds the dense mask."""
-    from torch.nn.attention.flex_attention import BlockMask, create_block_mask
+def decoding(page_size: int | None, problem: Packed) -> Run:
+    query, *cache = problem.inputs[:3]
+    if page_size:
+        decode = _paged_decode(problem, page_size, 0)
+    else:
+        key, value = (_by_head(x.view(len(query), -1, *x.shape[1:])) for x in cache)
+        decode = _decode(query, key, value, problem.key_lengths, None)
+    sizes = len(query), query.size(1), cache[0].size(1), problem.longest[1]
+    shape = dict(zip(("batch", "heads", "key_heads", "keys"), sizes, strict=True))
+    return bandwidth.moving(cache, [decode], lambda x: {**problem.check(x), "shape": shape})
 
-    def of_head(head: int) -> BlockMask:
-        return create_block_mask(
-            lambda b, h, q, k: mask_mod(b, h + head, q, k), batch, None, length, length, device
-        )
 
-    masks = [of_head(head) for head in range(heads)]
-    lists: dict[str, Any] = {
-        name: torch.cat([getattr(mask, name) for mask in masks], dim=1)
-        for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
-    }
-    return BlockMask.from_kv_blocks(**lists, mask_mod=mask_mod, seq_lengths=(length, length))
+def _paged_prefill(problem: Packed, page_size: int, sequences: int) -> Callable[[], Tensor]:
+    """Of the first `sequences`."""
+    keys, values, table = problem.pages(page_size)
+    starts, lengths = problem.query_starts[: sequences + 1], problem.key_lengths[:sequences]
+    query = problem.inputs.query[: int(starts[-1])]
+    options = {"seqused_k": lengths, "block_table": table[:sequences], **_CAUSAL}
+    arguments = query, keys, values, starts, None, *problem.longest
+    return functools.partial(attention.varlen_attn, *arguments, **options)
+
+
+def _paged_decode(problem: Packed, page_size: int, first: int) -> Callable[[], Tensor]:
+    """Of the sequences from `first` on."""
+    keys, values, table = problem.pages(page_size)
+    query, lengths = problem.inputs.query[int(problem.query_starts[first]) :], problem.key_lengths
+    return _decode(query, _by_head(keys), _by_head(values), lengths[first:], table[first:])
+
+
+def _decode(
+    query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, table: Tensor | None
+) -> Callable[[], Any]:
+    query = query.unsqueeze(2)
+    return lambda: attention.decode(query, key, value, lengths, page_table=table).squeeze(2)
+
+
+def _by_head(cache: Tensor) -> Tensor:
+    """In `decode`'s own layout."""
+    return cache.transpose(1, 2).contiguous()

@@ -9,9 +9,9 @@ from torch import Tensor
 from torchkeel import _native
 from torchkeel.attention import create_block_mask, flex_attention
 from torchkeel.bench.attention import workloads
-from torchkeel.bench.attention.suites import Settings
+from torchkeel.bench.attention.settings import Settings
+from torchkeel.bench.case import Json, Probe
 from torchkeel.bench.footprint import peak_bytes
-from torchkeel.bench.report import Json
 from torchkeel.bench.timing import synchronize
 
 
@@ -94,3 +94,24 @@ def _extra_bytes(settings: Settings) -> int:
 
     peak = peak_bytes(forward_and_backward, settings.device)
     return max(0, peak - sum(result.nbytes for result in results))
+
+
+_START = (
+    "forward + backward take {seconds:.2f} s for a process's first modification and "
+    "{next_seconds:.2f} s for its next ({compiles} compiled, {disk_hits} from the cache)"
+)
+# In the order in which they run.
+PROBES = {
+    "cold-start": Probe(cold_start, _START),
+    "disk-start": Probe(cold_start, _START),  # In a second process, with the first one's cache.
+    "compiles": Probe(
+        compiles,
+        "{first_call} for the first call, then {new_lengths} for new lengths and "
+        "{new_captured_values} for new captured values",
+    ),
+    "memory": Probe(
+        memory,
+        "an extra {extra_bytes[0]:,} bytes at length {lengths[0]} and {extra_bytes[1]:,} at twice "
+        "that (the scores would take {score_matrix_bytes[0]:,} and {score_matrix_bytes[1]:,})",
+    ),
+}

@@ -1,190 +1,220 @@
-"""What `torchkeel bench attention` can run, and on which inputs."""
+"""The suites of `torchkeel bench attention`. Sizes in comments are those of a GPU's defaults."""
 
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+import math
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 
-import torch
+from torchkeel.bench import bandwidth
+from torchkeel.bench.attention import contenders, costs, peers, workloads
+from torchkeel.bench.attention.contenders import ours
+from torchkeel.bench.attention.peers import CUDNN, FA2, FA4, FLEX, FLEX_FLASH, SDPA, TORCH_VARLEN
+from torchkeel.bench.attention.problems import Dense, Packed
+from torchkeel.bench.attention.settings import Settings
+from torchkeel.bench.case import ERROR, Case, Clock, Comparison, Contender, Entries, Suite, union
 
-from torchkeel.bench.attention import workloads
-from torchkeel.bench.attention.oracle import Inputs
-from torchkeel.bench.attention.workloads import (
-    MASKS,
-    WORKLOADS,
-    Workload,
-    alibi,
-    causal,
-    score_form,
-)
+PLAIN = ("no_mask", "causal")
+_OTHERS = ("packed_documents", "learned_relative_bias", "causal_alibi")
+WORKLOAD_NAMES = ("no_mask", *(workload.name for workload in workloads.WORKLOADS), *_OTHERS)
+PAGE_SIZES = (16, 256)
+PHASES = {"forward": "forward_ms", "backward": "backward_ms", "total": "milliseconds"}
 
+_MASK_MOD = ours("ours", contenders.with_mask_mod)
+_BLOCK_MASK = ours("ours", contenders.with_block_mask)
+_TIMES = {"ms": "{forward_ms:.3f} / {backward_ms:.3f}"}
+_RATES = {"TFLOP/s": "{forward_tflops:.0f} / {backward_tflops:.0f}"}
+_MEMORY = {"peak bytes": "{peak_bytes:,}"}
+_AGAINST_FLEX = [Comparison("time", "ours", ("flex",))]
 
-@dataclass(frozen=True)
-class Settings:
-    device: str
-    dtype: torch.dtype
-    batch: int
-    heads: int
-    length: int
-    head_dim: int
-    repeats: int = 7
-    peers: bool = True
-    autotune: bool = False
-
-    def random_inputs(self) -> Inputs:
-        """The query, the key and the value require gradients."""
-        generator = torch.Generator(self.device).manual_seed(0)
-        shape = (self.batch, self.heads, self.length, self.head_dim)
-        query, key, value, grad_output = (
-            torch.randn(shape, generator=generator, dtype=self.dtype, device=self.device)
-            for _ in range(4)
-        )
-        return Inputs(
-            query.requires_grad_(), key.requires_grad_(), value.requires_grad_(), grad_output
-        )
-
-    @property
-    def tensor_bytes(self) -> int:
-        return self.batch * self.heads * self.length * self.head_dim * self.dtype.itemsize
+SUITES: dict[str, Callable[[Settings], Suite]] = {}
 
 
-REFERENCE_SETTINGS = {
-    "cuda": Settings("cuda", torch.bfloat16, batch=4, heads=32, length=8192, head_dim=128),
-    "cpu": Settings("cpu", torch.float32, batch=1, heads=8, length=2048, head_dim=64),
-}
+def _suite(declare: Callable[[Settings], Suite]) -> None:
+    SUITES[declare.__name__.replace("_", "-")] = declare
 
 
-class Recipe(NamedTuple):
-    """A workload that captures tensors, whose sizes and device follow the settings."""
-
-    name: str
-    make: Callable[[Settings], Workload]
-
-
-@dataclass(frozen=True)
-class Suite:
-    title: str
-    peer: str
-    workloads: tuple[Workload | Recipe, ...]
-    # Whether masks reach both sides as block masks. If not, ours is given `mask_mod=`.
-    block_masks: bool = False
-    peer_needs_gpu: bool = True
-    # Whether each workload runs at several head dimensions and lengths.
-    sweeps_shapes: bool = False
-    # The workloads for which the peer gets the fastest of `FLEX_TUNINGS`.
-    tuned: tuple[str, ...] = ()
-    # The value of TORCHKEEL_BACKEND for its workers, unless the user has set it to sm89.
-    backend: str | None = None
+def _training(title: str, cases: Iterable[Case], rates: bool = False) -> Suite:
+    """Each pass is compared with that of the peer which is fastest at it."""
+    cases = [case._replace(times_wrong=True) for case in cases]
+    names = tuple(dict.fromkeys(peer.name for case in cases for peer in case.peers))
+    comparisons = [Comparison(phase, "ours", names, measure) for phase, measure in PHASES.items()]
+    columns = _TIMES | (_RATES if rates else {}) | ERROR
+    return Suite(f"{title}, forward / backward", cases, columns, comparisons, partial_means=True)
 
 
-def _backward_tiles(streamed: int, held: int, stages: int, warps: int) -> dict[str, int]:
-    """Flex's block holds keys and streams queries for dK and dV, and does the reverse for dQ."""
-    sizes = {"BLOCK_M1": streamed, "BLOCK_N1": held, "BLOCK_M2": held, "BLOCK_N2": streamed}
-    options = {**sizes, "num_stages": stages, "num_warps": warps}
-    return {f"bwd_{name}": value for name, value in options.items()}
+def _dense(s: Settings, names: Iterable[str], own: Contender, *others: Contender) -> list[Case]:
+    return [Case(name, partial(Dense, s, name), [own], others) for name in names]
 
 
-# Flex's `kernel_options`. It stages a tile of a bias in shared memory, which its default backward
-# pass on Hopper has no room for. The others need less, from the nearest to that default onwards.
-FLEX_TUNINGS: tuple[dict[str, int], ...] = (
-    {},
-    _backward_tiles(64, 128, stages=2, warps=8),
-    _backward_tiles(32, 128, stages=3, warps=8),
-    _backward_tiles(64, 64, stages=1, warps=4),
-    _backward_tiles(32, 64, stages=3, warps=4),
-)
+def _shaped(s: Settings, value_dim: int | None = None) -> list[Case]:
+    shape = f"{s.head_dim}{f'/{value_dim}' if value_dim else ''} x {s.length}"
+    return [
+        Case(f"{name} {shape}", partial(Dense, s, name, value_dim), [_MASK_MOD], [CUDNN, FA4])
+        for name in PLAIN
+    ]
 
 
-_PLAIN = (Workload("no_mask"), Workload("causal", mask_mod=causal))
-_CAPTURING = (
-    Recipe("packed_documents", lambda s: workloads.packed_documents(s.batch, s.length, s.device)),
-    Recipe(
-        "learned_relative_bias",
-        lambda s: workloads.learned_relative_bias(s.heads, s.length, s.device),
-    ),
-)
-
-SUITES = {
-    "cudnn": Suite("No mask and causal", "cuDNN", _PLAIN),
-    "flex": Suite("Modifications, with block masks", "flex", WORKLOADS, block_masks=True),
-    "score-form": Suite(
-        "Masks in score form",
-        peer="flex",
-        workloads=tuple(Workload(w.name, score_form(w.mask_mod)) for w in MASKS if w.mask_mod),
-    ),
-    "captures": Suite(
-        "Captured tensors, with block masks",
-        peer="flex",
-        workloads=_CAPTURING,
-        block_masks=True,
-        tuned=("learned_relative_bias",),
-    ),
-    "cudnn-shapes": Suite(
-        "No mask and causal, by head dimension and length", "cuDNN", _PLAIN, sweeps_shapes=True
-    ),
-    "flash": Suite("No mask and causal, on the sm80 back end", "FA2", _PLAIN, backend="sm80"),
-    "sdpa": Suite(
-        "Causal ALiBi, which the peer gets as a bias tensor",
-        peer="SDPA",
-        workloads=(Workload("causal_alibi", alibi, causal),),
-        peer_needs_gpu=False,
-    ),
-}
-
-# Measurements with no choice of workload, in the order in which they run.
-PROBES = ("cold-start", "disk-start", "compiles", "memory", "decoding", "block-mask", "host-time")
-
-DEFAULT_SUITES = {
-    "cuda": ("cudnn", "flex", "score-form", "cudnn-shapes", "flash", "captures", *PROBES),
-    "cpu": ("sdpa", "cold-start", "memory"),
-}
+def _part(whole: int, parts: int, multiple: int = 1) -> int:
+    return math.ceil(whole / parts / multiple) * multiple
 
 
-class Shape(NamedTuple):
-    head_dim: int
-    length: int
+@_suite
+def cudnn(s: Settings) -> Suite:
+    return _training("No mask and causal", _dense(s, PLAIN, _MASK_MOD, CUDNN, FA4))
 
 
-@dataclass(frozen=True)
-class Case:
-    """A workload of a suite. It holds names so that it can be sent to another process."""
-
-    suite_name: str
-    workload_name: str
-    shape: Shape | None = None
-    kernel_options: tuple[tuple[str, int], ...] = ()  # The peer's.
-
-    @property
-    def suite(self) -> Suite:
-        return SUITES[self.suite_name]
-
-    @property
-    def label(self) -> str:
-        if self.shape is None:
-            return self.workload_name
-        return f"{self.workload_name} {self.shape.head_dim} x {self.shape.length}"
-
-    def __str__(self) -> str:
-        return f"{self.suite_name}/{self.label}"
-
-    def trials(self, settings: Settings) -> list["Case"]:
-        """This case for each of the peer's tunings. As cases of their own, they compile at once."""
-        if self.workload_name not in self.suite.tuned or not settings.peers or settings.autotune:
-            return [self]
-        return [replace(self, kernel_options=tuple(tuning.items())) for tuning in FLEX_TUNINGS]
-
-    def fit(self, settings: Settings) -> Settings:
-        """The settings at this case's shape, with as many tokens and as many features of each."""
-        if self.shape is None:
-            return settings
-        head_dim, length = self.shape
-        batch = max(1, settings.batch * settings.length // length)
-        heads = max(1, settings.heads * settings.head_dim // head_dim)
-        return replace(settings, batch=batch, heads=heads, length=length, head_dim=head_dim)
+@_suite
+def flex(s: Settings) -> Suite:
+    cases = _dense(s, (w.name for w in workloads.WORKLOADS), _BLOCK_MASK, FLEX, FLEX_FLASH)
+    return _training("Modifications, with block masks", cases)
 
 
-@functools.cache
-def workload_of(case: Case, settings: Settings) -> Workload:
-    """Cached, so that both sides and the oracle capture the same tensors."""
-    found = next(w for w in case.suite.workloads if w.name == case.workload_name)
-    return found.make(settings) if isinstance(found, Recipe) else found
+@_suite
+def score_form(s: Settings) -> Suite:
+    cases = (
+        Case(w.name, partial(Dense, s, f"{w.name}_score"), [_MASK_MOD], [FLEX, FLEX_FLASH])
+        for w in workloads.MASKS
+    )
+    return _training("Masks in score form", cases)
+
+
+@_suite
+def captures(s: Settings) -> Suite:
+    """Each of flex's tunings is a case of its own, so that they compile at once."""
+    slow = FLEX._replace(compile_seconds=60)
+    cases = _dense(s, ["packed_documents"], _BLOCK_MASK, slow, FLEX_FLASH)
+    for options in peers.FLEX_TUNINGS if s.peers and not s.autotune else [{}]:
+        tuned = slow._replace(make=partial(peers.flex, options))
+        cases += _dense(s, ["learned_relative_bias"], _BLOCK_MASK, tuned)  # FLASH cannot learn it.
+    return _training("Captured tensors, with block masks", cases)._replace(merge=best_tuning)
+
+
+def best_tuning(heats: Sequence[Entries]) -> Entries:
+    """The heat in which flex was right and fastest. A failure of ours comes before it."""
+    if len(heats) == 1:
+        return union(heats)
+
+    def rank(entries: Entries) -> float:
+        if entries["ours"]["problem"]:
+            return -math.inf
+        return math.inf if entries["flex"]["problem"] else float(entries["flex"]["milliseconds"])
+
+    best = min(heats, key=rank)
+    trials = [
+        {"kernel_options": options, **entries["flex"]}
+        for options, entries in zip(peers.FLEX_TUNINGS, heats, strict=True)
+    ]
+    chosen, working = trials[heats.index(best)], sum(not trial["problem"] for trial in trials)
+    remark = f"kernel_options={chosen['kernel_options']}, the fastest of {working} working settings"
+    remark += ". Its defaults fail." if trials[0]["problem"] else "."
+    return {**best, "flex": {**chosen, "trials": trials, "remark": working and remark}}
+
+
+@_suite
+def cudnn_shapes(s: Settings) -> Suite:
+    """Every shape has as many tokens, and as many features of each."""
+    cases = []
+    for head_dim in s.head_dims:
+        for length in s.lengths or dict.fromkeys([_part(s.length, 4), s.length, 2 * s.length]):
+            batch, heads = s.batch * s.length // length or 1, s.heads * s.head_dim // head_dim or 1
+            cases += _shaped(replace(s, batch=batch, heads=heads, length=length, head_dim=head_dim))
+    return _training("No mask and causal, by head dimension and length", cases)
+
+
+@_suite
+def flash(s: Settings) -> Suite:
+    backend = "sm89" if os.environ.get("TORCHKEEL_BACKEND") == "sm89" else "sm80"
+    cases = _dense(s, PLAIN, _MASK_MOD, FA2)
+    forced = (case._replace(environment={"TORCHKEEL_BACKEND": backend}) for case in cases)
+    return _training(f"No mask and causal, on the {backend} back end", forced)
+
+
+@_suite
+def sdpa(s: Settings) -> Suite:
+    cases = _dense(s, ["causal_alibi"], _MASK_MOD, SDPA)
+    return _training("Causal ALiBi, which the peer gets as a bias tensor", cases)
+
+
+@_suite
+def packed(s: Settings) -> Suite:
+    tokens, own = s.batch * s.length, ours("ours", contenders.packed)  # 32k
+    cases = (
+        Case(f"mean {mean}", partial(Packed, s, lengths), [own], [FA4, TORCH_VARLEN])
+        for mean in (200, 2000)
+        for lengths in [workloads.exponential_lengths(tokens, mean)]
+    )
+    return _training(f"{tokens:,} packed causal tokens, by their mean length", cases, rates=True)
+
+
+@_suite
+def widths(s: Settings) -> Suite:
+    half = replace(s, length=_part(s.length, 2))  # 4 x 32 x 4096
+    cases = [case for width in (72, 80, 96) for case in _shaped(replace(half, head_dim=width))]
+    cases += _shaped(replace(half, batch=1, heads=s.batch * s.heads, head_dim=192), value_dim=128)
+    widest = replace(s, batch=_part(s.batch, 2), heads=_part(s.heads, 2), head_dim=512)
+    cases.append(_shaped(widest)[1]._replace(peers=()))  # Both stop at 256.
+    return _training("Other head dimensions", cases, rates=True)
+
+
+@_suite
+def paged(s: Settings) -> Suite:
+    keys, chunk = _part(s.length, 2, max(PAGE_SIZES)), _part(s.length, 16)  # 4096 and 512
+    prompts = partial(Packed, s, [keys] * 2 * s.batch, keys)
+    mixed = partial(Packed, s, [chunk] + [1] * (8 * s.batch - 1), keys)
+    cases = []
+    for size in PAGE_SIZES:
+        own, unpaged = ours("ours", contenders.paged, size), ours("unpaged", contenders.unpaged)
+        two_calls = ours("two calls", contenders.prefill_then_decode, size)
+        cases.append(Case(f"prefill, pages of {size}", prompts, [own, unpaged], clock=Clock.GRAPH))
+        cases.append(Case(f"mixed, pages of {size}", mixed, [own, two_calls], clock=Clock.GRAPH))
+    comparisons = [Comparison(name, "ours", (name,)) for name in ("unpaged", "two calls")]
+    title = f"Whole prompts of {keys} tokens, and a chunk of {chunk} mixed with single tokens"
+    cases.sort(key=lambda case: case.name.startswith("mixed"))
+    columns = {"ms": "{milliseconds:.3f}"} | ERROR
+    return Suite(title, cases, columns, comparisons, partial_means=True)
+
+
+@_suite
+def scaling(s: Settings) -> Suite:
+    tokens = 5 * s.batch * s.length  # 164k, in 8 heads of 64
+    s = replace(s, batch=1, heads=_part(s.heads, 4), length=tokens, head_dim=_part(s.head_dim, 2))
+    cases = []
+    for name in "packed", "sliding_window":
+        # The larger would not fit beside the other cases, and needs no other kernels.
+        larger = ours("tenfold", costs.at_scale, name, 10)._replace(prepare=id)
+        smaller = ours("ours", costs.at_scale, name, 1)
+        cases.append(Case(name, partial(replace, s), [smaller, larger]))
+    measures = {"time": "milliseconds", "memory": "peak_bytes"}
+    comparisons = [Comparison(name, "ours", ("tenfold",), x) for name, x in measures.items()]
+    title = f"{tokens:,} tokens and ten times as many, forward / backward"
+    return Suite(title, cases, _TIMES | _MEMORY | ERROR, comparisons)
+
+
+@_suite
+def decoding(s: Settings) -> Suite:
+    batch, keys = 8 * s.batch, _part(s.length, 1, 16)  # The cache is far larger than L2.
+    own = [ours("contiguous", contenders.decoding, None), ours("paged", contenders.decoding, 16)]
+    inputs = partial(Packed, s, [1] * batch, keys)
+    case = Case(f"{batch} x {keys}", inputs, [*own, *bandwidth.COPIES], clock=Clock.GRAPH)
+    columns = bandwidth.COLUMNS | {"of rated": "{share_of_rated:.0%}"} | ERROR
+    return Suite("One step of generation", [case], columns, merge=bandwidth.beside_a_copy)
+
+
+@_suite
+def block_mask(s: Settings) -> Suite:
+    length = 16 * s.length  # 128k
+    documents = partial(workloads.random_documents, 1, length, s.length // 2, s.device)
+    own = ours("ours", costs.block_mask, False)
+    peer = FLEX._replace(make=partial(costs.block_mask, True))
+    case = Case(f"{length:,}", documents, [own], [peer], Clock.HOST)
+    return Suite("A document mask", [case], {"ms": "{milliseconds:.2f}"} | _MEMORY, _AGAINST_FLEX)
+
+
+@_suite
+def host_time(s: Settings) -> Suite:
+    small = replace(s, batch=1, heads=4, length=costs.BLOCK, head_dim=64)
+    own, peer = (x._replace(make=partial(costs.small_calls, x.make)) for x in (_BLOCK_MASK, FLEX))
+    inputs = partial(Dense, small, "captured_alibi", trains=False)
+    case = Case("small", inputs, [own], [peer], Clock.HOST)
+    return Suite("The host's time in a call", [case], {"µs": "{microseconds:.1f}"}, _AGAINST_FLEX)

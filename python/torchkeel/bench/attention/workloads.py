@@ -1,6 +1,8 @@
 """The reference modifications. They run unchanged in PyTorch's FlexAttention too."""
 
+import functools
 import math
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,6 +11,8 @@ from torch import Tensor
 
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+SLIDING_WINDOW = 256
 
 
 def relative(score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
@@ -49,6 +53,10 @@ def causal(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
 
 def window(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
     return (q - k).abs() <= 256
+
+
+def sliding_window(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    return (k <= q) & (q - k < SLIDING_WINDOW)
 
 
 def block_diagonal(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
@@ -145,3 +153,34 @@ def learned_relative_bias(heads: int, length: int, device: str) -> Workload:
         return score + table[h, q - k + (length - 1)]
 
     return Workload("learned_relative_bias", biased, parameters=(table,))
+
+
+def captured_alibi(heads: int, device: str) -> Workload:
+    slopes = 2.0 ** -torch.arange(1, 1 + heads, device=device)
+    return Workload("captured_alibi", lambda x, b, h, q, k: x - slopes[h] * (q - k), causal)
+
+
+@functools.cache
+def named(name: str, batch: int, heads: int, length: int, device: str) -> Workload:
+    """Cached, so that what was compiled for a workload's captured tensors is used again."""
+    makers: dict[str, Callable[[], Workload]] = {
+        "packed_documents": lambda: packed_documents(batch, length, device),
+        "learned_relative_bias": lambda: learned_relative_bias(heads, length, device),
+        "captured_alibi": lambda: captured_alibi(heads, device),
+    }
+    others = (
+        Workload("no_mask"),
+        Workload("causal_alibi", alibi, causal),
+        Workload("sliding_window", mask_mod=sliding_window),
+        *(Workload(f"{w.name}_score", score_form(w.mask_mod)) for w in MASKS if w.mask_mod),
+    )
+    return makers[name]() if name in makers else {w.name: w for w in WORKLOADS + others}[name]
+
+
+def exponential_lengths(tokens: int, mean: int) -> list[int]:
+    """Seeded lengths of packed sequences. The last one is cut to fit."""
+    generator, lengths = random.Random(0), []
+    while tokens > 0:
+        lengths.append(min(tokens, math.ceil(generator.expovariate(1 / mean))))
+        tokens -= lengths[-1]
+    return lengths

@@ -17,3 +17,6 @@ class Settings:
     repeats: int = 5
     peers: bool = True
     threads: int = cores()
+
+
+REFERENCE_SETTINGS = {device: Settings(device) for device in ("cuda", "cpu")}

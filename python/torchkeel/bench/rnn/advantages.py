@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 
 from torchkeel import rnn
-from torchkeel.bench.rnn.contenders import Contender
+from torchkeel.bench.case import Json, Run
+from torchkeel.bench.rnn.contenders import RESET_RATE
 from torchkeel.bench.rnn.layers import Shape
-from torchkeel.bench.rnn.reference import Results
-from torchkeel.bench.rnn.workloads import RESET_RATE
 from torchkeel.bench.tolerance import BASELINE_FACTOR, ULPS, rms, share_of_tolerance
 
 GAMMA, LAMBDA = 0.99, 0.95
@@ -43,21 +42,17 @@ class Problem:
             draw < RESET_RATE / 2,
         )
 
-    def contender(self, name: str) -> Contender:
+    def run(self, name: str, calls: int) -> Run:
         function = rnn.gae if name == "gae" else gae_loop
+        return Run([lambda: function(GAMMA, LAMBDA, *self._arguments)] * calls, self._check)
 
-        def run() -> Results:
-            advantage, target = function(GAMMA, LAMBDA, *self._arguments)
-            return {"advantage": advantage, "target": target}
-
-        return Contender(run, run, self._check)
-
-    def _check(self, results: Results) -> tuple[float, float]:
+    def _check(self, results: tuple[Tensor, Tensor]) -> Json:
         widened = (x.double() if x.is_floating_point() else x for x in self._arguments)
         exact = torch.stack(gae_loop(GAMMA, LAMBDA, *widened))
         baseline = torch.stack(gae_loop(GAMMA, LAMBDA, *self._arguments))
         ulp = torch.finfo(torch.float32).eps * exact.abs().max()
         tolerance = BASELINE_FACTOR * (baseline - exact).abs().max() + ULPS * ulp
-        actual = torch.stack(list(results.values()))
+        actual = torch.stack(results)
         share = share_of_tolerance("estimates", actual, exact, tolerance)
-        return share, float(rms(actual - exact) / rms(exact))
+        error = float(rms(actual - exact) / rms(exact))
+        return {"share_of_tolerance": share, "relative_error": error}

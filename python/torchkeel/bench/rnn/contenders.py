@@ -2,31 +2,27 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torchkeel import rnn
+from torchkeel.bench.case import Json, Run
+from torchkeel.bench.footprint import requested_bytes
 from torchkeel.bench.rnn.layers import Runner, Shape, random_inputs
 from torchkeel.bench.rnn.oracle import Oracle
 from torchkeel.bench.rnn.reference import Inputs, Results, State, differentiate, step_loop
-from torchkeel.bench.rnn.workloads import RESET_RATE
+
+RESET_RATE = 0.03
 
 Forward = Callable[[], tuple[Tensor, State]]
 
 
-class Contender(NamedTuple):
-    forward: Callable[[], object]
-    run: Callable[[], Results]  # What is timed.
-    # The largest share of the tolerance and the largest relative error. Raises Mismatch.
-    check: Callable[[Results], tuple[float, float]]
-    tf32: bool | None = None  # torch's flags for the run. None leaves them as they are.
-
-
 @contextlib.contextmanager
 def tf32_allowed(allowed: bool | None) -> Iterator[None]:
+    """None leaves torch's flags as they are."""
     if allowed is None:
         yield
         return
@@ -50,14 +46,14 @@ class Problem:
         self._inputs = inputs._replace(
             upstream={name: x for name, x in inputs.upstream.items() if name in used}
         )
-        self._oracle = functools.cache(lambda resets: Oracle(self._with(resets)))
+        self._oracles: dict[bool, Oracle] = {}  # With resets, and without.
 
-    def contender(self, name: str) -> Contender:
+    def run(self, name: str, calls: int) -> Run:
         """`name` is a kind (none for ours), a precision, and "forward" if there is no backward."""
         words = name.split()
         mode = next((word for word in words if word in ("ieee", "tf32x3", "tf32")), None)
         is_peer = words[0] not in (mode, "default")
-        resets = not is_peer or "loop" in words
+        resets = not is_peer or "loop" in words or "TorchRL" in words
         if is_peer:
             leaves, forward = _PEERS[words[0]](self._shape, self._with(resets))
         else:
@@ -71,15 +67,25 @@ class Problem:
             with torch.no_grad():
                 return {"output": forward()[0]}
 
-        def check(results: Results) -> tuple[float, float]:
-            oracle = self._oracle(resets)
+        def check(results: Results) -> Json:
+            if resets not in self._oracles:
+                self._oracles[resets] = Oracle(self._with(resets))
+            oracle = self._oracles[resets]
+            results = _from_torchrl(results, self._inputs) if "TorchRL" in words else results
             results = {key: x.reshape_as(oracle.exact[key]) for key, x in results.items()}
             # A peer need only compute the same function. Its error is reported.
             share = oracle.check(results, "tf32" if is_peer or mode is None else mode)
-            return share, max(oracle.relative_errors(results).values())
+            error = max(oracle.relative_errors(results).values())
+            return {"share_of_tolerance": share, "relative_error": error}
 
-        tf32 = mode == "tf32" if is_peer and mode else None
-        return Contender(forward, infer if "forward" in words else train, check, tf32)
+        def memory(_: Json) -> Json:
+            """What a forward pass leaves allocated on a GPU, its results included."""
+            before, _results = requested_bytes(), forward()
+            return {"kept_bytes": requested_bytes() - before}
+
+        tf32 = functools.partial(tf32_allowed, mode == "tf32" if is_peer and mode else None)
+        call = infer if "forward" in words else train
+        return Run([call] * calls, check, None, memory if leaves.input.is_cuda else None, tf32)
 
     def _with(self, resets: bool) -> Inputs:
         return self._inputs if resets else self._inputs._replace(resets=None)
@@ -135,7 +141,40 @@ def _cell_loop(shape: Shape, inputs: Inputs) -> tuple[Inputs, Forward]:
     return leaves, forward
 
 
+def _torchrl(shape: Shape, inputs: Inputs) -> tuple[Inputs, Forward]:
+    """Its leaves are batch-first, and it takes a state to reset to at every step."""
+    kernels = importlib.import_module("torchrl.modules.tensordict_module._rnn_triton")
+    # What it chose while other cases shared the GPU may not be its best, so it tunes again.
+    for kernel in vars(kernels).values():
+        if type(kernel).__name__ == "Autotuner":
+            kernel.cache.clear()
+    assert inputs.resets is not None
+    is_init = inputs.resets.T.contiguous()
+    states = [part.new_zeros(shape.batch, shape.steps, shape.hidden) for part in inputs.hx]
+    for state, first in zip(states, inputs.hx, strict=True):
+        state[:, 0] = first[0] * ~is_init[:, :1]
+    leaves = inputs._replace(input=inputs.input.transpose(0, 1).contiguous(), hx=tuple(states))
+    upstream = {"output": inputs.upstream["output"].transpose(0, 1).contiguous()}
+    leaves = leaves.map(lambda x: x.detach().requires_grad_())._replace(upstream=upstream)
+    layer = getattr(kernels, f"{shape.cell.lower()}_triton")
+
+    def forward() -> tuple[Tensor, State]:
+        arguments = leaves.input, *leaves.hx, *leaves.weights.values(), is_init
+        output, *rest = layer(*arguments, input_precision="tf32")
+        return output, tuple(rest[-len(states) :])
+
+    return leaves, forward
+
+
+def _from_torchrl(results: Results, inputs: Inputs) -> Results:
+    assert inputs.resets is not None
+    kept = ~inputs.resets[0, :, None]
+    steps = {name: results[name].transpose(0, 1) for name in ("output", "grad input")}
+    return results | steps | {k: x[:, 0] * kept for k, x in results.items() if "first" in k}
+
+
 _PEERS = {
+    "TorchRL": _torchrl,
     "cuDNN": _torch_layer,
     "torch.nn": _torch_layer,
     "cell": _one_cell,

@@ -2,41 +2,37 @@
 
 import copy
 import functools
+import importlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from torchkeel import sparse
 from torchkeel.bench import timing
+from torchkeel.bench.case import Call, Clock, Contender, Json, Run
 from torchkeel.bench.sparse import workloads
 from torchkeel.bench.sparse.oracle import Operands, Oracle, dense_fp8
-from torchkeel.bench.sparse.workloads import Case, Settings
-from torchkeel.bench.tolerance import Mismatch
+from torchkeel.bench.sparse.workloads import Settings, Shape
+from torchkeel.bench.tolerance import Mismatch, require_finite
 
+CALLS_PER_TURN = 32
 CHECKED_TOKENS = 256  # About this many rows of a larger output are compared with float64.
 CUSPARSELT_TOKENS = 16  # It takes only multiples of this.
 MAX_ALGORITHMS = 64
 MAX_REFUSALS = 3  # cuSPARSELt does not say how many algorithms it has, but refuses further ids.
 
-Apply = Callable[[], Tensor]
-
-
-class Contender(NamedTuple):
-    calls: list[Apply]  # One for each copy of the weight.
-    check: Callable[[Tensor], float]  # As Oracle.check.
-    note: str | None = None
+Check = Callable[[Tensor], float]  # As Oracle.check.
 
 
 class Problem:
     """One case's tensors, which all the contenders share."""
 
-    def __init__(self, case: Case, settings: Settings) -> None:
-        shape, tokens = case
-        self.key = case, settings
+    def __init__(self, shape: Shape, tokens: int, settings: Settings) -> None:
+        self.key = shape, tokens, settings
         self.device, self.dtype = settings.device, settings.dtype
         self.input = workloads.random_input(tokens, shape.in_features, settings)
         self.weight = workloads.random_weight(shape, settings)
@@ -48,13 +44,23 @@ class Problem:
         self._checked = slice((tokens - 1) % step, None, step)
         self.oracle = Oracle(self.quantized, self._checked)
 
-    def check_unscaled(self, input: Tensor, weight: Tensor) -> Callable[[Tensor], float]:
+    def check_unscaled(self, input: Tensor, weight: Tensor) -> Check:
         """For a peer that applies no scales, and that may accumulate as it likes."""
         ones = functools.partial(torch.ones, device=self.device)
         oracle = Oracle(Operands(input, ones(len(input)), weight, ones(len(weight))), self._checked)
         return functools.partial(oracle.check_against_bound, fast_accum=True)
 
-    def turn(self, calls: Sequence[Apply], most: int) -> list[Apply]:
+    def run(self, calls: Sequence[Call], check: Check) -> Run:
+        """`calls` has one for each copy of the weight."""
+
+        def figures(output: Tensor) -> Json:
+            share = check(output)
+            require_finite("the output", output)
+            return {"share_of_tolerance": share}
+
+        return Run(self.turn(calls, CALLS_PER_TURN), figures, context=torch.no_grad)
+
+    def turn(self, calls: Sequence[Call], most: int) -> list[Call]:
         """Whole laps of `calls`: `most` calls to hide a graph's launch, fewer if each is long."""
         operations = 2 * len(self.input) * self.weight.numel()
         wanted = min(most, 2e12 / operations) if self.device == "cuda" else 1
@@ -67,75 +73,78 @@ def dense_layer(weight: Tensor) -> nn.Linear:
     return layer
 
 
-def _scaled_linear(problem: Problem, fast_accum: bool) -> Contender:
+def _packed_product(multiply: Callable[..., Tensor], problem: Problem) -> list[Call]:
+    """torchao's function has the arguments of ours, and reads the same packed weights."""
     x, x_scale, weight, weight_scale, _ = problem.quantized
     values, meta = sparse.compress(weight)
 
-    def make_call() -> Apply:
+    def make_call() -> Call:
         operands = (x, x_scale, values.clone(), meta.clone(), weight_scale.clone())
-        return lambda: sparse.scaled_linear(*operands, None, problem.dtype, fast_accum=fast_accum)
+        return functools.partial(multiply, *operands, None, problem.dtype)
 
-    calls = workloads.rotation(make_call, values.nbytes + meta.nbytes, problem.device)
-    return Contender(calls, functools.partial(problem.oracle.check, fast_accum=fast_accum))
+    return workloads.rotation(make_call, values.nbytes + meta.nbytes, problem.device)
 
 
-def _sparse_layer(problem: Problem) -> Contender:
+def _scaled_linear(fast_accum: bool, problem: Problem) -> Run:
+    calls = _packed_product(functools.partial(sparse.scaled_linear, fast_accum=fast_accum), problem)
+    return problem.run(calls, lambda output: problem.oracle.check(output, fast_accum))
+
+
+def _torchao(problem: Problem) -> Run:
+    ops = importlib.import_module("torchao.ops")
+    # torchao loads its binary only on the release of torch that built it, but later ones run it.
+    for binary in Path(str(ops.__file__)).parent.glob("_C_cutlass_90a*.so"):
+        torch.ops.load_library(binary)  # type: ignore[no-untyped-call]
+    calls = _packed_product(ops.rowwise_scaled_linear_sparse_cutlass_f8f8, problem)
+    return problem.run(calls, lambda output: problem.oracle.check_against_bound(output, True))
+
+
+def _sparse_layer(problem: Problem) -> Run:
     layer = sparse.SparseLinear.from_dense(dense_layer(problem.weight), fast_accum=True)
-    check = functools.partial(problem.oracle.check, fast_accum=True)
-    return Contender(_layer_calls(layer, problem), check)
+    return _layer_run(layer, lambda output: problem.oracle.check(output, fast_accum=True), problem)
 
 
-def _linear(problem: Problem) -> Contender:
+def _linear(problem: Problem) -> Run:
     check = problem.check_unscaled(problem.input, problem.weight)
-    return Contender(_layer_calls(dense_layer(problem.weight), problem), check)
+    return _layer_run(dense_layer(problem.weight), check, problem)
 
 
-def _layer_calls(layer: nn.Module, problem: Problem) -> list[Apply]:
+def _layer_run(layer: nn.Module, check: Check, problem: Problem) -> Run:
     size = sum(tensor.nbytes for tensor in itertools.chain(layer.parameters(), layer.buffers()))
     layers = workloads.rotation(lambda: copy.deepcopy(layer), size, problem.device)
-    return [functools.partial(layer, problem.input) for layer in layers]
+    return problem.run([functools.partial(layer, problem.input) for layer in layers], check)
 
 
-def _dense_fp8(problem: Problem, fast_accum: bool) -> Contender:
+def _dense_fp8(fast_accum: bool, problem: Problem) -> Run:
     weight, scale = problem.quantized.weight, problem.quantized.weight_scale
 
-    def make_call() -> Apply:
+    def make_call() -> Call:
         operands = problem.quantized._replace(weight=weight.clone(), weight_scale=scale.clone())
         return functools.partial(dense_fp8, operands, problem.dtype, fast_accum)
 
     calls = workloads.rotation(make_call, weight.nbytes, problem.device)
-    check = functools.partial(problem.oracle.check_against_bound, fast_accum=fast_accum)
-    return Contender(calls, check)
+    return problem.run(calls, lambda output: problem.oracle.check_against_bound(output, fast_accum))
 
 
-class _Trial(NamedTuple):
-    """cuSPARSELt's variants on one case, entered in a heat that has not been run."""
-
-    variants: dict[str, list[Apply]]
-    heat: timing.Heat
+# By a problem's key: cuSPARSELt's variants, entered in a heat that has not been run.
+_trials: dict[object, tuple[dict[str, list[Call]], timing.Heat]] = {}
 
 
-_prepared_trials: dict[tuple[Case, Settings], _Trial] = {}
+def _enter_cusparselt(problem: Problem) -> None:
+    """Capturing them all is slow, so it is done while other cases compile."""
+    variants, heat = dict(_cusparselt_variants(problem)), timing.Heat(problem.device, Clock.GRAPH)
+    for name, calls in variants.items():
+        heat.enter(name, Run(problem.turn(calls, most=8), dict))
+    _trials[problem.key] = variants, heat
 
 
-def prepare_cusparselt(problem: Problem) -> None:
-    """Keeps the case's trial for the contender, which is made later from an equal problem."""
-    _prepared_trials[problem.key] = _cusparselt_trial(problem)
-
-
-def _cusparselt_trial(problem: Problem) -> _Trial:
-    trial = _Trial(dict(_cusparselt_variants(problem)), timing.Heat(problem.device))
-    for name, calls in trial.variants.items():
-        trial.heat.enter(name, problem.turn(calls, most=8))
-    return trial
-
-
-def _cusparselt(problem: Problem) -> Contender:
+def _cusparselt(problem: Problem) -> Run:
     """The fastest of its variants that gives the right output."""
     check = problem.check_unscaled(problem.quantized.input, problem.quantized.weight)
-    prepared = _prepared_trials.pop(problem.key, None)
-    variants, heat = _cusparselt_trial(problem) if prepared is None else prepared
-    times = heat.microseconds(repeats=2)
+    if problem.key not in _trials:
+        _enter_cusparselt(problem)
+    variants, heat = _trials.pop(problem.key)
+    times = heat.times(repeats=2)
 
     def is_right(name: str) -> bool:
         try:
@@ -143,12 +152,13 @@ def _cusparselt(problem: Problem) -> Contender:
         except Mismatch:
             return False
 
-    ranking = sorted(times, key=times.__getitem__)
+    ranking = sorted(times, key=lambda name: times[name]["milliseconds"])
     best = next(filter(is_right, ranking), ranking[0])
-    return Contender(variants[best], check, f"{best}, of {len(variants)} variants")
+    note = {"note": f"{best}, of {len(variants)} variants"}
+    return problem.run(variants[best], check)._replace(figures=lambda _: note)
 
 
-def _cusparselt_variants(problem: Problem) -> Iterator[tuple[str, list[Apply]]]:
+def _cusparselt_variants(problem: Problem) -> Iterator[tuple[str, list[Call]]]:
     """Every algorithm, with the output stored either way round. Raises if none of them runs."""
     x, tokens, dtype = problem.quantized.input, len(problem.input), problem.dtype
     padded = x.new_zeros(tokens + -tokens % CUSPARSELT_TOKENS, x.shape[1])
@@ -166,7 +176,7 @@ def _cusparselt_variants(problem: Problem) -> Iterator[tuple[str, list[Apply]]]:
     for by_token in True, False:
         refusals: list[RuntimeError] = []
         for algorithm in range(MAX_ALGORITHMS):
-            calls: list[Apply] = [functools.partial(apply, w, algorithm, by_token) for w in weights]
+            calls: list[Call] = [functools.partial(apply, w, algorithm, by_token) for w in weights]
             try:
                 calls[0]()
             except torch.OutOfMemoryError:
@@ -182,25 +192,16 @@ def _cusparselt_variants(problem: Problem) -> Iterator[tuple[str, list[Apply]]]:
         raise refusals[0]
 
 
-OURS: dict[str, Callable[[Problem], Contender]] = {
-    "fast": functools.partial(_scaled_linear, fast_accum=True),
-    "accurate": functools.partial(_scaled_linear, fast_accum=False),
-    "layer": _sparse_layer,
+OURS = {
+    "fast": Contender("fast", functools.partial(_scaled_linear, True)),
+    "accurate": Contender("accurate", functools.partial(_scaled_linear, False)),
+    "layer": Contender("layer", _sparse_layer),
 }
-PEERS: dict[str, Callable[[Problem], Contender]] = {
-    "fp8_fast": functools.partial(_dense_fp8, fast_accum=True),
-    "fp8_accurate": functools.partial(_dense_fp8, fast_accum=False),
-    "cusparselt": _cusparselt,
-    "linear": _linear,
-}
-
-# For each peer, which of ours it is compared with.
-RIVALS = {
-    "cuda": {
-        "fp8_fast": "fast",
-        "cusparselt": "fast",
-        "fp8_accurate": "accurate",
-        "linear": "layer",
-    },
-    "cpu": {"linear": "layer"},
-}
+# Each peer, and which of ours it is compared with. Only the last runs on the CPU.
+RIVALS = (
+    (Contender("fp8_fast", functools.partial(_dense_fp8, True)), "fast"),
+    (Contender("cusparselt", _cusparselt, prepare=_enter_cusparselt), "fast"),
+    (Contender("torchao", _torchao, "^NotImplementedError", needs="torchao"), "fast"),
+    (Contender("fp8_accurate", functools.partial(_dense_fp8, False)), "accurate"),
+    (Contender("linear", _linear), "layer"),
+)

@@ -3,66 +3,69 @@
 import functools
 import gc
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchkeel import sparse
-from torchkeel.bench.bandwidth import Job, beside_a_copy
+from torchkeel.bench.bandwidth import moving
+from torchkeel.bench.case import Json, Probe, Run
 from torchkeel.bench.footprint import requested_bytes
-from torchkeel.bench.report import Json
 from torchkeel.bench.sparse import workloads
 from torchkeel.bench.sparse.contenders import dense_layer
 from torchkeel.bench.sparse.workloads import Settings, Shape
 from torchkeel.bench.tolerance import Mismatch
 
 
-def bandwidth(settings: Settings) -> Json:
-    """Bytes read and written in a second, beside the faster of two ways to copy."""
-    matrix = workloads.random_weight(Shape(*[settings.bandwidth_size] * 2), settings)
-    quantized = _checked_quantization(matrix)
-    device = settings.device
-    jobs = {
-        "compress": _rotated_job(lambda x: sparse.compress(x, check=False), quantized, device),
-        "quantize_rows": _rotated_job(sparse.quantize_rows, matrix, device),
-    }
-    copies = {
-        "clone": _rotated_job(lambda x: (x.clone(),), matrix, device),
-        "negate": _rotated_job(lambda x: (x.neg(),), matrix, device),
-    }
-    rates = beside_a_copy(jobs, copies, device, settings.repeats)
-    return {"size": settings.bandwidth_size, "operations": rates}
+class Matrix:
+    """What the operations of the bandwidth suite read."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.dense = workloads.random_weight(Shape(*[settings.bandwidth_size] * 2), settings)
+        self.sources = workloads.rotation(self.dense.clone, self.dense.nbytes, settings.device)
 
 
-def _rotated_job(
-    operation: Callable[[Tensor], tuple[Tensor, ...]], source: Tensor, device: str
-) -> Job:
+def quantize_rows(matrix: Matrix) -> Run:
+    def check(results: tuple[Tensor, Tensor]) -> Json:
+        quantized, scale = results
+        format_, dense = torch.finfo(quantized.dtype), matrix.dense.float()
+        scaled = dense / scale.unsqueeze(1)
+        half_ulp = format_.eps / 2 * scaled.abs().clamp(min=format_.tiny)
+        slack = 4 * torch.finfo(torch.float32).eps * scaled.abs()  # It multiplies by 1 / scale.
+        if not torch.allclose(scale, dense.abs().amax(1) / format_.max, rtol=1e-6, atol=0):
+            raise Mismatch("quantize_rows gave wrong scales")
+        if not ((quantized.float() - scaled).abs() <= half_ulp + slack).all():
+            raise Mismatch("quantize_rows gave wrong values")
+        return {}
+
+    return _rotated(sparse.quantize_rows, matrix.sources, check)
+
+
+def compress(matrix: Matrix) -> Run:
+    weight = sparse.quantize_rows(matrix.dense)[0]
+
+    def check(packed: tuple[Tensor, Tensor]) -> Json:
+        if not sparse.decompress(*packed, weight.shape[1]).float().equal(weight.float()):
+            raise Mismatch("compress and decompress changed the weight")
+        return {}
+
+    sources = workloads.rotation(weight.clone, weight.nbytes, weight.device.type)
+    return _rotated(functools.partial(sparse.compress, check=False), sources, check)
+
+
+def _rotated(
+    operation: Callable[[Tensor], Any], sources: list[Tensor], check: Callable[[Any], Json]
+) -> Run:
     """Each call keeps its latest output, since writes to one buffer might stay in the cache."""
-    moved = source.nbytes + sum(result.nbytes for result in operation(source))
-    sources = workloads.rotation(source.clone, source.nbytes, device)
     outputs: dict[int, object] = {}
 
-    def call(i: int) -> None:
+    def call(i: int) -> object:
         outputs[i] = operation(sources[i])
+        return outputs[i]
 
-    return Job([functools.partial(call, i) for i in range(len(sources))], moved)
-
-
-def _checked_quantization(matrix: Tensor) -> Tensor:
-    """Also checks that the quantised matrix survives packing."""
-    quantized, scale = sparse.quantize_rows(matrix)
-    format_ = torch.finfo(quantized.dtype)
-    scaled = matrix.float() / scale.unsqueeze(1)
-    half_ulp = format_.eps / 2 * scaled.abs().clamp(min=format_.tiny)
-    slack = 4 * torch.finfo(torch.float32).eps * scaled.abs()  # The kernel multiplies by 1 / scale.
-    if not torch.allclose(scale, matrix.abs().amax(1).float() / format_.max, rtol=1e-6, atol=0):
-        raise Mismatch("quantize_rows gave wrong scales")
-    if not ((quantized.float() - scaled).abs() <= half_ulp + slack).all():
-        raise Mismatch("quantize_rows gave wrong values")
-    unpacked = sparse.decompress(*sparse.compress(quantized, check=False), matrix.shape[1])
-    if not unpacked.float().equal(quantized.float()):
-        raise Mismatch("compress and decompress changed the weight")
-    return quantized
+    calls = [functools.partial(call, i) for i in range(len(sources))]
+    return moving([sources[0], *operation(sources[0])], calls, check)
 
 
 def memory(settings: Settings) -> Json:
@@ -96,3 +99,10 @@ def memory(settings: Settings) -> Json:
 def _bytes_in_use() -> int:
     gc.collect()
     return requested_bytes()
+
+
+MEMORY = Probe(
+    memory,
+    "a layer of {out_features}x{in_features} holds {bytes:,} bytes, which is "
+    "{bytes_per_element:.4f} an element plus the scales",
+)

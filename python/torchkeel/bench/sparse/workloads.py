@@ -21,13 +21,8 @@ class Shape(NamedTuple):
     out_features: int
     in_features: int
 
-
-class Case(NamedTuple):
-    shape: Shape
-    tokens: int
-
     def __str__(self) -> str:
-        return f"{self.shape.out_features}x{self.shape.in_features}, {self.tokens}"
+        return f"{self.out_features}x{self.in_features}"
 
 
 @dataclass(frozen=True)

@@ -1,220 +1,137 @@
-"""flex_attention beside cuDNN, flex and SDPA"""
+"""Attention beside cuDNN, FlashAttention, flex and SDPA"""
 
-import argparse
-import dataclasses
+import functools
+import tempfile
+from dataclasses import replace
 
 import torch
-from rich.console import Console
-from rich.table import Table
 
-from torchkeel.bench.attention import driver
-from torchkeel.bench.attention.driver import PHASES
-from torchkeel.bench.attention.suites import (
-    DEFAULT_SUITES,
-    PROBES,
-    REFERENCE_SETTINGS,
-    SUITES,
-    Case,
-    Settings,
-    Shape,
+from torchkeel.attention import explain
+from torchkeel.bench.attention.probes import PROBES, fresh_environment
+from torchkeel.bench.attention.settings import REFERENCE_SETTINGS, Settings
+from torchkeel.bench.attention.suites import SUITES, WORKLOAD_NAMES
+from torchkeel.bench.case import Entries, Json, Suite
+from torchkeel.bench.harness import Harness
+from torchkeel.bench.report import Result
+from torchkeel.cli.bench.shared import Family, Option
+from torchkeel.cli.common import CommandError
+
+DEFAULT_SUITES = {
+    "cuda": [*(name for name in SUITES if name != "sdpa"), *PROBES],
+    "cpu": ["sdpa", "cold-start", "memory"],
+}
+_SINGLE_CASES = ("decoding", "block-mask", "host-time")  # The report has them among its probes.
+_OPTIONS = (
+    Option("--suite", "run only these", [*SUITES, *PROBES], many=True, field="suites"),
+    Option("--workload", "run only these", WORKLOAD_NAMES, many=True, field="workloads"),
+    Option("--dtype", "the operands' type", ["bfloat16", "float16", "float32"]),
+    Option("--batch", "sequences"),
+    Option("--heads", "query heads"),
+    Option("--length", "tokens in a sequence"),
+    Option("--head-dim", "features in a head"),
+    Option("--repeats", "timed rounds"),
+    Option("--head-dims", "for cudnn-shapes", many=True),
+    Option("--lengths", "for cudnn-shapes (default: 1/4, 1 and 2 times the length)", many=True),
+    Option("--autotune", "compile flex with max-autotune, which is slow", bool),
+    Option("--workers", "processes that compile at once"),
 )
-from torchkeel.bench.worker import Crew
-from torchkeel.cli.bench import shared
-from torchkeel.cli.common import CommandError, Json, positive_int
-
-_SIZES = ("batch", "heads", "length", "head_dim", "repeats")
-_HEAD_DIMS = (64, 128, 256)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(run=run)
-    shared.add_arguments(parser)
-    workloads = dict.fromkeys(w.name for suite in SUITES.values() for w in suite.workloads)
-    shared.add_selection(parser, "--suite", [*SUITES, *PROBES])
-    shared.add_selection(parser, "--workload", list(workloads))
-    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"])
-    for name in _SIZES:
-        on_gpu, on_cpu = (getattr(REFERENCE_SETTINGS[device], name) for device in ("cuda", "cpu"))
-        parser.add_argument(
-            f"--{name.replace('_', '-')}",
-            type=positive_int,
-            metavar="N",
-            help=f"default: {on_gpu} on a GPU, {on_cpu} on the CPU",
-        )
-    for name, default in (
-        ("head-dims", " ".join(map(str, _HEAD_DIMS))),
-        ("lengths", "a quarter of the length, the length and twice it"),
-    ):
-        parser.add_argument(
-            f"--{name}",
-            type=positive_int,
-            nargs="+",
-            metavar="N",
-            help=f"for cudnn-shapes (default: {default})",
-        )
-    parser.add_argument(
-        "--autotune", action="store_true", help="compile flex with max-autotune, which is slow"
-    )
-    parser.add_argument(
-        "--workers", type=positive_int, metavar="N", help="processes that compile at once"
-    )
-
-
-def run(arguments: argparse.Namespace) -> int:
-    return shared.run_family(arguments, measure, render, driver.problems)
-
-
-def measure(arguments: argparse.Namespace, device: str, crew: Crew) -> Json:
-    settings = _settings(arguments, device)
-    cases, probes = _selection(arguments, settings)
+def measure(harness: Harness, s: Settings) -> Json:
+    s = replace(s, dtype=getattr(torch, str(s.dtype).removeprefix("torch.")))
+    suites, probes = _selection(harness, s)
     try:
-        return driver.run(settings, cases, probes, crew, arguments.workers)
-    except (TypeError, ValueError) as error:  # The back end declined these settings.
+        backend = explain(*replace(s, batch=1, heads=1, length=1).random_inputs()[:3]).backend
+    except (TypeError, ValueError) as error:  # It does not take this dtype or head dimension.
         raise CommandError(error) from error
+    # The context, a dozen tensors like the query, and PyTorch's dense mask of one head.
+    query_bytes = s.batch * s.heads * s.length * s.head_dim * s.dtype.itemsize
+    workers = s.workers or harness.workers_that_fit(2**30 + 12 * query_bytes + 16 * s.length**2)
+    with tempfile.TemporaryDirectory(prefix="torchkeel-") as folder:
+        # These start now, so that they have imported torch by the time they are needed.
+        hire = functools.partial(harness.hire, fresh_environment(folder))
+        shared = functools.cache(hire)
+        probers = {name: hire() if name == "disk-start" else shared() for name in probes}
+        harness.measure(suites, s.repeats, workers)
+        for name, worker in probers.items():
+            harness.probe(name, PROBES[name], s, worker)
+    results = harness.results.items()
+    single = {name: _probe(*x.rows.values()) for name, x in results if name in _SINGLE_CASES}
+    return {
+        "backend": backend,
+        "suites": {name: _suite(result) for name, result in results if name not in single},
+        "probes": harness.probes | single,
+    }
 
 
-def _settings(arguments: argparse.Namespace, device: str) -> Settings:
-    given = {name: getattr(arguments, name) for name in _SIZES if getattr(arguments, name)}
-    if arguments.dtype:
-        given["dtype"] = getattr(torch, arguments.dtype)
-    return dataclasses.replace(
-        REFERENCE_SETTINGS[device],
-        peers=not arguments.no_peers,
-        autotune=arguments.autotune,
-        **given,
-    )
+def _selection(harness: Harness, s: Settings) -> tuple[dict[str, Suite], list[str]]:
+    def offers(suite: Suite) -> set[str]:
+        return {case.name.split()[0] for case in suite.cases} & {*WORKLOAD_NAMES}
+
+    every = {name: declare(s) for name, declare in SUITES.items()}
+    names = s.suites or DEFAULT_SUITES[s.device]
+    if s.workloads and not s.suites:  # Someone who names workloads and no suites wants just those.
+        names = [name for name in names if name in every and offers(every[name])]
+    suites = {name: every[name] for name in names if name in every}
+    for workload in s.workloads:
+        homes = [name for name, suite in every.items() if workload in offers(suite)]
+        if not suites.keys() & homes:
+            raise CommandError(f"the workload {workload} needs --suite {' or '.join(homes)}")
+    for name, suite in suites.items():
+        if s.workloads and offers(suite):
+            cases = [case for case in suite.cases if case.name.split()[0] in s.workloads]
+            suite = suites[name] = suite._replace(cases=cases)
+        peers = any(harness.admits(peer) for case in suite.cases for peer in case.peers)
+        if peers and s.device != "cuda" and name not in ("sdpa", *_SINGLE_CASES):
+            raise CommandError(f"the peers of the suite {name} need a GPU. Add --no-peers")
+    wanted = {*names, "cold-start"} if "disk-start" in names else names
+    return {k: x for k, x in suites.items() if x.cases}, [x for x in PROBES if x in wanted]
 
 
-def _selection(arguments: argparse.Namespace, settings: Settings) -> tuple[list[Case], list[str]]:
-    names = shared.chosen(arguments.suite, DEFAULT_SUITES[settings.device])
-    lengths = arguments.lengths or [-(-settings.length // 4), settings.length, 2 * settings.length]
-    grid = dict.fromkeys(Shape(d, n) for d in arguments.head_dims or _HEAD_DIMS for n in lengths)
-    cases = [
-        Case(name, workload.name, shape)
-        for name in names
-        if name in SUITES
-        for workload in SUITES[name].workloads
-        if not arguments.workload or workload.name in arguments.workload
-        for shape in (list(grid) if SUITES[name].sweeps_shapes else [None])
-    ]
-    for wanted in arguments.workload or ():
-        if not any(case.workload_name == wanted for case in cases):
-            homes = [n for n, s in SUITES.items() if any(w.name == wanted for w in s.workloads)]
-            raise CommandError(f"the workload {wanted} needs --suite {' or '.join(homes)}")
-    for case in cases:
-        if settings.peers and case.suite.peer_needs_gpu and settings.device != "cuda":
-            raise CommandError(
-                f"{case.suite.peer}, the peer of the suite {case.suite_name}, has no backward "
-                "pass on the CPU. Add --no-peers"
-            )
-    # Someone who names workloads and no suites wants just those.
-    with_probes = arguments.suite or not arguments.workload
-    return cases, [name for name in names if name in PROBES and with_probes]
+def _suite(result: Result) -> Json:
+    def row(name: str, entries: Entries) -> Json:
+        against = {each.name: each.best_peer(entries) for each in result.comparisons}
+        others = [side for side in entries if side != "ours"]
+        peer = entries[against.get("total") or others[0]] if others else None
+        speedup = result.speedup(name)
+        return {
+            "workload": name,
+            "ours": entries["ours"],
+            "peer": peer,  # The fastest.
+            "peers": {side: entries[side] for side in others},
+            "against": against,
+            "speedup": speedup if any(speedup.values()) else None,
+            **{f"peer_{x}": peer[x] for x in ("kernel_options", "trials") if peer and x in peer},
+        }
+
+    rows = [row(name, entries) for name, entries in result.rows.items()]
+    return {
+        "peer": " or ".join(result.contenders[1:]),
+        "rows": rows,
+        "rows_compared": sum(bool(row["speedup"]) for row in rows),
+        **{name: x if any(x.values()) else None for name, x in result.means().items()},
+    }
 
 
-def render(report: Json, console: Console) -> None:
-    console.print(
-        "torchkeel {torchkeel} ({backend}), torch {torch}, {hardware}".format(**report),
-        "Batch {batch}, {heads} heads, length {length}, head dimension {head_dim}, {dtype}. "
-        "Medians of {repeats}, in ms.".format(**report["settings"]),
-        sep="\n",
-    )
-    for name, suite in report["suites"].items():
-        console.print(f"\n{name}: {SUITES[name].title}", style="bold")
-        console.print(_suite_table(suite, report["settings"]["peers"]))
-        for row in suite["rows"]:
-            if row["speedup"] and "peer_trials" in row:
-                console.print(_tuning_text(row, suite["peer"]), markup=False)
-    if report["suites"]:
-        console.print("An error is the largest against float64, as a share of the tolerance.\n")
-    for name, probe in report["probes"].items():
-        if not probe.keys() & {"problem", "refused"}:
-            console.print(f"{name}: {_probe_text(name, probe)}")
-    for refusal in driver.refusals(report):
-        console.print(f"REFUSED {refusal}", style="yellow")
-    shared.print_problems(driver.problems(report), console)
+def _probe(entries: Entries) -> Json:
+    own, peer = [x for name, x in entries.items() if name != "flex"], entries.get("flex", {})
+    if faults := {key: x[key] for x in own for key in ("problem", "refused") if x[key]}:
+        return faults
+    if copy := entries.get("copy"):
+        return {
+            **own[0]["shape"],
+            "copy_bytes_per_second": copy["bytes_per_second"],
+            "rated_bytes_per_second": copy["rated_bytes_per_second"],
+            "caches": {name: entry for name, entry in entries.items() if entry is not copy},
+        }
+    sides = {"ours": own[0], **({"peer": peer} if peer.get("milliseconds") else {})}
+    measures = [x for x in ("milliseconds", "microseconds", "peak_bytes") if x in own[0]]
+    return {
+        **own[0].get("shape", {}),
+        **{measure: {side: sides[side][measure] for side in sides} for measure in measures},
+        **({"peer_problem": peer["problem"]} if peer.get("problem") else {}),
+    }
 
 
-def _suite_table(suite: Json, with_peer: bool) -> Table:
-    sides = {"ours": "ours", **({"peer": suite["peer"]} if with_peer else {})}
-    headings = [f"{label}\n{part}" for label in sides.values() for part in ("fwd", "bwd", "error")]
-    if with_peer:
-        headings += [f"ratio\n{part}" for part in ("fwd", "bwd", "both")]
-    table = shared.make_table("workload", headings)
-
-    def ratios(speedup: Json | None) -> list[str]:
-        return [shared.ratio_cell(speedup[phase]) for phase in PHASES] if speedup else []
-
-    for row in suite["rows"]:
-        cells = [cell for side in sides for cell in _entry_cells(row[side])]
-        table.add_row(row["workload"], *cells, *ratios(row["speedup"]))
-    compared, rows = suite["rows_compared"], len(suite["rows"])
-    if compared > 1 and suite["minimum"]:
-        scope = "" if compared == rows else f", {compared} of {rows} rows"
-        no_times = [""] * 3 * len(sides)
-        shared.add_summary(table, suite, lambda speedup: no_times + ratios(speedup), scope)
-    return table
-
-
-def _tuning_text(row: Json, peer: str) -> str:
-    trials, options = row["peer_trials"], row["peer_kernel_options"]
-    working = sum(not trial["problem"] for trial in trials)
-    chosen = f"kernel_options={options}" if options else "its defaults"
-    text = f"{row['workload']}: {peer} has {chosen}, the fastest of {working} working settings"
-    default_fails = any(trial["problem"] for trial in trials if not trial["kernel_options"])
-    return f"{text}. Its defaults fail." if default_fails else f"{text}."
-
-
-def _entry_cells(entry: Json | None) -> list[str]:
-    if entry is None:
-        return ["-", "-", "-"]
-    if entry["forward_ms"] is None:
-        return ["-", "-", "refused" if entry["refused"] else "FAILED"]
-    error = "WRONG" if entry["problem"] else f"{entry['share_of_tolerance']:.2f}"
-    return [f"{entry['forward_ms']:.2f}", f"{entry['backward_ms']:.2f}", error]
-
-
-def _probe_text(name: str, probe: Json) -> str:
-    if name in ("cold-start", "disk-start"):
-        return (
-            "forward + backward take {seconds:.2f} s for a process's first modification and "
-            "{next_seconds:.2f} s for its next ({compiles} compiled, {disk_hits} from the cache)"
-        ).format(**probe)
-    if name == "decoding":
-        return _decoding_text(probe)
-    if name == "block-mask":
-        peaks = " and ".join(f"{size / 1e6:,.1f}" for size in probe["peak_bytes"].values())
-        times = _beside_flex(probe["milliseconds"], "ms")
-        return f"causal documents of {probe['length']:,} tokens take {times}, in {peaks} MB"
-    if name == "host-time":
-        return f"a small call takes {_beside_flex(probe['microseconds'], 'us')}"
-    if name == "compiles":
-        return (
-            "{first_call} for the first call, then {new_lengths} for new lengths and "
-            "{new_captured_values} for new captured values".format(**probe)
-        )
-    extra = " and ".join(
-        f"{size / 2**20:,.1f} MiB at length {length}"
-        for length, size in zip(probe["lengths"], probe["extra_bytes"], strict=True)
-    )
-    scores = " and ".join(f"{size / 2**20:,.0f}" for size in probe["score_matrix_bytes"])
-    return f"an extra {extra} (the scores would take {scores})"
-
-
-def _decoding_text(probe: Json) -> str:
-    lines = ["batch {batch}, {heads} query and {key_heads} key heads, {keys} keys".format(**probe)]
-    for name, cache in probe["caches"].items():
-        line = (
-            f"  {name}: {cache['microseconds']:,.0f} us, {cache['bytes_per_second'] / 1e9:,.0f} "
-            f"GB/s, {cache['share_of_copy']:.0%} of a copy's bandwidth"
-        )
-        rated = cache["share_of_rated"]
-        lines.append(f"{line} and {rated:.0%} of the rated one" if rated else line)
-    return "\n".join(lines)
-
-
-def _beside_flex(times: Json, unit: str) -> str:
-    text = f"{times['ours']:.2f} {unit}"
-    if "peer" in times:
-        text += f", and flex {times['peer']:.2f} {unit} ({times['peer'] / times['ours']:.2f}x)"
-    return text
+_HEADING = "Batch {batch}, {heads} heads of {head_dim}, length {length}, {dtype}, on {backend}."
+FAMILY = Family(_OPTIONS, REFERENCE_SETTINGS, measure, _HEADING)

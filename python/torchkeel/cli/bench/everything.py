@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import datetime
 import io
 import json
 import math
@@ -10,19 +9,18 @@ import tempfile
 import time
 import traceback
 from collections.abc import Sequence
-from importlib import metadata
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
 from rich.console import Console
 
 from torchkeel.bench import report
-from torchkeel.bench.worker import OUT_OF_TIME, Crew, Worker
+from torchkeel.bench.worker import OUT_OF_TIME, Worker, WorkerError
 from torchkeel.cli import common
-from torchkeel.cli.bench import shared
+from torchkeel.cli.bench import shared, tables
+from torchkeel.cli.bench.shared import Option
 from torchkeel.cli.common import Json
-from torchkeel.env._host import cores, cpu_name
 
 # A benchmark is told to stop this much sooner than its process is killed, so that it can report.
 GRACE_SECONDS = 6
@@ -46,42 +44,34 @@ PARTS = {
     "sparse-cpu": Part("bench sparse --device cpu", needs_gpu=True),
     "demo": Part("demo --device {device}"),
 }
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(run=run)
-    shared.add_arguments(parser)
-    shared.add_selection(parser, "--part", list(PARTS))
-    parser.add_argument(
-        "--pictures",
-        type=shared.folder,
-        metavar="FOLDER",
-        help="JPEG files for the jpeg part (default: generated pictures)",
-    )
+OPTIONS = (
+    Option("--part", "run only these", list(PARTS), many=True),
+    Option("--pictures", "JPEG files for the jpeg part", shared.folder, "FOLDER"),
+)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device, log = shared.start(arguments)
-    names = _selection(arguments.part, device)
-    results: Json = {**_machine(device), "parts": {name: _failed("not run") for name in names}}
-    with Crew(LONGEST_PART_SECONDS, log, arguments.time_limit) as crew:
+    with shared.start(arguments) as harness:
+        device = harness.device
+        possible = [name for name, part in PARTS.items() if device == "cuda" or not part.needs_gpu]
+        names = list(dict.fromkeys(arguments.part or possible))
+        shared.require_on_cpu("--part", names, possible)
+        results = {**report.environment(device), "parts": {x: _failed("not run") for x in names}}
         # All import torch now, and none still does when the first time is taken.
-        workers = {name: crew.hire() for name in names}
-        for worker in workers.values():
-            worker.submit(_ready)
-        for worker in workers.values():
-            worker.result_or(str)
+        workers = {name: harness.hire() for name in names}
+        with ThreadPool(len(names)) as threads, contextlib.suppress(WorkerError):
+            threads.map(lambda worker: worker.call(_ready), workers.values())
         for index, (name, worker) in enumerate(workers.items()):
-            log(f"== {name}")
-            seconds = allowance(crew.deadline - time.monotonic(), names[index + 1 :])
+            harness.log(f"== {name}")
+            seconds = allowance(harness.deadline - time.monotonic(), names[index + 1 :])
             command = _command(name, device, seconds, arguments)
-            results["parts"][name], tables = _run_part(worker, command, seconds)
+            results["parts"][name], text = _run_part(worker, command, seconds)
             if arguments.output is not None:
                 arguments.output.write_text(common.to_json(results))
-            if tables and not arguments.json:
-                print(f"== {name}\n{tables}", flush=True)
+            if text and not arguments.json:
+                print(f"== {name}\n{text}", flush=True)
     common.emit(results, arguments, render)
-    return 1 if problems(results) else 0
+    return 1 if any(part["problem"] for part in results["parts"].values()) else 0
 
 
 def allowance(seconds_left: float, later: Sequence[str]) -> float:
@@ -90,46 +80,23 @@ def allowance(seconds_left: float, later: Sequence[str]) -> float:
     return max(seconds_left - reserved, seconds_left / (1 + len(later)))
 
 
-def problems(results: Json) -> list[str]:
-    return [
-        f"{name}: {part['problem']}" for name, part in results["parts"].items() if part["problem"]
-    ]
-
-
 def render(results: Json, console: Console) -> None:
-    table = shared.make_table("part", ["seconds", "outcome"])
-    for name, part in results["parts"].items():
-        table.add_row(name, f"{part['seconds']:.0f}", "FAILED" if part["problem"] else "done")
-    console.print(table)
-    shared.print_problems(problems(results), console)
-
-
-def _selection(wanted: list[str] | None, device: str) -> tuple[str, ...]:
-    possible = [name for name, part in PARTS.items() if device == "cuda" or not part.needs_gpu]
-    if device == "cpu":
-        shared.require_on_cpu("--part", wanted or (), possible)
-    return shared.chosen(wanted, possible)
-
-
-def _machine(device: str) -> Json:
-    return {
-        **report.environment(device),
-        "device": device,
-        "date": datetime.date.today().isoformat(),
-        "cuda": torch.version.cuda,
-        "torchvision": next((d.version for d in metadata.distributions(name="torchvision")), None),
-        "cpu": cpu_name(),
-        "cpu_instructions": torch.backends.cpu.get_cpu_capability(),
-        "cores": cores(),
+    parts = results["parts"]
+    columns = {
+        "seconds": [f"{part['seconds']:.0f}" for part in parts.values()],
+        "outcome": ["FAILED" if part["problem"] else "done" for part in parts.values()],
     }
+    console.print(tables.make_table("part", parts, columns))
+    failed = {name: part["problem"] for name, part in parts.items() if part["problem"]}
+    tables.print_problems((f"{name}: {problem}" for name, problem in failed.items()), console)
 
 
 def _command(name: str, device: str, seconds: float, arguments: argparse.Namespace) -> list[str]:
     words = PARTS[name].command.format(device=device).split()
     if words[0] == "bench":
-        words += ["--timeout", str(arguments.timeout)]
-        if arguments.no_peers:
-            words.append("--no-peers")
+        words += [f"--timeout={arguments.timeout}"] if arguments.timeout else []
+        words += ["--no-peers"] if arguments.no_peers else []
+        words += [f"--without={peer}" for peer in arguments.without or ()]
         if math.isfinite(seconds):
             words += ["--time-limit", str(max(1, int(seconds - GRACE_SECONDS)))]
     if name == "jpeg" and arguments.pictures:
@@ -144,8 +111,11 @@ def _run_part(worker: Worker, command: list[str], seconds: float) -> tuple[Json,
     with contextlib.closing(worker):  # The next part gets all of the GPU's memory.
         if seconds < GRACE_SECONDS:
             return _failed(OUT_OF_TIME), ""
-        part, tables = worker.call_or(lambda why: (_failed(why), ""), _run_command, command)
-    return {**part, "seconds": time.monotonic() - began}, tables
+        try:
+            part, text = worker.call(_run_command, command)
+        except WorkerError as error:
+            part, text = _failed(str(error)), ""
+    return {**part, "seconds": time.monotonic() - began}, text
 
 
 def _failed(problem: str) -> Json:
@@ -161,7 +131,7 @@ def _run_command(command: list[str]) -> tuple[Json, str]:
 
     with tempfile.TemporaryDirectory(prefix="torchkeel-") as folder:
         file = Path(folder, "report.json")
-        with contextlib.redirect_stdout(io.StringIO()) as tables:
+        with contextlib.redirect_stdout(io.StringIO()) as text:
             try:
                 status = main([*command, "--output", str(file)])
             except Exception as error:
@@ -171,4 +141,4 @@ def _run_command(command: list[str]) -> tuple[Json, str]:
                 status = 1
         measured = json.loads(file.read_text()) if file.exists() else None
     problem = f"`torchkeel {' '.join(command[:2])}` ended with status {status}" if status else None
-    return {"problem": problem, "report": measured}, tables.getvalue()
+    return {"problem": problem, "report": measured}, text.getvalue()

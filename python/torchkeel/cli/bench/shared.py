@@ -1,64 +1,73 @@
-"""The options, the progress lines and the tables that every benchmark has."""
+"""The options and the course that every benchmark's command has."""
 
 import argparse
+import dataclasses
+import functools
+import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, NamedTuple
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
-from torchkeel.bench.report import STATISTICS
-from torchkeel.bench.worker import Crew
+from torchkeel.bench import report
+from torchkeel.bench.case import OPTIONAL_PEERS
+from torchkeel.bench.harness import Harness
 from torchkeel.cli import common
+from torchkeel.cli.bench import tables
 from torchkeel.cli.common import CommandError, Json
 
-DEFAULT_TIMEOUT = 300
-
-_Choice = TypeVar("_Choice")
+TIMEOUT = 300
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+class Option(NamedTuple):
+    flag: str
+    meaning: str
+    kind: Callable[[str], object] | Sequence[str] = common.positive_int  # Or its choices.
+    form: str = "N"
+    many: bool = False
+    field: str | None = None  # Of the family's settings, if it is not named as the flag is.
+
+
+class Family(NamedTuple):
+    options: Sequence[Option]
+    references: Mapping[str, Any]  # By device, the settings that the options change.
+    measure: Callable[[Harness, Any], Json]  # Gives the family's own part of the report.
+    heading: str  # A format for the report and its settings.
+    try_gpu: Callable[[], None] = common.try_attention
+
+
+_OPTIONS = (
+    Option("--no-peers", "check and time only torchkeel", bool),
+    Option("--without", "leave out these installed peers", list(OPTIONAL_PEERS), many=True),
+    Option("--timeout", f"give up on a case after this long (default: {TIMEOUT})", form="SECONDS"),
+    Option("--time-limit", "stop after this long, and report what is measured", form="SECONDS"),
+)
+
+
+def add_arguments(
+    parser: argparse.ArgumentParser, options: Iterable[Option], references: Mapping[str, Any]
+) -> None:
     common.add_common_arguments(parser)
-    parser.add_argument("--no-peers", action="store_true", help="check and time only torchkeel")
-    parser.add_argument(
-        "--timeout",
-        type=common.positive_int,
-        default=DEFAULT_TIMEOUT,
-        metavar="SECONDS",
-        help=f"give up on a case that takes longer to compile or run (default: {DEFAULT_TIMEOUT})",
-    )
-    parser.add_argument(
-        "--time-limit",
-        type=common.positive_int,
-        metavar="SECONDS",
-        help="stop after this long in all, and report what has been measured",
-    )
+    for flag, text, kind, form, many, field in (*_OPTIONS, *options):
+        field = field or flag.lstrip("-").replace("-", "_")
+        keywords: Json = {"dest": field} if flag.startswith("-") else {"nargs": "?"}
+        keywords |= {"nargs": "+", "action": "extend"} if many else {}
+        if kind is bool:
+            keywords["action"] = "store_true"
+        elif callable(kind):
+            keywords |= {"type": kind, "metavar": form}
+            text += _defaults([getattr(each, field, None) for each in references.values()])
+        else:
+            keywords |= {"choices": kind, "metavar": "NAME"}
+            text += f", of: {', '.join(kind)}"
+        parser.add_argument(flag, help=text, **keywords)
 
 
-def add_selection(parser: argparse.ArgumentParser, option: str, names: Sequence[str]) -> None:
-    parser.add_argument(
-        option,
-        nargs="+",
-        action="extend",
-        choices=names,
-        metavar="NAME",
-        help=f"run only these, of: {', '.join(names)}",
-    )
-
-
-def add_counts(parser: argparse.ArgumentParser, *options: tuple[str, int, str]) -> None:
-    """Each option is its name, its default and its meaning."""
-    for option, default, meaning in options:
-        parser.add_argument(
-            option,
-            type=common.positive_int,
-            default=default,
-            metavar="N",
-            help=f"{meaning} (default: {default})",
-        )
+def _defaults(values: list[Any]) -> str:
+    texts = [" ".join(map(str, x)) if isinstance(x, tuple) else str(x) for x in values if x]
+    if len(set(texts)) > 1:
+        return f" (default: {texts[0]} on a GPU, {texts[1]} on the CPU)"
+    return f" (default: {texts[0]})" if texts else ""
 
 
 def folder(text: str) -> Path:
@@ -67,65 +76,45 @@ def folder(text: str) -> Path:
     return path
 
 
-def chosen(given: Iterable[_Choice] | None, usual: Iterable[_Choice]) -> tuple[_Choice, ...]:
-    """The values of an option, without repeats."""
-    return tuple(dict.fromkeys(given or usual))
-
-
 def require_on_cpu(option: str, names: Iterable[str], on_cpu: Sequence[str]) -> None:
-    if others := [name for name in names if name not in on_cpu]:
-        raise CommandError(
-            f"{option} {' '.join(others)} needs a GPU. The CPU has {', '.join(on_cpu)}"
-        )
+    if others := " ".join(name for name in names if name not in on_cpu):
+        raise CommandError(f"{option} {others} needs a GPU. The CPU has {', '.join(on_cpu)}")
 
 
-def run_family(
-    arguments: argparse.Namespace,
-    measure: Callable[[argparse.Namespace, str, Crew], Json],
-    render: Callable[[Json, Console], None],
-    problems: Callable[[Json], list[str]],
-    try_gpu: Callable[[], None] = common.try_attention,
-) -> int:
+def run_family(family: Family, arguments: argparse.Namespace) -> int:
     if arguments.part or arguments.pictures:
         raise CommandError(f"--part and --pictures do not go with `bench {arguments.family}`")
-    device, log = start(arguments, try_gpu)
-    began = time.monotonic()
-    with Crew(arguments.timeout, log, arguments.time_limit) as crew:
-        report = measure(arguments, device, crew)
-    common.emit({**report, "seconds": time.monotonic() - began}, arguments, render)
-    return 1 if problems(report) else 0
+    with start(arguments, family.try_gpu) as harness:
+        began, reference = time.monotonic(), family.references[harness.device]
+        given = {k: x for k, x in vars(arguments).items() if x and hasattr(reference, k)}
+        given = {k: tuple(dict.fromkeys(x)) if isinstance(x, list) else x for k, x in given.items()}
+        given |= {"device": harness.device, "peers": harness.peers}
+        settings = dataclasses.replace(reference, **given)
+        measured = {
+            **report.environment(harness.device),
+            "settings": {name: _plain(value) for name, value in vars(settings).items()},
+            **family.measure(harness, settings),
+            "problems": list(report.lines("problem", harness.results, harness.probes)),
+        }
+    render = functools.partial(tables.render, family.heading, harness)
+    common.emit({**measured, "seconds": time.monotonic() - began}, arguments, render)
+    return 1 if measured["problems"] else 0
 
 
 def start(
     arguments: argparse.Namespace, try_gpu: Callable[[], None] = common.try_attention
-) -> tuple[str, Callable[[str], None]]:
-    """The device, and a function that prints a line of progress."""
-    console = common.make_console(stderr=True)
+) -> Harness:
     device, _ = common.choose_device(arguments.device, try_gpu)
-    began = time.monotonic()
-    return device, lambda line: console.print(f"{time.monotonic() - began:4.0f} s  {line}")
+    console, began = common.make_console(stderr=True), time.monotonic()
+
+    def log(line: str) -> None:
+        console.print(f"{time.monotonic() - began:4.0f} s  {line}")
+
+    limits = arguments.timeout or TIMEOUT, began + (arguments.time_limit or math.inf)
+    return Harness(device, log, *limits, not arguments.no_peers, arguments.without or ())
 
 
-def make_table(label: str, headings: Iterable[str]) -> Table:
-    """A column of labels, then columns of figures."""
-    table = Table(label, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), show_edge=False)
-    table.columns[0].no_wrap = True
-    for heading in headings:
-        table.add_column(heading, justify="right")
-    return table
-
-
-def add_summary(
-    table: Table, summaries: Json, cells: Callable[[Json], list[str]], scope: str = ""
-) -> None:
-    for name in STATISTICS:
-        table.add_row(name.replace("_", " ") + scope, *cells(summaries[name]), style="bold")
-
-
-def ratio_cell(ratio: float | None, suffix: str = "x") -> str:
-    return "-" if ratio is None else f"{ratio:.2f}{suffix}"
-
-
-def print_problems(problems: Iterable[str], console: Console) -> None:
-    for problem in problems:
-        console.print(f"FAILED {problem}", style="red")
+def _plain(value: object) -> object:
+    if isinstance(value, tuple | int | str | None):
+        return value
+    return str(value) if isinstance(value, Path) else str(value).removeprefix("torch.")

@@ -1,0 +1,155 @@
+"""The order of work in every benchmark.
+
+Compiling takes longer than timing. So workers prepare all the cases at once, and then each in turn
+has the machine to itself. A case that faults or hangs loses only itself.
+"""
+
+import contextlib
+import importlib.util
+import math
+import os
+import re
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from multiprocessing.pool import ThreadPool
+from queue import SimpleQueue
+
+import torch
+
+from torchkeel.bench import race
+from torchkeel.bench.case import OPTIONAL_PEERS, Case, Contender, Entries, Json, Probe, Suite
+from torchkeel.bench.report import Result
+from torchkeel.bench.worker import DIED, Worker, WorkerError
+from torchkeel.env._host import cores
+
+MAX_WORKERS = 16  # Each takes some gigabytes of host memory.
+# A contender that meets this beside other cases gets a second chance alone.
+_OUT_OF_MEMORY = re.compile("out of memory|ALLOC_FAILED")
+# The workers fill the cores already, and share what FlashAttention-4 has compiled.
+_DEFAULTS = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1"}
+
+
+@dataclass
+class Harness(contextlib.AbstractContextManager["Harness"]):
+    """The workers of one benchmark, and what they have measured."""
+
+    device: str
+    log: Callable[[str], None]
+    timeout: float
+    deadline: float = math.inf  # A `time.monotonic()`.
+    peers: bool = True
+    without: Collection[str] = ()  # Of OPTIONAL_PEERS.
+    results: dict[str, Result] = field(default_factory=dict)
+    probes: dict[str, Json] = field(default_factory=dict)
+    pool: list[Worker] = field(default_factory=list)  # `measure` adds as many as it needs.
+    _hired: list[Worker] = field(default_factory=list)
+
+    def measure(self, suites: Mapping[str, Suite], repeats: int, workers: int = 1) -> None:
+        members = [(name, case) for name, suite in suites.items() for case in suite.cases]
+        cases = [case._replace(peers=[*filter(self.admits, case.peers)]) for _, case in members]
+        prepared = self._prepare(cases, workers)
+        heats: dict[str, dict[str, list[Entries]]] = {name: {} for name in suites}
+        for index, (name, case) in enumerate(members):
+            entries = self._race(cases[index], repeats, *prepared[index])
+            heats[name].setdefault(case.name, []).append(entries)
+            self.log(f"{name}/{case.name}: {', '.join(map(_brief, entries, entries.values()))}")
+        for name, suite in suites.items():
+            self.results[name] = Result(suite, {k: suite.merge(x) for k, x in heats[name].items()})
+
+    def probe(self, name: str, probe: Probe, settings: object, worker: Worker) -> None:
+        try:
+            found = worker.call(probe.measure, settings)
+            self.probes[name] = {**found, "text": probe.text.format(**found)}
+        except WorkerError as error:
+            self.probes[name] = {"problem": str(error)}
+        self.log(f"{name}: {self.probes[name].get('problem', 'done')}")
+
+    def admits(self, peer: Contender) -> bool:
+        wanted = self.peers and peer.needs not in self.without
+        return wanted and (peer.needs is None or is_installed(peer.needs))
+
+    def workers_that_fit(self, gpu_bytes_each: int) -> int:
+        fitting = torch.cuda.mem_get_info()[0] // gpu_bytes_each if self.device == "cuda" else 1
+        return max(1, min(fitting, cores(), MAX_WORKERS))
+
+    def hire(self, environment: Mapping[str, str] | None = None) -> Worker:
+        environment = {**_DEFAULTS, **os.environ, **(environment or {})}
+        self._hired.append(Worker(self.timeout, environment, self.deadline))
+        return self._hired[-1]
+
+    def __exit__(self, *error: object) -> None:
+        for worker in self._hired:  # All at once, since giving up a GPU context is slow.
+            worker.deadline = time.monotonic()
+            worker.process.kill()
+        for worker in self._hired:
+            worker.close()
+
+    def _prepare(self, cases: Sequence[Case], workers: int) -> dict[int, tuple[Worker, Entries]]:
+        """By a case's place: the worker that has its kernels, and its entries so far."""
+        own = {i: self.hire(case.environment) for i, case in enumerate(cases) if case.environment}
+        while len(self.pool) < min(workers, len(cases) - len(own)):
+            self.pool.append(self.hire())
+        if (count := len(self.pool) + len(own)) <= 1:
+            return {i: (own.get(i) or self.pool[0], {}) for i in range(len(cases))}
+        idle: SimpleQueue[Worker] = SimpleQueue()
+        for worker in self.pool:
+            idle.put(worker)
+
+        def prepare(i: int) -> None:
+            worker = own.get(i) or idle.get()
+            try:
+                entries = worker.call(race.prepare, cases[i], self.device)
+            except WorkerError as error:
+                entries = _casualties(cases[i], {}, str(error))
+            finally:
+                if i not in own:
+                    idle.put(worker)
+            final = {k: x for k, x in entries.items() if not _OUT_OF_MEMORY.search(str(x))}
+            prepared[i] = worker, final
+
+        def urgency(i: int) -> tuple[bool, int]:
+            return i in own, sum(peer.compile_seconds for peer in cases[i].peers)
+
+        prepared: dict[int, tuple[Worker, Entries]] = {}
+        order = sorted(range(len(cases)), key=urgency, reverse=True)
+        with ThreadPool(count) as threads:
+            for done, _ in enumerate(threads.imap_unordered(prepare, order), 1):
+                if done % count == 0 or done == len(cases):
+                    self.log(f"Prepared {done} of {len(cases)} cases")
+        return prepared
+
+    def _race(self, case: Case, repeats: int, worker: Worker, entries: Entries) -> Entries:
+        while race.remaining(case, entries):
+            try:
+                entries = worker.call(race.race, case, self.device, repeats, entries)
+                break
+            except WorkerError as error:
+                entries = entries | _casualties(case, entries, str(error))
+        return {contender.name: entries[contender.name] for contender in case.contenders}
+
+
+def is_installed(peer: str) -> bool:
+    try:
+        return importlib.util.find_spec(OPTIONAL_PEERS[peer][0]) is not None
+    except ImportError:  # Of the package that would hold it.
+        return False
+
+
+def _casualties(case: Case, entries: Entries, problem: str) -> Entries:
+    """Who is out when a worker fails. After a peer's fault the others go on in a new process."""
+
+    def is_to_blame(peer: Contender) -> bool:
+        # A process that dies names nobody, but an optional peer's binary may not suit this torch.
+        return f": {peer.name} faulted" in problem or bool(peer.needs and DIED in problem)
+
+    left = race.remaining(case, entries)
+    culprits = [peer for peer in case.peers if peer in left and is_to_blame(peer)]
+    return {contender.name: race.entry(problem=problem) for contender in culprits or left}
+
+
+def _brief(name: str, entry: Json) -> str:
+    if entry["problem"] or entry["refused"]:
+        return f"{name} {'failed' if entry['problem'] else 'refused'}"
+    phases = ("forward_ms", "backward_ms") if "forward_ms" in entry else ("milliseconds",)
+    return f"{name} {' + '.join(f'{entry[phase]:.4g}' for phase in phases)} ms"

@@ -1,0 +1,274 @@
+import importlib
+import json
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import create_block_mask
+
+from torchkeel import attention
+from torchkeel.bench.attention import costs, peers, problems, workloads
+from torchkeel.bench.attention.problems import Dense, Packed
+from torchkeel.bench.attention.settings import REFERENCE_SETTINGS, Settings
+from torchkeel.bench.attention.suites import SUITES
+from torchkeel.bench.attention.workloads import causal, even_heads_causal
+from torchkeel.bench.race import entry
+from torchkeel.bench.tolerance import Mismatch
+
+SMALL = ["--batch", 2, "--heads", 2, "--length", 200, "--head-dim", 64, "--repeats", 1]
+SETTINGS = Settings("cpu", torch.float32, batch=2, heads=8, length=150, head_dim=16)
+
+
+@pytest.fixture
+def run_small(torchkeel, same_process):
+    def run(*options):
+        status, out, _ = torchkeel(
+            "bench", "attention", "--device", "cpu", *SMALL, "--json", *options
+        )
+        assert status == 0, json.loads(out)["problems"]
+        return json.loads(out)
+
+    return run
+
+
+def test_one_run_gives_tables_and_json(tables_and_json, device):
+    peer, row_count = {"cpu": ("sdpa", 1), "cuda": ("cudnn", 2)}[device]
+    suites = [peer, "cold-start", "compiles", "memory"]
+    suites += ["disk-start"] if device == "cuda" else []  # The CPU compiles nothing.
+    out, report = tables_and_json(
+        "bench", "attention", "--device", device, *SMALL, "--suite", *suites
+    )
+
+    rows = report["suites"][peer]["rows"]
+    assert len(rows) == row_count
+    for row in rows:
+        ours, theirs = row["ours"], row["peer"]
+        assert 0 < ours["share_of_tolerance"] <= 1
+        assert 0 < theirs["share_of_tolerance"] <= 1
+        fastest = min(each["backward_ms"] for each in row["peers"].values())
+        assert row["speedup"]["backward"] == fastest / ours["backward_ms"]
+        assert f"{row['speedup']['total']:.2f}x" in out
+
+    if device == "cuda":
+        disk = report["probes"].pop("disk-start")
+        assert (disk["compiles"], disk["disk_hits"] > 0) == (0, True)
+    cold, compiles, memory = report["probes"].values()
+    assert (cold["compiles"] > 0, cold["disk_hits"]) == (device == "cuda", 0)
+    assert f"{cold['seconds']:.2f} s" in out
+    assert (compiles["new_lengths"], compiles["new_captured_values"]) == (0, 0)
+    assert memory["lengths"] == [200, 400]
+
+
+def test_every_workload_runs_and_is_checked_without_peers(torchkeel):
+    options = ["--suite", "cudnn", "flex", "score-form", "cudnn-shapes", "flash", "block-mask"]
+    options += ["--head-dims", 32, 256, "--lengths", 70, "--no-peers", "--workers", 2, "--json"]
+    status, out, _ = torchkeel("bench", "attention", "--device", "cpu", *SMALL, *options)
+    suites = json.loads(out)["suites"]
+    assert status == 0
+    assert [len(suite["rows"]) for suite in suites.values()] == [2, 16, 8, 4, 2]
+    assert suites["cudnn-shapes"]["rows"][-1]["workload"] == "causal 256 x 70"
+    assert json.loads(out)["probes"]["block-mask"]["length"] == 16 * 200
+    for row in (row for suite in suites.values() for row in suite["rows"]):
+        assert row["ours"]["share_of_tolerance"] <= 1
+        assert row["ours"]["forward_ms"] > 0
+        assert (row["peer"], row["speedup"]) == (None, None)
+
+
+def test_packed_sequences_other_widths_and_captures_are_checked(run_small):
+    options = "--suite packed widths captures --dtype bfloat16 --no-peers"
+    suites = run_small(*options.split())["suites"]
+    assert [len(suite["rows"]) for suite in suites.values()] == [2, 9, 2]
+    for row in (row for suite in suites.values() for row in suite["rows"]):
+        assert 0 < row["ours"]["share_of_tolerance"] <= 1
+    widest = suites["widths"]["rows"][-1]
+    operations = 4 * 512 * 200 * 201 / 2
+    assert widest["workload"] == "causal 512 x 200"
+    for phase, factor in ("forward", 1), ("backward", 2.5):
+        done = widest["ours"][f"{phase}_tflops"] * widest["ours"][f"{phase}_ms"] * 1e9
+        assert done == pytest.approx(factor * operations)
+
+
+def test_pages_are_compared_with_our_own_other_calls(run_small):
+    rows = run_small("--suite", "paged", "--no-peers")["suites"]["paged"]["rows"]
+    assert [list(row["speedup"]) for row in rows] == [["unpaged"]] * 2 + [["two calls"]] * 2
+    assert all(
+        0 < row[side]["share_of_tolerance"] <= 1 for row in rows for side in ("ours", "peer")
+    )
+
+
+def test_scaling_compares_the_time_and_the_memory_of_ten_times_the_tokens(run_small):
+    for row in run_small("--suite", "scaling", "--batch", 1)["suites"]["scaling"]["rows"]:
+        smaller, larger = row["ours"], row["peer"]
+        assert (smaller["tokens"], larger["tokens"]) == (1000, 10000)
+        assert row["speedup"]["time"] == larger["milliseconds"] / smaller["milliseconds"]
+        assert "memory" in row["speedup"]
+
+
+def test_reference_sizes_are_the_documented_ones():
+    def arguments(name):
+        return [case.inputs.args for case in SUITES[name](REFERENCE_SETTINGS["cuda"]).cases]
+
+    def shapes(name):
+        return [(s.batch, s.heads, s.length, s.head_dim) for s, *_ in arguments(name)]
+
+    assert (16, 16, 2048, 256) in shapes("cudnn-shapes")
+    narrow = [(4, 32, 4096, width) for width in (72, 80, 96)]
+    assert shapes("widths")[::2] == [*narrow, (1, 128, 4096, 192), (2, 16, 8192, 512)]
+    assert shapes("scaling") == [(1, 8, 163840, 64)] * 2
+    assert arguments("paged")[-1][1:] == ([512] + [1] * 31, 4096)
+    for (_, lengths), mean in zip(arguments("packed"), (200, 2000), strict=True):
+        assert (sum(lengths), len(lengths)) == (32768, pytest.approx(32768 / mean, rel=0.3))
+
+
+def test_workload_is_run_in_each_suite_that_has_it(run_small):
+    report = run_small("--workload", "causal_alibi")
+    assert (list(report["suites"]), report["probes"]) == (["sdpa"], {})
+
+
+def test_flash_attention_4_and_torchs_varlen_get_their_layouts_and_true_lengths(
+    measured, monkeypatch
+):
+    def dense(*by_token, causal):
+        by_head = (x.transpose(1, 2) for x in by_token)
+        output = torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=causal)
+        return output.transpose(1, 2), None
+
+    def varlen(q, k, v, cu_q, cu_k, max_q, max_k, *, window_size):
+        assert max_q == max_k == cu_q.diff().max()
+        return attention.varlen_attn(q, k, v, cu_q, cu_k, window_size=window_size, enable_gqa=True)
+
+    def packed(q, k, v, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal):
+        packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+        return varlen(q, k, v, *packing, window_size=(-1, 0 if causal else -1)), None
+
+    library = SimpleNamespace(flash_attn_func=dense, flash_attn_varlen_func=packed)
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", library)
+    monkeypatch.setattr(importlib.import_module("torch.nn.attention.varlen"), "varlen_attn", varlen)
+    monkeypatch.setattr("torchkeel.bench.harness.is_installed", lambda peer: True)
+    for entries in measured(SUITES["packed"](SETTINGS)).rows.values():
+        assert [
+            bool(each["milliseconds"] and not each["problem"]) for each in entries.values()
+        ] == [True] * 3
+    result = measured(SUITES["cudnn"](SETTINGS))
+    for entries in result.rows.values():
+        assert (bool(entries["cuDNN"]["refused"]), entries["FA4"]["problem"]) == (True, None)
+        assert {each.best_peer(entries) for each in result.comparisons} == {"FA4"}
+
+
+@pytest.mark.parametrize("result", range(4))
+@pytest.mark.parametrize("token", [0, -1])
+def test_long_window_is_checked_at_both_ends(result, token):
+    problem = Dense(replace(SETTINGS, batch=1, heads=1, length=3000), "sliding_window")
+    run = problem.run(lambda *x: attention.flex_attention(*x, mask_mod=workloads.sliding_window))
+    results = [x.detach() for x in run.once()]
+    assert run.check(results)["share_of_tolerance"] > 0
+    results[result][:, :, token] += 0.1
+    with pytest.raises(Mismatch, match="from batch 0, key head 0"):
+        run.check(results)
+
+
+def test_attention_across_a_boundary_is_wrong_and_so_is_nan_outside_the_samples():
+    def attend(starts):
+        options = {"window_size": (-1, 0), "enable_gqa": True}
+        return problem.run(lambda *x: attention.varlen_attn(*x, starts, **options)).once()
+
+    problem = Packed(SETTINGS, [10, 20, 30, 40, 50])
+    with pytest.raises(Mismatch, match="token 100: output"):
+        problem.check(*attend(problem.query_starts[[0, 1, 2, 3, 5]]))
+    output, *gradients = attend(problem.query_starts)
+    gradients[1][15] = torch.nan
+    with pytest.raises(Mismatch, match="grad_key is not finite"):
+        problem.check(output, *gradients)
+
+
+def test_wrong_gradient_of_a_learned_bias_is_found():
+    problem = Dense(SETTINGS, "learned_relative_bias")
+    run = problem.run(lambda *x: attention.flex_attention(*x, problem.workload.score_mod))
+    *results, learned = run.once()
+    with pytest.raises(Mismatch, match="of a learned tensor's gradient are wrong"):
+        problem.check(*results, learned.roll(1, dims=1))
+
+
+def test_wrong_result_is_reported_and_earns_no_ratio(torchkeel, same_process, monkeypatch):
+    right = attention.flex_attention
+    monkeypatch.setattr(attention, "flex_attention", lambda *x, **_: right(*x, mask_mod=causal))
+    status, out, _ = torchkeel("bench", "attention", "--device", "cpu", *SMALL, "--suite", "sdpa")
+    assert status == 1
+    assert "FAILED sdpa/causal_alibi, ours: wrong: from batch 0" in out
+    assert "causal_alibi - - -" in " ".join(out.split())
+
+
+def test_case_that_we_refuse_is_no_failure(measured):
+    (entries,) = measured(SUITES["sdpa"](replace(SETTINGS, dtype=torch.float64))).rows.values()
+    assert entries["ours"]["problem"] is None
+    assert "flex_attention: query must be float32" in entries["ours"]["refused"]
+
+
+def test_flex_gets_each_tuning_for_the_learned_bias_alone():
+    def tunings(settings):
+        cases = SUITES["captures"](settings).cases
+        return [case.peers[0].make.args[0] for case in cases]
+
+    assert tunings(SETTINGS) == [{}, *peers.FLEX_TUNINGS]
+    assert tunings(replace(SETTINGS, autotune=True)) == [{}, {}]
+
+
+def test_row_has_the_fastest_tuning_of_flex_that_is_right():
+    times = [entry(problem="no room"), *(entry(milliseconds=each) for each in (11, 8, 2, 9))]
+    times[3]["problem"] = "wrong"
+    heats = [{"ours": entry(milliseconds=4), "flex": flex} for flex in times]
+    merge = SUITES["captures"](SETTINGS).merge
+    flex, options = merge(heats)["flex"], peers.FLEX_TUNINGS[2]
+    assert (flex["milliseconds"], flex["kernel_options"], flex["problem"]) == (8, options, None)
+    assert f"{options}, the fastest of 3 working settings. Its defaults fail." in flex["remark"]
+    heats[-1]["ours"] = entry(problem="it crashed")
+    assert merge(heats)["ours"]["problem"] == "it crashed"
+
+
+def test_host_time_is_beside_compiled_flexs(run_small, monkeypatch):
+    def eager(workload, settings):
+        mods = {"score_mod": workload.score_mod, "mask_mod": workload.mask_mod}
+        return lambda *x, kernel_options: attention.flex_attention(*x, **mods)
+
+    monkeypatch.setattr(peers, "compiled_flex", eager)
+    monkeypatch.setattr(costs, "SMALL_CALLS", 2)
+    assert list(run_small("--suite", "host-time")["probes"]["host-time"]["microseconds"]) == [
+        "ours",
+        "peer",
+    ]
+
+
+def test_decoding_is_a_share_of_the_bandwidth_of_a_copy(run_small):
+    probe = run_small("--suite", "decoding")["probes"]["decoding"]
+    assert [probe[size] for size in ("batch", "heads", "key_heads", "keys")] == [16, 4, 1, 208]
+    for name in ("contiguous", "paged"):
+        cache = probe["caches"][name]
+        bytes_read = cache["bytes_per_second"] * cache["microseconds"] / 1e6
+        assert bytes_read == pytest.approx(2 * 16 * 208 * 64 * 4)
+        assert cache["share_of_copy"] == cache["bytes_per_second"] / probe["copy_bytes_per_second"]
+
+
+def test_decoding_that_reads_the_wrong_pages_is_not_timed(measured, monkeypatch):
+    def wrong(problem, size):
+        *pools, table = right(problem, size)
+        return *pools, table.roll(1)
+
+    right = Packed.pages
+    monkeypatch.setattr(problems.Packed, "pages", wrong)
+    (entries,) = measured(SUITES["decoding"](SETTINGS)).rows.values()
+    assert [name for name, each in entries.items() if not each["milliseconds"]] == ["paged"]
+
+
+def test_wrong_block_mask_is_not_timed(measured, monkeypatch):
+    monkeypatch.setattr(workloads, "causal_documents", lambda document: even_heads_causal)
+    (entries,) = measured(SUITES["block-mask"](SETTINGS), peers=False).rows.values()
+    assert entries["ours"] == entry(problem="wrong: the block mask keeps the wrong blocks")
+
+
+def test_flex_gets_the_block_mask_that_pytorch_would_make():
+    made = peers.torch_block_mask(even_heads_causal, heads=3, length=300, device="cpu")
+    expected = create_block_mask(even_heads_causal, None, 3, 300, 300, "cpu")
+    for actual, wanted in zip(made.as_tuple(), expected.as_tuple(), strict=True):
+        assert actual.equal(wanted) if torch.is_tensor(wanted) else actual == wanted

@@ -1,6 +1,5 @@
 """`flex_attention` and `explain`: from torch's arguments to those of the operator."""
 
-import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from torchkeel._arguments import require_tensor, wrong_dtype
 from torchkeel._library import WIDE_FLOATS, autocast_dtype, has_dtensor
 
 from ._block_mask import BlockMask
-from ._checks import checked_scale, on_another_device, require_mods
+from ._checks import checked_scale, on_another_device, require_mods, require_probability
 from ._dispatch import call_traced
 from ._explanation import Call, Explanation
 from ._tracer import MaskMod, Mods, ScoreMod, trace
@@ -133,11 +132,7 @@ def explain(
 
 
 def check_options(return_lse: bool, return_aux: AuxRequest | None, dropout_p: float) -> None:
-    if not isinstance(dropout_p, (float, int, torch.SymFloat, numbers.Real)):
-        got = type(dropout_p).__name__
-        raise TypeError(f"flex_attention: dropout_p must be a number, got {got}")
-    if not 0 <= dropout_p <= 1:
-        raise ValueError(f"flex_attention: dropout_p must be in [0, 1], got {dropout_p}")
+    require_probability("flex_attention", dropout_p)
     if return_aux is None:
         return
     if not hasattr(return_aux, "max_scores"):

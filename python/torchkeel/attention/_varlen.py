@@ -9,6 +9,7 @@ from torch import Tensor
 from torchkeel._arguments import require_tensor, wrong_dtype
 from torchkeel._library import WIDE_FLOATS, autocast_dtype
 
+from ._attention import NO_DROPOUT
 from ._autograd import attend
 from ._checks import (
     checked_scale,
@@ -42,7 +43,7 @@ def varlen_attn(
     seqused_k: Tensor | None = None,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float = NO_DROPOUT,
     block_table: Tensor | None = None,
 ) -> Any:
     """`flex_attention` within each of the sequences that are packed along the first dimension.
@@ -76,6 +77,8 @@ def varlen_attn(
         The output, `[queries, heads, value_dim]`, or a pair of it and the LSE. Queries after the
         last sequence get zeros.
     """
+    if dropout_p is NO_DROPOUT:
+        dropout_p = 0.0
     is_paged = block_table is not None
     _check_operands(query, key, value, is_paged, enable_gqa)
     if is_paged:

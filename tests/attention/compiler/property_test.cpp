@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -120,69 +121,72 @@ TEST(RandomPrograms, StayInsideTheirRanges) {
   }
 }
 
-void expect_sound_tile_tests(bool periodic) {
-  int empty = 0;
-  int full = 0;
-  for (int seed = 0; seed < kPrograms; ++seed) {
-    Case test(seed, periodic);
-    const Program& program = test.program;
-    if (periodic && program.periodic.period == 1) continue;
-    for (int sample = 0; sample < kSamples; ++sample) {
-      const std::vector<Pair> pairs = test.random_tile(periodic ? program.periodic.period : 1);
-      const std::vector<Scalar> tile = run_on_tile(program, test.tables, pairs);
-      const int64_t kept = std::count_if(pairs.begin(), pairs.end(), [&](const Pair& pair) {
-        return run(program, test.tables, pair)[program.keep].integer != 0;
-      });
-      if (tile[periodic ? program.periodic.any_kept : program.any_kept].integer == 0) {
-        ASSERT_EQ(kept, 0) << "seed " << seed;
-        ++empty;
-      }
-      if (tile[periodic ? program.periodic.all_kept : program.all_kept].integer != 0) {
-        ASSERT_EQ(kept, std::ssize(pairs)) << "seed " << seed;
-        ++full;
-      }
-    }
-  }
-  EXPECT_GT(empty, kPrograms);
-  EXPECT_GT(full, kPrograms);
+// What the tile tests say of some pairs.
+struct Verdict {
+  bool is_empty = false;
+  bool is_full = false;
+};
+
+Verdict judge(const Case& test, std::span<const Pair> pairs, bool periodic) {
+  const Program& program = test.program;
+  const std::vector<Scalar> tile = run_on_tile(program, test.tables, pairs);
+  return {tile[periodic ? program.periodic.any_kept : program.any_kept].integer == 0,
+          tile[periodic ? program.periodic.all_kept : program.all_kept].integer != 0};
 }
 
-TEST(RandomPrograms, NeverLoseAKeptPairNorCallAPartialTileFull) { expect_sound_tile_tests(false); }
-
-TEST(RandomPrograms, NeverMisjudgeAPeriodicTile) { expect_sound_tile_tests(true); }
-
-// Back ends judge long runs of tiles first, and must agree with any that judges each tile.
-void expect_monotone_tile_tests(bool periodic) {
+// `check(test, tile, period)` returns the verdict that it checked. More than `decided` of them must
+// be empty, and as many full, or the check would say little.
+void check_random_tiles(bool periodic, int decided, const auto& check) {
   int empty = 0;
   int full = 0;
-  for (int seed = 0; seed < kPrograms; ++seed) {
+  for (int seed = 0; seed < kPrograms && !testing::Test::HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
     Case test(seed, periodic);
-    const Program& program = test.program;
-    if (periodic && program.periodic.period == 1) continue;
-    const int64_t period = periodic ? program.periodic.period : 1;
-    const NodeId any_kept = periodic ? program.periodic.any_kept : program.any_kept;
-    const NodeId all_kept = periodic ? program.periodic.all_kept : program.all_kept;
-    for (int sample = 0; sample < kSamples / 2; ++sample) {
-      const std::vector<Pair> pairs = test.random_tile(period);
-      const std::vector<Scalar> tile = run_on_tile(program, test.tables, pairs);
-      const std::vector<Scalar> region =
-          run_on_tile(program, test.tables, test.random_region_around(pairs, period));
-      ASSERT_LE(tile[any_kept].integer, region[any_kept].integer) << "seed " << seed;
-      ASSERT_GE(tile[all_kept].integer, region[all_kept].integer) << "seed " << seed;
-      empty += region[any_kept].integer == 0 ? 1 : 0;
-      full += region[all_kept].integer != 0 ? 1 : 0;
+    const int64_t period = periodic ? test.program.periodic.period : 1;
+    if (periodic && period == 1) continue;
+    for (int sample = 0; sample < kSamples; ++sample) {
+      const Verdict verdict = check(test, test.random_tile(period), period);
+      empty += verdict.is_empty ? 1 : 0;
+      full += verdict.is_full ? 1 : 0;
     }
   }
-  EXPECT_GT(empty, kPrograms / 4);
-  EXPECT_GT(full, kPrograms / 4);
+  EXPECT_GT(empty, decided);
+  EXPECT_GT(full, decided);
+}
+
+Verdict expect_sound(Case& test, const std::vector<Pair>& tile, int64_t period) {
+  const Verdict verdict = judge(test, tile, period > 1);
+  const int64_t kept = std::ranges::count_if(tile, [&](const Pair& pair) {
+    return run(test.program, test.tables, pair)[test.program.keep].integer != 0;
+  });
+  EXPECT_TRUE(!verdict.is_empty || kept == 0);
+  EXPECT_TRUE(!verdict.is_full || kept == std::ssize(tile));
+  return verdict;
+}
+
+TEST(RandomPrograms, NeverLoseAKeptPairNorCallAPartialTileFull) {
+  check_random_tiles(false, kPrograms, expect_sound);
+}
+
+TEST(RandomPrograms, NeverMisjudgeAPeriodicTile) {
+  check_random_tiles(true, kPrograms, expect_sound);
+}
+
+// Back ends judge long runs of tiles first, and must agree with any code that judges each tile.
+Verdict expect_monotone(Case& test, const std::vector<Pair>& tile, int64_t period) {
+  const Verdict of_tile = judge(test, tile, period > 1);
+  const Verdict of_region = judge(test, test.random_region_around(tile, period), period > 1);
+  EXPECT_TRUE(!of_region.is_empty || of_tile.is_empty);
+  EXPECT_TRUE(!of_region.is_full || of_tile.is_full);
+  return of_region;
 }
 
 TEST(RandomPrograms, JudgeEveryTileOfAnEmptyOrFullRegionAlike) {
-  expect_monotone_tile_tests(false);
+  check_random_tiles(false, kPrograms / 2, expect_monotone);
 }
 
 TEST(RandomPrograms, JudgeEveryPeriodicTileOfAnEmptyOrFullRegionAlike) {
-  expect_monotone_tile_tests(true);
+  check_random_tiles(true, kPrograms / 2, expect_monotone);
 }
 
 TEST(RandomPrograms, KeepThePromisesThatBackEndsRelyOn) {

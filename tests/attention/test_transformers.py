@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from dropout_reference import next_mask
+from operator_rules import compiled_whole, torch_must_not_synchronise
 from reference import default_dtype
 from torch._dynamo.utils import counters
 
@@ -60,6 +61,12 @@ def small_model(kind, device, **options):
     for name, parameter in model.named_parameters():
         if name.endswith("sinks"):
             parameter.data.uniform_(1, 4)
+    return model.to(device, default_dtype(device)).eval()
+
+
+def base_model(config, attention, device):
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(copy.deepcopy(config), attn_implementation=attention)
     return model.to(device, default_dtype(device)).eval()
 
 
@@ -161,26 +168,139 @@ def test_deepseek_v3_with_its_real_heads_matches_eager_attention(device, dtype):
     assert_trains_as_eager(config, device, dtype, [(192, 128), (192, 128)])
 
 
+def packing_marks(lengths, marked_by, device, batch=1):
+    positions = torch.cat([torch.arange(length, device=device) for length in lengths])
+    marks = {"position_ids": positions.view(batch, -1)}
+    if marked_by != "cu_seq_lens":  # transformers reads the positions only if there is no cache.
+        marks["use_cache"] = False
+    if marked_by != "position_ids":
+        marks["cu_seq_lens_q"] = torch.tensor([0, *lengths], device=device).cumsum(0).int()
+    return marks
+
+
+def assert_packs_as_separate(model, lengths, marked_by, batch=1, forward=None):
+    tokens = random_tokens(model.device, batch, sum(lengths) // batch)
+
+    def run_separately(model):
+        logits = [model(sequence).logits for sequence in tokens.view(1, -1).split(lengths, dim=1)]
+        return logits_and_gradients(model, torch.cat(logits, dim=1).view(batch, -1, VOCABULARY))
+
+    marks = packing_marks(lengths, marked_by, model.device, batch)
+    logits = (model if forward is None else forward)(tokens, **marks).logits
+    assert_matches_eager(logits_and_gradients(model, logits), model, run_separately)
+
+
+@pytest.fixture
+def varlen_calls():
+    with mock.patch.object(integration, "varlen_attn", wraps=integration.varlen_attn) as spy:
+        yield spy.call_args_list
+
+
 @pytest.mark.parametrize(
     ("kind", "marked_by"),
     # In transformers 5.17, GPT-OSS makes its masks without the positions.
     [("llama", "position_ids"), ("gemma2", "position_ids"), *[(k, "cu_seq_lens") for k in KINDS]],
 )
-def test_packed_sequences_match_separate_ones(device, kind, marked_by):
-    lengths = [100, 1, 49]
-    tokens = random_tokens(device, batch=1)
-    positions = torch.cat([torch.arange(length, device=device) for length in lengths])
-    ends = torch.tensor([0, *lengths], device=device).cumsum(0).int()
-    # transformers looks for packing in the positions only when there is no cache.
-    marks = {"use_cache": False} if marked_by == "position_ids" else {"cu_seq_lens_q": ends}
+def test_packed_sequences_match_separate_ones(device, kind, marked_by, varlen_calls):
+    assert_packs_as_separate(small_model(kind, device).train(), [100, 1, 49], marked_by)
+    windows = [(-1 if kind == "llama" else WINDOW - 1, 0), (-1, 0)]
+    assert [call.kwargs["window_size"] for call in varlen_calls] == windows
+    assert not any("mask_mod" in call.kwargs for call in varlen_calls)
 
+
+@pytest.mark.parametrize("marked_by", ["position_ids", "cu_seq_lens", "both"])
+def test_several_rows_may_be_packed(device, marked_by):
+    assert_packs_as_separate(small_model("gemma2", device), [30, 10, 1, 39], marked_by, batch=2)
+
+
+def test_packed_sequences_obey_a_mask_and_a_bias_in_their_rows_positions(device):
+    attend = transformers.AttentionInterface()["torchkeel"]
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(3, 2, 2, 40, 16, generator=generator).to(device)
+    bias = torch.randn(1, 2, 40, 40, generator=generator).to(device)
+    keep = (torch.rand(2, 1, 40, 40, generator=generator) < 0.7).to(device)
+    # The second sequence is cut by the end of its row, and the last has no boundary after it.
+    cu_seq = torch.tensor([0, 25, 47, 70], device=device)
+    ids = torch.bucketize(torch.arange(80, device=device), cu_seq, right=True).view(2, 1, 40)
+    layer = torch.nn.Module()
+    output, _ = attend(layer, *inputs, keep, position_bias=bias, cu_seq_lens_q=cu_seq)
+    keep = keep & (ids[..., None] == ids[:, :, None])
+    wanted, _ = attend(layer, *inputs, keep, position_bias=bias)
+    torch.testing.assert_close(output, wanted)
+
+
+def test_a_models_own_sequence_ids_need_not_be_runs():
+    """As those of the chains of a protein in ESM C."""
+    masking, states = transformers.masking_utils, torch.randn(1, 1, 4, 8)
+    ids = torch.tensor([[0, 1, 0, 1]])
+    config, overlay = small_model("llama", "cpu").config, masking.packed_sequence_mask_function(ids)
+    mask = masking.create_bidirectional_mask(config, states[0], None, and_mask_function=overlay)
+    attend = transformers.AttentionInterface()["torchkeel"]
+    output, _ = attend(torch.nn.Module(), states, states, states, mask)
+    wanted, _ = attend(torch.nn.Module(), states, states, states, ids == ids.T)
+    torch.testing.assert_close(output, wanted)
+
+
+def test_a_packed_batch_compiles_as_one_graph(device):
+    model = small_model("llama", device, num_hidden_layers=1).train()
+    compiled = compiled_whole(model, "eager")
+    assert_packs_as_separate(model, [20, 1, 9], "position_ids", forward=compiled)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("marked_by", ["position_ids", "cu_seq_lens"])
+def test_a_packed_layer_does_not_wait_for_the_gpu(marked_by):
+    attend = transformers.AttentionInterface()["torchkeel"]
+    inputs = torch.ones(3, 2, 2, 40, 16, dtype=torch.bfloat16, device="cuda")
+    marks = packing_marks([30, 10, 1, 39], marked_by, "cuda", batch=2)
+    config = small_model("llama", "cpu").config
+    positions = marks["position_ids"] if marked_by == "position_ids" else None
+    mask = transformers.masking_utils.create_causal_mask(
+        config, inputs[0, :, 0], None, None, position_ids=positions
+    )
+    with torch_must_not_synchronise():
+        attend(torch.nn.Module(), *inputs, mask, **marks)
+
+
+def test_the_texts_boundaries_do_not_reach_the_vision_tower(device):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    sizes |= {"num_hidden_layers": 1, "initializer_range": 0.1, "vocab_size": VOCABULARY}
+    config = transformers.LlavaConfig(
+        vision_config={"model_type": "clip_vision_model", "image_size": 8, "patch_size": 2} | sizes,
+        text_config={"model_type": "llama"} | sizes,
+        image_token_index=0,
+        vision_feature_layer=-1,
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(
+        config, attn_implementation="torchkeel"
+    ).to(device, default_dtype(device))
+    images = torch.randn(2, 3, 8, 8).to(device)
+    # The tower has as many tokens as the text, 34, so that no count can tell the two apart.
+    lengths, tokens = [18, 16], random_tokens(device, batch=1, length=34)
+    tokens[:, 2:] = 0
+
+    @torch.no_grad()
     def run_separately(model):
-        logits = [model(sequence).logits for sequence in tokens.split(lengths, dim=1)]
-        return logits_and_gradients(model, torch.cat(logits, dim=1))
+        samples = zip(tokens.split(lengths, dim=1), images.to(model.dtype).split(1), strict=True)
+        return {"logits": torch.cat([model(*sample).logits for sample in samples], dim=1)}
 
-    model = small_model(kind, device).train()
-    logits = model(tokens, position_ids=positions[None], **marks).logits
-    assert_matches_eager(logits_and_gradients(model, logits), model, run_separately)
+    marks = packing_marks(lengths, "cu_seq_lens", device)
+    logits = model(tokens, images.to(model.dtype), **marks).logits
+    assert_matches_eager({"logits": logits}, model, run_separately)
+
+
+def test_a_tower_that_packs_its_own_images_is_obeyed():
+    class Layer(torch.nn.Module):
+        config, is_causal = transformers.CLIPVisionConfig(), False
+
+        def forward(self, states, cu_seqlens):
+            attend = transformers.AttentionInterface()["torchkeel"]
+            return attend(self, states, states, states, None, cu_seq_lens_q=cu_seqlens)[0]
+
+    states = torch.randn(1, 1, 2, 8)
+    torch.testing.assert_close(Layer()(states, torch.tensor([0, 1, 2])), states.transpose(1, 2))
 
 
 def generate(model, prompt_length, steps, **options):
@@ -299,18 +419,13 @@ def test_encoder_and_decoder_with_a_position_bias_match_eager_attention(device):
     config = transformers.T5Config(vocab_size=VOCABULARY, **sizes)
     tokens, is_token = random_tokens(device), padding_mask(device, "right")
 
-    def build(attention):
-        torch.manual_seed(0)
-        model = transformers.AutoModel.from_config(
-            copy.deepcopy(config), attn_implementation=attention
-        )
-        return model.to(device, default_dtype(device)).eval()
-
     def run(model):
         states = model(tokens, is_token.long(), tokens[:, :33]).last_hidden_state
         return logits_and_gradients(model, states)
 
-    assert_matches_eager(run(build("torchkeel")), build("eager"), run)
+    assert_matches_eager(
+        run(base_model(config, "torchkeel", device)), base_model(config, "eager", device), run
+    )
 
 
 def test_attention_dropout_matches_eager_attention_with_the_same_mask(device):
@@ -367,6 +482,52 @@ def test_a_padded_row_stays_zero_in_a_head_with_no_sink():
 def test_model_that_would_drop_the_mask_is_refused():
     with pytest.raises(NotImplementedError, match="doge models need a mask that is a tensor"):
         small_model("doge", "cpu")(random_tokens("cpu"))
+
+
+@pytest.mark.parametrize("kind", ["mpnet", "bloom", "gpt_neo"])
+def test_model_that_uses_its_mask_as_a_tensor_says_what_to_load(kind):
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
+    options = {"attention_types": [[["global", "local"], 1]]}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=VOCABULARY, **sizes, **options)
+    model = transformers.AutoModel.from_config(config, attn_implementation="torchkeel")
+    with pytest.raises((TypeError, AttributeError), match=r'Load it with .*"sdpa" or "eager"'):
+        model(random_tokens("cpu", length=9), attention_mask=padding_mask("cpu", "right", 9).long())
+
+
+def test_sam_runs_with_its_own_image_encoder_and_says_so(caplog):
+    vision = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "mlp_dim": 16}
+    vision |= {"image_size": 32, "global_attn_indexes": [0], "initializer_range": 0.1}
+    config = transformers.SamConfig(
+        vision_config=vision,
+        prompt_encoder_config={"image_size": 32},
+        mask_decoder_config={"mlp_dim": 16, "num_hidden_layers": 1},
+    )
+    image, point = torch.randn(1, 3, 32, 32), torch.full((1, 1, 1, 2), 9.0)
+
+    masks = [
+        base_model(config, name, "cpu")(image, point).pred_masks for name in ("torchkeel", "eager")
+    ]
+    torch.testing.assert_close(*[x / rms(masks[1]) for x in masks])
+    assert "SamVisionSdpaAttention computes attention itself" in caplog.text
+
+
+def test_masks_that_t5gemma2_joins_match_eager_attention(device):
+    text = SMALL | {"num_key_value_heads": 2, "head_dim": 16, "sliding_window": 5}
+    text |= {"layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 16}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    vision |= {"num_hidden_layers": 1, "image_size": 8, "patch_size": 2}
+    encoder = {"text_config": text, "vision_config": vision, "mm_tokens_per_image": 4}
+    config = transformers.T5Gemma2Config(encoder=encoder, decoder=text)
+    tokens, is_token = random_tokens(device, length=30), padding_mask(device, "right", 30)
+
+    @torch.no_grad()
+    def run(model):
+        output = model(tokens, attention_mask=is_token.long(), decoder_input_ids=tokens[:, :13])
+        return {"states": output.last_hidden_state}
+
+    assert_matches_eager(
+        run(base_model(config, "torchkeel", device)), base_model(config, "eager", device), run
+    )
 
 
 def test_mask_of_the_wrong_shape_is_refused():

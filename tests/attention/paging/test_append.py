@@ -11,9 +11,10 @@ from operator_rules import (
     on_a_busy_side_stream,
     torch_must_not_synchronise,
 )
+from reference import default_dtype
 
 import torchkeel
-from torchkeel.attention import PagedCache, decode
+from torchkeel.attention import PagedCache, decode, varlen_attn
 
 SIZES = {"batch": 3, "max_length": 400, "pages": 240, "key_heads": 2, "head_dim": 64}
 UNRESERVED = "PagedCache.append: each new token must have a reserved page, got .* sequence"
@@ -173,6 +174,23 @@ def test_sequences_that_share_a_prefix_grow_apart(device, length):
     for sequence in (1, 2):
         cache.reserve(sequence, 20)
     assert_holds(cache, [prompt, prompt[:length], prompt[:length]], append(cache, [8, 7, 6]))
+
+
+def test_prefill_reads_shared_and_appended_pages(device):
+    cache, counts = make_cache(device, reserved=(20,), dtype=default_dtype(device)), [1, 9, 0]
+    prompt = append(cache, [12, 0, 0])[0]
+    cache.share_prefix(0, 1, 7)
+    cache.reserve(1, 20)
+    new = append(cache, counts)
+    query, cu_seq = new_tokens(cache, 10)[0], boundaries(cache, counts)
+    pools = cache.key.transpose(1, 2), cache.value.transpose(1, 2)
+    tables = {"seqused_k": cache.lengths, "block_table": cache.page_table}
+    output = varlen_attn(query, *pools, cu_seq, window_size=(-1, 0), **tables)
+    unpaged = torch.cat([prompt, new[0], prompt[:7], new[1]]).chunk(2, -1)
+    wanted = varlen_attn(
+        query, *unpaged, cu_seq, boundaries(cache, [13, 16, 0]), window_size=(-1, 0)
+    )
+    torch.testing.assert_close(output, wanted)
 
 
 def test_a_shared_page_is_free_when_its_last_holder_is_released(device):

@@ -153,9 +153,10 @@ def test_a_zero_divisor_is_refused(quotient):
         flex_attention(X, X, X, lambda s, b, h, q, k: s + quotient(q))
 
 
-def test_a_divisor_that_changes_is_refused_once_it_is_zero():
+@pytest.mark.parametrize("form", [lambda k, n: n, lambda k, n: k.new_full((), n)])
+def test_a_divisor_that_changes_is_refused_once_it_is_zero(form):
     def attend(stride):
-        return flex_attention(X, X, X, mask_mod=lambda b, h, q, k: k % stride == 0)
+        return flex_attention(X, X, X, mask_mod=lambda b, h, q, k: k % form(k, stride) == 0)
 
     for stride in range(8, 0, -1):
         attend(stride)

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.utils import (
     _disable_side_effect_safety_checks_for_current_subtracer as _allowing_side_effects,
 )
@@ -32,7 +33,7 @@ from ._tracer.effects import RANDOM_NUMBERS, is_idle_dropout
 # Not a valid program, so it cannot be run by mistake.
 _SHAPES_ONLY = "placeholder"
 
-# Dynamo shows a mode torch's functions, which lack the tag that marks their operators as random.
+# Dynamo's graph holds torch's functions, which lack the tag that marks their operators as random.
 _RANDOM = frozenset(
     """
     rand rand_like randn randn_like randint randint_like randperm bernoulli binomial multinomial
@@ -41,7 +42,6 @@ _RANDOM = frozenset(
     dropout2d dropout3d alpha_dropout feature_alpha_dropout feature_dropout
     """.split()  # noqa: SIM905
 )
-_NO_RANDOM_NUMBERS = f"flex_attention: cannot trace a random function: {RANDOM_NUMBERS}"
 
 _call_eagerly = torch.compiler.disable(_dispatch.call_traced)  # type: ignore[no-untyped-call]
 
@@ -57,6 +57,7 @@ def call_traced(
         placeholders = _leaves(torch.empty((), dtype=torch.float32, device=device))
         # Inside a checkpoint, Dynamo would take entering a mode for a lasting side effect.
         score, mask, extra_mask = _allowing_side_effects(_run, mods, placeholders)
+        comptime(_refuse_random_numbers)
         result = _finish(name, placeholders[0], score, mask, extra_mask, *arguments)
     return result
 
@@ -65,7 +66,7 @@ def _run(mods: Mods, placeholders: Sequence[Tensor]) -> tuple[Any, Any, Any]:
     def run(mod: Callable[..., Any], arguments: Sequence[Tensor]) -> Any:
         return mod(*[argument.clone() for argument in arguments])  # It may change them in place.
 
-    with _RefuseRandomNumbers(), _IndexWithoutReading():
+    with _IndexWithoutReading():
         return (
             placeholders[0] if mods.score is None else run(mods.score, placeholders),
             True if mods.mask is None else run(mods.mask, placeholders[1:]),
@@ -106,20 +107,14 @@ def _trains_a_capture(score: Any, leaf: Tensor) -> bool:
     return False
 
 
-class _RefuseRandomNumbers(TorchFunctionMode):
-    """The graph break leads to an eager trace, whose error names the user's line."""
-
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        if name in _RANDOM and not is_idle_dropout(name, args, kwargs):
-            torch._dynamo.graph_break(msg=_NO_RANDOM_NUMBERS)
-        return function(*args, **kwargs)
+def _refuse_random_numbers(context: ComptimeContext) -> None:
+    """Looks through the modifications' part of the graph. An eager trace then gives the error."""
+    for node in reversed(context.graph().nodes):
+        if node.target is _leaves:
+            return
+        name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+        if name in _RANDOM and not is_idle_dropout(name, node.args, node.kwargs):
+            context.graph_break(f"flex_attention: cannot trace {name}: {RANDOM_NUMBERS}")
 
 
 class _IndexWithoutReading(TorchFunctionMode):

@@ -9,6 +9,9 @@ from .program import Expr, Operand
 from .promotion import cast, convert, floating_type, kind_of, unify
 from .registry import Operation, floating_pair, operation
 
+# The operations that refuse an integer divisor of zero, when they are given no options.
+DIVISIONS = frozenset(("floor_divide", "remainder", "fmod"))
+
 
 def _require_numeric(dtype: torch.dtype) -> None:
     if dtype is torch.bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from . import functions as functions  # Importing it fills the registry.
+from .arithmetic import DIVISIONS
 from .arrays import (
     Value,
     capture,
@@ -398,6 +399,8 @@ def _replayed(name: str, args: Sequence[Any]) -> Expr | None:
     The nodes depend only on the key made here, and working them out is most of a trace's time. All
     other operands, and errors, are left to `_evaluate`.
     """
+    if name in DIVISIONS and type(args[-1]) is Traced:  # The key would not show a divisor of zero.
+        return None
     program = None
     key: list[Any] = [name]
     for argument in args:

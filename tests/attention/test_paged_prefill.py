@@ -191,6 +191,23 @@ def test_a_length_outside_the_block_table_is_a_fault(device, length):
     check_fault(paged, f"a length .* got {length}", 0, seqused_k=lengths)
 
 
+@pytest.mark.parametrize(
+    ("boundaries", "message"),
+    [
+        ([5, 135, 175], "cu_seq_k .* got 5"),
+        ([0, 130, 90], "cu_seq_k .* got 90"),
+        ([0, 161, 201], "a length .* got 161"),
+    ],
+    ids=str,
+)
+def test_wrong_boundaries_that_give_the_lengths_are_a_fault(device, boundaries, message):
+    paged = Paged(Packed(device, [70, 1], [130, 40]), 16)
+    starts = torch.tensor(boundaries, device=device)
+    call = functools.partial(paged.attend, cu_seq_k=starts, seqused_k=None)
+    results = results_despite_fault(device, f"^varlen_attn: {message}\\b", call)
+    assert results is None or results[0].isnan().any()
+
+
 X, POOL, TABLE = torch.zeros(9, 2, 8), torch.zeros(3, 16, 2, 8), torch.tensor([[0], [2]])
 WRONG_CALLS = [
     ({"key": X}, ValueError, r"key must be \[pages, page_size, heads, dimension\], got shape \(9,"),

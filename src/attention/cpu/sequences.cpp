@@ -1,5 +1,7 @@
 #include "attention/cpu/sequences.h"
 
+#include <limits>
+
 #include "attention/cpu/panel.h"
 #include "base/cpu/work.h"
 #include "base/fault.h"
@@ -29,17 +31,9 @@ Range between_boundaries(const TensorView& starts, int64_t number) {
   return {first, index_at(starts, number + 1) - first};
 }
 
-int64_t length_of(const Problem& problem, int64_t number, int64_t room) {
-  const KeySource& source = problem.keys;
+int64_t length_of(const KeySource& source, int64_t number, int64_t room) {
   if (source.lengths) return index_at(*source.lengths, number);
-  if (!source.page_table) return room;
-  // These boundaries index no tensor, so they may be any numbers.
-  const int64_t first = index_at(*source.starts, number);
-  const int64_t end = index_at(*source.starts, number + 1);
-  int64_t length = 0;
-  require_valid(problem, !__builtin_sub_overflow(end, first, &length), FaultKind::kKeyBoundary,
-                end);
-  return length;
+  return source.starts ? between_boundaries(*source.starts, number).count : room;
 }
 
 void check_pages(const Problem& problem, const TensorView& table, int64_t number, int64_t keys) {
@@ -58,7 +52,7 @@ Sequence sequence_of(const Problem& problem, int64_t number) {
   const Range slots = source.starts && !source.page_table
                           ? between_boundaries(*source.starts, number)
                           : Range{0, problem.shape.keys};
-  const int64_t keys = length_of(problem, number, slots.count);
+  const int64_t keys = length_of(source, number, slots.count);
   require_valid(problem, keys >= 0 && keys <= slots.count, FaultKind::kLength, keys);
   if (source.page_table) check_pages(problem, *source.page_table, number, keys);
   return {.batch = packing ? 0 : number,
@@ -95,8 +89,10 @@ std::vector<Sequence> sequences_of(const Problem& problem) {
   if (packing) {
     check_boundaries(problem, packing->query_starts, shape.queries, FaultKind::kQueryBoundary);
   }
-  if (problem.keys.starts && !problem.keys.page_table) {
-    check_boundaries(problem, *problem.keys.starts, shape.keys, FaultKind::kKeyBoundary);
+  if (problem.keys.starts) {
+    // With pages they only give the lengths, so they may end anywhere.
+    const int64_t end = problem.keys.page_table ? std::numeric_limits<int64_t>::max() : shape.keys;
+    check_boundaries(problem, *problem.keys.starts, end, FaultKind::kKeyBoundary);
   }
   std::vector<Sequence> sequences;
   sequences.reserve(problem.sequences() + 1);

@@ -84,6 +84,16 @@ def test_unmerging_and_unloading_bring_back_the_very_same_weights(device, order)
     assert snapshot(model.unload()) == snapshot(expected)
 
 
+@pytest.mark.parametrize("order", ORDERS)
+def test_second_adapter_leaves_the_first_as_it_was(order):
+    model = adapt(pretrained_model("llama"), order, ["q_proj"], init_lora_weights=False)
+    (tokens,) = token_batches("cpu", 1)
+    first = model(tokens).logits
+    model.add_adapter("second", peft.LoraConfig(target_modules="all-linear"))
+    assert sum("lora_A.second" in name for name in model.state_dict()) == 14
+    assert torch.equal(model(tokens).logits, first)
+
+
 def test_calibration_runs_through_the_adapters_and_spares_all_that_they_train(tmp_path):
     config = peft.LoraConfig(
         target_modules=["q_proj"], modules_to_save=["o_proj"], init_lora_weights=False

@@ -37,12 +37,13 @@ std::vector<jpeg::File> files_at(int64_t addresses, int64_t sizes, int64_t count
 
 // `gpu` is -1 for the CPU.
 jpeg::Options options_of(int64_t mode, int64_t gpu, bool oriented, int64_t backend,
-                         int64_t max_pixels, int64_t max_scans) {
+                         int64_t max_pixels, int64_t max_scans, bool partial) {
   return {.mode = static_cast<jpeg::Mode>(mode),
           .device = gpu < 0 ? Device{} : Device{Device::Kind::kCuda, static_cast<int>(gpu)},
           .apply_exif_orientation = oriented,
           .backend = static_cast<jpeg::Backend>(backend),
-          .limits = {max_pixels, static_cast<int>(max_scans)}};
+          .limits = {max_pixels, static_cast<int>(max_scans)},
+          .partial = partial};
 }
 
 using torch_binding::json_of;
@@ -93,8 +94,9 @@ class Buffers {
 
 std::tuple<std::vector<Tensor>, int64_t, MaybeTensor> decode_jpeg(
     int64_t addresses, int64_t sizes, int64_t count, int64_t mode, int64_t gpu, bool oriented,
-    int64_t backend, int64_t max_pixels, int64_t max_scans) {
-  const jpeg::Options options = options_of(mode, gpu, oriented, backend, max_pixels, max_scans);
+    int64_t backend, int64_t max_pixels, int64_t max_scans, bool partial) {
+  const jpeg::Options options =
+      options_of(mode, gpu, oriented, backend, max_pixels, max_scans, partial);
   Buffers buffers(count);
   const auto allocate = [&](size_t index, const jpeg::Shape& shape) {
     return buffers.allocate(index, shape, options.device);
@@ -108,8 +110,9 @@ std::tuple<std::vector<Tensor>, int64_t, MaybeTensor> decode_jpeg(
 // `place` is. The last result describes each good file's planes, or is null for a finished image.
 std::tuple<std::vector<Tensor>, int64_t, MaybeTensor, Tensor> decode_jpeg_on_amd(
     int64_t addresses, int64_t sizes, int64_t count, int64_t mode, int64_t gpu, bool oriented,
-    int64_t backend, int64_t max_pixels, int64_t max_scans, const Tensor& place, int64_t stream) {
-  jpeg::Options options = options_of(mode, gpu, oriented, backend, max_pixels, max_scans);
+    int64_t backend, int64_t max_pixels, int64_t max_scans, bool partial, const Tensor& place,
+    int64_t stream) {
+  jpeg::Options options = options_of(mode, gpu, oriented, backend, max_pixels, max_scans, partial);
   options.amd = true;
   const CallScope host(Device{});
   Context context = host.context();
@@ -140,8 +143,9 @@ std::tuple<std::vector<Tensor>, int64_t, MaybeTensor, Tensor> decode_jpeg_on_amd
 }
 
 Tensor inspect_jpeg(int64_t addresses, int64_t sizes, int64_t mode, int64_t gpu, bool oriented,
-                    int64_t backend, int64_t max_pixels, int64_t max_scans, bool amd) {
-  jpeg::Options options = options_of(mode, gpu, oriented, backend, max_pixels, max_scans);
+                    int64_t backend, int64_t max_pixels, int64_t max_scans, bool partial,
+                    bool amd) {
+  jpeg::Options options = options_of(mode, gpu, oriented, backend, max_pixels, max_scans, partial);
   options.amd = amd;
   const jpeg::Info info = jpeg::inspect(files_at(addresses, sizes, 1).front(), options);
   std::vector<std::string> sampling;
@@ -162,13 +166,13 @@ Tensor inspect_jpeg(int64_t addresses, int64_t sizes, int64_t mode, int64_t gpu,
 STABLE_TORCH_LIBRARY_FRAGMENT(torchkeel, library) {
   library.def(
       "_decode_jpeg(int addresses, int sizes, int count, int mode, int gpu, bool oriented, "
-      "int backend, int max_pixels, int max_scans) -> (Tensor[], int, Tensor?)");
+      "int backend, int max_pixels, int max_scans, bool partial) -> (Tensor[], int, Tensor?)");
   library.def(
       "_inspect_jpeg(int addresses, int sizes, int mode, int gpu, bool oriented, int backend, "
-      "int max_pixels, int max_scans, bool amd) -> Tensor");
+      "int max_pixels, int max_scans, bool partial, bool amd) -> Tensor");
   library.def(
       "_decode_jpeg_on_amd(int addresses, int sizes, int count, int mode, int gpu, bool oriented, "
-      "int backend, int max_pixels, int max_scans, Tensor place, int stream) "
+      "int backend, int max_pixels, int max_scans, bool partial, Tensor place, int stream) "
       "-> (Tensor[], int, Tensor?, Tensor)");
   library.def("_prefer_nvjpeg(str library) -> ()");
   library.def("_nvjpeg_hardware_image_count() -> int");

@@ -36,6 +36,8 @@ struct Options {
   Backend backend = Backend::kAuto;
   Limits limits;
   bool amd = false;  // The device is an AMD GPU, and the thread's current one.
+  // A file that has lost pixels gives what it still holds, in place of an error.
+  bool partial = false;
 };
 
 // Of a contiguous uint8 image, after any orientation.

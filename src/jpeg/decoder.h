@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 
+#include "base/out_of_memory.h"
 #include "jpeg/header.h"
 #include "keel/jpeg.h"
 
@@ -16,13 +17,20 @@ namespace keel::jpeg {
 struct Job {
   File file;
   Header header;
-  Shape shape;          // Its channels say what the mode asks for.
-  int orientation = 1;  // The one to apply.
+  Shape shape;           // Its channels say what the mode asks for.
+  int orientation = 1;   // The one to apply.
+  bool partial = false;  // Lost pixels are no error.
   uint8_t* image = nullptr;
   // Set by a back end that took the job and could not finish it. From the CPU that is an error.
   // From any other, the CPU has the next try.
   std::optional<std::string> failure;
 };
+
+// For std::bad_alloc. The file is not at fault, so this fails the call.
+[[noreturn]] inline void fail_to_decode_for_memory(const Header& header) {
+  fail_for_memory("could not allocate scratch space on the CPU for a JPEG file of {} x {} pixels",
+                  header.width, header.height);
+}
 
 // Serves one call. Between `start` and `finish` the caller allocates the images and decodes the
 // CPU's share of the batch, so `start` should queue as much as it can and wait for nothing.

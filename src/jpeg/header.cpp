@@ -21,8 +21,6 @@ using namespace std::string_view_literals;
 // libjpeg-turbo's limits.
 constexpr int kLongestSide = 65500;
 constexpr int kMostComponents = 10;
-constexpr int kMostScanComponents = 4;
-constexpr int kMostBlocksInMcu = 10;
 constexpr int kLargestSamplingFactor = 4;
 
 constexpr size_t kJfifBytes = 14;
@@ -33,6 +31,26 @@ struct Selector {
   int index;
   int dc_slot;
   int ac_slot;
+};
+
+// Which bits of which coefficients the scans so far hold, for one component.
+class Coverage {
+ public:
+  void add_all() { bits_.fill(kAllBits); }
+
+  // A band's first scan holds all its bits from `low` up, and a later one only that bit.
+  void add_band(int first, int last, bool is_refinement, int low) {
+    for (int rank = first; rank <= last && rank < std::ssize(bits_); ++rank) {
+      bits_[rank] |= (is_refinement ? 1 : kAllBits) << low;
+    }
+  }
+
+  bool is_complete() const { return std::ranges::min(bits_) == kAllBits; }
+
+ private:
+  static constexpr uint16_t kAllBits = 0xFFFF;
+
+  std::array<uint16_t, 64> bits_{};
 };
 
 bool is_frame(int code) {
@@ -61,19 +79,57 @@ class Parser {
   Parser(File file, const Limits& limits) : reader_(file), limits_(limits) {}
 
   Header parse() && {
-    while (!has_only_scan_) {
-      const int code = reader_.next_marker();
-      if (code == marker::kEndOfImage) break;
-      read_marker(code);
+    if (!read_to_next_scan()) refuse("it holds no image data");
+    while (header_.loss.empty() && !is_complete()) {
+      read_later_scan();
+      if (header_.scan_count > limits_.scans) {
+        refuse("it has more scans than the limit of {} (max_scans)", limits_.scans);
+      }
     }
-    if (header_.scan_count == 0) refuse("it holds no image data");
-    if (scanned_.count() != header_.components.size()) note("a component is in no scan");
+    if (header_.arithmetic && header_.loss.empty()) find_arithmetic_end();
+    if (!header_.loss.empty()) note("it has lost scans");
     if (!header_.irregularity.empty()) header_.scans.clear();
     header_.orientation = orientation_.value_or(1);
     return std::move(header_);
   }
 
  private:
+  bool is_complete() const {
+    return std::ranges::all_of(std::span(coverage_).first(header_.components.size()),
+                               &Coverage::is_complete);
+  }
+
+  // Returns false if the image ends first.
+  bool read_to_next_scan() {
+    for (int code = 0; code != marker::kStartOfScan;) {
+      code = reader_.next_marker();
+      if (code == marker::kEndOfImage) return false;
+      read_marker(code);
+    }
+    return true;
+  }
+
+  // Whatever goes wrong here leaves the earlier scans.
+  void read_later_scan() {
+    try {
+      if (read_to_next_scan()) return;
+      header_.loss = fmt::format("it is cut off or damaged: it ends after scan {}, and needs more",
+                                 header_.scan_count);
+    } catch (const BadFile& error) {
+      header_.loss = error.what();
+    }
+  }
+
+  // Any bytes decode in arithmetic coding, so only a marker shows that the last ones are data.
+  void find_arithmetic_end() {
+    try {
+      reader_.next_marker();
+      header_.arithmetic_end = reader_.marker_offset();
+    } catch (const BadFile& error) {
+      header_.loss = error.what();
+    }
+  }
+
   void read_marker(int code) {
     if (is_frame(code)) return read_frame(code, reader_.segment("frame header"));
     if (is_metadata(code)) return read_metadata(code, reader_.metadata());
@@ -207,7 +263,6 @@ class Parser {
 
   void read_scan(Segment segment) {
     if (header_.components.empty()) refuse("it has a scan before its frame header");
-    if (header_.scan_count >= limits_.scans) throw BadFile(too_many_scans_cause(limits_));
     const int count = segment.byte();
     if (count < 1 || count > kMostScanComponents) refuse("it has a scan of {} components", count);
     std::array<Selector, kMostScanComponents> storage{};
@@ -217,16 +272,25 @@ class Parser {
       const auto [dc_slot, ac_slot] = segment.nibbles();
       selectors[position] = {index, dc_slot, ac_slot};
     }
-    segment.take(3);  // The progression, which means nothing in a sequential file.
+    read_progression(segment, selectors);
     segment.expect_end();
     check_components(selectors);
 
-    if (header_.scan_count++ == 0) {
-      header_.color_space = color_space();
-      has_only_scan_ =
-          header_.process != Process::kProgressive && selectors.size() == header_.components.size();
-    }
+    if (header_.scan_count++ == 0) header_.color_space = color_space();
     if (header_.irregularity.empty()) keep_scan(selectors);
+  }
+
+  void read_progression(Segment& segment, std::span<const Selector> selectors) {
+    const int first = segment.byte();
+    const int last = segment.byte();
+    const auto [high, low] = segment.nibbles();
+    for (const Selector& selector : selectors) {
+      if (header_.process == Process::kProgressive) {
+        coverage_[selector.index].add_band(first, last, high != 0, low);
+      } else {
+        coverage_[selector.index].add_all();
+      }
+    }
   }
 
   // As in libjpeg-turbo, the search starts at the position in the scan. That tells components
@@ -282,8 +346,8 @@ class Parser {
   Tables tables_;
   std::array<int, kMostComponents> quantization_slots_{};
   std::bitset<kMostComponents> scanned_;
+  std::array<Coverage, kMostComponents> coverage_;
   int restart_interval_ = 0;
-  bool has_only_scan_ = false;
   bool has_jfif_ = false;
   std::optional<int> adobe_transform_;
   std::optional<int> orientation_;

@@ -17,6 +17,10 @@ class BadFile : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// The standard's limits.
+inline constexpr int kMostScanComponents = 4;
+inline constexpr int kMostBlocksInMcu = 10;
+
 enum class Process : uint8_t { kBaseline, kExtended, kProgressive, kLossless, kHierarchical };
 
 // As libjpeg-turbo infers it from the JFIF and Adobe markers and the components' identifiers.
@@ -58,20 +62,26 @@ struct Header {
   ColorSpace color_space = ColorSpace::kUnknown;
   std::vector<Component> components;
   int orientation = 1;  // EXIF's 1 to 8. Missing or broken EXIF reads as 1.
-  int scan_count = 0;
+  int scan_count = 0;   // Up to the one that completes the image. Nothing after it is read.
   bool has_huffman_tables = true;  // Motion JPEG leaves them out, and means the standard's.
+
+  // Why the scans do not complete the image. Empty if they do.
+  std::string loss;
+
+  // Where the last scan's data ends, in an arithmetic-coded file with no loss. Otherwise zero.
+  size_t arithmetic_end = 0;
 
   // Empty for a regular file: sequential and Huffman-coded, with each component in exactly one
   // scan, at most 10 blocks in an MCU, well-formed tables, and no marker that libjpeg-turbo would
   // refuse. Otherwise it says what stands out, and only libjpeg-turbo may judge the file.
   std::string irregularity;
 
-  // Those of a regular file. If the first holds every component, its data has not been read, so
-  // what follows it is unknown. Otherwise the markers were read up to the end of the image.
+  // Those of a regular file. The last one's data has not been read.
   std::vector<Scan> scans;
 };
 
-// Throws BadFile for what no back end could decode, and for a file beyond the limits.
+// Throws BadFile for a file of which no back end could decode anything, and for a file beyond the
+// limits.
 Header parse_header(File file, const Limits& limits);
 
 }  // namespace keel::jpeg

@@ -14,6 +14,7 @@
 #include "base/parallel.h"
 #include "jpeg/cpu/backend.h"
 #include "jpeg/decoder.h"
+#include "jpeg/loss.h"
 #include "jpeg/markers.h"
 #include "jpeg/orientation.h"
 #include "jpeg/rocjpeg/backend.h"
@@ -108,6 +109,8 @@ void prepare(File file, const Options& options, Job& job, Outcome& outcome) {
   try {
     job.file = file;
     job.header = parse_header(file, options.limits);
+    job.partial = options.partial;
+    if (!job.partial && !job.header.loss.empty()) refuse_loss(job.header.loss);
     job.orientation = options.apply_exif_orientation ? job.header.orientation : 1;
     job.shape = {channels_of(job.header, options.mode), job.header.height, job.header.width};
     if (is_transposed(job.orientation)) std::swap(job.shape.height, job.shape.width);

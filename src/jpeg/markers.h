@@ -7,10 +7,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <string>
 #include <utility>
 
 #include "jpeg/header.h"
+#include "jpeg/loss.h"
 #include "jpeg/signature.h"
 
 namespace keel::jpeg {
@@ -38,20 +38,16 @@ inline constexpr int kAdobe = 0xEE;
 inline constexpr int kLastApplication = 0xEF;
 inline constexpr int kJpegLsFrame = 0xF7;
 inline constexpr int kComment = 0xFE;
+
+// The marker that follows an interval of a scan, unless that is the last.
+constexpr int restart_after(size_t interval) {
+  return kFirstRestart + static_cast<int>(interval % (kLastRestart - kFirstRestart + 1));
+}
 }  // namespace marker
 
 template <typename... Args>
 [[noreturn]] void refuse(fmt::format_string<Args...> cause, Args&&... args) {
   throw BadFile(fmt::format(cause, std::forward<Args>(args)...));
-}
-
-inline std::string cut_off_cause(File file) {
-  return fmt::format("it is cut off: it ends after {} bytes, before the end of the image",
-                     file.size());
-}
-
-inline std::string too_many_scans_cause(const Limits& limits) {
-  return fmt::format("it has more scans than the limit of {} (max_scans)", limits.scans);
 }
 
 // What follows a marker's length.
@@ -96,12 +92,13 @@ class MarkerReader {
   }
 
   size_t offset() const { return offset_; }
+  size_t marker_offset() const { return marker_offset_; }  // Of the latest, with its fill bytes.
 
   // Passes over entropy-coded data, stray bytes, and the markers that have no segment and change
   // nothing.
   int next_marker() {
     for (;;) {
-      offset_ = std::min(as_text(file_).find('\xFF', offset_), file_.size());
+      marker_offset_ = offset_ = std::min(as_text(file_).find('\xFF', offset_), file_.size());
       int code = 0xFF;
       while (code == 0xFF) code = take(1)[0];
       const bool is_restart = code >= marker::kFirstRestart && code <= marker::kLastRestart;
@@ -132,6 +129,7 @@ class MarkerReader {
 
   File file_;
   size_t offset_ = 2;
+  size_t marker_offset_ = 0;
 };
 
 }  // namespace keel::jpeg

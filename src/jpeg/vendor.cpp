@@ -4,9 +4,11 @@
 
 #include <cstdint>
 #include <cstring>
+#include <new>
 
 #include "base/environment.h"
 #include "jpeg/geometry.h"
+#include "jpeg/huffman/scan_decoder.h"
 #include "jpeg/markers.h"
 
 namespace keel::jpeg {
@@ -41,6 +43,18 @@ std::optional<std::string> why_not_plain(const Job& job) {
   return std::nullopt;
 }
 
+std::optional<std::string> find_loss(const Job& job) {
+  if (job.partial) return std::nullopt;
+  try {
+    ScanDecoder(job.file, job.header, job.header.scans.front()).check();
+    return std::nullopt;
+  } catch (const BadFile& error) {
+    return error.what();
+  } catch (const std::bad_alloc&) {
+    fail_to_decode_for_memory(job.header);
+  }
+}
+
 std::optional<File> entropy_coded_data(const Job& job) {
   const Scan& scan = job.header.scans.front();
   const File rest = job.file.subspan(scan.data_offset);
@@ -51,7 +65,7 @@ std::optional<File> entropy_coded_data(const Job& job) {
     if (found == nullptr) break;
     at = static_cast<const uint8_t*>(found) - rest.data();
     const uint8_t code = rest[at + 1];
-    if (code == marker::kFirstRestart + restarts % 8) {
+    if (code == marker::restart_after(restarts)) {
       ++restarts;
     } else if (code == marker::kEndOfImage && at > 0 && restarts + 1 == intervals) {
       return rest.first(at);

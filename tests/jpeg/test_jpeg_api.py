@@ -115,6 +115,7 @@ def test_default_device_is_the_cpu_whatever_torchs_is():
         ({"device": 1.5}, TypeError, "device must be .* got 1.5"),
         ({"device": True}, TypeError, "device must be .* got True"),
         ({"apply_exif_orientation": "no"}, TypeError, "must be a bool, got 'no'"),
+        ({"partial": "no"}, TypeError, "partial must be a bool, got 'no'"),
         ({"backend": "turbo"}, ValueError, "backend must be one of .* got 'turbo'"),
         ({"backend": "cuda"}, ValueError, "the cuda back end needs a GPU as the device"),
         ({"max_pixels": 0}, ValueError, "max_pixels must be at least 1, got 0"),

@@ -110,13 +110,19 @@ def problem_of(name, image, outcome, device, mode):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_every_file_gives_torchvisions_bytes_or_its_cause(device, mode):
-    images, outcomes = decode(corpus().values(), device, mode)
+    images, outcomes = decode(corpus().values(), device, mode, partial=True)
     assert_none(
         {
             name: problem_of(name, image, outcome, device, mode)
             for name, image, outcome in zip(corpus(), images, outcomes, strict=True)
         }
     )
+
+
+def test_only_the_file_that_lacks_a_scan_needs_partial(device):
+    _, outcomes = decode(corpus().values(), device)
+    lost = {n for n, o in zip(corpus(), outcomes, strict=True) if "partial=" in (o.error or "")}
+    assert lost == corpus().keys() & {"odd/partial_progressive.jpg"}
 
 
 def test_orientations_are_torchvisions(device):

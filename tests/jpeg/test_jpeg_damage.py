@@ -106,10 +106,10 @@ def long_files():
     return [save(picture, quality=100, subsampling=0, restart_marker_rows=n) for n in (0, 2)]
 
 
-def assert_same_as_cpu(files, mode):
+def assert_same_as_cpu(files, mode, **options):
     files = {"sound": photo(), **files, "sound too": photo(seed=1)}
-    images, outcomes = decode(files.values(), "cuda", mode, max_pixels=MAX_PIXELS)
-    expected, causes = decode(files.values(), "cpu", mode, max_pixels=MAX_PIXELS)
+    images, outcomes = decode(files.values(), "cuda", mode, max_pixels=MAX_PIXELS, **options)
+    expected, causes = decode(files.values(), "cpu", mode, max_pixels=MAX_PIXELS, **options)
     assert outcomes[0].backend == outcomes[-1].backend == "cuda"
     assert_none(
         {
@@ -122,33 +122,24 @@ def assert_same_as_cpu(files, mode):
     )
 
 
-def test_what_the_cpu_makes_of_damage_is_libjpeg_turbos():
+def test_partial_image_is_what_libjpeg_turbo_makes_of_the_damage():
     files = damaged(sound_files(), repeats=3)
-    images, _ = decode(files.values(), "cpu", max_pixels=MAX_PIXELS)
+    images, _ = decode(files.values(), "cpu", max_pixels=MAX_PIXELS, partial=True)
     problems = {}
     for (name, file), image in zip(files.items(), images, strict=True):
-        if image is not None:
+        # libjpeg-turbo takes zero fill for data, and decodes an MCU with fill bytes twice.
+        if image is not None and not file.endswith(bytes(3)) and "fill bytes" not in name:
             with contextlib.suppress(OSError):  # Pillow reads headers itself, and more strictly.
                 problems[name] = difference(image, libjpeg(file))
     assert len(problems) > len(files) / 2
     assert_none(problems)
 
 
-def test_file_cut_anywhere_is_refused(device):
-    files = [file[:end] for file in sound_files()[:5:2] for end in range(0, len(file) - 2, 13)]
-    _, outcomes = decode(files, device)
-    assert_none(
-        {
-            len(file): None if re.search("cut off|empty", outcome.error or "") else str(outcome)
-            for file, outcome in zip(files, outcomes, strict=True)
-        }
-    )
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["GRAY", "RGB"])
-def test_gpu_gives_just_what_the_cpu_gives(mode):
-    assert_same_as_cpu(damaged(sound_files(), repeats=10), mode)
+@pytest.mark.parametrize("partial", [False, True])
+def test_gpu_gives_just_what_the_cpu_gives(mode, partial):
+    assert_same_as_cpu(damaged(sound_files(), repeats=10), mode, partial=partial)
 
 
 @pytest.mark.gpu

@@ -169,6 +169,13 @@ def test_bad_and_declined_files_leave_the_others_alone():
 
 
 @pytest.mark.gpu
+def test_a_scan_that_ends_early_is_an_error():
+    good = file_of()
+    images = on_gpu([good, good[: len(good) // 2] + good[-2:], good[:-2]], on_error="none")
+    assert [image is None for image in images] == [False, True, False]
+
+
+@pytest.mark.gpu
 def test_it_keeps_the_order_of_a_side_stream():
     files = [file_of(size=(256, 256), seed=seed) for seed in range(4)]
     expected = on_gpu(files)
@@ -229,7 +236,7 @@ def test_a_scan_of_nonsense_leaves_the_others_alone(sampling):
     nonsense = good[:-2002] + b"\xff\x00" * 1000 + good[-2:]  # No code word is all ones.
     with record_outcomes() as outcomes:
         images = on_gpu([good, nonsense, good, good], on_error="none")
-    print(f"nvjpeg, {sampling} nonsense: {outcomes[1]}")
+    assert images[1] is None
     for index in (0, 2, 3):
         assert outcomes[index].backend == "nvjpeg", outcomes
         assert torch.equal(images[index], on_gpu(good))

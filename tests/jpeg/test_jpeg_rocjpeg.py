@@ -159,6 +159,18 @@ def test_a_file_that_the_library_refuses_does_not_fail_the_batch(rocm):
     assert len(rocm.moves) == 2
 
 
+def test_damage_that_the_hardware_passes_over_is_an_error_unless_partial(rocm):
+    file = file_of()
+    files = [file[:2000] + file[-2:], file[:2000] + b"\xff\0" * 6 + file[2000:], file[:-2]]
+    outcomes = decode_exactly(files)
+    assert "data ends before" in outcomes[0].error
+    assert "invalid code" in outcomes[1].error
+    assert outcomes[2].error is None
+    with record_outcomes() as outcomes:
+        decode_jpeg(files[:2], device="cuda", partial=True)
+    assert outcomes == [Outcome("rocjpeg")] * 2
+
+
 def test_an_error_names_the_file(rocm):
     with pytest.raises(JpegError, match="file 1: it is cut off"):
         decode_jpeg([file_of(), file_of()[:-100]], device="cuda")

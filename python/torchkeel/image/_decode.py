@@ -29,6 +29,7 @@ def decode_jpeg(
     on_error: Literal["raise"] = ...,
     max_pixels: int | None = ...,
     max_scans: int | None = ...,
+    partial: bool = ...,
 ) -> Tensor: ...
 @overload
 def decode_jpeg(
@@ -41,6 +42,7 @@ def decode_jpeg(
     on_error: Literal["raise"] = ...,
     max_pixels: int | None = ...,
     max_scans: int | None = ...,
+    partial: bool = ...,
 ) -> list[Tensor]: ...
 @overload
 def decode_jpeg(
@@ -53,6 +55,7 @@ def decode_jpeg(
     on_error: str,
     max_pixels: int | None = ...,
     max_scans: int | None = ...,
+    partial: bool = ...,
 ) -> Tensor | None: ...
 @overload
 def decode_jpeg(
@@ -65,6 +68,7 @@ def decode_jpeg(
     on_error: str,
     max_pixels: int | None = ...,
     max_scans: int | None = ...,
+    partial: bool = ...,
 ) -> list[Tensor | None]: ...
 @never_traced
 def decode_jpeg(
@@ -77,6 +81,7 @@ def decode_jpeg(
     on_error: str = "raise",
     max_pixels: int | None = MAX_PIXELS,
     max_scans: int | None = MAX_SCANS,
+    partial: bool = False,
 ) -> Any:
     """Decodes JPEG files into contiguous uint8 tensors of shape [channels, height, width].
 
@@ -93,16 +98,18 @@ def decode_jpeg(
         on_error: "raise", or "none" for None in place of each bad file.
         max_pixels: A file with more is refused before anything is allocated. None is no limit.
         max_scans: The same for the scans of a file, each of which may pass over the whole image.
+        partial: Whether a file that is cut off or damaged gives what it still holds, and no error.
 
     Returns:
         An image, or a list of them in the order of the files.
 
     Raises:
         JpegError: For the first bad file, with its index, its path and the cause.
+        torch.OutOfMemoryError: If an image or its scratch space does not fit, on any device.
     """
     op = "decode_jpeg"
     options = parse_options(
-        op, mode, device, apply_exif_orientation, backend, max_pixels, max_scans
+        op, mode, device, apply_exif_orientation, backend, max_pixels, max_scans, partial
     )
     if isinstance(input, (list, tuple)):
         return decode_files(op, input, options, on_error)

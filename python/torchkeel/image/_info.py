@@ -41,6 +41,7 @@ def jpeg_info(
     backend: str = "auto",
     max_pixels: int | None = MAX_PIXELS,
     max_scans: int | None = MAX_SCANS,
+    partial: bool = False,
 ) -> JpegInfo:
     """Reads one file's header. The arguments are `decode_jpeg`'s, and no GPU is needed.
 
@@ -49,7 +50,7 @@ def jpeg_info(
     """
     op = "jpeg_info"
     options = parse_options(
-        op, mode, device, apply_exif_orientation, backend, max_pixels, max_scans
+        op, mode, device, apply_exif_orientation, backend, max_pixels, max_scans, partial
     )
     if options.gpu == CURRENT_GPU:
         options = options._replace(gpu=0)

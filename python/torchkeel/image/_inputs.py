@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import io
 import os
 from array import array
 from collections.abc import Sequence
@@ -13,6 +14,9 @@ import torch
 from torch import Tensor
 
 Source = bytes | bytearray | memoryview | str | os.PathLike[str] | Tensor | npt.NDArray[np.uint8]
+
+_START_OF_IMAGE = b"\xff\xd8"
+_HEAD_BYTES = 4096
 
 
 class Files:
@@ -72,11 +76,25 @@ class Files:
         self.paths[index] = os.fsdecode(path)
         try:
             with open(path, "rb", buffering=0) as file:
-                return file.readall()
+                return _read_if_jpeg(file)
         except (OSError, ValueError) as error:
             # Its traceback would hold the whole batch in a reference cycle.
             self.unreadable[index] = error.with_traceback(None)
             return b""
+        except MemoryError:
+            message = f"torchkeel: out of memory: could not read {self.paths[index]}"
+            raise torch.OutOfMemoryError(message) from None
+
+
+def _read_if_jpeg(file: io.FileIO) -> bytes:
+    """Of any other file, which may be a video of gigabytes, only enough to say what it is."""
+    head = file.read(_HEAD_BYTES)
+    if not _START_OF_IMAGE.startswith(head[:2]):  # A pipe may give a single byte.
+        return head
+    if not file.seekable():
+        return head + file.readall()
+    file.seek(-len(head), os.SEEK_CUR)  # Joining the two would hold the file twice.
+    return file.readall()
 
 
 @functools.lru_cache(maxsize=16)  # ctypes forgets a type when its last array goes.

@@ -36,10 +36,11 @@ class Options(NamedTuple):
     backend: int
     max_pixels: int
     max_scans: int
+    partial: bool
 
 
 def parse_options(op: str, *arguments: object) -> Options:
-    """Takes the mode, device, orientation flag, back end and both limits."""
+    """Takes the mode, device, orientation flag, back end, both limits and `partial`."""
     try:
         return _parse_once(op, *arguments)
     except TypeError:  # The cache's own error for an unhashable argument would not name it.
@@ -62,18 +63,17 @@ def on_real_device(op: str, options: Options) -> Options:
 
 
 def _parse(op: str, *arguments: object) -> Options:
-    mode, device, oriented, backend, max_pixels, max_scans = arguments
-    if not isinstance(oriented, int):
-        raise TypeError(f"{op}: apply_exif_orientation must be a bool, got {oriented!r}")
+    mode, device, oriented, backend, max_pixels, max_scans, partial = arguments
     if backend not in BACKENDS:
         raise ValueError(f"{op}: backend must be one of {BACKENDS}, got {backend!r}")
     return Options(
         _parse_mode(op, mode),
         _parse_device(op, device),
-        bool(oriented),
+        _parse_flag(op, "apply_exif_orientation", oriented),
         BACKENDS.index(backend),
         _parse_limit(op, "max_pixels", max_pixels, 2**63 - 1),
         _parse_limit(op, "max_scans", max_scans, 2**31 - 1),
+        _parse_flag(op, "partial", partial),
     )
 
 
@@ -103,6 +103,12 @@ def _parse_device(op: str, device: object) -> int:
     if parsed.type != "cuda" or (index is not None and index < 0):
         raise ValueError(message)
     return CURRENT_GPU if index is None else index
+
+
+def _parse_flag(op: str, name: str, flag: object) -> bool:
+    if not isinstance(flag, int):
+        raise TypeError(f"{op}: {name} must be a bool, got {flag!r}")
+    return bool(flag)
 
 
 def _parse_limit(op: str, name: str, limit: object, unlimited: int) -> int:

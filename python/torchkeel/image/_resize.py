@@ -37,6 +37,7 @@ class _Options(TypedDict, total=False):
     backend: str
     max_pixels: int | None
     max_scans: int | None
+    partial: bool
 
 
 @overload
@@ -71,6 +72,7 @@ def decode_resized(
     on_error: Literal["raise", "mask"] = "raise",
     max_pixels: int | None = MAX_PIXELS,
     max_scans: int | None = MAX_SCANS,
+    partial: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Decodes files to RGB, then crops, resizes, flips and normalises them into [N, 3, H, W].
 
@@ -99,7 +101,7 @@ def decode_resized(
     boxes = [crops] * len(files) if callable(crops) else _one_for_each("crops", crops, len(files))
 
     options = parse_options(
-        _OP, "RGB", device, apply_exif_orientation, backend, max_pixels, max_scans
+        _OP, "RGB", device, apply_exif_orientation, backend, max_pixels, max_scans, partial
     )
     decoded = decode_files(_OP, files, options, "none" if on_error == "mask" else "raise")
     batch = torch.empty(shape, dtype=dtype, device=device)

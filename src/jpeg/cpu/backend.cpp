@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <new>
 #include <vector>
 
 #include "base/parallel.h"
@@ -18,6 +19,38 @@ namespace {
 // Entropy decoding goes by the byte and the rest by the pixel. A byte takes several pixels' time.
 int64_t cost_of(const Job* job) { return 16 * std::ssize(job->file) + job->shape.bytes(); }
 
+void read_rows(Reader& reader, const Job& job, uint8_t* image) {
+  PlaneWriter writer(job, reader.start(), image);
+  for (int row = 0; row < job.header.height; row += PlaneWriter::kBandRows) {
+    const int rows = std::min(PlaneWriter::kBandRows, job.header.height - row);
+    reader.read(writer.band().first(rows));
+    writer.write_band(row, rows);
+  }
+}
+
+// What libjpeg-turbo makes of a file's first scans, or of fewer if it gives up on one.
+void salvage(uint8_t* image, const Job& job, int scans) {
+  for (;;) {
+    Reader reader(job, OnLoss::kFillIn, scans);
+    try {
+      return read_rows(reader, job, image);
+    } catch (const BadFile&) {
+      if (reader.finished_scans() == 0 || reader.finished_scans() >= scans) throw;
+      scans = reader.finished_scans();
+    }
+  }
+}
+
+void decode_into(uint8_t* image, const Job& job) {
+  try {
+    Reader reader(job, OnLoss::kThrow, job.header.scan_count);
+    read_rows(reader, job, image);
+  } catch (const BadFile&) {
+    if (!job.partial) throw;
+    salvage(image, job, job.header.scan_count);
+  }
+}
+
 class CpuDecoder final : public Decoder {
  public:
   CpuDecoder(const Options& options, const Context& context)
@@ -33,10 +66,13 @@ class CpuDecoder final : public Decoder {
 
   void finish() override {
     parallel_for(context_, std::ssize(jobs_), [&](int64_t task, int /*worker*/) {
+      Job& job = *jobs_[task];
       try {
-        fill_image(*jobs_[task]);
+        fill_image(job);
       } catch (const BadFile& error) {
-        jobs_[task]->failure = error.what();
+        job.failure = error.what();
+      } catch (const std::bad_alloc&) {
+        fail_to_decode_for_memory(job.header);
       }
     });
   }
@@ -53,18 +89,6 @@ class CpuDecoder final : public Decoder {
     }
 #endif
     decode_into(job.image, job);
-  }
-
-  void decode_into(uint8_t* image, const Job& job) const {
-    Reader reader(job.file, options_.limits);
-    const int samples = reader.start(job.header, job.shape.channels);
-    PlaneWriter writer(job, samples, image);
-    for (int row = 0; row < job.header.height; row += PlaneWriter::kBandRows) {
-      const int rows = std::min(PlaneWriter::kBandRows, job.header.height - row);
-      reader.read(writer.band().first(rows));
-      writer.write_band(row, rows);
-    }
-    reader.finish();
   }
 
   Options options_;

@@ -1,8 +1,10 @@
-// What the host tells the kernels. NVRTC compiles this too, so it includes nothing.
+// What the host tells the kernels. NVRTC compiles this too, so it includes no library.
 //
 // A batch lives in one allocation, the arena. Descriptors refer to its parts by offset, so that
 // they can be written before it exists.
 #pragma once
+
+#include "jpeg/huffman/symbol.h"
 
 namespace keel::jpeg::cuda {
 
@@ -17,38 +19,6 @@ struct Offset {
 };
 
 inline constexpr int kMaxComponents = 3;
-inline constexpr int kCoefficients = 64;
-
-// A Huffman table, indexed by the next bits of the stream. Longer codes take a second lookup.
-inline constexpr int kRootBits = 10;
-inline constexpr int kLongestCode = 16;
-
-// An entry for a symbol holds, from the lowest bit up:
-//   5 bits  its length, with the value that follows the code
-//   4 bits  the length of that value
-//   7 bits  how far it moves through the block
-// One whose length is zero is a link:
-//   3 bits  how many more bits index the second table
-//   8 bits  where that table starts, in pairs of entries after the root
-inline constexpr int kValueBitsShift = 5;
-inline constexpr int kAdvanceShift = 9;
-inline constexpr int kLinkBitsShift = 5;
-inline constexpr int kLinkTargetShift = 8;
-inline constexpr int kEndOfBlock = 64;  // As an advance.
-// What no code maps to. It has a value and overruns the block, as no sound symbol does.
-inline constexpr unsigned short kNoSymbol =
-    127 << kAdvanceShift | 1 << kValueBitsShift | kLongestCode;
-
-// Codes are sorted by length, so few second tables mix lengths or have gaps: 256 symbols need under
-// 512 entries.
-struct alignas(16) Lookup {
-  unsigned short entries[(1 << kRootBits) + 512];
-};
-
-struct LookupPair {
-  Lookup dc;
-  Lookup ac;
-};
 
 // The data between two restart markers, cut into pieces of equal size. A list ends with one more
 // entry than there are intervals.

@@ -2,9 +2,8 @@
 
 #include <algorithm>
 
-#include "jpeg/cuda/lookup.h"
 #include "jpeg/cuda/unstuff.h"
-#include "jpeg/markers.h"
+#include "jpeg/huffman/lookup.h"
 #include "jpeg/orientation.h"
 
 namespace keel::jpeg::cuda {
@@ -27,12 +26,7 @@ void stage_file(Plan& plan, size_t index, Job& job, uint8_t* arena) {
     for (size_t scan = 0; scan < scans.size(); ++scan) {
       ScanWork& work = plan.scans[plan.files[index].first_scan + scan];
       const std::span intervals(work.intervals.in(arena), work.interval_count + 1);
-      const uint8_t ending = unstuff(data_of(job, scan), arena + work.stream.bytes, intervals,
-                                     plan.arguments.piece_bits);
-      // The parser has read what follows the scans only where there are several.
-      if (scans.size() == 1 && ending != marker::kEndOfImage) {
-        throw BadFile("a marker follows its data");
-      }
+      unstuff(data_of(job, scan), arena + work.stream.bytes, intervals, plan.arguments.piece_bits);
       stage_tables(scans[scan], work, arena);
       work.piece_count = intervals.back().first_piece;
     }

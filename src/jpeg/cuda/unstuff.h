@@ -11,8 +11,8 @@
 namespace keel::jpeg::cuda {
 
 // `stream` has room for all of `data` and kStreamPadding. Fills `intervals`, which has an entry for
-// each one that the header promises and one more, and returns the marker that ends the scan. Throws
-// BadFile if the markers are not the promised ones.
-uint8_t unstuff(File data, uint8_t* stream, std::span<Interval> intervals, unsigned piece_bits);
+// each one that the header promises and one more. Throws BadFile if the markers between them are
+// not the promised ones. Anything may follow the last.
+void unstuff(File data, uint8_t* stream, std::span<Interval> intervals, unsigned piece_bits);
 
 }  // namespace keel::jpeg::cuda

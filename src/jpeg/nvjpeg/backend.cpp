@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "base/memo.h"
+#include "base/parallel.h"
 #include "jpeg/nvjpeg/codec.h"
 #include "jpeg/nvjpeg/orient.h"
 #include "jpeg/vendor.h"
@@ -96,13 +97,25 @@ class NvjpegDecoder final : public Decoder {
     // The hardware engines write without waiting for the stream, whose queued work may still read
     // what this memory held before.
     wait_for(stream_);
-    codecs_of(stream_.device).decode(tasks_, stream_);
+    decode_and_check();
     for (const Task& task : tasks_) {
       if (task.job->orientation != 1 && !task.job->failure) orient(task.pixels, *task.job, stream_);
     }
   }
 
  private:
+  // One thread waits for nvJPEG, and meanwhile the others look for damage.
+  void decode_and_check() {
+    std::vector<std::optional<std::string>> losses(tasks_.size());
+    parallel_for(context_, 1 + std::ssize(tasks_), [&](int64_t step, int /*worker*/) {
+      if (step == 0) return codecs_of(stream_.device).decode(tasks_, stream_);
+      losses[step - 1] = find_loss(*tasks_[step - 1].job);
+    });
+    for (size_t i = 0; i < tasks_.size(); ++i) {
+      if (losses[i]) tasks_[i].job->failure = std::move(losses[i]);
+    }
+  }
+
   Context context_;
   runtime::CallStream stream_;
   std::vector<Task> tasks_;

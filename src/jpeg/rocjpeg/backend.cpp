@@ -31,6 +31,8 @@ std::string cause_of(Status status) {
 }
 
 Task parse(Job& job) {
+  job.failure = find_loss(job);
+  if (job.failure) return {.job = &job, .file = {}};
   Task task{.job = &job, .file = rewrite(job)};
   ParsedFile* parsed = nullptr;
   Status status = api().create_parsed(&parsed);

@@ -8,15 +8,17 @@
 #include "jit/every_card.h"
 #include "jit/full_speed.h"
 #include "jpeg/cuda/decode_on_host.h"
-#include "jpeg/cuda/lookup.h"
 #include "jpeg/cuda/source.h"
 #include "jpeg/header/examples.h"
+#include "jpeg/huffman/lookup.h"
 
 namespace keel::jpeg::cuda {
 namespace {
 
+using namespace std::string_literals;
 using examples::Colors;
 using examples::Scans;
+using testing::Each;
 using testing::HasSubstr;
 using testing::Optional;
 using Pixels = std::vector<uint8_t>;
@@ -95,23 +97,42 @@ TEST(JpegKernelsOnHost, StatesAndSumsCrossFromTileToTile) {
   }
 }
 
-TEST(JpegKernelsOnHost, DamagedDataIsPassedOnOrReadAsLibjpegReadsIt) {
+TEST(JpegKernelsOnHost, DamagedDataIsPassedOnJustWhereTheCpuRefusesIt) {
   std::mt19937 random(1);
   std::vector<std::string> files;
-  for (int i = 0; i < 120; ++i) {
-    std::string& file = files.emplace_back(examples::encode({.restart_interval = i % 3}));
+  for (int i = 0; i < 160; ++i) {
+    std::string& file = files.emplace_back(
+        examples::encode({.restart_interval = i % 3, .optimizes_tables = i % 5 == 0}));
     const size_t data = job_of(file).header.scans.front().data_offset;
-    file[data + random() % (file.size() - data)] ^= static_cast<char>(1 << random() % 8);
+    const size_t place = data + random() % (file.size() - data - 2);
+    if (i % 8 == 0) {
+      file.erase(place, file.size() - place - 2);
+    } else if (i % 8 == 1) {
+      file.insert(place, "\xFF\0\xFF\0\xFF\0\xFF\0"s);
+    } else {
+      file[place] ^= static_cast<char>(1 << random() % 8);
+    }
   }
   const auto images = decode_by_kernels(files, Mode::kRgb, 32);
   for (size_t i = 0; i < files.size(); ++i) {
-    if (images[i]) {
-      EXPECT_EQ(images[i], decode_on_cpu(files[i], Mode::kRgb)) << i;
-    }
+    EXPECT_EQ(images[i], decode_on_cpu(files[i], Mode::kRgb)) << i;
   }
   const auto passed_on = std::ranges::count(images, std::optional<Pixels>{});
-  EXPECT_GT(passed_on, 10);
-  EXPECT_LT(passed_on, 110);
+  EXPECT_GT(passed_on, 40);
+  EXPECT_LT(passed_on, 140);
+}
+
+TEST(JpegKernelsOnHost, AnythingMayFollowTheDataButZerosDoNotStandForIt) {
+  for (const Scans scans : {Scans::kOne, Scans::kOneForEachComponent}) {
+    const std::string sound = examples::encode({.scans = scans, .restart_interval = 3});
+    const std::string bare = sound.substr(0, sound.size() - 2);
+    const std::vector whole{bare,          bare + "\xFF", bare + "\0\0"s,
+                            bare + "junk", bare + sound,  bare + "\xFF\xD5\xFF\x42"};
+    EXPECT_THAT(decode_by_kernels(whole, Mode::kRgb, 32), Each(decode_on_cpu(sound, Mode::kRgb)));
+    const std::string cut = bare.substr(0, bare.size() - 3);
+    const std::vector lost{cut, cut + std::string(999, 0)};
+    EXPECT_THAT(decode_by_kernels(lost, Mode::kRgb, 32), Each(std::nullopt));
+  }
 }
 
 // Random counts that leave the code of all ones free, with as many long codes as will fit.

@@ -4,6 +4,7 @@
 #include <array>
 #include <csetjmp>
 #include <cstdio>  // jpeglib.h needs FILE.
+#include <limits>
 #include <tuple>
 
 // clang-format off
@@ -26,10 +27,12 @@ HuffmanTable table_of(const JHUFF_TBL* theirs) {
   return table;
 }
 
-// Takes in a whole file without making pixels, and writes down what it saw as the parser would.
+// Takes in a file's first scans without making pixels, and writes down what it saw as the parser
+// would.
 class Library {
  public:
-  explicit Library(File file) : file_(file) {
+  explicit Library(File file, int scans = std::numeric_limits<int>::max())
+      : file_(file), scans_(scans) {
     info_.err = jpeg_std_error(&errors_);
     info_.client_data = this;
     errors_.error_exit = stop;
@@ -59,6 +62,7 @@ class Library {
     for (int event = JPEG_REACHED_SOS; event != JPEG_REACHED_EOI;
          event = jpeg_consume_input(&info_)) {
       if (event == JPEG_REACHED_SOS) note_scan();
+      if (std::ssize(header.scans) == scans_) break;
     }
     reached_end = true;
   }
@@ -94,6 +98,7 @@ class Library {
   }
 
   File file_;
+  int scans_;
   jpeg_decompress_struct info_{};
   jpeg_error_mgr errors_{};
   std::jmp_buf escape_{};
@@ -123,6 +128,7 @@ bool scans_agree(const Scan& ours, const Scan& theirs) {
 std::optional<std::string> compare(const Header& ours, const Library& library) {
   const Header& theirs = library.header;
   if (theirs.width != 0 && !frames_agree(ours, theirs)) return "the frames differ";
+  if (!ours.loss.empty()) return std::nullopt;
   if (library.reached_end && ours.scan_count != std::ssize(theirs.scans)) {
     return "the numbers of scans differ";
   }
@@ -141,7 +147,7 @@ std::optional<std::string> compare(const Header& ours, const Library& library) {
 std::optional<std::string> disagreement_with_libjpeg(File file) {
   try {
     const Header ours = parse_header(file, kSmallLimits);
-    return compare(ours, Library(file));
+    return compare(ours, Library(file, ours.scan_count));
   } catch (const BadFile& error) {
     const std::string cause = error.what();
     if (cause.find("limit") != std::string::npos || !Library(file).reached_end) return std::nullopt;

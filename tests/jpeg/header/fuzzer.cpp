@@ -30,6 +30,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   Options options;
   options.mode = static_cast<Mode>(size % 3);
   options.apply_exif_orientation = true;
+  options.partial = size % 2 == 0;
   options.limits = kSmallLimits;
   std::vector<uint8_t> image;
   const auto allocate = [&](size_t /*index*/, const Shape& shape) {

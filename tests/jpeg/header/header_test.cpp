@@ -115,13 +115,16 @@ TEST(JpegHeader, ColorSpaceComesFromJfifThenAdobeThenIdentifiers) {
 
 TEST(JpegHeader, IrregularFileSaysWhyAndHasNoScans) {
   const std::string apart = encode({.scans = Scans::kOneForEachComponent});
+  const std::string first_scan_twice =
+      apart.substr(0, apart.find("\xFF\xDA", body_of(apart, kScan))) +
+      apart.substr(body_of(apart, kScan) - 4);
   const std::pair<std::string, const char*> cases[] = {
       {encode({.scans = Scans::kProgressive}), "progressive"},
       {encode({.scans = Scans::kLossless}), "lossless"},
       {patched(encode(), kFrame, -3, "\xC9"), "arithmetic"},
       {patched(encode(), kFrame, 10, "\x31"), "do not divide"},
-      {patched(apart, kScan, 1, "\2"), "two scans"},
-      {apart.substr(0, apart.rfind("\xFF\xDA")) + "\xFF\xD9", "no scan"},
+      {first_scan_twice, "two scans"},
+      {apart.substr(0, apart.rfind("\xFF\xDA")) + "\xFF\xD9", "lost scans"},
       {patched(apart, kScan, 8, "\xFF\x02"), "damaged"},
   };
   for (const auto& [file, reason] : cases) {
@@ -167,11 +170,16 @@ TEST(JpegHeader, RefusalNamesTheCause) {
   for (const auto& [bad, cause] : cases) EXPECT_THAT(refusal(bad), HasSubstr(cause));
 }
 
-TEST(JpegHeader, FileOfSeveralScansIsCutOffAtEveryLength) {
+TEST(JpegHeader, FileOfSeveralScansIsCutOffAtEveryLengthUpToItsLastScansData) {
   const std::string file = encode({.scans = Scans::kProgressive});
-  for (size_t length = 2; length < file.size(); ++length) {
-    ASSERT_THAT(refusal(file.substr(0, length)), HasSubstr("cut off")) << length;
+  const size_t first_data = body_of(file, kScan) + 10;
+  const size_t last_data = file.rfind("\xFF\xDA") + 10;
+  for (size_t length = 2; length < last_data; ++length) {
+    const std::string cut = file.substr(0, length);
+    ASSERT_THAT(length < first_data ? refusal(cut) : parsed(cut).loss, HasSubstr("cut off"))
+        << length;
   }
+  EXPECT_EQ(parsed(file.substr(0, last_data)).loss, "");
 }
 
 TEST(JpegHeader, LimitsAreInclusiveAndNamed) {

@@ -29,6 +29,7 @@ std::vector<std::string> decode_on(int device, const std::vector<Request>& reque
   for (size_t index = 0; index < requests.size(); ++index) {
     Job& job = *pointers.emplace_back(&jobs[index]);
     job.file = {reinterpret_cast<const uint8_t*>(&requests[index].kind), 1};
+    job.partial = true;  // These files have no scan to check.
     job.header.height = 1;
     job.header.width = 2;
     job.shape = {requests[index].channels, 1, 2};

@@ -5,22 +5,6 @@
 
 namespace keel::jpeg::cuda {
 
-struct Symbol {
-  u32 entry;
-  u32 window;  // The 32 bits that it starts.
-
-  KEEL_DEVICE u32 length() const { return entry % (1U << kValueBitsShift); }
-  KEEL_DEVICE u32 value_bits() const { return (entry % (1U << kAdvanceShift)) >> kValueBitsShift; }
-  KEEL_DEVICE u32 advance() const { return entry >> kAdvanceShift; }
-
-  // Values that start with a zero bit are the negative ones.
-  KEEL_DEVICE int value() const {
-    const u32 mask = (1U << value_bits()) - 1;
-    const u32 bits = (window >> (32 - length())) & mask;
-    return static_cast<int>(2 * bits > mask ? bits : bits - mask);
-  }
-};
-
 // A lookup has two halves, so that a caller can start the next as soon as it knows the table, and
 // do its bookkeeping while that is under way. Nothing but a shift lies between the two.
 class SymbolReader {
@@ -42,9 +26,8 @@ class SymbolReader {
     const u32 following = __funnelshift_l(third_, second_, bit_);
     Symbol symbol{entry, window_};
     if (symbol.length() == 0) {
-      const u32 bits = (entry % (1U << kLinkTargetShift)) >> kLinkBitsShift;
-      const u32 start = (1U << kRootBits) + 2 * (entry >> kLinkTargetShift);
-      symbol.entry = links[start + __funnelshift_l(window_ << kRootBits, 0, bits)];
+      symbol.entry =
+          links[symbol.link_start() + __funnelshift_l(window_ << kRootBits, 0, symbol.link_bits())];
     }
     window_ = __funnelshift_l(following, window_, symbol.entry);  // Shifts by the low 5 bits.
     return symbol;

@@ -1,10 +1,10 @@
-#include "jpeg/cuda/lookup.h"
+#include "jpeg/huffman/lookup.h"
 
 #include <algorithm>
 #include <array>
 #include <span>
 
-namespace keel::jpeg::cuda {
+namespace keel::jpeg {
 namespace {
 
 constexpr int kTailBits = kLongestCode - kRootBits;
@@ -73,4 +73,4 @@ void build_lookups(const ScanComponent& component, LookupPair& lookups) {
   build_lookup(component.ac, /*is_dc=*/false, lookups.ac);
 }
 
-}  // namespace keel::jpeg::cuda
+}  // namespace keel::jpeg

@@ -1,27 +1,30 @@
 // Compiled for each instruction set. One is picked at run time.
-#include "jpeg/cuda/copy_data.h"
+#include "jpeg/huffman/copy_data.h"
 
 #include "base/cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "jpeg/cuda/copy_data.cpp"
+#define HWY_TARGET_INCLUDE "jpeg/huffman/copy_data.cpp"
 #include <hwy/foreach_target.h>  // Before any other header that is compiled for each target.
 #include <hwy/highway.h>
 
 HWY_BEFORE_NAMESPACE();
-namespace keel::jpeg::cuda::HWY_NAMESPACE {
+namespace keel::jpeg::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
+
+constexpr uint8_t kEscape = 0xff;
 
 // Both sides are cold, and the processor's own prefetcher stops at every page.
 constexpr int kAhead = 2048;
 
-void copy(File& data, uint8_t*& stream) {
+int copy(File& data, uint8_t*& stream) {
   const hn::ScalableTag<uint8_t> bytes;
   const auto lanes = static_cast<intptr_t>(hn::Lanes(bytes));
   const uint8_t* in = data.data();
   const uint8_t* const end = in + data.size();
   uint8_t* out = stream;
+  int marker = kNoMarker;
   for (;;) {
     while (end - in >= lanes) {
       __builtin_prefetch(in + kAhead);
@@ -39,23 +42,28 @@ void copy(File& data, uint8_t*& stream) {
       out += lanes;
     }
     while (in != end && *in != kEscape) *out++ = *in++;
-    if (end - in < 2 || in[1] != 0) break;
+    while (in != end && *in == kEscape) ++in;  // And any fill bytes.
+    if (in == end) break;
+    marker = *in++;
+    if (marker != 0) break;
     *out++ = kEscape;
-    in += 2;
   }
   data = {in, end};
   stream = out;
+  return marker;
 }
 
-}  // namespace keel::jpeg::cuda::HWY_NAMESPACE
+}  // namespace keel::jpeg::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace keel::jpeg::cuda {
+namespace keel::jpeg {
 
 HWY_EXPORT(copy);
 
-void copy_data(File& data, uint8_t*& stream) { HWY_DYNAMIC_DISPATCH(copy)(data, stream); }
+int copy_to_marker(File& data, uint8_t*& stream) {
+  return HWY_DYNAMIC_DISPATCH(copy)(data, stream);
+}
 
-}  // namespace keel::jpeg::cuda
+}  // namespace keel::jpeg
 #endif

@@ -1,0 +1,168 @@
+#include "jpeg/huffman/scan_decoder.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "jpeg/geometry.h"
+#include "jpeg/huffman/lookup.h"
+#include "jpeg/loss.h"
+#include "jpeg/markers.h"
+
+namespace keel::jpeg {
+namespace {
+
+constexpr int kLastRank = kCoefficients - 1;
+
+// The end of the data is looked for after each block: 64 symbols of under 4 bytes. The reader
+// fetches two words ahead.
+constexpr int kPadding = 4 * kCoefficients + 16;
+
+// The row-major place of each rank in the zigzag. A symbol that leaves the block writes to its last
+// place, which is still zero. That spares the end of a block a branch, since its value is zero too.
+constexpr auto kPlaces = [] {
+  std::array<uint8_t, kCoefficients + Symbol{kNoSymbol, 0}.advance()> places{};
+  places.fill(kLastRank);
+  int rank = 0;
+  for (int diagonal = 0; diagonal < 15; ++diagonal) {
+    for (int step = std::max(0, diagonal - 7); step <= std::min(diagonal, 7); ++step) {
+      const int row = diagonal % 2 == 1 ? step : diagonal - step;
+      places[rank++] = 8 * row + diagonal - row;
+    }
+  }
+  return places;
+}();
+
+// Refills without a branch, and after each lookup has started, so only a shift lies between two.
+class SymbolReader {
+ public:
+  SymbolReader(const uint8_t* stream, size_t bit) : stream_(stream), next_byte_(bit / 8) {
+    refill();
+    drop(bit % 8);
+  }
+
+  size_t bit() const { return 8 * next_byte_ - held_; }
+
+  Symbol read(const Lookup& lookup) {
+    Symbol symbol{lookup.entries[window_ >> (64 - kRootBits)], 0};
+    refill();
+    if (symbol.length() == 0) [[unlikely]] {
+      symbol.entry =
+          lookup.entries[symbol.link_start() + (window_ << kRootBits >> (64 - symbol.link_bits()))];
+    }
+    symbol.window = window_ >> 32;
+    drop(symbol.length());
+    return symbol;
+  }
+
+ private:
+  // To at least 56 bits: the longest symbol, and the next one's root.
+  void refill() {
+    uint64_t word = 0;
+    std::memcpy(&word, stream_ + next_byte_, sizeof(word));
+    if constexpr (std::endian::native == std::endian::little) word = __builtin_bswap64(word);
+    window_ |= word >> held_;
+    next_byte_ += (63 - held_) / 8;
+    held_ |= 56;
+  }
+
+  void drop(unsigned bits) {
+    window_ <<= bits;
+    held_ -= bits;
+  }
+
+  const uint8_t* stream_;
+  size_t next_byte_;
+  uint64_t window_ = 0;  // The next bit is the highest.
+  unsigned held_ = 0;
+};
+
+// Returns whether every code was valid.
+bool decode_block(SymbolReader& reader, const LookupPair& lookups, int& dc, Block& block) {
+  Symbol symbol = reader.read(lookups.dc);
+  dc += symbol.value();
+  block[0] = static_cast<int16_t>(dc);
+  if (symbol.entry == kNoSymbol || block[0] != dc) return false;
+  unsigned rank = 0;
+  while (rank < kLastRank) {
+    symbol = reader.read(lookups.ac);
+    rank += symbol.advance();
+    block[kPlaces[rank]] = static_cast<int16_t>(symbol.value());
+  }
+  return rank == kLastRank || symbol.value_bits() == 0;
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(*-member-init): only the lookups that are built are used.
+ScanDecoder::ScanDecoder(File file, const Header& header, const Scan& scan)
+    : file_(file),
+      rest_(file.subspan(scan.data_offset)),
+      mcus_(mcus_of(header, scan).area()),
+      mcus_per_interval_(scan.restart_interval == 0 ? mcus_ : scan.restart_interval),
+      stream_(std::ssize(rest_) + kPadding) {
+  Slot slot{};
+  for (const ScanComponent& member : scan.components) {
+    const ScanComponent& last_built = scan.components[slot.lookups];
+    if (member.dc != last_built.dc || member.ac != last_built.ac) slot.lookups = slot.component;
+    if (slot.lookups == slot.component) build_lookups(member, lookups_[slot.lookups]);
+    for (int i = 0; i < blocks_in_mcu(scan, header.components[member.index]).area(); ++i) {
+      slots_[blocks_in_mcu_++] = slot;
+    }
+    ++slot.component;
+  }
+}
+
+void ScanDecoder::decode_mcu(std::span<Block* const> blocks) {
+  if (mcu_ == interval_end_) start_interval();
+  SymbolReader reader(stream_.data(), bit_);
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    const auto [component, lookups] = slots_[i];
+    const bool is_valid = decode_block(reader, lookups_[lookups], dc_[component], *blocks[i]);
+    if (reader.bit() > 8 * stream_bytes_) refuse_early_end();
+    if (!is_valid) refuse_loss(kBadCode);
+  }
+  bit_ = reader.bit();
+  if (++mcu_ == mcus_ && ending_ == kNoMarker) check_zero_fill();
+}
+
+void ScanDecoder::check() && {
+  Block scratch{};
+  std::array<Block*, kMostBlocksInMcu> blocks{};
+  blocks.fill(&scratch);
+  while (mcu_ < mcus_) decode_mcu(std::span(blocks).first(blocks_in_mcu_));
+}
+
+// Bytes that an interval's blocks leave unread are stray, and many cameras write some.
+void ScanDecoder::start_interval() {
+  if (mcu_ > 0 && ending_ != marker::restart_after(mcu_ / mcus_per_interval_ - 1)) {
+    if (ending_ == kNoMarker || ending_ == marker::kEndOfImage) refuse_early_end();
+    refuse_loss(kBadRestart);
+  }
+  uint8_t* end = stream_.data();
+  ending_ = copy_to_marker(rest_, end);
+  std::fill_n(end, kPadding, 0);
+  stream_bytes_ = end - stream_.data();
+  bit_ = 0;
+  interval_end_ += mcus_per_interval_;
+  dc_.fill(0);
+}
+
+// Sound data is padded to a byte with ones, so it ends in zeros only if it needs no padding. A flat
+// picture may code as many zeros, but then they stop where the end marker was, or just after it.
+void ScanDecoder::check_zero_fill() const {
+  constexpr size_t kMarkerBytes = 2;
+  const size_t first_zero = stream_bytes_ - trailing_zeros({stream_.data(), stream_bytes_});
+  if (bit_ <= 8 * first_zero) return;
+  const size_t end = bit_ / 8;
+  const bool zeros_are_flat = Symbol{lookups_[0].ac.entries[0], 0}.advance() == kEndOfBlock;
+  const bool is_flat_picture = zeros_are_flat && end + kMarkerBytes >= stream_bytes_;
+  if (bit_ % 8 != 0 || (end > first_zero + kTrustedZeros && !is_flat_picture)) refuse_early_end();
+}
+
+void ScanDecoder::refuse_early_end() const {
+  if (ending_ == kNoMarker) refuse_loss(cut_off_cause(file_));
+  refuse_loss(kEndsEarly);
+}
+
+}  // namespace keel::jpeg

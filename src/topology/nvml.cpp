@@ -103,8 +103,11 @@ Fabric read_fabric(const Api& api, Handle gpu) {
       fabric.state = FabricState::kStarting;
       break;
     case kCompleted:
-      fabric.state = FabricState::kFailed;
-      if (info.status == kSuccess) {
+      if (info.status != kSuccess) {
+        fabric.state = FabricState::kFailed;
+      } else if (info.cluster == decltype(info.cluster){}) {
+        fabric.state = FabricState::kAbsent;  // NVSwitch within one machine, as on an HGX H100.
+      } else {
         fabric = {FabricState::kReady, uuid_text(info.cluster), info.clique};
       }
   }

@@ -106,6 +106,8 @@ def test_fabric_agrees_with_nvidia_smi(machine):
     state = re.search(r"^ +Fabric\n +State +: (.*)", report, re.M)[1].strip()
     ours = {"N/A": "absent", "Not Supported": "absent", "Not Started": "not started"}
     ours |= {"In Progress": "starting", "Completed": "ready"}
+    if re.search(r"^ +Cluster ?UUID +: [-0]+$", report, re.M):
+        ours["Completed"] = "absent"
     assert machine.devices[0].fabric == ours[state]
     assert why_not or state == "Completed"
 

@@ -150,6 +150,17 @@ TEST(Discover, GroupsAFabricIntoCliques) {
   EXPECT_EQ(discover().cliques.at(1).id, 9);
 }
 
+TEST(Discover, TakesAClusterOfZerosForNoFabric) {
+  install("hgx");
+  const Topology found = discover();
+  EXPECT_EQ(found.devices.at(0).fabric.state, FabricState::kAbsent);
+  EXPECT_TRUE(found.cliques.empty());
+  EXPECT_EQ(kinds_from_first(found), (std::vector{kSelf, kNvswitch}));
+  EXPECT_EQ(fabric_supported(0).why_not, "the GPU is not on an NVLink fabric");
+  machine().traits.insert("only_first_fabric_query");
+  EXPECT_TRUE(discover().cliques.empty());
+}
+
 TEST(Discover, LeavesCudaAloneSoThatAForkedChildCanStartIt) {
   install("nvswitch");
   ASSERT_TRUE(SharedLibrary::open("libcuda.so.1"));  // As torch may have loaded it.

@@ -55,10 +55,11 @@ nvmlReturn_t answer_address(nvmlPciInfo_t* info, std::string address) {
 template <class Info>
 nvmlReturn_t answer_fabric(nvmlDevice_t device, Info* info) {
   if (gpu_in(device).capability < 90) return NVML_ERROR_NOT_SUPPORTED;
-  std::memset(info->clusterUuid, 0xcc, sizeof(info->clusterUuid));
+  // A GPU on its own machine's NVSwitch registers too, and is given a cluster of all zeros.
   info->cliqueId = gpu_in(device).clique;
+  std::memset(info->clusterUuid, info->cliqueId == 0 ? 0 : 0xcc, sizeof(info->clusterUuid));
   info->status = machine().has("failed_fabric") ? NVML_ERROR_TIMEOUT : NVML_SUCCESS;
-  return answer(&info->state, info->cliqueId == 0 ? NVML_GPU_FABRIC_STATE_NOT_SUPPORTED
+  return answer(&info->state, gpu_in(device).switch_links == 0 ? NVML_GPU_FABRIC_STATE_NOT_SUPPORTED
                               : machine().has("starting_fabric") ? NVML_GPU_FABRIC_STATE_IN_PROGRESS
                                                                  : NVML_GPU_FABRIC_STATE_COMPLETED);
 }

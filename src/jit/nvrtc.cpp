@@ -3,9 +3,9 @@
 #include <fmt/ranges.h>
 #include <nvrtc.h>
 
-#include <algorithm>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "base/error.h"
@@ -66,23 +66,36 @@ const Nvrtc& nvrtc() {
   return instance;
 }
 
-// NVRTC's own message for an architecture that it lacks is about an invalid option.
-void require_support(const Source& source) {
+std::vector<int> known_architectures() {
   const Nvrtc& api = nvrtc();
   int count = 0;
   api.check(api.count_architectures(&count));
   std::vector<int> known(count);
   api.check(api.get_architectures(known.data()));
-  const auto is_wanted = [&](int number) {
+  return known;
+}
+
+// What to compile for, to run on `architecture`. A cubin for the first of a family runs on the
+// later ones, such as sm_103 and sm_121, which NVRTC 12.8 does not know.
+std::optional<std::string> target_for(const std::string& architecture) {
+  std::optional<std::string> target;
+  for (const int number : known_architectures()) {
     const std::string name = fmt::format("sm_{}", number);
-    return source.architecture == name || source.architecture == name + "a";
-  };
-  if (std::ranges::any_of(known, is_wanted)) return;
+    if (architecture == name || architecture == name + "a") return architecture;
+    if (architecture.substr(0, architecture.size() - 1) + '0' == name) target = name;
+  }
+  return target;
+}
+
+// NVRTC's own message for an architecture that it lacks is about an invalid option.
+void require_support(const Source& source) {
+  if (target_for(source.architecture)) return;
+  const Nvrtc& api = nvrtc();
   const auto [major, minor] = api.version();
   fail(
       "torchkeel: NVRTC {}.{} cannot compile {} for this GPU, which is {}. It knows sm_{}. Install "
       "a torch built for a CUDA version that supports the GPU. NVRTC is {}",
-      major, minor, source.name, source.architecture, fmt::join(known, ", sm_"),
+      major, minor, source.name, source.architecture, fmt::join(known_architectures(), ", sm_"),
       api.library.path().string());
 }
 
@@ -121,8 +134,9 @@ const std::string& nvrtc_identity() {
 }
 
 std::vector<std::string> nvrtc_options(const std::string& architecture) {
-  std::vector<std::string> options{"--gpu-architecture=" + architecture, "--std=c++20",
-                                   "--device-as-default-execution-space", "--ptxas-options=-v"};
+  std::vector<std::string> options{
+      "--gpu-architecture=" + target_for(architecture).value_or(architecture), "--std=c++20",
+      "--device-as-default-execution-space", "--ptxas-options=-v"};
   // NVRTC's own cache would start the driver, and a hit in it has no report from ptxas.
   if (nvrtc().version() >= std::pair(12, 9)) options.emplace_back("--no-cache");
   return options;

@@ -21,6 +21,7 @@
 #include "boxed.h"
 #include "convert.h"
 #include "jpeg/nvjpeg/backend.h"
+#include "jpeg/rocjpeg/api.h"
 #include "text.h"
 
 namespace keel::torch_binding {
@@ -174,6 +175,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torchkeel, library) {
       "_decode_jpeg_on_amd(int addresses, int sizes, int count, int mode, int gpu, bool oriented, "
       "int backend, int max_pixels, int max_scans, bool partial, Tensor place, int stream) "
       "-> (Tensor[], int, Tensor?, Tensor)");
+  library.def("_prefer_rocjpeg(str library) -> ()");
   library.def("_prefer_nvjpeg(str library) -> ()");
   library.def("_nvjpeg_hardware_image_count() -> int");
 }
@@ -182,6 +184,7 @@ STABLE_TORCH_LIBRARY_IMPL(torchkeel, CompositeExplicitAutograd, library) {
   library.impl("_decode_jpeg", KEEL_BOX(&decode_jpeg));
   library.impl("_inspect_jpeg", KEEL_BOX(&inspect_jpeg));
   library.impl("_decode_jpeg_on_amd", KEEL_BOX(&decode_jpeg_on_amd));
+  library.impl("_prefer_rocjpeg", TORCH_BOX(&jpeg::rocjpeg::prefer_library));
 #if KEEL_WITH_CUDA
   library.impl("_prefer_nvjpeg", TORCH_BOX(&jpeg::nvjpeg::prefer_library));
   library.impl("_nvjpeg_hardware_image_count", TORCH_BOX(&jpeg::nvjpeg::hardware_image_count));

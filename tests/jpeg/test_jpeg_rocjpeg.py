@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -99,6 +100,13 @@ def test_a_mixed_batch_is_one_call_and_exact(rocm, double, mode):
     assert count(double, "images") == before[1] + len(files)
     assert rocm.moves == []
     assert torch.equal(decode_jpeg(files[-2], mode, "cuda"), libjpeg(files[-2], mode))
+
+
+def test_a_large_batch_goes_in_calls_of_32_files(rocm, double):
+    files = [file_of("grey", seed=seed) for seed in range(7)] * 14
+    batches = count(double, "batches")
+    assert decode_exactly(files) == [Outcome("rocjpeg")] * 98
+    assert count(double, "batches") == batches + 4
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -247,6 +255,18 @@ def test_threads_share_one_decoder_and_nothing_is_left_behind(rocm, double):
     assert (count(double, "decoders"), count(double, "streams")) == (decoders, 0)
 
 
+FROM_A_PACKAGE = """
+import sys
+from pretend_rocm import pretend_rocm
+from torchkeel.image import decode_jpeg, jpeg_info, record_outcomes
+
+file = bytes.fromhex(sys.argv[1])
+with pretend_rocm(), record_outcomes() as outcomes:
+    print(jpeg_info(file, device="cuda").backend)
+    decode_jpeg(file, device="cuda")
+print(outcomes[0].backend)
+"""
+
 WITHOUT_THE_LIBRARY = """
 import os, sys
 from pretend_rocm import pretend_rocm
@@ -275,3 +295,13 @@ def test_a_missing_library_is_an_error_only_on_request(double):
     assert "TORCHKEEL_ROCJPEG_LIBRARY names a library that could not be opened" in output
     assert "/nowhere/librocjpeg.so" in output
     assert "[('cpu', 'rocJPEG from ROCm 7 or later was not found'), ('rocjpeg', None)]" in output
+
+
+def test_the_copy_in_rocms_python_package_is_found(double, tmp_path):
+    library = tmp_path / "_rocm_sdk_core/lib/librocjpeg.so.1"
+    library.parent.mkdir(parents=True)
+    shutil.copy(double._name, library)
+    path = os.pathsep.join([*sys.path, str(tmp_path)])
+    arguments = "-c", FROM_A_PACKAGE, file_of().hex()
+    output = run_python(*arguments, PYTHONPATH=path, TORCHKEEL_ROCJPEG_LIBRARY=None).stdout
+    assert output.split() == ["rocjpeg", "rocjpeg"]

@@ -13,7 +13,7 @@ from torchkeel.cache._contents import is_compiling_forbidden, why_not_writable
 from torchkeel.doctor._backend import attention_backend
 from torchkeel.doctor._finding import Finding, one_line
 from torchkeel.env._host import cores
-from torchkeel.image import _nvjpeg
+from torchkeel.image import _nvjpeg, _rocm
 from torchkeel.topology import Topology
 
 _OPTIONAL_PACKAGES = {
@@ -67,6 +67,7 @@ def check_nvrtc(machine: Topology) -> Iterator[Finding]:
 
 def check_optional_libraries() -> Iterator[Finding]:
     if torch.version.hip:
+        _rocm.prefer_packaged_library()
         yield _library("rocJPEG", _native.ops._rocjpeg_path, "Install ROCm's rocjpeg package.")
     elif _native.build_info().with_cuda:
         _nvjpeg.prefer_packaged_library()

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from torchkeel import _native
 
+from . import _rocm
 from ._inputs import Files, Source
 from ._options import CURRENT_GPU, MAX_PIXELS, MAX_SCANS, Device, parse_options
 from ._outcomes import error_of, outcome_of
-from ._rocm import is_amd
 
 
 class JpegInfo(NamedTuple):
@@ -54,8 +54,10 @@ def jpeg_info(
     )
     if options.gpu == CURRENT_GPU:
         options = options._replace(gpu=0)
+    if is_amd := _rocm.is_amd(options):
+        _rocm.prefer_packaged_library()
     files = Files(op, (input,))
-    text = _native.call(_native.ops._inspect_jpeg, *files.arrays(), *options, is_amd(options))
+    text = _native.call(_native.ops._inspect_jpeg, *files.arrays(), *options, is_amd)
     fields = _native.load_json(text)
     outcome = outcome_of(files, 0, fields.pop("outcome"))
     if outcome.error:

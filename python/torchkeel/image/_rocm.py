@@ -3,6 +3,7 @@
 Upsampling and colour conversion use libjpeg-turbo's integer arithmetic, so they add no error.
 """
 
+import functools
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -38,10 +39,18 @@ def is_amd(options: Options) -> bool:
     return options.gpu != CPU and torch.version.hip is not None
 
 
+@functools.cache
+def prefer_packaged_library() -> None:
+    """From ROCm 7.14, rocJPEG comes in a Python package, which the system's loader does not see."""
+    if library := _native.find_packaged("_rocm_sdk_core/lib/librocjpeg.so.1"):
+        _native.ops._prefer_rocjpeg(library)
+
+
 def decode(
     op: str, files: Files, options: Options
 ) -> tuple[list[Tensor | None], int, Tensor | None]:
     """Gives what the native `_decode_jpeg` gives on other devices."""
+    prefer_packaged_library()
     device = torch.device("cuda", options.gpu)
     with torch.cuda.device(device):
         if torch.cuda.is_current_stream_capturing():

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <string>
 
 #include "base/shared_library.h"
 
@@ -43,6 +44,9 @@ struct Api {
   // HIP's, from the runtime that rocJPEG itself loads. Zero is success.
   KEEL_BIND_AS(wait_for_stream, hipStreamSynchronize, int(void* stream));
 };
+
+// Names the copy to try before the system's. It counts only before the library is opened.
+void prefer_library(std::string library);
 
 // Throws if the library is not found. Touches no GPU.
 const Api& api();

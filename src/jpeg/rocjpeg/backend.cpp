@@ -20,6 +20,10 @@ constexpr int kSmallestSide = 64;
 constexpr int kLargestSide = 16384;  // An MI100 or MI200 stops at 4096, and fails the batch.
 constexpr int kAlignment = 16;       // Of pitches and of heights.
 
+// rocJPEG gives each image in flight a surface of at least 3840 x 2160, outside the caller's
+// allocator. This many keep the 32 JPEG cores of an MI300X busy.
+constexpr size_t kFilesPerCall = 32;
+
 struct Task {
   Job* job = nullptr;
   std::vector<uint8_t> file;  // The parsed file points into it.
@@ -140,9 +144,12 @@ class RocjpegDecoder final : public Decoder {
     if (const int error = api().wait_for_stream(context_.stream); error != 0) {
       fail("torchkeel: could not wait for a stream of GPU {}: HIP error {}", device_, error);
     }
-    isolate_failures(
-        std::span(tasks_), [&](auto batch) { return codec_->decode(batch); },
-        [](const Task& task, const std::string& cause) { task.job->failure = cause; });
+    for (size_t first = 0; first < tasks_.size(); first += kFilesPerCall) {
+      isolate_failures(
+          std::span(tasks_).subspan(first, std::min(kFilesPerCall, tasks_.size() - first)),
+          [&](auto batch) { return codec_->decode(batch); },
+          [](const Task& task, const std::string& cause) { task.job->failure = cause; });
+    }
   }
 
  private:

@@ -22,6 +22,7 @@ enum Status {
   kInvalidParameter = -2,
   kBadJpeg = -3,
   kJpegNotSupported = -4,
+  kOutOfMemory = -5,
   kExecutionFailed = -6,
   kNotImplemented = -12,
 };
@@ -35,6 +36,7 @@ constexpr int kDevices = 2;
 constexpr int kSmallestSide = 64;
 constexpr int kLargestSide = 4096;
 constexpr uint32_t kPitchAlignment = 16;
+constexpr int kSurfaces = 80;  // Of 3840 x 2160, in a spare gigabyte.
 constexpr uint8_t kJunk = 0xA5;
 
 struct Destination {
@@ -251,6 +253,7 @@ Status rocJpegDecodeBatched(void* handle, void** streams, int count, const Decod
     return kInvalidParameter;
   }
   ++counters[kBatches];
+  if (count > kSurfaces) return kOutOfMemory;
   counters[kLastDevice] = static_cast<Decoder*>(handle)->device;
   Status status = kSuccess;
   try {
@@ -274,6 +277,8 @@ const char* rocJpegGetErrorName(Status status) {
       return "ROCJPEG_STATUS_BAD_JPEG";
     case kJpegNotSupported:
       return "ROCJPEG_STATUS_JPEG_NOT_SUPPORTED";
+    case kOutOfMemory:
+      return "ROCJPEG_STATUS_OUTOF_MEMORY";
     case kExecutionFailed:
       return "ROCJPEG_STATUS_EXECUTION_FAILED";
     case kNotImplemented:

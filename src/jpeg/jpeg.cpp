@@ -23,6 +23,7 @@
 #include "jpeg/cuda/backend.h"
 #include "jpeg/nvjpeg/backend.h"
 #include "runtime/call_stream.h"
+#include "runtime/green_context.h"
 #include "runtime/transfer.h"
 #endif
 
@@ -208,12 +209,16 @@ std::vector<Outcome> decode(std::span<const File> files, const Options& options,
   validate("decode_jpeg", options);
   require(!options.amd || allocate_planes,
           "decode_jpeg: an AMD GPU needs allocate_planes, got none");
+  Context lent = context;
 #if KEEL_WITH_CUDA
   if (is_gpu(options.device) && !options.amd) {
-    runtime::require_no_capture("decode_jpeg", runtime::CallStream(options.device.index, context));
+    const runtime::Stream stream{options.device.index, context.stream};
+    runtime::require_no_capture("decode_jpeg", stream);
+    if (runtime::is_green_default_stream(stream))
+      lent.threads = 1;  // No other thread can reach it.
   }
 #endif
-  return Batch(files, options, context).decode(allocate, allocate_planes);
+  return Batch(files, options, lent).decode(allocate, allocate_planes);
 }
 
 Info inspect(File file, const Options& options) {

@@ -65,7 +65,8 @@ Owned<Handle> make(cublasStatus_t (*create)(Handle*, Parameters...),
 
 cublasLtHandle_t handle_of(int device) {
   static Memo<int, cublasLtHandle_t> handles;
-  return handles.get(device, [] {
+  return handles.get(device, [device] {
+    const ContextScope context(device);  // It must outlive a green context.
     cublasLtHandle_t handle = nullptr;
     check(blas().create_handle(&handle), "start");
     return handle;
@@ -203,7 +204,7 @@ std::shared_ptr<const PreparedProduct> prepare(const ProductShape& shape) {
 
 void multiply(const DenseProduct& product, void* workspace, const Stream& stream) {
   const RelaxedCaptureScope relaxed;  // The library loads its kernels as it needs them.
-  const ContextScope context(stream.device);
+  const ContextScope context(stream);
   prepare(shape_of(product, stream.device))->run(product, workspace, stream);
 }
 

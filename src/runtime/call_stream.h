@@ -23,7 +23,7 @@ class CallStream : public Stream {
     throw_recorded_fault(index);
   }
 
-  const DeviceInfo& info() const { return device_info(device); }
+  const DeviceInfo& info() const { return device_info(*this); }
 
   // It lasts until the call's work is done. Null for no bytes.
   template <class T = void>

@@ -4,10 +4,14 @@
 
 #include <algorithm>
 #include <array>
+#include <memory>
+#include <utility>
 
 #include "base/environment.h"
 #include "base/error.h"
+#include "base/memo.h"
 #include "runtime/driver.h"
+#include "runtime/green_context.h"
 #include "runtime/per_device.h"
 
 namespace keel::runtime {
@@ -63,6 +67,18 @@ const DeviceInfo& device_info(int device) {
     return restricted_to(from_environment("TORCHKEEL_BACKEND"), query(handle));
   });
   return devices[device];
+}
+
+const DeviceInfo& device_info(const Stream& stream) {
+  const DeviceInfo& whole = device_info(stream.device);
+  const std::optional<int> multiprocessors = green_multiprocessors(stream);
+  if (!multiprocessors) return whole;
+  static Memo<std::pair<int, int>, std::shared_ptr<const DeviceInfo>> shares;
+  return *shares.get({stream.device, *multiprocessors}, [&] {
+    auto share = std::make_shared<DeviceInfo>(whole);
+    share->multiprocessors = *multiprocessors;
+    return share;
+  });
 }
 
 std::optional<std::string> why_no_tensor_cores(const DeviceInfo& device) {

@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "runtime/launch.h"
+
 namespace keel::runtime {
 
 inline constexpr int kReservedSharedBytes = 1024;  // By the driver, for each block.
@@ -44,6 +46,9 @@ DeviceInfo restricted_to(std::string_view backend, DeviceInfo device);
 // Queried once for each device, and restricted by TORCHKEEL_BACKEND. Throws when there is no driver
 // or no such device.
 const DeviceInfo& device_info(int device);
+
+// The same with the multiprocessors that the stream's work may use. Plans take this one.
+const DeviceInfo& device_info(const Stream& stream);
 
 std::optional<std::string> why_no_tensor_cores(const DeviceInfo& device);
 

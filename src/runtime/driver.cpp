@@ -5,6 +5,7 @@
 #include "base/cuda_driver.h"
 #include "base/error.h"
 #include "base/out_of_memory.h"
+#include "runtime/green_context.h"
 #include "runtime/per_device.h"
 
 namespace keel::runtime {
@@ -24,6 +25,11 @@ CUcontext retain_primary_context(CUdevice device) {
   CUcontext context = nullptr;
   check(driver().retain_primary_context(&context, device), "get a GPU's context");
   return context;
+}
+
+CUcontext primary_context(int device) {
+  static PerDevice<CUcontext> contexts(retain_primary_context);
+  return contexts[device];
 }
 
 }  // namespace
@@ -65,12 +71,21 @@ bool has_context(int device) {
 }
 
 ContextScope::ContextScope(int device) {
-  static PerDevice<CUcontext> primary_contexts(retain_primary_context);
-  CUcontext wanted = primary_contexts[device];
+  if (!is_current(device)) push(device);
+}
+
+ContextScope::ContextScope(const Stream& stream) {
+  if (!is_current(stream.device) && !is_green_default_stream(stream)) push(stream.device);
+}
+
+bool ContextScope::is_current(int device) const {
   CUcontext current = nullptr;
   check(api_.current_context(&current), "get the current context");
-  if (current == wanted) return;
-  check(api_.push_context(wanted), "switch to a GPU's context");
+  return current == primary_context(device);
+}
+
+void ContextScope::push(int device) {
+  check(api_.push_context(primary_context(device)), "switch to a GPU's context");
   pushed_ = true;
 }
 

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "base/shared_library.h"
+#include "runtime/launch.h"
 
 namespace keel::runtime {
 
@@ -23,11 +24,13 @@ struct Driver {
   KEEL_BIND(retain_primary_context, cuDevicePrimaryCtxRetain);
   KEEL_BIND(primary_context_state, cuDevicePrimaryCtxGetState);
   KEEL_BIND(current_context, cuCtxGetCurrent);
+  KEEL_BIND(context_device, cuCtxGetDevice);
   KEEL_BIND(push_context, cuCtxPushCurrent);
   KEEL_BIND(pop_context, cuCtxPopCurrent);
   KEEL_BIND(await_context, cuCtxSynchronize);
   KEEL_BIND(exchange_capture_mode, cuThreadExchangeStreamCaptureMode);
   KEEL_BIND(load_module, cuModuleLoadData);
+  KEEL_BIND(unload_module, cuModuleUnload);
   KEEL_BIND(module_function, cuModuleGetFunction);
   KEEL_BIND(function_attribute, cuFuncGetAttribute);
   KEEL_BIND(set_function_attribute, cuFuncSetAttribute);
@@ -66,11 +69,17 @@ bool has_context(int device);
 class ContextScope {
  public:
   explicit ContextScope(int device);
+  // For queueing work. It leaves a green context current if the stream is that context's default
+  // one.
+  explicit ContextScope(const Stream& stream);
   ContextScope(const ContextScope&) = delete;
   ContextScope& operator=(const ContextScope&) = delete;
   ~ContextScope();
 
  private:
+  bool is_current(int device) const;
+  void push(int device);
+
   const Driver& api_ = driver();
   bool pushed_ = false;
 };

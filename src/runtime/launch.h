@@ -1,9 +1,11 @@
-// Loading and launching GPU code. Every driver call is checked, and each runs in the device's
-// primary context whatever the calling thread has current. All are legal during graph capture.
+// Loading and launching GPU code. Every driver call is checked, and each runs in the context
+// that ContextScope chooses, whatever the calling thread has current. All are legal during graph
+// capture.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 
@@ -40,18 +42,20 @@ class Kernel {
   std::string name_;
 };
 
-// A cubin on one device. It stays loaded for the life of the process, since a captured graph may
-// still refer to it.
+// A cubin on one device. A kernel stays loaded for the life of the process, since a captured graph
+// may still refer to it. Copies share their kernels, and are safe from many threads.
 class Module {
  public:
   Module(int device, std::span<const char> cubin);
 
-  // Looks up an extern "C" kernel, and lets it use all of the device's shared memory.
+  // Loads an extern "C" kernel, and lets it use all of the device's shared memory. If that fails,
+  // as on a full GPU, the next call starts afresh.
   Kernel kernel(const std::string& name) const;
 
  private:
-  int device_;
-  void* module_ = nullptr;
+  class Loader;
+
+  std::shared_ptr<Loader> loader_;
 };
 
 void fill_bytes(void* data, unsigned char value, size_t bytes, const Stream& stream);

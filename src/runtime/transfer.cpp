@@ -14,7 +14,7 @@ namespace keel::runtime {
 
 void copy_to_device(void* target, const void* source, size_t bytes, const Stream& stream) {
   if (bytes == 0) return;
-  const ContextScope context(stream.device);
+  const ContextScope context(stream);
   check(driver().copy_to_device(reinterpret_cast<CUdeviceptr>(target), source, bytes,
                                 static_cast<CUstream>(stream.handle)),
         "copy to the GPU");
@@ -22,7 +22,7 @@ void copy_to_device(void* target, const void* source, size_t bytes, const Stream
 
 void copy_to_host(void* target, const void* source, size_t bytes, const Stream& stream) {
   if (bytes == 0) return;
-  const ContextScope context(stream.device);
+  const ContextScope context(stream);
   check(driver().copy_to_host(target, reinterpret_cast<CUdeviceptr>(source), bytes,
                               static_cast<CUstream>(stream.handle)),
         "copy from the GPU");
@@ -38,7 +38,7 @@ Event::Event(int device) : api_(driver()), device_(device) {
 Event::~Event() { api_.destroy_event(static_cast<CUevent>(event_)); }
 
 void Event::record(const Stream& stream) {
-  const ContextScope context(device_);
+  const ContextScope context(stream);
   check(driver().record_event(static_cast<CUevent>(event_), static_cast<CUstream>(stream.handle)),
         "record an event");
 }
@@ -59,7 +59,7 @@ void Event::wait() const {
 }
 
 void require_no_capture(const char* op, const Stream& stream) {
-  const ContextScope context(stream.device);
+  const ContextScope context(stream);
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   check(driver().capture_status(static_cast<CUstream>(stream.handle), &status), "query a stream");
   require(status == CU_STREAM_CAPTURE_STATUS_NONE,

@@ -11,6 +11,5 @@ keel_glob(driver_test_sources tests/runtime/fake_driver/*_test.cpp)
 keel_add_tests(keel_driver_tests ${driver_test_sources})
 target_link_libraries(keel_driver_tests PRIVATE fake_driver)
 add_dependencies(keel_driver_tests fake_nvrtc)
-set_source_files_properties(tests/runtime/fake_driver/old_nvrtc_test.cpp
-                            tests/runtime/fake_driver/out_of_memory_test.cpp PROPERTIES
+set_source_files_properties(${driver_test_sources} PROPERTIES
                             COMPILE_DEFINITIONS KEEL_FAKE_NVRTC="$<TARGET_FILE:fake_nvrtc>")

@@ -127,7 +127,7 @@ DecodePlan plan_decode(const DecodeProblem& problem, const runtime::DeviceInfo& 
 void decode(const DecodeProblem& problem, const Outputs& outputs, const Context& context) {
   const Inputs& inputs = problem.inputs;
   const runtime::Stream stream{inputs.query.device.index, context.stream};
-  const runtime::DeviceInfo& info = runtime::device_info(stream.device);
+  const runtime::DeviceInfo& info = runtime::device_info(stream);
   const DecodePlan plan = plan_decode(problem, info);
   const Launcher launcher(decode_source, problem.program, plan.variant, stream.device, context);
 

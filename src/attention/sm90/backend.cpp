@@ -74,7 +74,7 @@ void forward(const Problem& problem, const Outputs& outputs, const Context& cont
   if (outputs.output.numel() == 0) return;
   const Inputs& inputs = problem.inputs;
   const int device = inputs.query.device.index;
-  const Plan plan = plan_forward(problem, runtime::device_info(device));
+  const Plan plan = plan_forward(problem, runtime::device_info({device, context.stream}));
   if (inputs.sequel != Sequel::kNone) {
     const Variant sequel = plan_backward(sequel_of(problem), runtime::device_info(device)).variant;
     compile_together(program_source, problem.program, plan.variant, sequel, device,
@@ -115,7 +115,7 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
   const Inputs& inputs = problem.inputs;
   const Shape& shape = problem.shape;
   const int device = inputs.query.device.index;
-  const Plan plan = plan_backward(problem, runtime::device_info(device));
+  const Plan plan = plan_backward(problem, runtime::device_info({device, context.stream}));
   const Launcher launcher(program_source, problem.program, plan.variant, device, context);
 
   const TensorView d_output = launcher.readable(gradients.output);

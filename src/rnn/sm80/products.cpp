@@ -27,7 +27,7 @@ void multiply_by_panels(const runtime::DenseProduct& product, Precision precisio
       .result = static_cast<float*>(product.result),
       .result_stride = product.result_stride,
       .partial_sums = static_cast<float*>(workspace),
-      .splits = product_splits(tiles, product.terms, runtime::device_info(stream.device))};
+      .splits = product_splits(tiles, product.terms, runtime::device_info(stream))};
   jit::launch<product_source>(
       variant, {static_cast<unsigned>(tiles * arguments.splits), kThreads, kPanelSharedBytes},
       stream, &arguments);

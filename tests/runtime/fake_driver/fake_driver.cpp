@@ -1,10 +1,12 @@
 #include "fake_driver.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <list>
+#include <span>
 #include <string_view>
 #include <utility>
 
@@ -16,6 +18,8 @@ struct CUctx_st {
 struct CUmod_st {
   int device;
   std::string kernel;  // A fake cubin is the name of its one kernel, or a source with any number.
+  bool is_spoilt = false;  // By a function that did not fit.
+  int functions = 0;
 
   bool is_source() const { return kernel.starts_with('#'); }
   int static_bytes() const { return is_source() ? 0 : keel::fake_driver::kStaticSharedBytes; }
@@ -31,6 +35,7 @@ namespace {
 
 bool started = false;
 std::array<CUctx_st, 2> contexts{{{0}, {1}}};
+CUctx_st green{0};
 std::list<CUmod_st> modules;
 std::list<CUfunc_st> functions;
 thread_local std::vector<CUcontext> context_stack;
@@ -38,6 +43,18 @@ thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 bool capture_forbids_loading() {
   return keel::fake_driver::state().capturing && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED;
+}
+
+// The null stream is the current context's.
+bool is_green(CUstream stream) {
+  if (stream != nullptr) return stream == keel::fake_driver::green_stream();
+  return !context_stack.empty() && context_stack.back() == &green;
+}
+
+bool is_cooperative(const CUlaunchConfig& config) {
+  return std::ranges::any_of(std::span(config.attrs, config.numAttrs), [](const auto& attribute) {
+    return attribute.id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+  });
 }
 
 bool is_out_of_memory() {
@@ -54,11 +71,15 @@ State& state() {
   return instance;
 }
 
+CUcontext green_context() { return &green; }
+CUstream green_stream() { return reinterpret_cast<CUstream>(&green); }
+
 int current_device() { return context_stack.empty() ? -1 : context_stack.back()->device; }
 
 }  // namespace keel::fake_driver
 
 using keel::fake_driver::current_device;
+using keel::fake_driver::kGreenMultiprocessors;
 using keel::fake_driver::kSharedBytes;
 using keel::fake_driver::state;
 
@@ -133,6 +154,27 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuCtxGetDevice(CUdevice* device) {
+  *device = current_device();
+  return *device < 0 ? CUDA_ERROR_INVALID_CONTEXT : CUDA_SUCCESS;
+}
+
+#if CUDA_VERSION >= 12040
+CUresult cuStreamGetGreenCtx(CUstream stream, CUgreenCtx* context) {
+  if (current_device() < 0) return CUDA_ERROR_INVALID_CONTEXT;
+  *context = is_green(stream) ? reinterpret_cast<CUgreenCtx>(&green) : nullptr;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGreenCtxGetDevResource(CUgreenCtx /*context*/, CUdevResource* resource,
+                                  CUdevResourceType type) {
+  *resource = {};
+  resource->type = type;
+  resource->sm.smCount = kGreenMultiprocessors;
+  return type == CU_DEV_RESOURCE_TYPE_SM ? CUDA_SUCCESS : CUDA_ERROR_INVALID_RESOURCE_TYPE;
+}
+#endif
+
 CUresult cuCtxPushCurrent(CUcontext context) {
   ++state().context_pushes;
   context_stack.push_back(context);
@@ -155,8 +197,14 @@ CUresult cuModuleLoadData(CUmodule* loaded, const void* image) {
   if (current_device() < 0) return CUDA_ERROR_INVALID_CONTEXT;
   if (capture_forbids_loading()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   if (is_out_of_memory()) return CUDA_ERROR_OUT_OF_MEMORY;
-  state().modules.emplace_back(static_cast<const char*>(image));
+  ++state().unused_modules;
   *loaded = &modules.emplace_back(CUmod_st{current_device(), static_cast<const char*>(image)});
+  return CUDA_SUCCESS;
+}
+
+CUresult cuModuleUnload(CUmodule loaded) {
+  if (loaded->functions == 0) --state().unused_modules;
+  loaded->device = -1;  // So its functions no longer launch.
   return CUDA_SUCCESS;
 }
 
@@ -164,7 +212,10 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule owner, const char* n
   if (current_device() != owner->device) return CUDA_ERROR_INVALID_CONTEXT;
   if (capture_forbids_loading()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   if (owner->kernel != name && !owner->is_source()) return CUDA_ERROR_NOT_FOUND;
-  if (is_out_of_memory()) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (owner->is_spoilt) return CUDA_ERROR_UNKNOWN;
+  owner->is_spoilt = is_out_of_memory();
+  if (owner->is_spoilt) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (owner->functions++ == 0) --state().unused_modules;
   *function = &functions.emplace_back(CUfunc_st{owner});
   return CUDA_SUCCESS;
 }
@@ -189,6 +240,12 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   if (config->sharedMemBytes > function->shared_limit || config->gridDimY != 1 ||
       config->gridDimZ != 1 || config->blockDimY != 1 || config->blockDimZ != 1) {
     return CUDA_ERROR_INVALID_VALUE;
+  }
+  state().launched_on_green = is_green(config->hStream);
+  const unsigned multiprocessors =
+      state().launched_on_green ? kGreenMultiprocessors : 132 + current_device();
+  if (is_cooperative(*config) && config->gridDimX > multiprocessors) {
+    return CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE;  // Each such block fills a multiprocessor.
   }
   ++state().launches;
   state().launch = {function->owner->kernel, config->gridDimX,

@@ -1,5 +1,5 @@
-// A libcuda.so.1 with two made-up GPUs. It enforces the real one's rules on contexts, capture and
-// shared memory, and records what it is asked to do.
+// A libcuda.so.1 with two made-up GPUs. It enforces the real one's rules on contexts, capture, lazy
+// loading, cooperative launches and shared memory, and records what it is asked to do.
 #pragma once
 
 #include <cuda.h>
@@ -15,6 +15,11 @@ namespace keel::fake_driver {
 
 inline constexpr int kSharedBytes = 232448;
 inline constexpr int kStaticSharedBytes = 1024;  // Of every kernel.
+
+// The first GPU has one green context.
+inline constexpr int kGreenMultiprocessors = 16;
+CUcontext green_context();
+CUstream green_stream();
 
 struct Launch {
   std::string kernel;
@@ -48,7 +53,8 @@ struct State {
   int events = 0;
   // How many more modules or functions fit in the GPU's memory.
   std::optional<int> loads_left;
-  std::vector<std::string> modules;
+  int unused_modules = 0;  // Loaded, with no function.
+  bool launched_on_green = false;
   int launches = 0;
   Launch launch;
   EncodedMap map;

@@ -95,7 +95,22 @@ TEST_F(Launching, FailureNamesTheKernelTheShapeAndTheReason) {
 TEST_F(Launching, ErrorThatTheDriverCannotNameGivesItsNumber) {
   EXPECT_THAT([] { Module(0, "scale").kernel("shift"); },
               ThrowsMessage<std::runtime_error>(
-                  HasSubstr("could not find the kernel shift: CUDA error 500")));
+                  HasSubstr("could not load the kernel shift: CUDA error 500")));
+}
+
+TEST_F(Launching, KernelThatDidNotFitLoadsLaterAndTheOthersStay) {
+  const Module module(0, "# A source with any kernels.");
+  const Kernel first = module.kernel("first");
+  for (const int room : {0, 1, 1}) {
+    state().loads_left = room;
+    EXPECT_THAT([&] { module.kernel("second"); },
+                ThrowsMessage<std::runtime_error>(HasSubstr("out of memory")));
+  }
+  state().loads_left.reset();
+  module.kernel("second").launch({}, {}, &argument);
+  first.launch({}, {}, &argument);
+  EXPECT_EQ(state().launches, 2);
+  EXPECT_EQ(state().unused_modules, 0);
 }
 
 TEST_F(Launching, FillSetsExactlyItsBytesOnTheStream) {

@@ -3,21 +3,14 @@
 #include <gtest/gtest.h>
 
 #include <array>
-#include <cstdlib>
-#include <cstring>
 #include <functional>
-#include <memory>
-#include <set>
 #include <string>
 #include <vector>
 
-#include "base/arithmetic.h"
-#include "base/calls.h"
-#include "base/dtype.h"
-#include "base/out_of_memory.h"
 #include "base/scoped_variable.h"
 #include "base/temporary_folder.h"
 #include "fake_driver.h"
+#include "fake_gpu.h"
 #include "jit/nvrtc.h"
 #include "keel/attention.h"
 #include "keel/decode.h"
@@ -29,41 +22,10 @@
 namespace keel {
 namespace {
 
+using fake_driver::Gpu;
 using fake_driver::state;
 using ::testing::StartsWith;
 using enum DType;
-
-// The memory of one call on a fake GPU.
-class Gpu {
- public:
-  Gpu(int index, int scratch_blocks) : device{Device::Kind::kCuda, index} {
-    context.allocate = [this, scratch_blocks](size_t bytes) mutable {
-      if (scratch_blocks-- == 0) fail_for_memory("{} bytes", bytes);
-      return allocate(bytes);
-    };
-  }
-
-  void* allocate(size_t bytes) {
-    const int64_t rounded = round_up(static_cast<int64_t>(bytes) + 1, 256);
-    void* block = blocks_.emplace_back(std::aligned_alloc(256, rounded), std::free).get();
-    return std::memset(block, 0, rounded);
-  }
-
-  // A misaligned tensor makes a back end copy it to scratch memory.
-  TensorView tensor(DType dtype, const std::vector<int64_t>& sizes, bool misaligned = false) {
-    TensorView view = contiguous_view(nullptr, dtype, sizes);
-    view.device = device;
-    auto* data = static_cast<char*>(allocate((view.numel() + 1) * size_of(dtype)));
-    view.data = data + (misaligned ? size_of(dtype) : 0);
-    return view;
-  }
-
-  Device device;
-  Context context;
-
- private:
-  std::vector<std::unique_ptr<void, void (*)(void*)>> blocks_;
-};
 
 void attend(Gpu& gpu, bool backward) {
   const auto rows = [&] { return gpu.tensor(kBFloat16, {1, 2, 200, 64}, /*misaligned=*/true); };
@@ -170,7 +132,7 @@ class OutOfMemory : public testing::TestWithParam<Operation> {
 
   OutOfMemory() {
     jit::prefer_nvrtc(KEEL_FAKE_NVRTC);
-    state().modules.clear();
+    state().unused_modules = 0;
   }
   ~OutOfMemory() override { state().loads_left.reset(); }
 
@@ -212,13 +174,12 @@ TEST_P(OutOfMemory, ForScratchLeaksNothingAndTheNextCallWorks) {
 }
 
 // On the other GPU, where no kernel is loaded yet.
-TEST_P(OutOfMemory, ForKernelsLoadsNoneTwiceAndTheNextCallWorks) {
+TEST_P(OutOfMemory, ForKernelsLeaksNoModuleAndTheNextCallWorks) {
   expect_recovery(1, [](int room) {
     state().loads_left = room;
     return run(1, kPlenty);
   });
-  const std::vector<std::string>& modules = state().modules;
-  EXPECT_EQ(std::set(modules.begin(), modules.end()).size(), modules.size());
+  EXPECT_EQ(state().unused_modules, 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(, OutOfMemory, testing::ValuesIn(kOperations),

@@ -114,6 +114,25 @@ def test_given_layer_shares_its_parameters_and_takes_the_precision():
     assert (module.lstm.precision, module.lstm.training) == ("tf32x3", False)
 
 
+def test_precision_is_torchrls_where_its_back_end_is_not_cudnn():
+    pytest.importorskip("triton")
+    layers = [ours.GRUModule(4, 6, recurrent_backend=b, **KEYS).gru for b in ("pad", "triton")]
+
+    @torch.compile(fullgraph=True, backend="eager")
+    def precision(x):
+        return x + 1, [layer._resolve_precision(layer.precision) for layer in layers]
+
+    try:
+        assert precision(torch.zeros(1))[1] == [rnn.resolve_precision(), "ieee"]
+        modules.set_recurrent_matmul_precision("tf32x3")
+        assert precision(torch.zeros(1))[1] == [rnn.resolve_precision(), "tf32x3"]
+        rnn.set_precision("ieee")
+        assert precision(torch.zeros(1))[1] == ["ieee", "ieee"]
+    finally:
+        modules.set_recurrent_matmul_precision(None)
+        rnn.set_precision(None)
+
+
 def test_wrong_input_is_explained():
     module = twins("LSTMModule")[0]
     with pytest.raises(ValueError, match=r"LSTMModule: .* both of .* or neither"):

@@ -1,5 +1,6 @@
 """TorchRL's `LSTMModule` and `GRUModule`, on torchkeel's layers."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ class LSTMModule(modules.LSTMModule):  # type: ignore[misc]
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.lstm = _adopt(self.lstm, self.recurrent_matmul_precision)
+        self.lstm = _adopt(self.lstm, self.recurrent_matmul_precision, self.recurrent_backend)
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> Any:
@@ -41,7 +42,7 @@ class GRUModule(modules.GRUModule):  # type: ignore[misc]
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.gru = _adopt(self.gru, self.recurrent_matmul_precision)
+        self.gru = _adopt(self.gru, self.recurrent_matmul_precision, self.recurrent_backend)
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> Any:
@@ -50,7 +51,7 @@ class GRUModule(modules.GRUModule):  # type: ignore[misc]
         return super().forward(tensordict)
 
 
-def _adopt(layer: nn.RNNBase, precision: str) -> nn.RNNBase:
+def _adopt(layer: nn.RNNBase, precision: str, backend: str) -> nn.RNNBase:
     """torchkeel's layer with the very parameters of torch's. Any other kind was asked for."""
     if type(layer) not in (nn.LSTM, nn.GRU):
         return layer
@@ -63,7 +64,27 @@ def _adopt(layer: nn.RNNBase, precision: str) -> nn.RNNBase:
     ours = kind(**options, batch_first=True, device="meta", precision=precision)
     for name, parameter in layer.named_parameters():
         setattr(ours, name, parameter)
+    if backend in ("scan", "triton"):
+        ours._resolve_precision = _resolve_as_torchrl
     return ours.train(layer.training)
+
+
+class _Settings(ModuleType):
+    """Dynamo cannot trace TorchRL's function, but it reads and guards a module's attributes."""
+
+    @property
+    def precision(self) -> str:
+        return str(modules.get_recurrent_matmul_precision())
+
+
+_settings = _Settings("torchrl_settings")
+
+
+def _resolve_as_torchrl(mode: str) -> str:
+    """Those two back ends do not follow cuDNN's flag, and by default do not use TF32."""
+    if mode == "auto" and rnn.get_precision() == "auto":
+        mode = _settings.precision
+    return rnn.resolve_precision(mode)
 
 
 def _forward(module: Any, layer: _Layer, tensordict: TensorDictBase) -> TensorDictBase:

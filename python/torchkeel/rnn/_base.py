@@ -1,5 +1,6 @@
 """What `LSTM` and `GRU` share: layouts, and the loop over layers and directions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +20,9 @@ from ._states import State, apply, concatenate, separate
 
 class Recurrent(nn.RNNBase):
     """Inherits torch's parameters. Not from nn.LSTM or nn.GRU, which Dynamo refuses to trace."""
+
+    # A layer that stands in for another library's follows that library's settings in its place.
+    _resolve_precision: Callable[[str], str] = staticmethod(resolve_precision)
 
     def __init__(self, mode: str, *arguments: Any, precision: str) -> None:
         super().__init__(mode, *arguments)
@@ -133,7 +137,7 @@ class Recurrent(nn.RNNBase):
 
     def _precision_for(self, input: Tensor) -> str:
         has_modes = input.is_cuda and input.dtype is torch.float32
-        return resolve_precision(self.precision) if has_modes else "ieee"
+        return self._resolve_precision(self.precision) if has_modes else "ieee"
 
 
 def _add_batch(tensor: Tensor) -> Tensor:

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import torch
 
+# For a process whose peak on the CPU is measured, so that freed blocks leave its resident set.
+RETURNS_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**16)}
+
 
 def requested_bytes() -> int:
     """What the GPU's tensors have asked for, which the allocator may serve with larger blocks."""

@@ -23,11 +23,13 @@ from torchkeel.bench.report import Result
 from torchkeel.bench.worker import DIED, Worker, WorkerError
 from torchkeel.env._host import cores
 
+START_SECONDS = 300
 MAX_WORKERS = 16  # Each takes some gigabytes of host memory.
 # A contender that meets this beside other cases gets a second chance alone.
 _OUT_OF_MEMORY = re.compile("out of memory|ALLOC_FAILED")
 # The workers fill the cores already, and share what FlashAttention-4 has compiled.
 _DEFAULTS = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1"}
+_spares: list[Worker] = []
 
 
 @dataclass
@@ -74,9 +76,10 @@ class Harness(contextlib.AbstractContextManager["Harness"]):
         return max(1, min(fitting, cores(), MAX_WORKERS))
 
     def hire(self, environment: Mapping[str, str] | None = None) -> Worker:
-        environment = {**_DEFAULTS, **os.environ, **(environment or {})}
-        self._hired.append(Worker(self.timeout, environment, self.deadline))
-        return self._hired[-1]
+        worker = _spares.pop() if _spares and not environment else _new_worker(environment or {})
+        worker.timeout, worker.deadline = self.timeout, self.deadline
+        self._hired.append(worker)
+        return worker
 
     def __exit__(self, *error: object) -> None:
         for worker in self._hired:  # All at once, since giving up a GPU context is slow.
@@ -127,6 +130,17 @@ class Harness(contextlib.AbstractContextManager["Harness"]):
             except WorkerError as error:
                 entries = entries | _casualties(case, entries, str(error))
         return {contender.name: entries[contender.name] for contender in case.contenders}
+
+
+def start_spares(count: int) -> None:
+    """Workers that have imported torch when this returns, for a later harness to hire."""
+    _spares.extend(_new_worker({}) for _ in range(count))
+    for worker in _spares:
+        worker.call(race.entry)
+
+
+def _new_worker(environment: Mapping[str, str]) -> Worker:
+    return Worker(START_SECONDS, {**_DEFAULTS, **os.environ, **environment})
 
 
 def is_installed(peer: str) -> bool:

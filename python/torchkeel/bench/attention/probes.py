@@ -11,17 +11,14 @@ from torchkeel.attention import create_block_mask, flex_attention
 from torchkeel.bench.attention import workloads
 from torchkeel.bench.attention.settings import Settings
 from torchkeel.bench.case import Json, Probe
-from torchkeel.bench.footprint import peak_bytes
+from torchkeel.bench.footprint import RETURNS_FREED_MEMORY, peak_bytes
 from torchkeel.bench.timing import synchronize
 
 
 def fresh_environment(empty_folder: str) -> dict[str, str]:
     """For the process that runs the probes, of which `cold_start` must be the first."""
-    return {
-        "TORCHKEEL_CACHE_DIR": empty_folder,
-        "CUDA_CACHE_DISABLE": "1",  # NVRTC has a cache of its own.
-        "MALLOC_MMAP_THRESHOLD_": str(2**16),  # Freed blocks then leave the resident set.
-    }
+    # NVRTC has a cache of its own.
+    return {"TORCHKEEL_CACHE_DIR": empty_folder, "CUDA_CACHE_DISABLE": "1", **RETURNS_FREED_MEMORY}
 
 
 def cold_start(settings: Settings) -> Json:

@@ -13,6 +13,7 @@ from torchkeel.bench.attention.peers import CUDNN, FA2, FA4, FLEX, FLEX_FLASH, S
 from torchkeel.bench.attention.problems import Dense, Packed
 from torchkeel.bench.attention.settings import Settings
 from torchkeel.bench.case import ERROR, Case, Clock, Comparison, Contender, Entries, Suite, union
+from torchkeel.bench.footprint import RETURNS_FREED_MEMORY
 
 PLAIN = ("no_mask", "causal")
 _OTHERS = ("packed_documents", "learned_relative_bias", "causal_alibi")
@@ -179,12 +180,12 @@ def paged(s: Settings) -> Suite:
 def scaling(s: Settings) -> Suite:
     tokens = 5 * s.batch * s.length  # 164k, in 8 heads of 64
     s = replace(s, batch=1, heads=_part(s.heads, 4), length=tokens, head_dim=_part(s.head_dim, 2))
-    cases = []
+    cases, environment = [], RETURNS_FREED_MEMORY if s.device == "cpu" else None
     for name in "packed", "sliding_window":
         # The larger would not fit beside the other cases, and needs no other kernels.
         larger = ours("tenfold", costs.at_scale, name, 10)._replace(prepare=id)
         smaller = ours("ours", costs.at_scale, name, 1)
-        cases.append(Case(name, partial(replace, s), [smaller, larger]))
+        cases.append(Case(name, partial(replace, s), [smaller, larger], environment=environment))
     measures = {"time": "milliseconds", "memory": "peak_bytes"}
     comparisons = [Comparison(name, "ours", ("tenfold",), x) for name, x in measures.items()]
     title = f"{tokens:,} tokens and ten times as many, forward / backward"

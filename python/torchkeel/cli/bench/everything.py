@@ -16,11 +16,13 @@ from typing import NamedTuple
 from rich.console import Console
 
 from torchkeel.bench import report
+from torchkeel.bench.harness import start_spares
 from torchkeel.bench.worker import OUT_OF_TIME, Worker, WorkerError
 from torchkeel.cli import common
 from torchkeel.cli.bench import shared, tables
 from torchkeel.cli.bench.shared import Option
 from torchkeel.cli.common import Json
+from torchkeel.env._host import cores
 
 # A benchmark is told to stop this much sooner than its process is killed, so that it can report.
 GRACE_SECONDS = 6
@@ -32,16 +34,17 @@ class Part(NamedTuple):
     # Under a time limit, the parts before it leave it this long. About what it takes on an H100.
     reserved_seconds: int = 0
     needs_gpu: bool = False
+    spares: int = 0  # Its workers that start with the whole run, and not one part after another.
 
 
 PARTS = {
     "attention": Part("bench attention --device {device}"),
-    "sparse": Part("bench sparse --device {device}", 60),
-    "rnn": Part("bench rnn --device {device}", 35),
+    "sparse": Part("bench sparse --device {device}", 60, spares=8),
+    "rnn": Part("bench rnn --device {device}", 35, spares=8),
     "jpeg": Part("bench jpeg --device {device}", 35),
     "topology": Part("topology --measure", needs_gpu=True),
-    "attention-cpu": Part("bench attention --device cpu --suite sdpa", needs_gpu=True),
-    "sparse-cpu": Part("bench sparse --device cpu", needs_gpu=True),
+    "attention-cpu": Part("bench attention --device cpu --suite sdpa", needs_gpu=True, spares=1),
+    "sparse-cpu": Part("bench sparse --device cpu", needs_gpu=True, spares=1),
     "demo": Part("demo --device {device}"),
 }
 OPTIONS = (
@@ -59,8 +62,14 @@ def run(arguments: argparse.Namespace) -> int:
         results = {**report.environment(device), "parts": {x: _failed("not run") for x in names}}
         # All import torch now, and none still does when the first time is taken.
         workers = {name: harness.hire() for name in names}
-        with ThreadPool(len(names)) as threads, contextlib.suppress(WorkerError):
-            threads.map(lambda worker: worker.call(_ready), workers.values())
+
+        def start(name: str) -> None:
+            spares = min(PARTS[name].spares, cores() // 2) if device == "cuda" else 0
+            with contextlib.suppress(WorkerError):
+                workers[name].call(_ready, spares)
+
+        with ThreadPool(len(names)) as threads:
+            threads.map(start, names)
         for index, (name, worker) in enumerate(workers.items()):
             harness.log(f"== {name}")
             seconds = allowance(harness.deadline - time.monotonic(), names[index + 1 :])
@@ -122,8 +131,9 @@ def _failed(problem: str) -> Json:
     return {"problem": problem, "report": None, "seconds": 0}
 
 
-def _ready() -> None:
+def _ready(spares: int) -> None:
     """Receiving this function makes a worker import the commands."""
+    start_spares(spares)
 
 
 def _run_command(command: list[str]) -> tuple[Json, str]:

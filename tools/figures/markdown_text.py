@@ -41,3 +41,8 @@ def paragraph(text):
 
 def join(*blocks):
     return "\n\n".join(blocks)
+
+
+def listed(words):
+    *others, last = words
+    return f"{', '.join(others)} and {last}" if others else last

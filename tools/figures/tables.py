@@ -1,80 +1,53 @@
-"""Each block of docs/benchmarks.md, from the reports of one run."""
+"""Each block of docs/benchmarks.md, from the published runs."""
 
 import functools
 
-from markdown_text import TIMES, Missing, bold, join, need, number, paragraph, ratio, table
+import peers
+from markdown_text import TIMES, bold, join, listed, need, number, paragraph, ratio, table
 
 
-class Reports:
-    """A run's reports. Asking for one in which torchkeel failed or did not run raises Missing."""
-
-    def __init__(self, run):
-        self.run = run
-
-    def part(self, name):
-        return need(self.run["parts"].get(name, {}).get("report"))
-
-    def suite(self, name, part="attention"):
-        suite = need(self.part(part)["suites"].get(name))
-        for row in suite["rows"]:
-            require_right([row["ours"]], "forward_ms")
-        return suite
-
-    def probe(self, name, part="attention"):
-        probe = need(self.part(part)["probes"].get(name))
-        if probe.keys() & {"problem", "refused"}:
-            raise Missing
-        return probe
-
-    def sparse_group(self, name, part="sparse"):
-        group = need(self.part(part)["groups"].get(name))
-        for row in group["rows"]:
-            entries = row["contenders"]
-            ours = entries.keys() & {"fast", "accurate", "layer"}
-            require_right([entries[name] for name in ours], "microseconds")
-        return group
-
-    def jpeg_row(self, case):
-        row = need(next((row for row in self.part("jpeg")["rows"] if row["case"] == case), None))
-        entries = row["contenders"]
-        require_right([entries[name] for name in entries.keys() & {"gpu", "cpu"}], "milliseconds")
-        return row
-
-    def rnn_cases(self, group):
-        report = self.part("rnn")
-        ours = {each["ours"] for each in report["comparisons"] if each["group"] == group}
-        cases = [case for case in report["cases"] if case["group"] == group]
-        for case in need(cases or None):
-            require_right([case["contenders"][name] for name in ours], "milliseconds")
-        return cases
-
-    def rnn_comparisons(self, row):
-        return need(
-            [each for each in self.part("rnn")["comparisons"] if each["row"] == row] or None
-        )
-
-
-def require_right(entries, time):
-    if any(entry["problem"] or entry.get(time) is None for entry in entries):
-        raise Missing
-
-
-def provenance(run, kept):
-    text = (
-        f"These figures come from one run of `torchkeel bench` on {run['date']}, whose report is "
-        f"[benchmarks.json](benchmarks.json). It ran torchkeel {run['torchkeel']}, torch "
-        f"{run['torch']} with CUDA {run['cuda']}, and torchvision {run['torchvision']}. The GPU "
-        f"is one {run['hardware']}, and the host has {run['cores']} cores ({run['cpu']}, "
-        f"{run['cpu_instructions']})."
-    )
+def provenance(reports, kept):
+    first, *later = reports.runs
+    opening = "Unless a later run is named below, these" if later else "These"
+    texts = [
+        f"{opening} figures come from one run of `torchkeel bench` on {first['date']}, whose "
+        f"report is [benchmarks.json](benchmarks.json). {_machine(first)}"
+    ]
     if kept:
-        text += f" The run lacks these, which come from an earlier one: {'; '.join(kept)}."
-    return paragraph(text)
+        texts[0] += f" The run lacks these, which come from an earlier one: {'; '.join(kept)}."
+    for index, run in enumerate(later, 1):
+        if names := _names(reports.sources, index):
+            texts.append(f"A run on {run['date']} gave {names}. {_machine(run)}")
+        if names := _names(reports.failures, index):
+            texts.append(
+                f"In a run on {run['date']}, torchkeel failed or refused a case of {names}, so "
+                "this page has none of that run's figures for them."
+            )
+    return join(*map(paragraph, texts))
+
+
+def _names(runs_by_result, index):
+    """The results of one run, part by part. A result with no name is its whole part."""
+    found = {}
+    for (part, name), each in runs_by_result.items():
+        if each == index:
+            found.setdefault(part, []).extend([f"`{name}`"] if name else [])
+    return "; ".join(f"{listed(x)} of {part}" if x else part for part, x in found.items())
+
+
+def _machine(run):
+    versions = {"torchvision": run["torchvision"], **run.get("peer_versions", {})}
+    software = [f"torchkeel {run['torchkeel']}", f"torch {run['torch']} with CUDA {run['cuda']}"]
+    software += [f"{name} {version}" for name, version in versions.items() if version]
+    return (
+        f"It ran {listed(software)}. The GPU is one {run['hardware']}, and the host has "
+        f"{run['cores']} cores ({run['cpu']}, {run['cpu_instructions']})."
+    )
 
 
 def _both_times(entry, digits=2):
     if entry is None or entry.get("forward_ms") is None:
-        return "none"
+        return "refused" if entry and entry.get("refused") else "none"
     times = f"{entry['forward_ms']:.{digits}f} / {entry['backward_ms']:.{digits}f}"
     return f"{times}, wrong" if entry["problem"] else times
 
@@ -92,6 +65,14 @@ def _scope(suite):
     return "" if compared == rows else f" of {compared} rows"
 
 
+def _fields(suite):
+    return [peers.of_attention_row(suite, row) for row in suite["rows"]]
+
+
+def _rivals(suite):
+    return peers.the_fastest_of(need(peers.that_ran(_fields(suite), "forward_ms") or None))
+
+
 def attention_shapes(reports):
     suite, rows = reports.suite("cudnn-shapes"), {}
     for row in suite["rows"]:
@@ -104,25 +85,69 @@ def attention_shapes(reports):
         table(
             [f"dimension {TIMES} length", "no mask", "ratios", "causal", "ratios"], rows.values()
         ),
-        f"The geometric means{_scope(suite)} are {means}.",
+        paragraph(f"Against {_rivals(suite)}, the geometric means{_scope(suite)} are {means}."),
     )
 
 
-def attention_suite(name, reports, part="attention", with_mean=True):
+def attention_suite(name, reports, part="attention", with_mean=True, by_pass=False):
+    """With `by_pass`, each pass has its own ratio, and torchkeel's rate."""
     suite = reports.suite(name, part)
+    names = list(dict.fromkeys(name for field in _fields(suite) for name in field))
+    ratios = _both_ratios if by_pass else _phase
+
+    def rates(ours):
+        return " / ".join(number(ours.get(f"{x}_tflops"), 0) for x in ("forward", "backward"))
+
+    rows = [
+        [
+            row["workload"].replace(" x ", f" {TIMES} "),
+            _both_times(row["ours"]),
+            *[rates(row["ours"])] * by_pass,
+            *(_both_times(field[name]) if name in field else "" for name in names),
+            ratios(row["speedup"]) if field else "",
+        ]
+        for row, field in zip(suite["rows"], _fields(suite), strict=True)
+    ]
+    headings = [
+        "workload",
+        "torchkeel",
+        *["TFLOP/s"] * by_pass,
+        *map(peers.name_of, names),
+        "ratio",
+    ]
+    if with_mean:
+        mean, gap = ratios(suite["geometric_mean"]), [""] * (len(headings) - 2)
+        rows.append([bold(f"geometric mean{_scope(suite)}"), *gap, bold(mean)])
+    return table(headings, rows)
+
+
+def attention_paged(reports):
+    baselines = {"unpaged": "the same keys unpaged", "two calls": "a prefill and a `decode`"}
     rows = [
         [
             row["workload"],
-            _both_times(row["ours"]),
-            _both_times(row["peer"]),
-            _phase(row["speedup"]),
+            baselines[name],
+            *(number(row[side]["milliseconds"], 3) for side in ("ours", "peer")),
+            ratio(speedup),
         ]
-        for row in suite["rows"]
+        for row in reports.suite("paged")["rows"]
+        for name, speedup in row["speedup"].items()
     ]
-    if with_mean:
-        mean = _phase(suite["geometric_mean"])
-        rows.append([bold(f"geometric mean{_scope(suite)}"), "", "", bold(mean)])
-    return table(["workload", "torchkeel", suite["peer"], "ratio"], rows)
+    return table(["one call of `varlen_attn`", "against", "ms", "ms of that", "ratio"], rows)
+
+
+def attention_scaling(reports):
+    def cells(row):
+        pair = row["ours"], row["peer"]
+        yield row["workload"]
+        yield " and ".join(number(entry["tokens"], 0) for entry in pair)
+        yield " and ".join(number(entry["milliseconds"], 2) for entry in pair)
+        yield ratio(row["speedup"]["time"])
+        yield " and ".join(number(entry["peak_bytes"] / 2**20, 0) for entry in pair)
+        yield ratio(row["speedup"]["memory"])
+
+    rows = map(cells, reports.suite("scaling")["rows"])
+    return table(["workload", "tokens", "ms", "growth", "peak MiB", "growth"], rows)
 
 
 def attention_captures(reports):
@@ -236,7 +261,9 @@ def sparse_bandwidth(reports):
 
 def sparse_on_cpu(reports):
     (row,) = reports.sparse_group("one_token", "sparse-cpu")["rows"]
-    times = [need(row["contenders"][name]["microseconds"]) / 1e3 for name in ("layer", "linear")]
+    times = [
+        need(row["contenders"][name].get("microseconds")) / 1e3 for name in ("layer", "linear")
+    ]
     cells = [*(number(time, 2) for time in times), ratio(row["speedup"]["linear"])]
     return table(["`SparseLinear`", "float32 `nn.Linear`", "ratio"], [cells])
 
@@ -252,22 +279,26 @@ def jpeg(reports):
     columns = {
         "gpu": "torchkeel, GPU",
         "torchvision_gpu": "torchvision, GPU",
+        "nvimagecodec": "nvImageCodec",
         "nvjpeg": '`backend="nvjpeg"`',
         "cpu": "torchkeel, CPU",
         "torchvision_threads": "torchvision, a thread a core",
         "torchvision_list": "torchvision, list call",
     }
 
+    entered = {name for case in labels for name in reports.jpeg_row(case)["contenders"]}
+    columns = {name: heading for name, heading in columns.items() if name in entered}
+
     def cells(case):
         row = reports.jpeg_row(case)
         yield labels[case].format(batch=row["batch"], size=number(row["mean_bytes"] / 1e3, 0))
         for name in columns:
             entry = row["contenders"].get(name)
-            rate = number(entry["images_per_second"], 0) if entry else ""
+            rate = number(entry.get("images_per_second"), 0) if entry else ""
             yield f"{rate} ({ratio(row['speedup'][name])})" if name in row["speedup"] else rate
 
     photos = reports.jpeg_row("photos")
-    exact = need(photos["contenders"].get("torchvision_gpu"))["equal_images"]
+    exact = need(photos["contenders"].get("torchvision_gpu")).get("equal_images")
     return join(
         table(["a call decodes", *columns.values()], map(cells, labels)),
         paragraph(
@@ -286,6 +317,7 @@ def rnn_layers(reports):
         "tf32": "`tf32`",
         "cuDNN tf32": "cuDNN, TF32",
         "loop tf32": "loop",
+        "TorchRL tf32": "TorchRL",
         "tf32x3": "`tf32x3`",
         "ieee": "`ieee`",
         "cuDNN ieee": "cuDNN, no TF32",
@@ -293,14 +325,17 @@ def rnn_layers(reports):
     rivalries = {
         "cudnn": ("`tf32`", "cuDNN with TF32"),
         "loop": ("`tf32`", "the loop"),
+        "torchrl": ("`tf32`", "TorchRL's Triton kernels"),
         "tf32x3": ("`tf32x3`", "cuDNN without TF32"),
         "ieee": ("`ieee`", "cuDNN without TF32"),
         "default": ("default settings", "a default `nn.LSTM` or `nn.GRU`"),
     }
+    cases, comparisons = reports.rnn_group("layers")
+    columns = {name: heading for name, heading in columns.items() if name in cases[0]["contenders"]}
 
     def cells(case):
         entries = case["contenders"]
-        kept = (entries[name]["kept_bytes"] for name in ("tf32", "cuDNN tf32"))
+        kept = (entries[name].get("kept_bytes") for name in ("tf32", "cuDNN tf32"))
         return [
             _rnn_name(case),
             *(number(entries[name]["milliseconds"], 2) for name in columns),
@@ -311,16 +346,17 @@ def rnn_layers(reports):
     means = [
         [*labels, ratio(each["geometric_mean"]), ratio(each["minimum"])]
         for row, labels in rivalries.items()
-        for each in reports.rnn_comparisons(row)
+        for each in comparisons
+        if each["row"] == row
     ]
     return join(
-        table(headings, map(cells, reports.rnn_cases("layers"))),
+        table(headings, map(cells, cases)),
         table(["torchkeel", "against", "geometric mean", "least"], means),
     )
 
 
 def rnn_others(reports):
-    peers = {
+    rivals = {
         "cell": "`nn.LSTMCell`",
         "gae": "a loop over steps",
         "loop": "the faster loop",
@@ -328,15 +364,16 @@ def rnn_others(reports):
     }
     rows = []
     for group in "step", "gae", "cpu":
-        for case in reports.rnn_cases(group):
+        cases, comparisons = reports.rnn_group(group)
+        for case in cases:
             times = {name: entry["milliseconds"] for name, entry in case["contenders"].items()}
-            for each in reports.rnn_comparisons(group):
+            for each in comparisons:
                 mode = f", {each['ours']}" if group == "step" else ""
                 best = min(filter(None, map(times.get, each["peers"])), default=None)
                 rows.append(
                     [
                         _rnn_name(case) + mode,
-                        peers[each["peers"][0].split()[0]],
+                        rivals[each["peers"][0].split()[0]],
                         number(times[each["ours"]], 3),
                         number(best, 3),
                         ratio(each["ratios"][case["name"]]),
@@ -373,6 +410,10 @@ def demo(reports):
 
 BLOCKS = {
     "attention-shapes": attention_shapes,
+    "attention-widths": functools.partial(attention_suite, "widths", by_pass=True),
+    "attention-packed": functools.partial(attention_suite, "packed", by_pass=True),
+    "attention-paged": attention_paged,
+    "attention-scaling": attention_scaling,
     "attention-flex": functools.partial(attention_suite, "flex"),
     "attention-score-form": functools.partial(attention_suite, "score-form"),
     "attention-captures": attention_captures,

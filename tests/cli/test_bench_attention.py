@@ -264,7 +264,8 @@ def test_decoding_that_reads_the_wrong_pages_is_not_timed(measured, monkeypatch)
 def test_wrong_block_mask_is_not_timed(measured, monkeypatch):
     monkeypatch.setattr(workloads, "causal_documents", lambda document: even_heads_causal)
     (entries,) = measured(SUITES["block-mask"](SETTINGS), peers=False).rows.values()
-    assert entries["ours"] == entry(problem="wrong: the block mask keeps the wrong blocks")
+    assert entries["ours"]["problem"] == "wrong: the block mask keeps the wrong blocks"
+    assert entries["ours"]["milliseconds"] is entries["ours"]["peak_bytes"] is None
 
 
 def test_flex_gets_the_block_mask_that_pytorch_would_make():

@@ -5,6 +5,7 @@ Cases are sent to worker processes, so their functions must be a module's own, o
 
 import contextlib
 import enum
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -102,6 +103,11 @@ class Suite(NamedTuple):
     partial_means: bool = False
     # Makes one row from the entries of the cases that have one name.
     merge: Callable[[Sequence[Entries]], Entries] = union
+
+    def row(self, heats: Sequence[Entries]) -> Entries:
+        """Every entry has the figures of the columns, as None where it failed."""
+        blank = dict.fromkeys(re.findall(r"{(\w+)", "".join(self.columns.values())))
+        return {name: blank | entry for name, entry in self.merge(heats).items()}
 
 
 class Probe(NamedTuple):

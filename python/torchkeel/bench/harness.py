@@ -57,7 +57,7 @@ class Harness(contextlib.AbstractContextManager["Harness"]):
             heats[name].setdefault(case.name, []).append(entries)
             self.log(f"{name}/{case.name}: {', '.join(map(_brief, entries, entries.values()))}")
         for name, suite in suites.items():
-            self.results[name] = Result(suite, {k: suite.merge(x) for k, x in heats[name].items()})
+            self.results[name] = Result(suite, {k: suite.row(x) for k, x in heats[name].items()})
 
     def probe(self, name: str, probe: Probe, settings: object, worker: Worker) -> None:
         try:

@@ -53,8 +53,8 @@ def _figures(result: Result, heading: str, form: str) -> _Columns:
         if entry is None or entry["refused"]:
             return "refused" if entry else ""
         try:
-            text = form.format(**entry)
-        except (KeyError, TypeError):
+            text = form.format_map({key: x for key, x in entry.items() if x is not None})
+        except KeyError:
             return "FAILED" if entry["problem"] else "-"
         return f"WRONG {text}" if entry["problem"] else text
 

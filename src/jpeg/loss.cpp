@@ -4,8 +4,6 @@
 
 #include <algorithm>
 
-#include "jpeg/header.h"
-
 namespace keel::jpeg {
 
 std::string cut_off_cause(File file) {
@@ -28,6 +26,22 @@ size_t trailing_zeros(File bytes) {
 
 File without_zero_fill(File file) {
   return file.first(std::min(file.size(), file.size() - trailing_zeros(file) + kTrustedZeros));
+}
+
+bool zeros_are_flat(const Scan& scan) {
+  constexpr int kEndOfBlockSymbol = 0;
+  return std::ranges::all_of(scan.components, [](const ScanComponent& component) {
+    return component.ac.symbols.front() == kEndOfBlockSymbol;
+  });
+}
+
+size_t find_hole(File data) {
+  constexpr size_t kStep = 256;
+  for (size_t end = kStep; end <= data.size(); end += kStep) {
+    const size_t zeros = trailing_zeros(data.first(end));
+    if (zeros >= kStep) return end - zeros;
+  }
+  return data.size();
 }
 
 }  // namespace keel::jpeg

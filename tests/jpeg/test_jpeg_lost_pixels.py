@@ -32,6 +32,7 @@ ENDINGS = {
     "half a marker": b"\xff",
     "a zeroed marker": bytes(2),
     "zeros": bytes(5000),
+    "zeros and a marker": bytes(5000) + END,
     "erased flash": b"\xff" * 5000,
     "text": b"--boundary\r\n",
     "stray bytes": b"\x12\x34\x56" + END,
@@ -121,6 +122,15 @@ def test_file_that_lacks_a_restart_interval_or_its_last_byte_is_refused(device, 
     first, second = file.index(b"\xff\xd1"), file.index(b"\xff\xd2")
     assert_refused({"interval": file[:first] + file[second:]}, device, "restart marker is missing")
     assert_refused({"byte": file[: first - 1] + file[first:]}, device, "data ends before")
+
+
+@pytest.mark.parametrize("rows", [0, 4])
+def test_sector_of_zeros_is_refused_even_where_it_gives_enough_blocks(device, rows):
+    picture = noise(np.random.default_rng(0), 64, 64)
+    file = save(picture, "L", quality=100, restart_marker_rows=rows)
+    files = {at: file[:at] + bytes(512) + file[at + 512 :] for at in range(400, 2400, 37)}
+    files["to the marker"] = file[:-600] + bytes(598) + END
+    assert_refused(files, device, "damaged")
 
 
 @pytest.mark.parametrize("height", [16, 400])  # libjpeg-turbo is silent unless the end is near.

@@ -26,7 +26,8 @@ void stage_file(Plan& plan, size_t index, Job& job, uint8_t* arena) {
     for (size_t scan = 0; scan < scans.size(); ++scan) {
       ScanWork& work = plan.scans[plan.files[index].first_scan + scan];
       const std::span intervals(work.intervals.in(arena), work.interval_count + 1);
-      unstuff(data_of(job, scan), arena + work.stream.bytes, intervals, plan.arguments.piece_bits);
+      unstuff(scans[scan], data_of(job, scan), arena + work.stream.bytes, intervals,
+              plan.arguments.piece_bits);
       stage_tables(scans[scan], work, arena);
       work.piece_count = intervals.back().first_piece;
     }

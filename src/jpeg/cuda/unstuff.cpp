@@ -4,21 +4,25 @@
 
 #include "base/arithmetic.h"
 #include "jpeg/huffman/copy_data.h"
+#include "jpeg/loss.h"
 #include "jpeg/markers.h"
 
 namespace keel::jpeg::cuda {
 
-void unstuff(File data, uint8_t* stream, std::span<Interval> intervals, unsigned piece_bits) {
+void unstuff(const Scan& scan, File data, uint8_t* stream, std::span<Interval> intervals,
+             unsigned piece_bits) {
+  const bool may_have_holes = !zeros_are_flat(scan);
   uint8_t* end = stream;
   intervals[0] = {};
   for (size_t next = 1; next < intervals.size(); ++next) {
-    const uint8_t* const begin = end;
+    uint8_t* const begin = end;
     const int ending = copy_to_marker(data, end);
     if (next + 1 < intervals.size() && ending != marker::restart_after(next - 1)) {
       throw BadFile("a restart marker is missing or out of order");
     }
     // Zeros may fill the place of lost data. If the blocks need them, the CPU has to judge.
-    while (ending == kNoMarker && end != begin && end[-1] == 0) --end;
+    if (may_have_holes) end = begin + find_hole({begin, end});
+    if (ending == kNoMarker) end -= trailing_zeros({begin, end});
     if (end == begin) throw BadFile("a part of its data is empty");
     const Interval& last = intervals[next - 1];
     const auto bit = static_cast<unsigned>(8 * (end - stream));

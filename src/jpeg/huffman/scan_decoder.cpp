@@ -98,6 +98,7 @@ bool decode_block(SymbolReader& reader, const LookupPair& lookups, int& dc, Bloc
 ScanDecoder::ScanDecoder(File file, const Header& header, const Scan& scan)
     : file_(file),
       rest_(file.subspan(scan.data_offset)),
+      zeros_are_flat_(zeros_are_flat(scan)),
       mcus_(mcus_of(header, scan).area()),
       mcus_per_interval_(scan.restart_interval == 0 ? mcus_ : scan.restart_interval),
       stream_(std::ssize(rest_) + kPadding) {
@@ -123,7 +124,9 @@ void ScanDecoder::decode_mcu(std::span<Block* const> blocks) {
     if (!is_valid) refuse_loss(kBadCode);
   }
   bit_ = reader.bit();
-  if (++mcu_ == mcus_ && ending_ == kNoMarker) check_zero_fill();
+  if (++mcu_ < interval_end_) return;
+  if (ending_ == kNoMarker) check_zero_fill();
+  if (!zeros_are_flat_) check_holes();
 }
 
 void ScanDecoder::check() && {
@@ -144,8 +147,16 @@ void ScanDecoder::start_interval() {
   std::fill_n(end, kPadding, 0);
   stream_bytes_ = end - stream_.data();
   bit_ = 0;
-  interval_end_ += mcus_per_interval_;
+  interval_end_ = std::min(interval_end_ + mcus_per_interval_, mcus_);
   dc_.fill(0);
+}
+
+// A hole hardly ever gives just the blocks that it replaced. With fewer, the data has ended early,
+// and with more, some of it is left over.
+void ScanDecoder::check_holes() const {
+  const size_t end = (bit_ + 7) / 8;
+  if (end == stream_bytes_) return;
+  if (end > find_hole({stream_.data(), stream_bytes_}) + kTrustedZeros) refuse_loss(kHole);
 }
 
 // Sound data is padded to a byte with ones, so it ends in zeros only if it needs no padding. A flat
@@ -155,8 +166,7 @@ void ScanDecoder::check_zero_fill() const {
   const size_t first_zero = stream_bytes_ - trailing_zeros({stream_.data(), stream_bytes_});
   if (bit_ <= 8 * first_zero) return;
   const size_t end = bit_ / 8;
-  const bool zeros_are_flat = Symbol{lookups_[0].ac.entries[0], 0}.advance() == kEndOfBlock;
-  const bool is_flat_picture = zeros_are_flat && end + kMarkerBytes >= stream_bytes_;
+  const bool is_flat_picture = zeros_are_flat_ && end + kMarkerBytes >= stream_bytes_;
   if (bit_ % 8 != 0 || (end > first_zero + kTrustedZeros && !is_flat_picture)) refuse_early_end();
 }
 

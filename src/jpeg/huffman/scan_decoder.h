@@ -36,6 +36,7 @@ class ScanDecoder {
   };
 
   void start_interval();
+  void check_holes() const;
   void check_zero_fill() const;
   [[noreturn]] void refuse_early_end() const;
 
@@ -44,6 +45,7 @@ class ScanDecoder {
   std::array<LookupPair, kMostScanComponents> lookups_;
   std::array<Slot, kMostBlocksInMcu> slots_{};
   size_t blocks_in_mcu_ = 0;
+  bool zeros_are_flat_;
   int64_t mcus_;
   int64_t mcus_per_interval_;
   int64_t mcu_ = 0;

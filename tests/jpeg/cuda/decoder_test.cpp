@@ -109,6 +109,8 @@ TEST(JpegKernelsOnHost, DamagedDataIsPassedOnJustWhereTheCpuRefusesIt) {
       file.erase(place, file.size() - place - 2);
     } else if (i % 8 == 1) {
       file.insert(place, "\xFF\0\xFF\0\xFF\0\xFF\0"s);
+    } else if (i % 8 == 2) {
+      file.insert(data + i % 7, 512, 0);
     } else {
       file[place] ^= static_cast<char>(1 << random() % 8);
     }
@@ -126,8 +128,13 @@ TEST(JpegKernelsOnHost, AnythingMayFollowTheDataButZerosDoNotStandForIt) {
   for (const Scans scans : {Scans::kOne, Scans::kOneForEachComponent}) {
     const std::string sound = examples::encode({.scans = scans, .restart_interval = 3});
     const std::string bare = sound.substr(0, sound.size() - 2);
-    const std::vector whole{bare,          bare + "\xFF", bare + "\0\0"s,
-                            bare + "junk", bare + sound,  bare + "\xFF\xD5\xFF\x42"};
+    const std::vector whole{bare,
+                            bare + "\xFF",
+                            bare + "\0\0"s,
+                            bare + "junk",
+                            bare + std::string(999, 0) + "\xFF\xD9",
+                            bare + sound,
+                            bare + "\xFF\xD5\xFF\x42"};
     EXPECT_THAT(decode_by_kernels(whole, Mode::kRgb, 32), Each(decode_on_cpu(sound, Mode::kRgb)));
     const std::string cut = bare.substr(0, bare.size() - 3);
     const std::vector lost{cut, cut + std::string(999, 0)};

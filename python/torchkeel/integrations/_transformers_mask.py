@@ -30,11 +30,13 @@ class TorchkeelMask(BlockMask):
         pattern: MaskMod,
         offsets: Tensor | None = None,
         is_token: Tensor | None = None,
+        cu_seq: Tensor | None = None,
     ) -> None:
         self._shape = shape
         self.pattern = pattern  # Of positions in the whole sequence.
         self.offsets = offsets  # The positions of the first query and the first key.
         self.is_token = is_token  # [batch, keys], false for padding.
+        self.cu_seq = cu_seq  # The runs of the pattern's first sequence ids, with rows end to end.
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -58,8 +60,9 @@ class TorchkeelMask(BlockMask):
         """For a model whose layers are on several devices. A formula has no dtype to change."""
         if device is None or isinstance(device, torch.dtype):
             return self
-        tensors = [x if x is None else x.to(device) for x in (self.offsets, self.is_token)]
-        return TorchkeelMask(self._shape, self.pattern, *tensors)
+        tensors = self.offsets, self.is_token, self.cu_seq
+        moved = [x if x is None else x.to(device) for x in tensors]
+        return TorchkeelMask(self._shape, self.pattern, *moved)
 
     @classmethod
     def __torch_function__(

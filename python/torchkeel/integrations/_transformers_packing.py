@@ -90,17 +90,20 @@ def _is_of_a_tower(config: Any) -> bool:
     )
 
 
-def boundaries_of_runs(sequence_ids: Tensor) -> Tensor:
-    """For the rows joined end to end.
+def with_boundaries(mask: TorchkeelMask) -> TorchkeelMask:
+    """Finds the sequences that `position_ids` mark, once for all layers.
 
-    Counting the sequences would wait for the GPU. So there is one for each token, and those after
-    the last real one are empty.
+    Counting them waits for the GPU, as transformers has just done to see whether there are any. A
+    graph cannot wait, so there they stay a part of the mask.
     """
-    is_first = sequence_ids.diff(prepend=sequence_ids[:, :1] - 1) != 0
-    ranks = is_first.flatten().cumsum(0)
-    return torch.searchsorted(
-        ranks, torch.arange(1, len(ranks) + 2, device=ranks.device), out_int32=True
-    )
+    if torch.compiler.is_compiling() or not (sequence_ids := terms_of(mask).sequence_ids):
+        return mask
+    ids = sequence_ids[0]
+    is_captured = ids.is_cuda and torch.cuda.is_current_stream_capturing()
+    if mask.shape[2] == mask.shape[3] == ids.size(1) and not is_captured:
+        is_first = (ids.diff(prepend=ids[:, :1] - 1) != 0).flatten()
+        mask.cu_seq = nn.functional.pad(is_first, (0, 1), value=True).nonzero()[:, 0].int()
+    return mask
 
 
 def boundaries_with_rows(cu_seq: Tensor, batch: int, length: int) -> Tensor:

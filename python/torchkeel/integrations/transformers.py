@@ -29,9 +29,13 @@ _UNSUPPORTED = ("indices", "block_indices", "sinks", "cache")
 def register() -> None:
     """Lets models be loaded with, or switched to, `attn_implementation="torchkeel"`."""
     AttentionInterface.register(NAME, _attend)
-    AttentionMaskInterface.register(NAME, make_mask)
+    AttentionMaskInterface.register(NAME, _make_mask)
     fill_tables_on_use()
     register_sparse_format()
+
+
+def _make_mask(*args: Any, **kwargs: Any) -> TorchkeelMask:
+    return packing.with_boundaries(make_mask(*args, **kwargs))
 
 
 def _attend(
@@ -80,10 +84,9 @@ def _attend(
     if cu_seq_lens_q is not None and packing.is_described_by_boundaries(module):
         _require_self_attention(shape)
         cu_seq = packing.boundaries_with_rows(cu_seq_lens_q.to(query.device), shape[0], shape[2])
-    elif terms.sequence_ids and shape[2] == shape[3] == terms.sequence_ids[0].size(1):
-        ids, *other_ids = terms.sequence_ids
-        cu_seq = packing.boundaries_of_runs(ids.to(query.device))
-        terms = terms._replace(sequence_ids=tuple(other_ids))
+    elif isinstance(attention_mask, TorchkeelMask) and attention_mask.cu_seq is not None:
+        cu_seq = attention_mask.cu_seq.to(query.device)
+        terms = terms._replace(sequence_ids=terms.sequence_ids[1:])
 
     inputs, score_mod = (query, key, value), _score_mod(softcap, biases)
     common: dict[str, Any] = {"scale": scaling, "enable_gqa": True, "dropout_p": dropout}

@@ -19,10 +19,11 @@ from torchkeel.bench.case import Contender, Run
 _REFUSAL = "No available kernel|No viable backend|is not supported|Unsupported|cannot be used"
 
 
-def _sdpa_on(backend: SDPBackend, problem: Dense) -> Run:
+def _sdpa_on(backend: str, problem: Dense) -> Run:
+    """The back end comes by name, since torch 2.11 cannot pickle an `SDPBackend`."""
     is_causal = problem.workload.mask_mod is not None
     run = problem.run(functools.partial(scaled_dot_product_attention, is_causal=is_causal))
-    return run._replace(context=lambda: sdpa_kernel(backend))
+    return run._replace(context=lambda: sdpa_kernel(getattr(SDPBackend, backend)))
 
 
 def _sdpa_with_bias(problem: Dense) -> Run:
@@ -128,8 +129,8 @@ FLEX_TUNINGS: tuple[dict[str, int], ...] = (
 )
 
 SDPA = Contender("SDPA", _sdpa_with_bias)
-CUDNN = Contender("cuDNN", functools.partial(_sdpa_on, SDPBackend.CUDNN_ATTENTION), _REFUSAL)
-FA2 = Contender("FA2", functools.partial(_sdpa_on, SDPBackend.FLASH_ATTENTION), _REFUSAL)
+CUDNN = Contender("cuDNN", functools.partial(_sdpa_on, "CUDNN_ATTENTION"), _REFUSAL)
+FA2 = Contender("FA2", functools.partial(_sdpa_on, "FLASH_ATTENTION"), _REFUSAL)
 FA4 = Contender("FA4", _flash_attention_4, _REFUSAL, "flash-attention-4", compile_seconds=15)
 TORCH_VARLEN = Contender("torch", _torch_varlen)
 FLEX = Contender("flex", functools.partial(flex, {}), compile_seconds=16)

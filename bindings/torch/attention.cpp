@@ -97,16 +97,17 @@ struct WithInputs<kernel> {
   }
 };
 
-attention::Sequel sequel_of(bool expects_backward, bool deterministic) {
-  if (!expects_backward) return attention::Sequel::kNone;
-  return deterministic ? attention::Sequel::kDeterministicBackward : attention::Sequel::kBackward;
+attention::ExpectedBackward expected_backward(bool expects_backward, bool deterministic) {
+  if (!expects_backward) return attention::ExpectedBackward::kNone;
+  return deterministic ? attention::ExpectedBackward::kDeterministic
+                       : attention::ExpectedBackward::kDefault;
 }
 
 void forward(Inputs& inputs, const Tensor& output, const Tensor& lse, const Tensor& lse_residual,
              const MaybeTensor& max_scores, const std::vector<int64_t>& trainable,
              bool deterministic, bool expects_backward) {
   inputs.modification.trainable = trainable;
-  inputs.sequel = sequel_of(expects_backward, deterministic);
+  inputs.expected_backward = expected_backward(expects_backward, deterministic);
   const attention::Outputs outputs{rows(inputs, output), statistic(inputs, lse),
                                    statistic(inputs, lse_residual), statistic(inputs, max_scores)};
   attention::forward(inputs, outputs, CallScope(inputs.query.device).context());

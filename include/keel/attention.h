@@ -64,7 +64,7 @@ struct Packing {
   Window window{};
 };
 
-enum class Sequel : uint8_t { kNone, kBackward, kDeterministicBackward };
+enum class ExpectedBackward : uint8_t { kNone, kDefault, kDeterministic };
 
 // To share keys and values among the batch, give them a batch stride of 0.
 struct Inputs {
@@ -77,7 +77,7 @@ struct Inputs {
   std::optional<Dropout> dropout{};
   std::optional<Packing> packing{};  // Not with a block mask.
   // What will follow `forward`, so that a GPU can compile both at once. It changes no result.
-  Sequel sequel = Sequel::kNone;
+  ExpectedBackward expected_backward = ExpectedBackward::kNone;
 };
 
 // A fully masked row has a zero output, an LSE of -inf and a zero residual.

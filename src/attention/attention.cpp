@@ -1,6 +1,7 @@
-// The public functions: validate, then hand the call to the back end of the tensors' device.
+// The public functions: validate, then hand the call to the first back end that takes it.
 #include "keel/attention.h"
 
+#include <array>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -15,6 +16,7 @@
 #include "attention/cuda/limits.h"
 #include "attention/sm80/backend.h"
 #include "attention/sm90/backend.h"
+#include "attention/sm90/plan.h"
 #include "runtime/device_info.h"
 #endif
 
@@ -22,55 +24,60 @@ namespace keel::attention {
 namespace {
 
 struct Backend {
+  Device::Kind kind;
   std::string (*name)();
   std::optional<std::string> (*why_not)(const Problem&);
   decltype(&cpu::forward) forward;
   decltype(&cpu::backward) backward;
-  decltype(&cpu::classify_blocks) classify_blocks;
-};
-
-constexpr Backend kCpu{
-    .name = [] { return "cpu/" + cpu::vector_level(); },
-    .why_not = cpu::why_not,
-    .forward = cpu::forward,
-    .backward = cpu::backward,
-    .classify_blocks = cpu::classify_blocks,
 };
 
 #if KEEL_WITH_CUDA
-constexpr Backend kSm90{
-    .name = [] { return std::string("sm90"); },
-    .why_not =
-        [](const Problem& problem) {
-          return cuda::why_not(problem, runtime::device_info(problem.inputs.query.device.index));
-        },
-    .forward = sm90::forward,
-    .backward = sm90::backward,
-    .classify_blocks = cuda::classify_blocks,
-};
-
-constexpr Backend kSm80{
-    .name = [] { return std::string("sm80"); },
-    .why_not = kSm90.why_not,
-    .forward = sm80::forward,
-    .backward = sm80::backward,
-    .classify_blocks = cuda::classify_blocks,
-};
-#endif
-
-const Backend& backend_on(Device device, [[maybe_unused]] std::string_view op) {
-  if (device.kind == Device::Kind::kCpu) return kCpu;
-#if KEEL_WITH_CUDA
-  return runtime::device_info(device.index).is_hopper() ? kSm90 : kSm80;
-#else
-  reject_without_cuda(op, device);
-#endif
+template <std::optional<std::string> (*why_not)(const Problem&, const runtime::DeviceInfo&)>
+std::optional<std::string> why_not_on_its_gpu(const Problem& problem) {
+  return why_not(problem, runtime::device_info(problem.inputs.query.device.index));
 }
+#endif
+
+// The fastest first. The last for a kind of device takes the most, so a refusal gives its reason.
+constexpr auto kBackends = std::to_array<Backend>({
+#if KEEL_WITH_CUDA
+    {Device::Kind::kCuda, [] { return std::string("sm90"); }, why_not_on_its_gpu<sm90::why_not>,
+     sm90::forward, sm90::backward},
+    {Device::Kind::kCuda, [] { return std::string("sm80"); }, why_not_on_its_gpu<cuda::why_not>,
+     sm80::forward, sm80::backward},
+#endif
+    {Device::Kind::kCpu, [] { return "cpu/" + cpu::vector_level(); }, cpu::why_not, cpu::forward,
+     cpu::backward},
+});
 
 const Backend& backend_for(const Problem& problem) {
-  const Backend& backend = backend_on(problem.inputs.query.device, "flex_attention");
-  require_backend("flex_attention", backend.name(), backend.why_not(problem));
-  return backend;
+  const Device device = problem.inputs.query.device;
+  const std::string_view op = problem.is_packed() ? "varlen_attn" : "flex_attention";
+  const Backend* refuser = nullptr;
+  std::optional<std::string> reason;
+  for (const Backend& backend : kBackends) {
+    if (backend.kind != device.kind) continue;
+    const std::optional<std::string> own = backend.why_not(problem);
+    if (!own) return backend;
+    // A limit that the back ends share is reported for the one that the user expects.
+    if (own != reason) refuser = &backend;
+    reason = own;
+  }
+  if (refuser == nullptr) reject_without_cuda(op, device);
+  require_backend(op, refuser->name(), reason);
+  return *refuser;
+}
+
+// With no heads the keys are unused, just as when each key head has one head with no queries.
+Problem with_some_heads(Problem problem) {
+  if (problem.shape.heads > 0 || problem.inputs.query.device.kind == Device::Kind::kCpu) {
+    return problem;
+  }
+  problem.shape.heads = problem.shape.key_heads;
+  problem.shape.queries = 0;
+  problem.inputs.packing.reset();
+  problem.keys = {};
+  return problem;
 }
 
 }  // namespace
@@ -89,13 +96,23 @@ void backward(const Inputs& inputs, const Outputs& saved, const Gradients& gradi
   validate_saved(problem, saved);
   validate_gradients(problem, gradients);
   problem.deterministic = gradients.deterministic;
-  backend_for(problem).backward(problem, saved, gradients, context);
+  const Backend& backend = backend_for(problem);
+  if (problem.shape.batch == 0 || problem.shape.key_heads == 0) return;
+  backend.backward(with_some_heads(problem), saved, gradients, context);
 }
 
 void classify_blocks(const Modification& mask, int64_t queries, int64_t keys,
                      const BlockMask& blocks, const Context& context) {
   const MaskProblem problem = validate_mask(mask, queries, keys, blocks);
-  backend_on(blocks.states.device, "create_block_mask").classify_blocks(problem, context);
+  if (blocks.states.device.kind == Device::Kind::kCpu) {
+    cpu::classify_blocks(problem, context);
+    return;
+  }
+#if KEEL_WITH_CUDA
+  cuda::classify_blocks(problem, context);
+#else
+  reject_without_cuda("create_block_mask", blocks.states.device);
+#endif
 }
 
 Explanation explain(const Inputs& inputs) {

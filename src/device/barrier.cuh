@@ -29,6 +29,11 @@ class Barrier {
                  : "memory");
   }
 
+  // Holds the phase open until the cp.async copies that this thread has started have landed.
+  KEEL_DEVICE void expect_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   // Returns once the phase of this parity has ended.
   KEEL_DEVICE void wait(u32 parity) {
     asm volatile(
@@ -45,7 +50,7 @@ class Barrier {
   u64 state_;
 };
 
-// Guards a ring of `kStages` buffers that one thread fills and several read. Each side numbers its
+// Guards a ring of `kStages` buffers that some threads fill and others read. Each side numbers its
 // uses 0, 1, 2, ..., and use `n` goes through buffer `stage(n)`. The count may
 // wrap only if `kStages` is a power of two.
 template <int kStages>
@@ -53,9 +58,9 @@ class Pipeline {
  public:
   KEEL_DEVICE static u32 stage(u32 use) { return use % kStages; }
 
-  KEEL_DEVICE void init(int readers) {
+  KEEL_DEVICE void init(int readers, int writers = 1) {
     for (int i = 0; i < kStages; ++i) {
-      full_[i].init(1);
+      full_[i].init(writers);
       empty_[i].init(readers);
     }
   }

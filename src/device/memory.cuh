@@ -65,6 +65,10 @@ KEEL_DEVICE void advance_counter(u32* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
+KEEL_DEVICE void write_counter(u32* counter, u32 count) {
+  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(counter), "r"(count) : "memory");
+}
+
 // Atomically, in global memory.
 KEEL_DEVICE void add_without_waiting(float* to, float term) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(term));

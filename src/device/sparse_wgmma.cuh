@@ -41,18 +41,11 @@ struct KeptPositions {
 namespace detail {
 
 // clang-format off
-#define KEEL_D_N16 KEEL_D8(0)
-#define KEEL_D_N192 KEEL_D_N128, KEEL_D8(64), KEEL_D8(72), KEEL_D8(80), KEEL_D8(88)
-#define KEEL_FIRST_NINETY KEEL_FIRST_TEN KEEL_TEN(1) KEEL_TEN(2) KEEL_TEN(3) KEEL_TEN(4) KEEL_TEN(5) \
-                          KEEL_TEN(6) KEEL_TEN(7) KEEL_TEN(8)
-#define KEEL_LIST_N16 "%0,%1,%2,%3,%4,%5,%6,%7"
-#define KEEL_LIST_N192 KEEL_FIRST_NINETY ",%90,%91,%92,%93,%94,%95"
-
 #define KEEL_SPARSE_TYPED(n, TypeA, TypeB, types, tail)                                       \
   if constexpr (kColumns == (n) && kSame<A, TypeA> && kSame<B, TypeB>)                        \
-    asm volatile("wgmma.mma_async.sp.sync.aligned.m64n" #n "k64.f32." types " {"              \
-                 KEEL_LIST_N##n "}, " tail ", 1, 1;"                                          \
-                 : KEEL_D_N##n : "l"(a), "l"(b), "r"(positions), "n"(kAdd))
+    asm volatile("wgmma.mma_async.sp.sync.aligned.m64n" #n "k64.f32." types                   \
+                 KEEL_ACCUMULATOR_NAMES(n) tail ", 1, 1;"                                     \
+                 : KEEL_ACCUMULATOR(n) : "l"(a), "l"(b), "r"(positions), "n"(kAdd))
 #define KEEL_SPARSE(n, tail)                                        \
   KEEL_SPARSE_TYPED(n, Float8E4M3, Float8E4M3, "e4m3.e4m3", tail);  \
   KEEL_SPARSE_TYPED(n, Float8E4M3, Float8E5M2, "e4m3.e5m2", tail);  \

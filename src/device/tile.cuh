@@ -1,6 +1,7 @@
 // Matrices in shared memory and in registers, in the layouts that TMA and wgmma use.
 #pragma once
 
+#include "device/arithmetic.cuh"
 #include "device/mma.cuh"
 #include "device/warp.cuh"
 
@@ -27,10 +28,11 @@ KEEL_DEVICE float add_products(float sum, uint4 left, uint4 right) {
 
 // A matrix of 16-bit elements, cut into panels of 64 columns. In each row of a panel, the index of
 // a 16-byte chunk is XORed with the row's last three bits, which spreads a column over all banks.
+// The last panel may be partly padding, which no product reads.
 template <int kRows, int kColumns>
 struct alignas(1024) SharedTile {
-  static constexpr int kPanels = kColumns / kPanelColumns;
-  static_assert(kColumns % kPanelColumns == 0 && kRows % 8 == 0);
+  static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
+  static_assert(kColumns % 16 == 0 && kRows % 8 == 0);
 
   u16 panels[kPanels][kRows][kPanelColumns];
 
@@ -64,6 +66,14 @@ struct Accumulator {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) values[i] *= which_row(i) == 0 ? upper : lower;
   }
+
+  template <int kCount>
+  KEEL_DEVICE Accumulator<kCount> columns(int first) const {
+    Accumulator<kCount> part;
+#pragma unroll
+    for (int i = 0; i < part.kSize; ++i) part[i] = values[first / 2 + i];
+    return part;
+  }
 };
 
 // An Accumulator in memory, in the order that makes a warp's accesses contiguous.
@@ -88,11 +98,13 @@ KEEL_DEVICE Accumulator<kColumns> read_chunks(const Chunks<kColumns>& from) {
   return __builtin_bit_cast(Accumulator<kColumns>, own);
 }
 
-// Atomically, in global memory.
+// Adds the first `columns` atomically to Chunks in global memory.
 template <int kColumns>
-KEEL_DEVICE void add_chunks(Chunks<kColumns>& to, const Accumulator<kColumns>& sums) {
+KEEL_DEVICE void add_chunks(float4 (*to)[kWarpSize], const Accumulator<kColumns>& sums,
+                            int columns) {
 #pragma unroll
   for (int i = 0; i < sums.kSize; i += 4) {
+    if (sums.column_offset(i) >= columns) break;
     asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&to[i / 4][lane_index()]),
                  "f"(sums[i]), "f"(sums[i + 1]), "f"(sums[i + 2]), "f"(sums[i + 3]));
   }
@@ -114,6 +126,16 @@ KEEL_DEVICE Fragment<kColumns> narrow(const Accumulator<kColumns>& wide) {
     fragment.pairs[i] = Element::pack(wide[2 * i], wide[2 * i + 1]);
   }
   return fragment;
+}
+
+template <class Element, int kColumns>
+KEEL_DEVICE Accumulator<kColumns> widen(const Fragment<kColumns>& fragment) {
+  Accumulator<kColumns> wide;
+#pragma unroll
+  for (int i = 0; i < wide.kSize; ++i) {
+    wide[i] = float(Element{u16(fragment.pairs[i / 2] >> i % 2 * 16)});
+  }
+  return wide;
 }
 
 // A warp writes the 16 rows of `tile` from `first_row` on.

@@ -12,33 +12,82 @@ struct RowIndex {
   int outer;
   int inner;
   int row;
+  int first_column = 0;
 };
 
+// The same in a ragged map, whose `outer` is an offset.
+struct RaggedIndex : RowIndex {
+  // For a box whose first `count` rows exist. They end at the offset `end`.
+  KEEL_DEVICE static RaggedIndex of(int end, int inner, int count, int first_column = 0) {
+    return {{end, inner, kRaggedRows - count, first_column}};
+  }
+};
+
+namespace detail {
+
+// The coordinates are operands 1 to 5, after the map.
+// clang-format off
+#define KEEL_TENSOR_COPY(operation, options, before, after, ...)                                   \
+  if constexpr (kSame<Index, RaggedIndex>)                                                         \
+    asm volatile(operation ".5d" options before "[%0, {%1, %2, %3, %4, %5}]" after ";" ::"l"(&map), \
+                 "r"(at.first_column + column), "r"(at.row + row), "r"(at.inner), "r"(at.outer),   \
+                 "r"(kRaggedRows) __VA_OPT__(,) __VA_ARGS__ : "memory");                           \
+  else                                                                                             \
+    asm volatile(operation ".4d" options before "[%0, {%1, %2, %3, %4}]" after ";" ::"l"(&map),    \
+                 "r"(at.first_column + column), "r"(at.row + row), "r"(at.inner), "r"(at.outer),   \
+                 "n"(0) __VA_OPT__(,) __VA_ARGS__ : "memory")
+
+template <class Index>
+KEEL_DEVICE void load_panel(const void* to, const TensorMap& map, Index at, int row, int column, Barrier& done) {
+  KEEL_TENSOR_COPY("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes",
+                   " [%6], ", ", [%7]", "r"(shared_address(to)), "r"(done.address()));
+}
+
+template <class Index>
+KEEL_DEVICE void prefetch_panel(const TensorMap& map, Index at, int row, int column) {
+  KEEL_TENSOR_COPY("cp.async.bulk.prefetch.tensor", ".L2.global", " ", "");
+}
+
+template <class Index>
+KEEL_DEVICE void store_panel(const void* from, const TensorMap& map, Index at, int row, int column) {
+  KEEL_TENSOR_COPY("cp.async.bulk.tensor", ".global.shared::cta.bulk_group", " ", ", [%6]",
+                   "r"(shared_address(from)));
+}
+#undef KEEL_TENSOR_COPY
+// clang-format on
+
+}  // namespace detail
+
 // The map takes every `kStep`-th row.
-template <int kStep, int kRows, int kColumns>
-KEEL_DEVICE void load_tile(SharedTile<kRows, kColumns>& tile, const TensorMap& map, RowIndex from,
+template <int kStep, int kRows, int kColumns, class Index>
+KEEL_DEVICE void load_tile(SharedTile<kRows, kColumns>& tile, const TensorMap& map, Index from,
                            Barrier& done) {
 #pragma unroll
   for (int panel = 0; panel < tile.kPanels; ++panel) {
 #pragma unroll
     for (int row = 0; row < kRows; row += rows_per_box(kRows, kStep)) {
-      asm volatile(
-          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(tile.panels[panel][row])),
-          "l"(&map), "r"(panel * kPanelColumns), "r"(from.row + row * kStep), "r"(from.inner),
-          "r"(from.outer), "r"(done.address())
-          : "memory");
+      detail::load_panel(tile.panels[panel][row], map, from, row * kStep, panel * kPanelColumns,
+                         done);
     }
   }
 }
 
+// Fills one box's worth of a tile's rows, from `first_row` on.
+template <int kRows, int kColumns, class Index>
+KEEL_DEVICE void load_rows(SharedTile<kRows, kColumns>& tile, int first_row, const TensorMap& map,
+                           Index from, Barrier& done) {
+#pragma unroll
+  for (int panel = 0; panel < tile.kPanels; ++panel) {
+    detail::load_panel(tile.panels[panel][first_row], map, from, 0, panel * kPanelColumns, done);
+  }
+}
+
 // Brings a tile into L2, for a load that has to wait for its buffer.
-template <int kColumns>
-KEEL_DEVICE void prefetch_tile(const TensorMap& map, RowIndex from) {
+template <int kColumns, class Index>
+KEEL_DEVICE void prefetch_tile(const TensorMap& map, Index from) {
 #pragma unroll
   for (int column = 0; column < kColumns; column += kPanelColumns) {
-    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-                 "r"(column), "r"(from.row), "r"(from.inner), "r"(from.outer));
+    detail::prefetch_panel(map, from, 0, column);
   }
 }
 
@@ -96,67 +145,40 @@ KEEL_DEVICE void load_bytes(T& to, const void* from, Barrier& done) {
 // A warp's own buffer for results on their way to global memory. It needs no barrier but the
 // warp's.
 template <int kColumns>
-class Outbox {
+class StoreBuffer {
  public:
-  // The float32 form: half as many columns, as each thread holds them.
-  using Sums = Accumulator<kColumns / 2>;
-  using SumChunks = Chunks<kColumns / 2>;
+  static constexpr int kSumColumns = kColumns / 2;  // In float32.
 
   // Rounds and writes 16 rows, in several trips if they are wider than the buffer. What lies past
   // the tensor's edges is dropped.
-  template <class Element, int kWidth>
-  KEEL_DEVICE void store(const Accumulator<kWidth>& rows, const TensorMap& map, RowIndex to) {
-    struct Parts {
-      Fragment<kColumns> parts[kWidth / kColumns];
-    };
-    const auto rounded = __builtin_bit_cast(Parts, narrow<Element>(rows));
-#pragma unroll
-    for (int part = 0; part < kWidth / kColumns; ++part) {
-      wait_until_sent();
-      store_fragment(tile_, 0, rounded.parts[part], lane_index_here());
-      send([&] {
-#pragma unroll
-        for (int panel = 0; panel < tile_.kPanels; ++panel) {
-          asm volatile(
-              "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], "
-              "[%5];" ::"l"(&map),
-              "r"(part * kColumns + panel * kPanelColumns), "r"(to.row), "r"(to.inner),
-              "r"(to.outer), "r"(shared_address(tile_.panels[panel]))
-              : "memory");
-        }
-      });
-    }
-  }
-
-  // Rounds and writes the first `rows` x `columns` of `sums` without TMA, whose boxes are too wide
-  // for half a panel. Rows start on 16-byte boundaries, and `columns` is a multiple of 8.
-  template <class Element>
-  KEEL_DEVICE void store(const Sums& sums, u16* to, i64 row_stride, int rows, int columns) {
-    constexpr u32 kChunksPerRow = kColumns / 2 / 8;
-    const auto fragment = narrow<Element>(sums);
+  template <class Element, int kWidth, class Index>
+  KEEL_DEVICE void store(const Accumulator<kWidth>& rows, const TensorMap& map, Index to) {
+    constexpr int kNow = kWidth < kColumns ? kWidth : kColumns;
+    const auto rounded = narrow<Element>(rows.template columns<kNow>(0));
     wait_until_sent();
-    const int lane = lane_index_here();
-    store_fragment(tile_, 0, fragment, lane);
-    __syncwarp();
-#pragma unroll 1
-    for (u32 i = lane; i < kWarpRows * kChunksPerRow; i += kWarpSize) {
-      const int row = i / kChunksPerRow;
-      const int column = i % kChunksPerRow * 8;
-      if (row < rows && column < columns) {
-        *reinterpret_cast<uint4*>(to + row * row_stride + column) =
-            *static_cast<const uint4*>(__cvta_shared_to_generic(tile_.address(row, column)));
+    store_fragment(tile_, 0, rounded, lane_index_here());
+    send([&] {
+#pragma unroll
+      for (int panel = 0; panel < ceil_div(kNow, kPanelColumns); ++panel) {
+        detail::store_panel(tile_.panels[panel], map, to, 0, panel * kPanelColumns);
       }
+    });
+    if constexpr (kWidth > kNow) {
+      to.first_column += kNow;
+      store<Element>(rows.template columns<kWidth - kNow>(kNow), map, to);
     }
   }
 
-  // Adds atomically to global memory.
-  KEEL_DEVICE void add(const Sums& sums, SumChunks& to) {
+  // Adds the first `columns`, of which there are some, atomically to Chunks in global memory.
+  template <int kWidth>
+  KEEL_DEVICE void add(float4 (*to)[kWarpSize], const Accumulator<kWidth>& sums, int columns) {
+    static_assert(kWidth <= kSumColumns);
     wait_until_sent();
-    write_chunks(chunks_, sums);
+    write_chunks(reinterpret_cast<Chunks<kWidth>&>(chunks_), sums);
     send([&] {
       asm volatile(
-          "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(&to),
-          "r"(shared_address(chunks_)), "n"(sizeof(SumChunks))
+          "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+          "r"(shared_address(chunks_)), "r"(columns * kWarpRows * int{sizeof(float)})
           : "memory");
     });
   }
@@ -180,7 +202,7 @@ class Outbox {
 
   union {
     SharedTile<kWarpRows, kColumns> tile_;
-    SumChunks chunks_;
+    Chunks<kSumColumns> chunks_;
   };
 };
 

@@ -34,6 +34,13 @@ KEEL_DEVICE bool elect_one() {
   return elected != 0;
 }
 
+// The warp meets again after it, which lets the compiler keep what follows in uniform registers.
+template <class Work>
+KEEL_DEVICE void in_one_lane(Work work) {
+  if (elect_one()) work();
+  __syncwarp();
+}
+
 // Combines `value` over the lanes that lie `kApart` apart in each run of `kLanes` neighbouring
 // ones. All of them get the result.
 template <int kLanes, int kApart = 1, class T, class Combine>

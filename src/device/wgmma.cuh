@@ -15,16 +15,16 @@ struct SharedOperand {
   static constexpr u32 kPanelBytes = kRows * kPanelRowBytes;
 
   u32 address;
+  u32 panel_stride = kPanelBytes;  // From one 64 of the result's columns to the next, in bytes.
 
   // The matrix descriptor of the 16 terms of one step. Its fields count units of 16 bytes.
   KEEL_DEVICE u64 descriptor(int step) const {
-    constexpr u32 kPanelStride = kPanelBytes / 16 << 16;
     constexpr u64 kEightRowStride = u64{8 * kPanelRowBytes / 16} << 32;
     constexpr u64 kSwizzle128 = u64{1} << 62;
     const u32 offset =
         kAlongRows ? step * 16 * kPanelRowBytes : step / 4 * kPanelBytes + step % 4 * 32;
     return kSwizzle128 | kEightRowStride |
-           (address % (1 << 18) / 16 + (offset / 16 + kPanelStride));
+           (address % (1 << 18) / 16 + (offset / 16 + (panel_stride / 16 << 16)));
   }
 };
 
@@ -44,40 +44,57 @@ KEEL_DEVICE auto columns_of(const SharedTile<kRows, kColumns>& tile, int first_c
 
 namespace detail {
 
-// Inline PTX needs every register spelled out. The operands that all shapes share are numbered
-// after the accumulator, so each shape names their numbers.
+// Inline PTX needs every register spelled out. KEEL_N<n>(first, next) applies its arguments to the
+// numbers of an n-wide accumulator's registers, eight at a time.
 // clang-format off
-#define KEEL_D8(i) \
-  "+f"(d.values[i]), "+f"(d.values[i + 1]), "+f"(d.values[i + 2]), "+f"(d.values[i + 3]), \
-  "+f"(d.values[i + 4]), "+f"(d.values[i + 5]), "+f"(d.values[i + 6]), "+f"(d.values[i + 7])
-#define KEEL_D_N32 KEEL_D8(0), KEEL_D8(8)
-#define KEEL_D_N64 KEEL_D_N32, KEEL_D8(16), KEEL_D8(24)
-#define KEEL_D_N128 KEEL_D_N64, KEEL_D8(32), KEEL_D8(40), KEEL_D8(48), KEEL_D8(56)
-#define KEEL_D32(i) KEEL_D8(i), KEEL_D8(i + 8), KEEL_D8(i + 16), KEEL_D8(i + 24)
-#define KEEL_D_N256 KEEL_D_N128, KEEL_D32(64), KEEL_D32(96)
-#define KEEL_TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
-#define KEEL_FIRST_TEN "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9"
-#define KEEL_LIST_N32 KEEL_FIRST_TEN ",%10,%11,%12,%13,%14,%15"
-#define KEEL_LIST_N64 KEEL_FIRST_TEN KEEL_TEN(1) KEEL_TEN(2) ",%30,%31"
-#define KEEL_LIST_N128 KEEL_FIRST_TEN KEEL_TEN(1) KEEL_TEN(2) KEEL_TEN(3) KEEL_TEN(4) KEEL_TEN(5) ",%60,%61,%62,%63"
-#define KEEL_LIST_N256 KEEL_LIST_N128 ",%64,%65,%66,%67,%68,%69" KEEL_TEN(7) KEEL_TEN(8) KEEL_TEN(9) \
-  KEEL_TEN(10) KEEL_TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define KEEL_N16(first, next) first(0, 1, 2, 3, 4, 5, 6, 7)
+#define KEEL_N32(first, next) KEEL_N16(first, next) next(8, 9, 10, 11, 12, 13, 14, 15)
+#define KEEL_N48(first, next) KEEL_N32(first, next) next(16, 17, 18, 19, 20, 21, 22, 23)
+#define KEEL_N64(first, next) KEEL_N48(first, next) next(24, 25, 26, 27, 28, 29, 30, 31)
+#define KEEL_N80(first, next) KEEL_N64(first, next) next(32, 33, 34, 35, 36, 37, 38, 39)
+#define KEEL_N96(first, next) KEEL_N80(first, next) next(40, 41, 42, 43, 44, 45, 46, 47)
+#define KEEL_N112(first, next) KEEL_N96(first, next) next(48, 49, 50, 51, 52, 53, 54, 55)
+#define KEEL_N128(first, next) KEEL_N112(first, next) next(56, 57, 58, 59, 60, 61, 62, 63)
+#define KEEL_N160(first, next) KEEL_N128(first, next) next(64, 65, 66, 67, 68, 69, 70, 71) \
+                                                      next(72, 73, 74, 75, 76, 77, 78, 79)
+#define KEEL_N192(first, next) KEEL_N160(first, next) next(80, 81, 82, 83, 84, 85, 86, 87) \
+                                                      next(88, 89, 90, 91, 92, 93, 94, 95)
+#define KEEL_N224(first, next) KEEL_N192(first, next) next(96, 97, 98, 99, 100, 101, 102, 103) \
+                                                      next(104, 105, 106, 107, 108, 109, 110, 111)
+#define KEEL_N256(first, next) KEEL_N224(first, next) next(112, 113, 114, 115, 116, 117, 118, 119) \
+                                                      next(120, 121, 122, 123, 124, 125, 126, 127)
 
-#define KEEL_WGMMA_TYPED(n, type, tail, ...)                                                \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {"        \
-               KEEL_LIST_N##n "}, " tail ";" : KEEL_D_N##n : __VA_ARGS__)
-#define KEEL_WGMMA(n, tail, ...)                                                            \
-  if constexpr (kColumns == (n) && kSame<Element, BFloat16>) KEEL_WGMMA_TYPED(n, "bf16", tail, __VA_ARGS__); \
-  if constexpr (kColumns == (n) && kSame<Element, Float16>) KEEL_WGMMA_TYPED(n, "f16", tail, __VA_ARGS__)
+#define KEEL_NAMES(i, j, k, l, m, n, o, p) "%" #i ",%" #j ",%" #k ",%" #l ",%" #m ",%" #n ",%" #o ",%" #p
+#define KEEL_SUMS(i, j, k, l, m, n, o, p) \
+  "+f"(d.values[i]), "+f"(d.values[j]), "+f"(d.values[k]), "+f"(d.values[l]), \
+  "+f"(d.values[m]), "+f"(d.values[n]), "+f"(d.values[o]), "+f"(d.values[p])
+#define KEEL_MORE_NAMES(...) "," KEEL_NAMES(__VA_ARGS__)
+#define KEEL_MORE_SUMS(...) , KEEL_SUMS(__VA_ARGS__)
+#define KEEL_ACCUMULATOR_NAMES(n) " {" KEEL_N##n(KEEL_NAMES, KEEL_MORE_NAMES) "}, "
+#define KEEL_ACCUMULATOR(n) KEEL_N##n(KEEL_SUMS, KEEL_MORE_SUMS)
+
+// The other operands are numbered after the accumulator, so each shape names their numbers.
+#define KEEL_WGMMA_TYPED(n, Type, type, tail)                                        \
+  if constexpr (kColumns == (n) && kSame<Element, Type>)                             \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type     \
+                 KEEL_ACCUMULATOR_NAMES(n) tail ";" : KEEL_ACCUMULATOR(n) : KEEL_INPUTS)
+#define KEEL_WGMMA(n, tail) \
+  KEEL_WGMMA_TYPED(n, BFloat16, "bf16", tail); KEEL_WGMMA_TYPED(n, Float16, "f16", tail)
 
 template <class Element, int kAdd, int kColumns, int kRowsA, int kColumnsA, bool kAlongRowsA, class B>
 KEEL_DEVICE void wgmma(Accumulator<kColumns>& d, SharedOperand<kRowsA, kColumnsA, kAlongRowsA> a,
                        B b, int step) {
+  static_assert(kColumns <= 128);
 #define KEEL_INPUTS "l"(a.descriptor(step)), "l"(b.descriptor(step)), "n"(kAdd), \
                     "n"(int{kAlongRowsA}), "n"(B::kTransposed)
-  KEEL_WGMMA(32, "%16, %17, %18, 1, 1, %19, %20", KEEL_INPUTS);
-  KEEL_WGMMA(64, "%32, %33, %34, 1, 1, %35, %36", KEEL_INPUTS);
-  KEEL_WGMMA(128, "%64, %65, %66, 1, 1, %67, %68", KEEL_INPUTS);
+  KEEL_WGMMA(16, "%8, %9, %10, 1, 1, %11, %12");
+  KEEL_WGMMA(32, "%16, %17, %18, 1, 1, %19, %20");
+  KEEL_WGMMA(48, "%24, %25, %26, 1, 1, %27, %28");
+  KEEL_WGMMA(64, "%32, %33, %34, 1, 1, %35, %36");
+  KEEL_WGMMA(80, "%40, %41, %42, 1, 1, %43, %44");
+  KEEL_WGMMA(96, "%48, %49, %50, 1, 1, %51, %52");
+  KEEL_WGMMA(112, "%56, %57, %58, 1, 1, %59, %60");
+  KEEL_WGMMA(128, "%64, %65, %66, 1, 1, %67, %68");
 #undef KEEL_INPUTS
 }
 
@@ -85,10 +102,18 @@ template <class Element, int kAdd, int kColumns, int kTerms, class B>
 KEEL_DEVICE void wgmma(Accumulator<kColumns>& d, const Fragment<kTerms>& a, B b, int step) {
 #define KEEL_INPUTS "r"(a.pairs[4 * step]), "r"(a.pairs[4 * step + 1]), "r"(a.pairs[4 * step + 2]), \
                     "r"(a.pairs[4 * step + 3]), "l"(b.descriptor(step)), "n"(kAdd), "n"(B::kTransposed)
-  KEEL_WGMMA(32, "{%16, %17, %18, %19}, %20, %21, 1, 1, %22", KEEL_INPUTS);
-  KEEL_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", KEEL_INPUTS);
-  KEEL_WGMMA(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", KEEL_INPUTS);
-  KEEL_WGMMA(256, "{%128, %129, %130, %131}, %132, %133, 1, 1, %134", KEEL_INPUTS);
+  KEEL_WGMMA(16, "{%8, %9, %10, %11}, %12, %13, 1, 1, %14");
+  KEEL_WGMMA(32, "{%16, %17, %18, %19}, %20, %21, 1, 1, %22");
+  KEEL_WGMMA(48, "{%24, %25, %26, %27}, %28, %29, 1, 1, %30");
+  KEEL_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38");
+  KEEL_WGMMA(80, "{%40, %41, %42, %43}, %44, %45, 1, 1, %46");
+  KEEL_WGMMA(96, "{%48, %49, %50, %51}, %52, %53, 1, 1, %54");
+  KEEL_WGMMA(112, "{%56, %57, %58, %59}, %60, %61, 1, 1, %62");
+  KEEL_WGMMA(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70");
+  KEEL_WGMMA(160, "{%80, %81, %82, %83}, %84, %85, 1, 1, %86");
+  KEEL_WGMMA(192, "{%96, %97, %98, %99}, %100, %101, 1, 1, %102");
+  KEEL_WGMMA(224, "{%112, %113, %114, %115}, %116, %117, 1, 1, %118");
+  KEEL_WGMMA(256, "{%128, %129, %130, %131}, %132, %133, 1, 1, %134");
 #undef KEEL_INPUTS
 }
 // clang-format on
@@ -111,8 +136,7 @@ KEEL_DEVICE void pin(SharedOperand<kRows, kColumns, kAlongRows>&) {}
 
 template <class Element, int kAdd, int kColumns, class A, class B>
 KEEL_DEVICE void start(Accumulator<kColumns>& d, A& a, B b) {
-  static_assert(kColumns == 32 || kColumns == 64 || kColumns == 128 ||
-                (kColumns == 256 && kSame<A, Fragment<16 * A::kSteps>>));
+  static_assert(kColumns <= 256 && kColumns % (kColumns <= 128 ? 16 : 32) == 0);
   static_assert(A::kSteps == B::kSteps, "the operands must have equally many terms");
   if constexpr (kAdd != 0) pin(d);
   pin(a);

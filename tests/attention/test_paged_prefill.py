@@ -135,7 +135,8 @@ def test_compiles_once_and_takes_the_pools_dtype_under_autocast(device):
         assert_same(paged.run(attend=compiled, window_size=CAUSAL), wanted)
     paged.query = paged.query.float()
     with torch.autocast(device, torch.float16), torch.inference_mode():
-        assert_same(paged.run(window_size=CAUSAL), wanted)
+        results = paged.attend(window_size=CAUSAL)
+    assert_same(paged.packed.unpack(*results), wanted)
 
 
 def test_gradients_are_refused():

@@ -108,9 +108,9 @@ def run_forward(
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
     output, lse, saved = _results_of(call)
     trainable = call.trainable() if expects_backward else []
-    sequel = trainable, torch.are_deterministic_algorithms_enabled(), expects_backward
+    for_backward = trainable, torch.are_deterministic_algorithms_enabled(), expects_backward
     results = output, lse, saved[0], saved[1] if call.max_scores else None
-    _native.call(_FORWARD_INTO, *results, *sequel, *call[:_MAX_SCORES_AT], *call.packing)
+    _native.call(_FORWARD_INTO, *results, *for_backward, *call[:_MAX_SCORES_AT], *call.packing)
     return output, lse, saved
 
 

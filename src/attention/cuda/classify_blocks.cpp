@@ -14,8 +14,8 @@ void classify_blocks(const MaskProblem& problem, const Context& context) {
   require_backend("create_block_mask", "GPU", why_not(problem, runtime::device_info(device)));
   if (states.numel() == 0) return;
 
-  const Launcher launcher(classify_source, problem.program, {.pass = Pass::kClassify}, device,
-                          context);
+  const Launcher launcher(classify_source, problem.program, {.pass = Pass::kClassify},
+                          runtime::CallStream(device, context));
   const Shape shape{.batch = states.sizes[0],
                     .heads = states.sizes[1],
                     .queries = problem.queries,

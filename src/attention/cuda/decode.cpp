@@ -7,6 +7,7 @@
 #include "attention/cuda/decode_arguments.h"
 #include "attention/cuda/launcher.h"
 #include "attention/cuda/limits.h"
+#include "attention/cuda/work_list.h"
 #include "base/arithmetic.h"
 #include "jit/modules.h"
 #include "jit/spelling.h"
@@ -26,16 +27,35 @@ constexpr int64_t kKeysInLongSplit = 2048;
 // The plain kernel hides its latency only by having many warps.
 constexpr int64_t kResidentPlainWarps = 32;
 
-int resident_blocks(int dim) { return dim == kWideHeadDim ? 1 : 2; }
+constexpr int kWidthStep = 64;  // A line of the cache.
+
+// A sequence reads its keys again for each tile of rows, so with more the tiles do better.
+constexpr int64_t kMostPackedRows = int64_t{4} * kDecodeTile;
+
+int resident_blocks(const Operands& operands) {
+  return operands.qk_width + operands.value_width > 256 ? 1 : 2;
+}
 
 // With three stages at dimension 128, a multiprocessor has 128 KiB or more in flight, several times
 // what the memory's latency asks for. The last rings fit every card.
-DecodeRings rings_for(int dim, const runtime::DeviceInfo& device) {
-  const int room = device.shared_bytes_for_each(resident_blocks(dim));
-  for (const DecodeRings rings : {DecodeRings{4, 3}, DecodeRings{4, 2}}) {
-    if (rings.shared_bytes(dim) <= room) return rings;
+DecodeRings rings_for(const Operands& operands, const runtime::DeviceInfo& device) {
+  const int room = device.shared_bytes_for_each(resident_blocks(operands));
+  for (const DecodeRings rings : {DecodeRings{4, 3}, DecodeRings{4, 2}, DecodeRings{2, 2}}) {
+    if (rings.shared_bytes(operands.qk_width, operands.value_width) <= room) return rings;
   }
-  return {2, 2};
+  return {1, 2};
+}
+
+// The plain kernel takes all the columns at once.
+Operands decode_operands(const Problem& problem, bool is_plain) {
+  Operands operands = forward_operands(problem, /*step=*/1);
+  if (is_plain) {
+    operands.qk_width = operands.value_width =
+        static_cast<int>(std::max(problem.shape.head_dim, problem.shape.value_dim));
+  }
+  operands.qk_width = static_cast<int>(round_up(operands.qk_width, kWidthStep));
+  operands.value_width = static_cast<int>(round_up(operands.value_width, kWidthStep));
+  return operands;
 }
 
 int64_t choose_splits(int64_t tasks, int64_t keys, int64_t resident) {
@@ -44,39 +64,90 @@ int64_t choose_splits(int64_t tasks, int64_t keys, int64_t resident) {
   return std::clamp<int64_t>(std::max(one_wave, several), 1, kMostSplits);
 }
 
-IndexTensor indices(const std::optional<TensorView>& tensor) {
-  if (!tensor) return {};
-  return {.data = tensor->data,
-          .strides = {tensor->strides[0], tensor->rank > 1 ? tensor->strides[1] : 0},
-          .is_wide = tensor->dtype == DType::kInt64};
-}
-
 // A cache shared by the batch is read in place too, though TMA could not.
-StridedTensor aligned_cache(const Launcher& launcher, TensorView cache) {
+TensorView aligned_cache(const Launcher& launcher, TensorView cache) {
   for (int dim = 0; dim < 3; ++dim) {
     if (cache.strides[dim] == 0) cache.sizes[dim] = std::min<int64_t>(cache.sizes[dim], 1);
   }
-  StridedTensor result = strided(launcher.readable(cache));
+  cache = launcher.readable(cache);
   for (int dim = 0; dim < 3; ++dim) {
-    if (cache.sizes[dim] == 1) result.strides[dim] = 0;
+    if (cache.sizes[dim] == 1) cache.strides[dim] = 0;
   }
+  return cache;
+}
+
+// Packed sequences all lie in batch 0.
+StridedTensor by_sequence(const TensorView& tensor, const Problem& problem) {
+  StridedTensor result = strided(tensor);
+  if (problem.is_packed()) result.strides[0] = 0;
   return result;
 }
 
-DecodeResults results_of(const Shape& shape, int64_t splits, const Outputs& outputs,
-                         const Launcher& launcher) {
-  const int64_t parts = splits == 1 ? 0 : checked_product({outputs.lse.numel(), splits});
-  return {.output = strided(outputs.output),
+DecodeResults results_of(const Problem& problem, const DecodePlan& plan, const Outputs& outputs,
+                         const SequenceArguments& sequences, const Launcher& launcher) {
+  const Shape& shape = problem.shape;
+  const int64_t parts =
+      plan.splits == 1
+          ? 0
+          : checked_product({problem.sequences(), shape.heads, plan.queries, plan.splits});
+  const int64_t columns = std::min<int64_t>(shape.value_dim, plan.variant.operands.value_width);
+  return {.output = {},
           .lse = static_cast<float*>(outputs.lse.data),
           .lse_residual = static_cast<float*>(outputs.lse_residual.data),
+          .lse_strides = {problem.is_packed() ? 0 : shape.heads * shape.queries, shape.queries},
+          .sequences = sequences.packed,
           .heads = static_cast<int>(shape.heads),
-          .queries = static_cast<int>(shape.queries),
-          .value_dim = static_cast<int>(shape.value_dim),
-          .splits = static_cast<int>(splits),
+          .queries = static_cast<int>(plan.queries),
+          .value_dim = 0,
+          .splits = static_cast<int>(plan.splits),
           .softmaxes = static_cast<PartialSoftmax*>(
               launcher.allocate(checked_product({parts, sizeof(PartialSoftmax)}))),
           .sums = static_cast<float*>(
-              launcher.allocate(checked_product({parts, shape.value_dim, sizeof(float)})))};
+              launcher.allocate(checked_product({parts, columns, sizeof(float)})))};
+}
+
+void launch_decode(const DecodeProblem& problem, const Outputs& outputs,
+                   const SequenceArguments& sequences, const runtime::CallStream& stream) {
+  const Inputs& inputs = problem.inputs;
+  const DecodePlan plan = plan_decode(problem, stream.info());
+  const Launcher launcher(decode_source, problem.program, plan.variant, stream);
+
+  const auto cache = [&](const TensorView& tensor) {
+    return decodes_on_tensor_cores(problem) ? aligned_cache(launcher, tensor) : tensor;
+  };
+  Shape pairs = problem.shape;
+  pairs.batch = problem.sequences();
+  if (!problem.is_packed()) pairs.queries = problem.positions();
+  const TensorView value = cache(inputs.value);
+  DecodeArguments arguments{.query = by_sequence(inputs.query, problem),
+                            .key = strided(cache(inputs.key)),
+                            .value = {},
+                            .lengths = indices(problem.keys.lengths),
+                            .key_heads = static_cast<int>(pairs.key_heads),
+                            .group = static_cast<int>(pairs.group()),
+                            .row_tiles = static_cast<int>(plan.row_tiles),
+                            .head_dim = static_cast<int>(pairs.head_dim),
+                            .scale = inputs.scale,
+                            .reads_query = reads(*problem.program, kOnQuery | kOnDistance),
+                            .results = results_of(problem, plan, outputs, sequences, launcher),
+                            .program = launcher.bind_program(pairs, inputs.modification.captures,
+                                                             inputs.block_mask, sequences)};
+  const runtime::LaunchShape merging{
+      .blocks = static_cast<unsigned>(pairs.batch * pairs.heads *
+                                      (problem.is_packed() ? 1 : plan.queries)),
+      .threads = kDecodeThreads,
+      .starts_early = stream.info().overlaps_kernels()};
+
+  const int width = plan.variant.operands.value_width;
+  for (int64_t first = 0; first < pairs.value_dim; first += width) {
+    const TensorView output = columns_of(outputs.output, first, width);
+    arguments.value = strided(columns_of(value, first, width));
+    arguments.results.output = by_sequence(output, problem);
+    arguments.results.value_dim = static_cast<int>(output.sizes[3]);
+    launcher.launch(launcher.kernels().pass, plan.launch, &arguments);
+    if (plan.splits == 1) continue;
+    jit::launch<merge_source>(inputs.query.dtype, merging, stream, &arguments.results);
+  }
 }
 
 }  // namespace
@@ -84,7 +155,7 @@ DecodeResults results_of(const Shape& shape, int64_t splits, const Outputs& outp
 std::optional<std::string> why_not_decode(const DecodeProblem& problem,
                                           const runtime::DeviceInfo& device) {
   const Shape& shape = problem.shape;
-  if (auto reason = why_not_inputs(problem, /*step=*/1, device)) return reason;
+  if (auto reason = why_not_inputs(problem, device)) return reason;
   const int64_t parts = checked_product(
       {shape.batch, shape.heads, shape.queries, std::max<int64_t>(problem.splits, 1)});
   if (parts > kMostParts) {
@@ -94,76 +165,71 @@ std::optional<std::string> why_not_decode(const DecodeProblem& problem,
   return std::nullopt;
 }
 
-bool decodes_on_tensor_cores(const DecodeProblem& problem) {
+bool decodes_on_tensor_cores(const Problem& problem) {
   return problem.inputs.query.dtype != DType::kFloat32 &&
-         problem.shape.head_dim % kHeadDimStep == 0 && problem.shape.value_dim % kHeadDimStep == 0;
+         problem.shape.head_dim % kChunkElements == 0 &&
+         problem.shape.value_dim % kChunkElements == 0;
 }
 
 DecodePlan plan_decode(const DecodeProblem& problem, const runtime::DeviceInfo& device) {
   const Shape& shape = problem.shape;
   const bool is_plain = !decodes_on_tensor_cores(problem);
-  const int dim = padded_head_dim(shape);
+  const Operands operands = decode_operands(problem, is_plain);
+  const int64_t queries = problem.is_packed() ? most_decoded_queries(problem) : shape.queries;
   // A task is a warp's in the plain kernel, and a block's in the other.
-  const int64_t row_tiles = ceil_div(shape.group() * shape.queries, is_plain ? 1 : kDecodeTile);
-  const int64_t tasks = shape.batch * shape.key_heads * row_tiles;
+  const auto row_tiles = [&](int64_t count) {
+    return ceil_div(shape.group() * count, is_plain ? 1 : kDecodeTile);
+  };
+  const int64_t slices = problem.sequences() * shape.key_heads;
   const int64_t resident =
-      device.multiprocessors * (is_plain ? kResidentPlainWarps : resident_blocks(dim));
+      device.multiprocessors * (is_plain ? kResidentPlainWarps : resident_blocks(operands));
+  // Most of the packed sequences that are decoded have one query.
+  const int64_t busy = slices * row_tiles(problem.is_packed() ? 1 : queries);
   const int64_t splits =
-      problem.splits != 0 ? problem.splits : choose_splits(tasks, shape.keys, resident);
-  const DecodeRings rings = rings_for(dim, device);
-  return {
-      .variant = {.pass = is_plain ? Pass::kPlainDecode : Pass::kDecode,
-                  .dtype = problem.inputs.query.dtype,
-                  .head_dim = dim,
-                  .blocks = problem.inputs.block_mask ? Blocks::kAnySize : Blocks::kNone},
-      .row_tiles = row_tiles,
-      .splits = splits,
-      .launch = {.blocks = static_cast<unsigned>(
-                     ceil_div(tasks * splits, is_plain ? kDecodeThreads / 32 : 1)),
-                 .threads = static_cast<unsigned>(is_plain ? kDecodeThreads : rings.threads()),
-                 .shared_bytes = static_cast<unsigned>(is_plain ? 0 : rings.shared_bytes(dim))}};
+      problem.splits != 0 ? problem.splits : choose_splits(busy, shape.keys, resident);
+  const DecodeRings rings = rings_for(operands, device);
+  const int shared_bytes = rings.shared_bytes(operands.qk_width, operands.value_width);
+  return {.variant = {.pass = is_plain ? Pass::kPlainDecode : Pass::kDecode,
+                      .operands = operands,
+                      .blocks = problem.inputs.block_mask ? Blocks::kAnySize : Blocks::kNone,
+                      .packed = problem.is_packed(),
+                      .paged = problem.keys.page_table.has_value()},
+          .queries = queries,
+          .row_tiles = row_tiles(queries),
+          .splits = splits,
+          .launch = {.blocks = static_cast<unsigned>(ceil_div(slices * row_tiles(queries) * splits,
+                                                              is_plain ? kDecodeThreads / 32 : 1)),
+                     .threads = static_cast<unsigned>(is_plain ? kDecodeThreads : rings.threads()),
+                     .shared_bytes = static_cast<unsigned>(is_plain ? 0 : shared_bytes)}};
 }
 
 void decode(const DecodeProblem& problem, const Outputs& outputs, const Context& context) {
-  const Inputs& inputs = problem.inputs;
-  const runtime::Stream stream{inputs.query.device.index, context.stream};
-  const runtime::DeviceInfo& info = runtime::device_info(stream);
-  const DecodePlan plan = plan_decode(problem, info);
-  const Launcher launcher(decode_source, problem.program, plan.variant, stream.device, context);
+  const runtime::CallStream stream(problem.inputs.query.device.index, context);
+  launch_decode(problem, outputs, bind_sequences(problem, {}, stream), stream);
+}
 
-  const auto cache = [&](const TensorView& tensor) {
-    return decodes_on_tensor_cores(problem) ? aligned_cache(launcher, tensor) : strided(tensor);
-  };
-  Shape pairs = problem.shape;
-  pairs.queries = problem.positions();
-  const DecodeArguments arguments{
-      .query = strided(inputs.query),
-      .key = cache(inputs.key),
-      .value = cache(inputs.value),
-      .lengths = indices(problem.keys.lengths),
-      .page_table = indices(problem.keys.page_table),
-      .pages = static_cast<unsigned>(inputs.key.sizes[0]),
-      .page_size = static_cast<int>(inputs.key.sizes[2]),
-      .key_heads = static_cast<int>(pairs.key_heads),
-      .group = static_cast<int>(pairs.group()),
-      .row_tiles = static_cast<int>(plan.row_tiles),
-      .head_dim = static_cast<int>(pairs.head_dim),
-      .scale = inputs.scale,
-      .results = results_of(problem.shape, plan.splits, outputs, launcher),
-      .program = launcher.bind_program(pairs, inputs.modification.captures, inputs.block_mask)};
-  launcher.launch(launcher.kernels().pass, plan.launch, &arguments);
-  if (plan.splits == 1) return;
-  jit::launch<merge_source>(inputs.query.dtype,
-                            {.blocks = static_cast<unsigned>(outputs.lse.numel()),
-                             .threads = kDecodeThreads,
-                             .starts_early = info.overlaps_kernels()},
-                            stream, &arguments.results);
+int most_decoded_queries(const Problem& problem) {
+  const Shape& shape = problem.shape;
+  // Without a cache, a sequence has about as many keys as queries.
+  const bool has_cache =
+      problem.keys.page_table || problem.keys.lengths || shape.keys > 2 * shape.queries;
+  if (!problem.is_packed() || problem.sequences() == 0 || !has_cache ||
+      !decodes_on_tensor_cores(problem) || !suits_decoding_kernels(problem)) {
+    return 0;
+  }
+  return static_cast<int>(
+      std::clamp<int64_t>(kMostPackedRows / shape.group(), 1, kMostDecodedQueries));
+}
+
+void decode_short_sequences(const Problem& problem, const Outputs& outputs, const WorkList& list,
+                            const SequenceArguments& sequences, const runtime::CallStream& stream) {
+  if (list.most_decoded > 0) launch_decode({problem}, outputs, sequences, stream);
 }
 
 jit::Source decode_source(const Program& program, const Variant& variant,
                           const runtime::DeviceInfo& device) {
   const char* name = kernel_name(variant.pass);
-  const std::string types = element_and_size(variant);
+  const std::string types = operands_of(variant);
   const auto unit = [&](const char* header, const std::string& bounds, const std::string& decoder) {
     const std::string kernel =
         jit::entry_point(name, bounds, "DecodeArguments", decoder + "(arguments).run()");
@@ -173,7 +239,7 @@ jit::Source decode_source(const Program& program, const Variant& variant,
   if (variant.pass == Pass::kPlainDecode) {
     return unit("plain_decode", "kDecodeThreads", fmt::format("PlainDecoder<{}, Rendered>", types));
   }
-  const DecodeRings rings = rings_for(variant.head_dim, device);
+  const DecodeRings rings = rings_for(variant.operands, device);
   return unit("decode", fmt::format("{}, 1", rings.threads()),
               fmt::format("Decoder<{}, DecodeRings{{{}, {}}}, Rendered>", types, rings.warps,
                           rings.stages));

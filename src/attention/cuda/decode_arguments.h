@@ -19,16 +19,9 @@ struct DecodeRings {
   constexpr int threads() const { return 32 * warps; }
 
   // The stages and the queries, and a little for the stages' key numbers.
-  constexpr int shared_bytes(int dim) const {
-    return (warps * stages * 2 + 1) * kDecodeTile * dim * 2 + 1024;
+  constexpr int shared_bytes(int qk_width, int value_width) const {
+    return (warps * stages * (qk_width + value_width) + qk_width) * kDecodeTile * 2 + 1024;
   }
-};
-
-// Of int32 or int64, in one or two dimensions.
-struct IndexTensor {
-  const void* data;
-  long long strides[2];
-  bool is_wide;
 };
 
 // A row's softmax over some of the keys.
@@ -37,31 +30,32 @@ struct alignas(8) PartialSoftmax {
   float sum;  // Of exp(score - max).
 };
 
-// Where results go. The rows of the LSE, [batch, heads, queries], number those of the others.
+// Where results go.
 struct DecodeResults {
   StridedTensor output;
   float* lse;
-  float* lse_residual;  // May be null.
+  float* lse_residual;       // May be null.
+  long long lse_strides[2];  // Like the output, it has a batch stride of zero for packed sequences.
+  const Sequence* sequences;  // Null unless they are packed.
   int heads;
-  int queries;
+  int queries;  // Of each sequence. Packed sequences with more are left to the tiles.
   int value_dim;
   int splits;
-  // With several splits, [rows, splits] and [rows, splits, value_dim].
+  // With several splits, [batch, heads, queries, splits], and the sums with value_dim more.
   PartialSoftmax* softmaxes;
   float* sums;
 };
 
 struct DecodeArguments {
   StridedTensor query, key, value;
-  IndexTensor lengths;     // Without data, every sequence fills the cache and starts at query 0.
-  IndexTensor page_table;  // Without data, sequence b is page b.
-  unsigned pages;
-  int page_size;
+  // Unless the sequences are packed. Without data, each fills the cache and starts at query 0.
+  IndexTensor lengths;
   int key_heads;
   int group;      // Heads for each key head.
   int row_tiles;  // For each key head.
   int head_dim;
   float scale;
+  bool reads_query;  // Whether the program does.
   DecodeResults results;
   ProgramArguments program;  // Its queries are positions, and its keys the capacity.
 };

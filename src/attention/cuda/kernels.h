@@ -14,6 +14,7 @@ struct ProgramKernels {
   Layout layout;
   runtime::Kernel pass;
   runtime::Kernel fill_tables;
+  runtime::Kernel coarsen;
   runtime::Kernel prepare_backward;
   runtime::Kernel scatter_sums;
   runtime::Kernel query_gradient;

@@ -1,8 +1,11 @@
 #include "attention/cuda/launcher.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
+#include <utility>
 
+#include "attention/cuda/work_list.h"
 #include "base/arithmetic.h"
 #include "base/dtype.h"
 #include "base/view.h"
@@ -15,24 +18,51 @@ namespace {
 constexpr int kSupportWarps = kSupportThreads / 32;
 constexpr int kMostLoopingBlocks = 1 << 16;  // Many waves, yet far from the limits of a grid.
 
+// Up to this length, a search looks at every tile in less time than coarse bounds take to make.
+constexpr int kLongestPlainSearch = 16384;
+
+// One past the length is as good as any larger size, and fits in an int.
+int block_size(int64_t size, int64_t length) {
+  return static_cast<int>(std::min(size, length + 1));
+}
+
 BlockStates block_states(const BlockMask& mask, const Shape& shape) {
-  // One past the length is as good as any larger size, and fits in an int.
   BlockStates states{.data = static_cast<unsigned char*>(mask.states.data),
                      .strides = {},
-                     .query_block = static_cast<int>(std::min(mask.query_block, shape.queries + 1)),
-                     .key_block = static_cast<int>(std::min(mask.key_block, shape.keys + 1))};
+                     .query_block = block_size(mask.query_block, shape.queries),
+                     .key_block = block_size(mask.key_block, shape.keys)};
   for (int dim = 0; dim < 4; ++dim) {
     states.strides[dim] = mask.states.sizes[dim] == 1 ? 0 : mask.states.strides[dim];
   }
   return states;
 }
 
-int64_t granules_of(const Table& table, const Shape& shape) {
-  return checked_product({table.per_batch ? shape.batch : 1, table.per_head ? shape.heads : 1,
-                          count_phases(table.axis, table.period),
-                          table_length(table.axis, ceil_div(shape.queries, table.period),
-                                       ceil_div(shape.keys, table.period)) /
-                              kGranule});
+// Lays out the coarse copy of the block mask, and returns how many states it has.
+int64_t lay_out_coarse_blocks(ProgramArguments& arguments) {
+  const BlockStates& fine = arguments.blocks;
+  BlockStates& coarse = arguments.coarse_blocks;
+  coarse.query_block = block_size(int64_t{fine.query_block} * kCoarsening, arguments.queries);
+  coarse.key_block = block_size(int64_t{fine.key_block} * kCoarsening, arguments.keys);
+  const std::array<int64_t, 4> sizes{
+      fine.strides[0] == 0 ? 1 : arguments.batch, fine.strides[1] == 0 ? 1 : arguments.heads,
+      ceil_div(arguments.queries, coarse.query_block), ceil_div(arguments.keys, coarse.key_block)};
+  int64_t count = 1;
+  for (int dim = 3; dim >= 0; --dim) {
+    coarse.strides[dim] = sizes[dim] == 1 ? 0 : count;
+    count *= sizes[dim];
+  }
+  return count;
+}
+
+int64_t granules_of(const Table& table, const ProgramArguments& p) {
+  const int64_t heads = table.per_head ? p.heads : 1;
+  if (table.is_packed) {
+    return heads * table_start(table.axis, p.batch, p.queries, p.sequences.key_slots) / kGranule;
+  }
+  const int64_t length =
+      table_length(table.axis, ceil_div(p.queries, table.period), ceil_div(p.keys, table.period));
+  return checked_product({table.per_batch ? p.batch : 1, heads,
+                          count_phases(table.axis, table.period), length / kGranule});
 }
 
 void describe(const TensorView& tensor, long long* words) {
@@ -41,11 +71,16 @@ void describe(const TensorView& tensor, long long* words) {
   std::copy_n(tensor.strides.begin(), tensor.rank, words);
 }
 
+DropoutArguments dropout_of(const Problem& problem) {
+  if (!problem.dropout || !problem.inputs.dropout) return {};
+  return {static_cast<const long long*>(problem.inputs.dropout->seed.data), *problem.dropout};
+}
+
 }  // namespace
 
 Launcher::Launcher(SourceOf source_of, const std::shared_ptr<const Program>& program,
-                   const Variant& variant, int device, const Context& context)
-    : stream_(device, context), kernels_(program_kernels(source_of, program, variant, device)) {}
+                   const Variant& variant, const runtime::CallStream& stream)
+    : stream_(stream), kernels_(program_kernels(source_of, program, variant, stream.device)) {}
 
 void* Launcher::allocate(int64_t bytes) const { return stream_.allocate(bytes); }
 
@@ -62,11 +97,13 @@ TensorView Launcher::readable(const TensorView& tensor) const {
 }
 
 TensorView Launcher::writable(const TensorView& tensor) const {
-  if (tensor.numel() == 0 || runtime::tma_can_address(tensor)) return tensor;
-  TensorView contiguous = tensor;
-  const int64_t elements = set_contiguous_strides(contiguous);
-  contiguous.data = allocate(checked_product({elements, size_of(tensor.dtype)}));
-  return contiguous;
+  const bool is_usable = tensor.sizes[3] % kChunkElements == 0 && runtime::tma_can_address(tensor);
+  if (tensor.numel() == 0 || is_usable) return tensor;
+  TensorView padded = tensor;
+  padded.sizes[3] = round_up(tensor.sizes[3], kChunkElements);
+  const int64_t elements = set_contiguous_strides(padded);
+  padded.data = allocate(checked_product({elements, size_of(tensor.dtype)}));
+  return padded;
 }
 
 void Launcher::deliver(const TensorView& written, const TensorView& tensor) const {
@@ -74,40 +111,85 @@ void Launcher::deliver(const TensorView& written, const TensorView& tensor) cons
 }
 
 void Launcher::copy(const TensorView& from, const TensorView& to) const {
-  CopyArguments arguments{.from = strided(from), .to = strided(to), .sizes = {}};
-  std::copy_n(from.sizes.begin(), 4, std::begin(arguments.sizes));
-  launch_warps(jit::kernel_of<copy_source>(from.dtype, stream_.device),
-               from.numel() / from.sizes[3], &arguments);
+  CopyArguments arguments{.from = strided(from),
+                          .to = strided(to),
+                          .sizes = {},
+                          .from_columns = static_cast<int>(from.sizes[3])};
+  std::copy_n(to.sizes.begin(), 4, std::begin(arguments.sizes));
+  launch_warps(jit::kernel_of<copy_source>(from.dtype, stream_.device), to.numel() / to.sizes[3],
+               &arguments);
 }
 
-ProgramArguments Launcher::bind_program(const Shape& shape, std::span<const TensorView> captures,
-                                        const std::optional<BlockMask>& blocks) const {
-  ProgramArguments arguments{.batch = static_cast<int>(shape.batch),
-                             .heads = static_cast<int>(shape.heads),
-                             .queries = static_cast<int>(shape.queries),
-                             .keys = static_cast<int>(shape.keys),
-                             .blocks = blocks ? block_states(*blocks, shape) : BlockStates{},
+ProgramArguments Launcher::bind_program(const Shape& pairs, std::span<const TensorView> captures,
+                                        const std::optional<BlockMask>& blocks,
+                                        const SequenceArguments& sequences) const {
+  ProgramArguments arguments{.batch = static_cast<int>(pairs.batch),
+                             .heads = static_cast<int>(pairs.heads),
+                             .queries = static_cast<int>(pairs.queries),
+                             .keys = static_cast<int>(pairs.keys),
+                             .has_coarse_bounds = false,
+                             .blocks = blocks ? block_states(*blocks, pairs) : BlockStates{},
+                             .coarse_blocks = {},
+                             .sequences = sequences,
                              .words = {}};
-  const Layout& layout = kernels_->layout;
   for (size_t i = 0; i < captures.size(); ++i) {
-    describe(captures[i], &arguments.words[layout.capture_words[i]]);
+    describe(captures[i], &arguments.words[kernels_->layout.capture_words[i]]);
   }
-  if (!layout.has_tables() || shape.queries == 0 || shape.keys == 0) return arguments;
-
-  int64_t most_granules = 0;
-  const auto place = [&](const Table& table, int values_per_granule) {
-    const int64_t granules = granules_of(table, shape);
-    most_granules = std::max(most_granules, granules);
-    arguments.words[table.word] = std::bit_cast<int64_t>(
-        allocate(checked_product({granules, values_per_granule, table.value_bytes})));
-  };
-  for (const Table& table : layout.value_tables) place(table, kGranule);
-  for (const Table& table : layout.bound_tables) place(table, 2);
-  launch_warps(kernels_->fill_tables, most_granules, &arguments);
+  if (pairs.queries > 0 && pairs.keys > 0) fill_tables(arguments);
   return arguments;
 }
 
-void Launcher::bind_gradients(const Shape& shape, std::span<const TensorView> gradients,
+void Launcher::fill_tables(ProgramArguments& arguments) const {
+  const Layout& layout = kernels_->layout;
+  arguments.has_coarse_bounds =
+      layout.is_searched && std::max(arguments.queries, arguments.keys) > kLongestPlainSearch;
+  int64_t most_granules = 0;
+  int64_t most_coarse_tasks = 0;
+  const auto place = [&](const Table& table, int64_t values) {
+    arguments.words[table.word] =
+        std::bit_cast<int64_t>(allocate(checked_product({values, table.value_bytes})));
+  };
+  for (const Table& table : layout.value_tables) {
+    const int64_t granules = granules_of(table, arguments);
+    most_granules = std::max(most_granules, granules);
+    place(table, granules * kGranule);
+  }
+  for (const Table& table : layout.bound_tables) {
+    const int64_t granules = granules_of(table, arguments);
+    require(std::in_range<int32_t>(granules),
+            "flex_attention: a table of bounds must have fewer than 2^31 entries, got {}",
+            granules);
+    const int64_t coarse = ceil_div(granules, kCoarsening);
+    const int64_t coarsest = ceil_div(coarse, kCoarsening);
+    most_granules = std::max(most_granules, granules);
+    most_coarse_tasks = std::max(most_coarse_tasks, coarsest);
+    place(table, 2 * (granules + coarse + coarsest));
+  }
+  launch_warps(kernels_->fill_tables, most_granules, &arguments);
+
+  if (!arguments.has_coarse_bounds) return;
+  if (arguments.blocks.data != nullptr) {
+    const int64_t squares = lay_out_coarse_blocks(arguments);
+    arguments.coarse_blocks.data = static_cast<unsigned char*>(allocate(squares));
+    most_coarse_tasks = std::max(most_coarse_tasks, squares);
+  }
+  launch_warps(kernels_->coarsen, most_coarse_tasks, &arguments);
+}
+
+CallArguments Launcher::bind_call(const Problem& problem, std::span<WorkList> lists) const {
+  const Inputs& inputs = problem.inputs;
+  const SequenceArguments sequences = bind_sequences(problem, lists, stream_);
+  Shape pairs = problem.shape;
+  pairs.batch = problem.sequences();
+  return {
+      .scale = inputs.scale,
+      .group = static_cast<int>(pairs.group()),
+      .schedule = lists.front().schedule,
+      .dropout = dropout_of(problem),
+      .program = bind_program(pairs, inputs.modification.captures, inputs.block_mask, sequences)};
+}
+
+void Launcher::bind_gradients(std::span<const TensorView> gradients,
                               ProgramArguments& arguments) const {
   const Layout& layout = kernels_->layout;
   const int64_t sum_bytes = layout.sums_exactly ? sizeof(device::ExactSum) : sizeof(float);
@@ -118,19 +200,19 @@ void Launcher::bind_gradients(const Shape& shape, std::span<const TensorView> gr
   }
   for (const Table& table : layout.sum_tables) {
     if (table.axis == Axis::kMany) continue;
-    const int64_t bytes = checked_product({granules_of(table, shape), kGranule, sum_bytes});
+    const int64_t bytes = checked_product({granules_of(table, arguments), kGranule, sum_bytes});
     arguments.words[table.word] = std::bit_cast<int64_t>(allocate_zeros(bytes));
   }
 }
 
-void Launcher::scatter_sums(const Shape& shape, std::span<const TensorView> gradients,
+void Launcher::scatter_sums(std::span<const TensorView> gradients,
                             const ProgramArguments& arguments) const {
-  if (shape.queries == 0 || shape.keys == 0) return;
+  if (arguments.queries == 0 || arguments.keys == 0) return;
   const Layout& layout = kernels_->layout;
   int64_t most_granules = 0;
   for (const Table& table : layout.sum_tables) {
     if (table.axis == Axis::kMany) continue;
-    most_granules = std::max(most_granules, granules_of(table, shape));
+    most_granules = std::max(most_granules, granules_of(table, arguments));
   }
   launch_warps(kernels_->scatter_sums, most_granules, &arguments);
   if (!layout.sums_exactly) return;
@@ -160,15 +242,38 @@ void Launcher::launch_warps(const runtime::Kernel& kernel, int64_t tasks,
                 arguments);
 }
 
-DropoutArguments dropout_of(const Problem& problem) {
-  if (!problem.dropout || !problem.inputs.dropout) return {};
-  return {static_cast<const long long*>(problem.inputs.dropout->seed.data), *problem.dropout};
-}
-
 StridedTensor strided(const TensorView& tensor) {
   StridedTensor result{.data = tensor.data, .strides = {}};
   std::copy_n(tensor.strides.begin(), tensor.rank, std::begin(result.strides));
   return result;
+}
+
+Matrices matrices_of(const TensorView& tensor) {
+  constexpr int kChunkBytes = 16;
+  const int chunk = kChunkBytes / size_of(tensor.dtype);
+  bool aligned = is_aligned_to(kChunkBytes, tensor.data) && tensor.sizes[3] % chunk == 0 &&
+                 tensor.strides[3] == 1;
+  for (int dim = 0; dim < 3; ++dim) {
+    aligned &= tensor.sizes[dim] == 1 || tensor.strides[dim] % chunk == 0;
+  }
+  return {.tensor = strided(tensor),
+          .columns = static_cast<int>(tensor.sizes[3]),
+          .has_aligned_rows = aligned};
+}
+
+Totals totals_of(const Outputs& outputs) {
+  return {.lse = static_cast<float*>(outputs.lse.data),
+          .lse_residual = static_cast<float*>(outputs.lse_residual.data),
+          .max_scores = static_cast<float*>(data_of(outputs.max_scores))};
+}
+
+Saved saved_of(const Outputs& saved, const Gradients& gradients, const TensorView& output,
+               const TensorView& d_output) {
+  return {.output = matrices_of(output),
+          .d_output = matrices_of(d_output),
+          .d_lse = gradients.lse ? strided(*gradients.lse) : StridedTensor{},
+          .lse = static_cast<const float*>(saved.lse.data),
+          .lse_residual = static_cast<const float*>(saved.lse_residual.data)};
 }
 
 }  // namespace keel::attention::cuda

@@ -10,32 +10,37 @@
 
 namespace keel::attention::cuda {
 
+inline constexpr int kChunkElements = 8;  // Of 16 bits, in the 16 bytes that copies move whole.
+
 class Launcher {
  public:
   Launcher(SourceOf source_of, const std::shared_ptr<const Program>& program,
-           const Variant& variant, int device, const Context& context);
+           const Variant& variant, const runtime::CallStream& stream);
 
   void* allocate(int64_t bytes) const;
   void* allocate_zeros(int64_t bytes) const;
 
-  // `tensor`, or a contiguous copy unless its rows are dense and 16-byte aligned.
+  // A 16-bit `tensor` if its rows are whole, aligned chunks, or else a copy that is padded so.
   TensorView readable(const TensorView& tensor) const;
 
-  // `tensor`, or a contiguous stand-in that `deliver` copies to it.
+  // Likewise, but a stand-in is left for `deliver` to copy to `tensor`.
   TensorView writable(const TensorView& tensor) const;
   void deliver(const TensorView& written, const TensorView& tensor) const;
 
-  // Gathers the program's arguments, and queues the kernel that fills its tables.
-  ProgramArguments bind_program(const Shape& shape, std::span<const TensorView> captures,
-                                const std::optional<BlockMask>& blocks) const;
+  // Gathers the program's arguments, and queues the kernels that fill its tables. The batch of
+  // `pairs` is the number of sequences.
+  ProgramArguments bind_program(const Shape& pairs, std::span<const TensorView> captures,
+                                const std::optional<BlockMask>& blocks,
+                                const SequenceArguments& sequences = {}) const;
+
+  // Also lists the tiles of packed sequences. The call gets the first list's schedule.
+  CallArguments bind_call(const Problem& problem, std::span<WorkList> lists) const;
 
   // For a backward pass: adds the captures' gradients to the arguments, with cleared tables of
   // sums.
-  void bind_gradients(const Shape& shape, std::span<const TensorView> gradients,
-                      ProgramArguments& arguments) const;
+  void bind_gradients(std::span<const TensorView> gradients, ProgramArguments& arguments) const;
   // After it: adds those tables to the gradients.
-  void scatter_sums(const Shape& shape, std::span<const TensorView> gradients,
-                    const ProgramArguments& arguments) const;
+  void scatter_sums(std::span<const TensorView> gradients, const ProgramArguments& arguments) const;
 
   // Does nothing for a shape of no blocks.
   void launch(const runtime::Kernel& kernel, const runtime::LaunchShape& shape,
@@ -51,13 +56,18 @@ class Launcher {
 
  private:
   void copy(const TensorView& from, const TensorView& to) const;
+  void fill_tables(ProgramArguments& arguments) const;
 
   runtime::CallStream stream_;
   std::shared_ptr<const ProgramKernels> kernels_;
 };
 
-DropoutArguments dropout_of(const Problem& problem);
-
 StridedTensor strided(const TensorView& tensor);
+Matrices matrices_of(const TensorView& tensor);
+Totals totals_of(const Outputs& outputs);
+
+// `output` and `d_output` are those of `saved` and `gradients`, made readable.
+Saved saved_of(const Outputs& saved, const Gradients& gradients, const TensorView& output,
+               const TensorView& d_output);
 
 }  // namespace keel::attention::cuda

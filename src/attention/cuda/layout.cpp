@@ -11,10 +11,6 @@ namespace {
 // one, but competes with the tensor cores for shared memory.
 constexpr int kMostInlineCost = 3;
 
-// What shared memory has left for the windows of one tile, four of which are in flight.
-constexpr int kWindowBytes = 6 * 1024;
-constexpr int kWideWindowBytes = 2 * 1024;
-
 int cost_of(const Node& node) {
   switch (node.op) {
     case Op::kLoad:
@@ -83,10 +79,9 @@ Layout lay_out_essentials(const Program& program) {
   return layout;
 }
 
-Layout lay_out_for_tiles(const Program& program, int head_dim) {
+Layout lay_out_for_tiles(const Program& program, int most_window_bytes) {
   const Graph& graph = program.graph;
   Layout layout = lay_out_essentials(program);
-  const int most_window_bytes = head_dim == kWideHeadDim ? kWideWindowBytes : kWindowBytes;
   int window_bytes = 0;
 
   // Walking from the results towards the leaves meets the largest subexpressions first.

@@ -16,6 +16,7 @@ struct Table {
   int value_bytes = 0;
   int word = 0;  // Of ProgramArguments::words; it holds the table's address.
   int period = 1;
+  bool is_packed = false;  // Whether packed sequences lie end to end in it.
 };
 
 struct Layout {
@@ -27,6 +28,7 @@ struct Layout {
   // For each trainable load, the table that its terms are summed in, unless its axis is kMany.
   std::vector<Table> sum_tables;
   bool sums_exactly = false;  // Whether those tables and the gradients hold ExactSums, not floats.
+  bool is_searched = false;   // Whether a TileSearch reads the bounds.
   int words = 0;
 
   bool has_tables() const { return !value_tables.empty() || !bound_tables.empty(); }
@@ -39,7 +41,7 @@ bool is_wide(const Program& program, NodeId id);
 // kProgramWords.
 Layout lay_out_essentials(const Program& program);
 
-// Those, and as many of the worthwhile tables of values as fit.
-Layout lay_out_for_tiles(const Program& program, int head_dim = 0);
+// Those, and the worthwhile tables of values whose windows fit in `most_window_bytes`.
+Layout lay_out_for_tiles(const Program& program, int most_window_bytes);
 
 }  // namespace keel::attention::cuda

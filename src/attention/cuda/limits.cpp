@@ -3,8 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "attention/cuda/layout.h"
+#include "attention/cuda/variant.h"
 #include "attention/validate.h"
 #include "base/arithmetic.h"
 
@@ -30,9 +32,23 @@ std::optional<std::string> why_not_program(const Program& program, int64_t queri
   return std::nullopt;
 }
 
+// Tables of values that differ between packed sequences have 32-bit offsets too.
+std::optional<std::string> why_not_packed_tables(const Problem& problem) {
+  const Program& program = *problem.program;
+  if (!reads(program, kOnBatch) && program.trainable_loads.empty()) return std::nullopt;
+  const int64_t sequences = problem.sequences();
+  const int64_t key_slots = problem.shape.keys * (problem.keys.page_table ? sequences : 1);
+  const int64_t entries = table_start(Axis::kDistance, sequences, problem.shape.queries, key_slots);
+  if (std::in_range<int32_t>(entries)) return std::nullopt;
+  return fmt::format(
+      "with a modification that reads b or is trained, queries + key slots + 384 x sequences must "
+      "be below 2^31, got {}",
+      entries);
+}
+
 }  // namespace
 
-std::optional<std::string> why_not_inputs(const Problem& problem, int step,
+std::optional<std::string> why_not_inputs(const Problem& problem,
                                           const runtime::DeviceInfo& device) {
   const Shape& shape = problem.shape;
   if (auto reason = why_not_program(*problem.program, shape.queries, shape.keys, device)) {
@@ -40,23 +56,21 @@ std::optional<std::string> why_not_inputs(const Problem& problem, int step,
   }
   if (auto reason = why_not_dtype(problem)) return reason;
   for (const int64_t dim : {shape.head_dim, shape.value_dim}) {
-    if (dim == 0 || dim > kWideHeadDim || dim % step != 0) {
-      return fmt::format("head dimensions must be {}from {} to {}, got {}",
-                         step == 1 ? "" : fmt::format("multiples of {} ", step), step, kWideHeadDim,
-                         dim);
+    if (dim == 0 || dim > kMostHeadDim) {
+      return fmt::format("head dimensions must be from 1 to {}, got {}", kMostHeadDim, dim);
     }
   }
-  return std::nullopt;
+  return problem.is_packed() ? why_not_packed_tables(problem) : std::nullopt;
 }
 
 std::optional<std::string> why_not(const Problem& problem, const runtime::DeviceInfo& device) {
   const Shape& shape = problem.shape;
-  const int step = problem.inputs.query.dtype == DType::kFloat32 ? 1 : kHeadDimStep;
-  if (auto reason = why_not_inputs(problem, step, device)) return reason;
-  const int64_t tiles = ceil_div(std::max(shape.queries, shape.keys), kGranule);
+  if (auto reason = why_not_inputs(problem, device)) return reason;
+  const int64_t tiles = ceil_div(std::max(shape.queries, shape.keys), kStripRows) +
+                        (problem.is_packed() ? problem.sequences() + 1 : 0);
   if (shape.batch * shape.heads > kMostTiles / std::max<int64_t>(tiles, 1)) {
-    return fmt::format("batch x heads x tiles must be at most {}, got {} x {} x {}", kMostTiles,
-                       shape.batch, shape.heads, tiles);
+    return fmt::format("batch x heads x tiles of {} must be at most {}, got {} x {} x {}",
+                       kStripRows, kMostTiles, shape.batch, shape.heads, tiles);
   }
   return std::nullopt;
 }

@@ -9,11 +9,8 @@
 
 namespace keel::attention::cuda {
 
-// Of 16-bit heads on tensor cores: rows of 16 bytes, which copies move whole.
-inline constexpr int kHeadDimStep = 8;
-
-// The limits that hold for decoding too. Head dimensions must be multiples of `step`.
-std::optional<std::string> why_not_inputs(const Problem& problem, int step,
+// The limits that hold for decoding too.
+std::optional<std::string> why_not_inputs(const Problem& problem,
                                           const runtime::DeviceInfo& device);
 
 std::optional<std::string> why_not(const Problem& problem, const runtime::DeviceInfo& device);

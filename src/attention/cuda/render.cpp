@@ -56,21 +56,23 @@ class Renderer {
     const std::string_view type =
         graph_[table.node].type == Type::kBool ? "int" : type_of(table.node);
     return fmt::format(
-        "struct Table{word} : Table<{type}, Axis::{axis}, {per_batch}, {per_head}, {word}, "
+        "struct Table{word} : Table<{type}, Axis::{axis}, {per_batch}, {per_head}, {packed}, "
+        "{word}, "
         "{period}> {{\n"
         "  KEEL_DEVICE static Value compute(const TableSite& at) {{\n{body}  }}\n}};\n\n",
         fmt::arg("word", table.word), fmt::arg("period", table.period), fmt::arg("type", type),
         fmt::arg("axis", spell(kAxisNames, table.axis)), fmt::arg("per_batch", table.per_batch),
-        fmt::arg("per_head", table.per_head),
+        fmt::arg("per_head", table.per_head), fmt::arg("packed", table.is_packed),
         fmt::arg("body", body(Site::kTableEntry, table.node)));
   }
 
   std::string definition(size_t number, const TrainableLoad& load, const Table& sums) const {
     const bool is_direct = sums.axis == Axis::kMany;
     const char* sum = layout_.sums_exactly ? "ExactSum" : "float";
-    const std::string base = is_direct ? "DirectLoad"
-                                       : fmt::format("SummedLoad<{}, Axis::{}, {}>", sum,
-                                                     spell(kAxisNames, sums.axis), sums.word);
+    const std::string base =
+        is_direct ? "DirectLoad"
+                  : fmt::format("SummedLoad<{}, Axis::{}, {}, {}>", sum,
+                                spell(kAxisNames, sums.axis), sums.is_packed, sums.word);
     return fmt::format(
         "struct Load{} : {} {{\n"
         "  template <class Pair>\n"
@@ -216,9 +218,12 @@ std::string names_of(const std::vector<Table>& tables) {
 }
 
 constexpr std::string_view kTemplate = R"({tables}struct Rendered {{
-  static constexpr bool kKeepsScore = {keeps_score};
+  static constexpr bool kUnmodified = {unmodified};
   static constexpr bool kConstantSlope = {constant_slope};
   static constexpr Blocks kBlocks = Blocks::{blocks};
+  static constexpr bool kPacked = {packed};
+  static constexpr bool kPaged = {paged};
+  static constexpr bool kMasksByHead = {masks_by_head};
   static constexpr int kPeriod = {period};
   static constexpr bool kTrainsOnScores = {trains_on_scores};
   using TrainedLoads = TableList<{trained_loads}>;
@@ -239,6 +244,9 @@ constexpr std::string_view kTemplate = R"({tables}struct Rendered {{
 
   KEEL_DEVICE static Coverage cover(const Region& at) {{
 {cover}  }}
+
+  KEEL_DEVICE static bool may_keep(const Region& at) {{
+{may_keep}  }}
 }};
 )";
 
@@ -260,18 +268,20 @@ std::string render(const Program& program, const Layout& layout, const Variant& 
   const std::array tile_tests =
       variant.period == 1 ? std::array{program.any_kept, program.all_kept}
                           : std::array{program.periodic.any_kept, program.periodic.all_kept};
-  return fmt::format(kTemplate, fmt::arg("tables", tables),
-                     fmt::arg("trains_on_scores", trains_on_scores),
-                     fmt::arg("trained_loads", fmt::join(loads, ", ")),
-                     fmt::arg("keeps_score", variant.keeps_score),
-                     fmt::arg("period", variant.period), fmt::arg("constant_slope", constant_slope),
-                     fmt::arg("blocks", spell(kBlocksNames, variant.blocks)),
-                     fmt::arg("value_tables", names_of(layout.value_tables)),
-                     fmt::arg("bound_tables", names_of(layout.bound_tables)),
-                     fmt::arg("score", renderer.body(Site::kPair, program.score)),
-                     fmt::arg("slope", renderer.body(Site::kPair, program.slope)),
-                     fmt::arg("keep", renderer.body(Site::kPair, program.keep)),
-                     fmt::arg("cover", renderer.body(Site::kRegion, tile_tests)));
+  return fmt::format(
+      kTemplate, fmt::arg("tables", tables), fmt::arg("trains_on_scores", trains_on_scores),
+      fmt::arg("trained_loads", fmt::join(loads, ", ")), fmt::arg("unmodified", variant.unmodified),
+      fmt::arg("packed", variant.packed), fmt::arg("paged", variant.paged),
+      fmt::arg("masks_by_head", masks_by(program, kOnHead)), fmt::arg("period", variant.period),
+      fmt::arg("constant_slope", constant_slope),
+      fmt::arg("blocks", spell(kBlocksNames, variant.blocks)),
+      fmt::arg("value_tables", names_of(layout.value_tables)),
+      fmt::arg("bound_tables", names_of(layout.bound_tables)),
+      fmt::arg("score", renderer.body(Site::kPair, program.score)),
+      fmt::arg("slope", renderer.body(Site::kPair, program.slope)),
+      fmt::arg("keep", renderer.body(Site::kPair, program.keep)),
+      fmt::arg("cover", renderer.body(Site::kRegion, tile_tests)),
+      fmt::arg("may_keep", renderer.body(Site::kRegion, program.any_kept)));
 }
 
 }  // namespace keel::attention::cuda

@@ -10,11 +10,17 @@ namespace keel::attention::cuda {
 using jit::entry_point;
 
 Layout layout_for(const Program& program, const Variant& variant) {
-  const bool has_windows = variant.pass == Pass::kForward || variant.pass == Pass::kBackward;
-  if (!has_windows) return lay_out_essentials(program);
-  Layout layout = lay_out_for_tiles(program, variant.head_dim);
+  const bool has_tiles = variant.pass == Pass::kForward || variant.pass == Pass::kBackward;
+  Layout layout =
+      has_tiles ? lay_out_for_tiles(program, variant.window_bytes) : lay_out_essentials(program);
   for (Table& table : layout.value_tables) table.period = variant.period;
+  for (auto* tables : {&layout.value_tables, &layout.bound_tables, &layout.sum_tables}) {
+    for (Table& table : *tables) {
+      table.is_packed = variant.packed && table.per_batch && table.axis != Axis::kNone;
+    }
+  }
   layout.sums_exactly = variant.sums_exactly;
+  layout.is_searched = has_tiles;
   return layout;
 }
 
@@ -25,13 +31,16 @@ const char* kernel_name(Pass pass) {
   return kNames.at(static_cast<size_t>(pass));
 }
 
-std::string element_and_size(const Variant& variant) {
-  return fmt::format("{}, {}", jit::device_type(variant.dtype), variant.head_dim);
+std::string operands_of(const Variant& variant) {
+  const Operands& operands = variant.operands;
+  return fmt::format("OperandTypes<{}, {}, {}, {}>", jit::device_type(operands.dtype),
+                     jit::device_type(operands.cache_dtype), operands.qk_width,
+                     operands.value_width);
 }
 
 std::string features_of(const Variant& variant) {
   return fmt::format("Features{{{}, {}, {}}}", variant.drops, variant.finds_max_scores,
-                     variant.takes_turns);
+                     variant.deterministic);
 }
 
 std::string program_text(const Program& program, const Variant& variant) {
@@ -40,6 +49,10 @@ std::string program_text(const Program& program, const Variant& variant) {
   if (layout.has_tables()) {
     text += entry_point(kTablesKernel, "kSupportThreads", "ProgramArguments",
                         "fill_tables(arguments, Rendered::ValueTables{}, Rendered::BoundTables{})");
+  }
+  if (layout.is_searched && (!layout.bound_tables.empty() || variant.blocks != Blocks::kNone)) {
+    text += entry_point(kCoarsenKernel, "kSupportThreads", "ProgramArguments",
+                        "coarsen<Rendered>(arguments, Rendered::BoundTables{})");
   }
   if (variant.pass == Pass::kBackward && !layout.sum_tables.empty()) {
     text += entry_point(kScatterKernel, "kSupportThreads", "ProgramArguments",

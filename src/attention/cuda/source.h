@@ -13,6 +13,7 @@ namespace keel::attention::cuda {
 
 // The kernels that a pass's unit may have besides its own.
 inline constexpr const char* kTablesKernel = "keel_attention_tables";
+inline constexpr const char* kCoarsenKernel = "keel_attention_coarsen";
 inline constexpr const char* kPrepareKernel = "keel_attention_prepare";
 inline constexpr const char* kScatterKernel = "keel_attention_scatter";
 inline constexpr const char* kQueryGradientKernel = "keel_attention_query_gradient";
@@ -26,11 +27,12 @@ Layout layout_for(const Program& program, const Variant& variant);
 // The name of a pass's kernel, as profilers show it.
 const char* kernel_name(Pass pass);
 
-// Template arguments, as in "BFloat16, 128" and "Features{true, false, false}".
-std::string element_and_size(const Variant& variant);
+// Template arguments, as in "OperandTypes<Float16, Float16, 192, 128>" and "Features{true, false,
+// false}".
+std::string operands_of(const Variant& variant);
 std::string features_of(const Variant& variant);
 
-// `struct Rendered`, with kTablesKernel and kScatterKernel if it needs them.
+// `struct Rendered`, with kTablesKernel, kCoarsenKernel and kScatterKernel if it needs them.
 std::string program_text(const Program& program, const Variant& variant);
 
 jit::Source classify_source(const Program& program, const Variant& variant,

@@ -1,16 +1,7 @@
 #include "attention/cuda/variant.h"
 
-#include <algorithm>
-#include <bit>
-
 namespace keel::attention::cuda {
 namespace {
-
-constexpr int kSmallHeadDim = 64;
-
-// Each half of L2 keeps its own copy of what its multiprocessors read, and streamed tiles need
-// room.
-constexpr int kL2Fraction = 3;
 
 Blocks alignment_of(const Problem& problem) {
   const std::optional<BlockMask>& mask = problem.inputs.block_mask;
@@ -26,36 +17,24 @@ Blocks alignment_of(const Problem& problem) {
 
 }  // namespace
 
-int padded_head_dim(const Shape& shape) {
-  const auto widest = static_cast<unsigned>(std::max(shape.head_dim, shape.value_dim));
-  return std::max(static_cast<int>(std::bit_ceil(widest)), kSmallHeadDim);
-}
-
-Variant variant_of(const Problem& problem, Pass pass) {
+Variant variant_of(const Problem& problem, Pass pass, const Operands& operands) {
   const Program& program = *problem.program;
   return {.pass = pass,
-          .dtype = problem.inputs.query.dtype,
-          .head_dim = padded_head_dim(problem.shape),
+          .operands = operands,
           .blocks = alignment_of(problem),
+          .packed = problem.is_packed(),
+          .paged = problem.keys.page_table.has_value(),
           // The greatest product is the greatest score only under a positive scale.
-          .keeps_score = program.graph[program.score].op == Op::kScore && problem.inputs.scale > 0,
+          .unmodified = program.graph[program.score].op == Op::kScore && problem.inputs.scale > 0,
           .drops = problem.dropout.has_value(),
           .finds_max_scores = problem.writes_max_scores,
-          .takes_turns = problem.deterministic,
+          .deterministic = problem.deterministic,
           .sums_exactly = problem.deterministic && !program.trainable_loads.empty()};
 }
 
-Problem sequel_of(Problem problem) {
+Problem backward_of(Problem problem) {
   problem.writes_max_scores = false;
-  problem.deterministic = problem.inputs.sequel == Sequel::kDeterministicBackward;
-  return problem;
-}
-
-Problem with_some_heads(Problem problem) {
-  if (problem.shape.heads == 0) {
-    problem.shape.heads = problem.shape.key_heads;
-    problem.shape.queries = 0;
-  }
+  problem.deterministic = problem.inputs.expected_backward == ExpectedBackward::kDeterministic;
   return problem;
 }
 
@@ -64,8 +43,12 @@ float gradient_scale(const Problem& problem) {
   return problem.inputs.scale * (slope.op == Op::kConst ? slope.real : 1);
 }
 
-int64_t key_heads_in_l2(int64_t bytes, const runtime::DeviceInfo& device) {
-  return std::max<int64_t>(device.l2_bytes / kL2Fraction / std::max<int64_t>(bytes, 1), 1);
+bool masks_by(const Program& program, Dependence leaves) {
+  return (program.graph.dependence[program.keep] & leaves) != 0;
+}
+
+bool reads(const Program& program, Dependence leaves) {
+  return masks_by(program, leaves) || (program.graph.dependence[program.score] & leaves) != 0;
 }
 
 }  // namespace keel::attention::cuda

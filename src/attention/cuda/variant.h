@@ -2,48 +2,49 @@
 #pragma once
 
 #include "attention/cuda/arguments.h"
+#include "attention/cuda/operands.h"
 #include "attention/problem.h"
-#include "runtime/device_info.h"
 
 namespace keel::attention::cuda {
 
 enum class Pass { kForward, kBackward, kClassify, kDecode, kPlainDecode };
 
+// What a tile's windows of the tables of values may take, where shared memory is not short.
+inline constexpr int kWindowBytes = 6 * 1024;
+
 // All that a kernel is compiled for besides its program.
 struct Variant {
   Pass pass = Pass::kForward;
-  DType dtype = DType::kBFloat16;
-  // 64, 128 or 256, or any width in float32. Smaller heads are padded with zeros.
-  int head_dim = 0;
+  Operands operands{};
   Blocks blocks = Blocks::kNone;
-  bool keeps_score = false;
+  bool packed = false;
+  bool paged = false;
+  bool unmodified = false;
   bool drops = false;
   bool finds_max_scores = false;
-  bool takes_turns = false;
+  bool deterministic = false;
   bool sums_exactly = false;  // The gradients of captures.
-  // The shape of Hopper's tiles.
+  int window_bytes = kWindowBytes;
+  // The rest is for Hopper's tiles.
+  int tiling = 0;  // A row of the pass's table.
   int period = 1;  // They take every so many queries and keys.
+  int heads = 1;   // As in TileShape.
   bool halves_keys = false;
+  int page_box_rows = 0;
 
   auto operator<=>(const Variant&) const = default;
 };
 
-// 64, 128 or 256.
-int padded_head_dim(const Shape& shape);
-
-// For 16-bit elements.
-Variant variant_of(const Problem& problem, Pass pass);
+Variant variant_of(const Problem& problem, Pass pass, const Operands& operands);
 
 // The backward pass that the caller has announced with a forward one.
-Problem sequel_of(Problem problem);
-
-// With no heads the keys are unused, just as when each key head has one head with no queries.
-Problem with_some_heads(Problem problem);
+Problem backward_of(Problem problem);
 
 // The scale, times the modification's slope if that is a constant.
 float gradient_scale(const Problem& problem);
 
-// How many key heads can be swept at once, if their tiles share `bytes` for each.
-int64_t key_heads_in_l2(int64_t bytes, const runtime::DeviceInfo& device);
+// Whether the mask, or else the score, depends on any of `leaves`.
+bool masks_by(const Program& program, Dependence leaves);
+bool reads(const Program& program, Dependence leaves);
 
 }  // namespace keel::attention::cuda

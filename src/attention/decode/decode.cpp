@@ -11,10 +11,6 @@
 namespace keel::attention {
 namespace {
 
-// With more queries or fewer keys, the tiles of the forward pass do as well.
-constexpr int64_t kMostQueries = 8;
-constexpr int64_t kFewestKeys = 128;
-
 std::optional<std::string> why_not(const DecodeProblem& problem) {
   const Device device = problem.inputs.query.device;
   if (device.kind == Device::Kind::kCpu) return std::nullopt;
@@ -51,10 +47,10 @@ bool suits_decoding(const Problem& problem) {
   if (problem.is_packed()) return false;
 #if KEEL_WITH_CUDA
   const bool on_gpu = problem.inputs.query.device.kind != Device::Kind::kCpu;
-  if (on_gpu && !cuda::decodes_on_tensor_cores({problem})) return false;
+  if (on_gpu && !cuda::decodes_on_tensor_cores(problem)) return false;
 #endif
-  return problem.shape.queries <= kMostQueries && problem.shape.keys >= kFewestKeys &&
-         !problem.dropout && !problem.writes_max_scores && !why_not({problem});
+  return !problem.is_packed() && problem.shape.queries <= kMostDecodedQueries &&
+         suits_decoding_kernels(problem) && !why_not({problem});
 }
 
 void forward_by_decoding(const Problem& problem, const Outputs& outputs, const Context& context) {

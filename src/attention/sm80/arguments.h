@@ -7,17 +7,23 @@ namespace keel::attention::sm80 {
 
 using namespace cuda;
 
-inline constexpr int kStripRows = 16;  // The height of one mma.sync.
-
 // A block holds some rows of one side, queries or keys, and streams those of the other past them.
 struct Tiling {
-  int width;  // The rows of all tensors are padded with zeros to so many elements.
   int held;
   int streamed;
   int warps;
   int stages;  // With two, the next tile arrives while the block works on this one.
 
   constexpr int threads() const { return 32 * warps; }
+
+  // So many warps share a strip of held rows, each summing a part of its columns.
+  constexpr int warps_for_strip() const { return warps * kStripRows / held; }
+
+  constexpr TileShape shape(bool holds_keys) const {
+    const Tiles own{static_cast<unsigned>(held)};
+    const Tiles other{static_cast<unsigned>(streamed)};
+    return {holds_keys ? other : own, holds_keys ? own : other};
+  }
 };
 
 enum class Job { kOutput, kQueryGradient, kKeyGradient };
@@ -25,72 +31,51 @@ enum class Job { kOutput, kQueryGradient, kKeyGradient };
 // Floats after each row in shared memory, so that neither float32 product has a bank conflict.
 inline constexpr int kRowPadding = 4;
 
-inline constexpr int kStatisticsBytes = 16;
 inline constexpr int kTileAlignment = 1024;  // Of 16-bit tiles, for their swizzle.
 
-// The rows that a block keeps: those of one or two held tensors, and of two in each stage.
-constexpr int count_rows(Job job, const Tiling& tiling) {
-  return (job == Job::kOutput ? 1 : 2) * tiling.held + 2 * tiling.stages * tiling.streamed;
+// A block keeps rows of Q and K, which have `qk_bytes`, and rows of V and dO.
+constexpr int bytes_of_rows(Job job, const Tiling& tiling, int qk_bytes, int value_bytes) {
+  return tiling.held * (qk_bytes + (job == Job::kOutput ? 0 : value_bytes)) +
+         tiling.stages * tiling.streamed * (qk_bytes + value_bytes);
 }
 
-constexpr int float32_shared_bytes(Job job, const Tiling& tiling) {
-  const int statistics = job == Job::kKeyGradient ? tiling.streamed * kStatisticsBytes : 0;
-  return count_rows(job, tiling) * (tiling.width + kRowPadding) * 4 + tiling.stages * statistics;
+constexpr int float32_shared_bytes(Job job, const Tiling& tiling, int qk_width, int value_width) {
+  const int statistics = job == Job::kKeyGradient ? tiling.streamed * int{sizeof(Statistics)} : 0;
+  return bytes_of_rows(job, tiling, (qk_width + kRowPadding) * 4, (value_width + kRowPadding) * 4) +
+         tiling.stages * statistics;
 }
 
-constexpr int half_shared_bytes(Job job, const Tiling& tiling) {
-  const int statistics = ((tiling.streamed * kStatisticsBytes - 1) | (kTileAlignment - 1)) + 1;
+constexpr int half_shared_bytes(Job job, const Tiling& tiling, int qk_width, int value_width) {
+  constexpr int kPanelRowBytes = 128;
+  const auto padded = [](int bytes, int step) { return (bytes + step - 1) / step * step; };
+  const int statistics = padded(tiling.streamed * int{sizeof(Statistics)}, kTileAlignment);
   const int weights_and_gradients = 2 * tiling.held * tiling.streamed * 2;
-  return count_rows(job, tiling) * tiling.width * 2 +
+  return bytes_of_rows(job, tiling, padded(2 * qk_width, kPanelRowBytes),
+                       padded(2 * value_width, kPanelRowBytes)) +
          (job == Job::kKeyGradient ? tiling.stages * statistics + weights_and_gradients : 0);
 }
 
-// A matrix for each batch and head.
-struct Matrices {
-  StridedTensor tensor;
-  int rows;
-  int columns;
-  bool has_aligned_rows;  // Each is a dense run of whole 16-byte chunks. Always so in 16 bits.
-};
-
-struct Operands {
+struct InputMatrices {
   Matrices query, key, value;
-  float scale;
-  int key_heads;
-  int heads_per_key_head;
-  Schedule schedule;  // With a block for each item.
-  DropoutArguments dropout;
-  ProgramArguments program;
 };
 
 struct ForwardArguments {
-  Operands operands;
+  InputMatrices inputs;
   Matrices output;
-  float* lse;
-  float* lse_residual;
-  float* max_scores;  // May be null.
-};
-
-// What the backward pass needs to know about a query.
-struct alignas(kStatisticsBytes) Statistics {
-  float lse;  // +inf for a query with no keys, which makes its weights zero.
-  // For the LSE's residual. In float32 it multiplies the weights, and in 16 bits it is added to
-  // their exponent of two.
-  float correction;
-  float delta;  // output . d_output - d_lse
+  Totals totals;
+  CallArguments call;  // With a block for each item.
 };
 
 struct BackwardArguments {
-  Operands operands;
-  Matrices output, d_output, d_query, d_key, d_value;
-  StridedTensor d_lse;  // May be null.
-  const float* lse;
-  const float* lse_residual;
+  InputMatrices inputs;
+  Saved saved;
+  Matrices d_query, d_key, d_value;
   float gradient_scale;    // The scale, times the modification's slope if that is a constant.
   Statistics* statistics;  // Scratch memory, [batch, heads, queries].
   // Where dQ is summed atomically: zeros, [batch, heads, strips of queries, 16 x width].
   float* query_sums;
-  int strips;  // In each slice. Whole tiles fit.
+  int strips;  // For each batch and head.
+  CallArguments call;
 };
 
 }  // namespace keel::attention::sm80

@@ -4,6 +4,8 @@
 #include <array>
 #include <span>
 
+#include "attention/cuda/decode.h"
+#include "attention/cuda/work_list.h"
 #include "base/arithmetic.h"
 #include "base/dtype.h"
 #include "base/error.h"
@@ -11,123 +13,129 @@
 namespace keel::attention::sm80 {
 namespace {
 
-// Each is {width, held, streamed, warps, stages}, and the first of its width that fits is taken.
+constexpr int kWidthStep = 32;
+
+// The first row that takes the width of a job's sums and fits in shared memory serves it.
+struct Row {
+  int most_width;
+  Tiling tiling;  // {held, streamed, warps, stages}
+};
+
 // They are as large as registers allow, since a larger patch loads fewer operands for a product.
-constexpr auto kOutputTilings = std::to_array<Tiling>({
-    {64, 128, 64, 4, 1},
-    {128, 128, 64, 4, 1},
-    {256, 128, 64, 8, 1},
-    {256, 128, 32, 8, 1},
+constexpr auto kOutputRows = std::to_array<Row>({
+    {128, {128, 64, 4, 1}},
+    {256, {128, 64, 8, 1}},
+    {256, {128, 32, 8, 1}},
+    {256, {64, 32, 4, 1}},
+    {256, {64, 16, 4, 1}},
 });
 
-constexpr auto kKeyGradientTilings = std::to_array<Tiling>({
-    {64, 128, 64, 8, 2},
-    {128, 128, 64, 8, 2},
-    {128, 64, 32, 8, 2},
-    {256, 64, 32, 8, 2},
-    {256, 64, 16, 8, 1},
+constexpr auto kKeyGradientRows = std::to_array<Row>({
+    {128, {128, 64, 8, 2}},
+    {256, {64, 32, 8, 2}},
+    {256, {64, 16, 8, 1}},
+    {512, {32, 32, 8, 1}},
+    {512, {32, 16, 8, 1}},
 });
 
-constexpr auto kQueryGradientTilings = std::to_array<Tiling>({
-    {64, 128, 64, 8, 2},
-    {128, 128, 64, 8, 2},
-    {128, 128, 32, 8, 2},
-    {256, 64, 32, 4, 2},
-    {256, 64, 16, 4, 2},
+constexpr auto kQueryGradientRows = std::to_array<Row>({
+    {128, {128, 64, 8, 2}},
+    {128, {128, 32, 8, 2}},
+    {256, {64, 32, 4, 2}},
+    {256, {64, 16, 4, 2}},
+    {512, {32, 16, 4, 2}},
+    {512, {32, 16, 4, 1}},
 });
 
 // Of the columns of dK and dV in float32, a warp has registers for so many.
 constexpr int kFloat32Columns = 128;
 
-// Above 128, each half of it is a whole number of the products' steps.
-int float32_width(int64_t elements) {
-  const int64_t step = elements <= kFloat32Columns ? 32 : 64;
-  return static_cast<int>(round_up(elements, step));
-}
-
-int shared_bytes(Job job, DType dtype, const Tiling& tiling) {
-  return dtype == DType::kFloat32 ? float32_shared_bytes(job, tiling)
-                                  : half_shared_bytes(job, tiling);
-}
-
 // Small blocks share a multiprocessor, so that one's softmax runs under another's products. Above a
 // width of 64 only one block of a backward kernel fits, so it is as large as shared memory allows.
-std::array<Tiling, 5> float32_tilings(Job job, int width) {
-  const bool is_wide = width > kFloat32Columns;
-  const auto tiling = [&](int held, int streamed, int stages) {
-    const int warps_for_strip = is_wide && job == Job::kKeyGradient ? 2 : 1;
-    return Tiling{width, held, streamed, held / kStripRows * warps_for_strip, stages};
+std::array<Row, 7> float32_rows(Job job, int width) {
+  const int columns = job == Job::kKeyGradient ? kFloat32Columns : kWidestSums;
+  const auto warps_for_strip = static_cast<int>(job == Job::kOutput ? 1 : ceil_div(width, columns));
+  const auto row = [&](int held, int streamed, int stages) {
+    return Row{kMostHeadDim, {held, streamed, held / kStripRows * warps_for_strip, stages}};
   };
-  const int most_held = job != Job::kOutput && width > 64 && !is_wide ? 128 : 64;
+  const bool is_wide = width > kFloat32Columns;
+  const int held = warps_for_strip > 2 ? 32 : 64;
+  const int most_held = job != Job::kOutput && width > 64 && !is_wide ? 128 : held;
   const int most_streamed = is_wide ? 16 : 32;
-  return {tiling(most_held, most_streamed, 2), tiling(64, most_streamed, 2), tiling(64, 16, 2),
-          tiling(64, 16, 1), tiling(32, 16, 1)};
+  return {row(most_held, most_streamed, 2),
+          row(held, most_streamed, 2),
+          row(held, 16, 2),
+          row(held, 16, 1),
+          row(32, 16, 1),
+          row(16, 16, 1),
+          row(16, 8, 1)};
 }
 
-Tiling first_that_fits(std::span<const Tiling> tilings, Job job, const Variant& variant,
+int shared_bytes(Job job, const Operands& operands, const Tiling& tiling) {
+  return (operands.dtype == DType::kFloat32 ? float32_shared_bytes : half_shared_bytes)(
+      job, tiling, operands.qk_width, operands.value_width);
+}
+
+Tiling first_that_fits(std::span<const Row> rows, Job job, const Operands& operands,
                        const runtime::DeviceInfo& device) {
-  const auto found = std::ranges::find_if(tilings, [&](const Tiling& tiling) {
-    return tiling.width == variant.head_dim &&
-           shared_bytes(job, variant.dtype, tiling) <= device.shared_bytes_per_block;
+  const auto found = std::ranges::find_if(rows, [&](const Row& row) {
+    return operands.value_width <= row.most_width &&
+           shared_bytes(job, operands, row.tiling) <= device.shared_bytes_per_block;
   });
-  if (found == tilings.end()) {
+  if (found == rows.end()) {
     fail("flex_attention: a block needs 99 KiB of shared memory, and the {} has {} bytes",
          device.name, device.shared_bytes_per_block);
   }
-  return *found;
-}
-
-// How many slices can be swept at once with all that they stream in L2.
-int64_t slices_in_l2(Job job, const Variant& variant, const Shape& shape,
-                     const runtime::DeviceInfo& device) {
-  const int64_t group = shape.group();
-  const int64_t row_bytes = (shape.head_dim + shape.value_dim) * size_of(variant.dtype);
-  const int64_t sum_bytes = sums_atomically(variant) ? variant.head_dim * 4 : 0;
-  const int64_t bytes = job == Job::kKeyGradient ? group * shape.queries * (row_bytes + sum_bytes)
-                                                 : shape.keys * row_bytes;
-  return key_heads_in_l2(bytes, device) * (job == Job::kKeyGradient ? 1 : group);
+  return found->tiling;
 }
 
 }  // namespace
 
 Variant plan_variant(const Problem& problem, Pass pass) {
-  const Variant variant = variant_of(problem, pass);
-  if (variant.dtype != DType::kFloat32) return variant;
-  return {.pass = pass,
-          .dtype = DType::kFloat32,
-          .head_dim = float32_width(std::max(problem.shape.head_dim, problem.shape.value_dim)),
-          .blocks = variant.blocks,
-          .drops = variant.drops,
-          .sums_exactly = variant.sums_exactly};
+  Operands operands =
+      (pass == Pass::kForward ? forward_operands : backward_operands)(problem, kWidthStep);
+  const bool is_float32 = operands.dtype == DType::kFloat32;
+  // The warps of dK and of dV run the same code, and float32's output leaves through Q's buffer.
+  const int widest = std::max(operands.qk_width, operands.value_width);
+  if (pass == Pass::kBackward) operands.value_width = widest;
+  if (pass == Pass::kBackward || is_float32) operands.qk_width = widest;
+
+  Variant variant = variant_of(problem, pass, operands);
+  // These kernels always scale first, find the greatest scores, and add in a fixed order.
+  if (is_float32) variant.unmodified = variant.finds_max_scores = variant.deterministic = false;
+  return variant;
 }
 
 bool sums_atomically(const Variant& variant) {
-  return variant.dtype != DType::kFloat32 && !variant.takes_turns;
+  return variant.operands.dtype != DType::kFloat32 && !variant.deterministic;
 }
 
 Tiling tiling_of(Job job, const Variant& variant, const runtime::DeviceInfo& device) {
-  if (variant.dtype == DType::kFloat32) {
-    return first_that_fits(float32_tilings(job, variant.head_dim), job, variant, device);
+  const Operands& operands = variant.operands;
+  if (operands.dtype == DType::kFloat32) {
+    return first_that_fits(float32_rows(job, operands.qk_width), job, operands, device);
   }
-  constexpr std::array<std::span<const Tiling>, 3> kOfJob{kOutputTilings, kQueryGradientTilings,
-                                                          kKeyGradientTilings};
-  return first_that_fits(kOfJob.at(static_cast<size_t>(job)), job, variant, device);
+  constexpr std::array<std::span<const Row>, 3> kOfJob{kOutputRows, kQueryGradientRows,
+                                                       kKeyGradientRows};
+  return first_that_fits(kOfJob.at(static_cast<size_t>(job)), job, operands, device);
 }
 
-Plan plan_job(Job job, const Variant& variant, const Shape& shape,
+Plan plan_job(Job job, const Variant& variant, const Problem& problem,
               const runtime::DeviceInfo& device) {
+  const Shape& shape = problem.shape;
+  const Operands& operands = variant.operands;
   const Tiling tiling = tiling_of(job, variant, device);
   const bool holds_keys = job == Job::kKeyGradient;
-  const int64_t slices = shape.batch * (holds_keys ? shape.key_heads : shape.heads);
-  const int64_t tiles = ceil_div(holds_keys ? shape.keys : shape.queries, tiling.held);
-  const int64_t round = std::min(slices, slices_in_l2(job, variant, shape, device));
-  return {
-      .tiling = tiling,
-      .schedule = {nullptr, static_cast<int>(slices), static_cast<int>(tiles),
-                   static_cast<int>(round)},
-      .launch = {.blocks = static_cast<unsigned>(slices * tiles),
-                 .threads = static_cast<unsigned>(tiling.threads()),
-                 .shared_bytes = static_cast<unsigned>(shared_bytes(job, variant.dtype, tiling))}};
+  const int64_t bytes = (shape.head_dim + shape.value_dim) * size_of(operands.dtype);
+  const int64_t sum_bytes = sums_atomically(variant) ? operands.qk_width * 4 : 0;
+  WorkList work = plan_work_list(problem, holds_keys, tiling.shape(holds_keys),
+                                 holds_keys ? shape.group() * (bytes + sum_bytes) : bytes, device);
+  if (job == Job::kOutput) work.most_decoded = most_decoded_queries(problem);
+  return {.tiling = tiling,
+          .work = work,
+          .launch = {.blocks = count_items(work),
+                     .threads = static_cast<unsigned>(tiling.threads()),
+                     .shared_bytes = static_cast<unsigned>(shared_bytes(job, operands, tiling))}};
 }
 
 }  // namespace keel::attention::sm80

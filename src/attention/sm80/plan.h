@@ -18,12 +18,12 @@ Tiling tiling_of(Job job, const Variant& variant, const runtime::DeviceInfo& dev
 
 struct Plan {
   Tiling tiling;
-  Schedule schedule;
+  WorkList work;
   runtime::LaunchShape launch;
 };
 
 // The shape has at least one batch and one head.
-Plan plan_job(Job job, const Variant& variant, const Shape& shape,
+Plan plan_job(Job job, const Variant& variant, const Problem& problem,
               const runtime::DeviceInfo& device);
 
 }  // namespace keel::attention::sm80

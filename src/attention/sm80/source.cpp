@@ -11,37 +11,36 @@
 namespace keel::attention::sm80 {
 namespace {
 
-// How the kernels of one precision are called, with {tiling}, {features}, {element} and {width}.
+// How the kernels of one precision are called, with {types}, {operands} and {packed}.
 struct Calls {
   std::string_view folder;
   std::string_view forward, prepare, query_gradient, key_gradient, finish;
 };
 
-constexpr Calls kHalfCalls{
-    .folder = "",
-    .forward = "Forward<{element}, {tiling}, {features}, Rendered>(arguments).run()",
-    .prepare = "prepare<{element}, {width}, Rendered>(arguments)",
-    .query_gradient = "query_gradient<{element}, {tiling}, {features}, Rendered>(arguments)",
-    .key_gradient = "KeyGradient<{element}, {tiling}, {features}, Rendered>(arguments).run()",
-    .finish = "finish<{element}, {width}>(arguments)"};
+constexpr Calls kHalfCalls{.folder = "",
+                           .forward = "Forward<{types}>(arguments).run()",
+                           .prepare = "prepare<{operands}, Rendered>(arguments)",
+                           .query_gradient = "query_gradient<{types}>(arguments)",
+                           .key_gradient = "KeyGradient<{types}>(arguments).run()",
+                           .finish = "finish<{operands}, {packed}>(arguments)"};
 
-constexpr Calls kFloat32Calls{
-    .folder = "float32/",
-    .forward = "float32::forward<{tiling}, {features}, Rendered>(arguments)",
-    .prepare = "float32::prepare(arguments)",
-    .query_gradient = "float32::query_gradient<{tiling}, {features}, Rendered>(arguments)",
-    .key_gradient = "float32::key_gradient<{tiling}, {features}, Rendered>(arguments)",
-    .finish = ""};
+constexpr Calls kFloat32Calls{.folder = "float32/",
+                              .forward = "float32::forward<{types}>(arguments)",
+                              .prepare = "float32::prepare<{packed}>(arguments)",
+                              .query_gradient = "float32::query_gradient<{types}>(arguments)",
+                              .key_gradient = "float32::key_gradient<{types}>(arguments)",
+                              .finish = ""};
 
 // Without a `tiling`, one of the small kernels.
 std::string kernel_text(std::string_view name, std::string_view call, const Variant& variant,
                         const Tiling& tiling = {}) {
-  const std::string statement = fmt::format(
-      fmt::runtime(call), fmt::arg("element", jit::device_type(variant.dtype)),
-      fmt::arg("width", variant.head_dim),
-      fmt::arg("tiling", fmt::format("Tiling{{{}, {}, {}, {}, {}}}", tiling.width, tiling.held,
-                                     tiling.streamed, tiling.warps, tiling.stages)),
-      fmt::arg("features", features_of(variant)));
+  const std::string operands = operands_of(variant);
+  const std::string types =
+      fmt::format("{}, Tiling{{{}, {}, {}, {}}}, {}, Rendered", operands, tiling.held,
+                  tiling.streamed, tiling.warps, tiling.stages, features_of(variant));
+  const std::string statement =
+      fmt::format(fmt::runtime(call), fmt::arg("types", types), fmt::arg("operands", operands),
+                  fmt::arg("packed", variant.packed));
   return jit::entry_point(
       name, tiling.warps == 0 ? "kSupportThreads" : fmt::format("{}, 1", tiling.threads()),
       variant.pass == Pass::kForward ? "ForwardArguments" : "BackwardArguments", statement);
@@ -51,7 +50,7 @@ std::string kernel_text(std::string_view name, std::string_view call, const Vari
 
 jit::Source program_source(const Program& program, const Variant& variant,
                            const runtime::DeviceInfo& device) {
-  const Calls& calls = variant.dtype == DType::kFloat32 ? kFloat32Calls : kHalfCalls;
+  const Calls& calls = variant.operands.dtype == DType::kFloat32 ? kFloat32Calls : kHalfCalls;
   const char* name = kernel_name(variant.pass);
   const bool is_forward = variant.pass == Pass::kForward;
   const auto tiling = [&](Job job) { return tiling_of(job, variant, device); };

@@ -1,5 +1,5 @@
-// What the host and the kernels agree on: tile sizes and kernel arguments. NVRTC compiles this too,
-// so it uses no standard header.
+// What the host and the kernels agree on: tilings and kernel arguments. NVRTC compiles this too, so
+// it uses no standard header.
 #pragma once
 
 #include "attention/cuda/arguments.h"
@@ -11,107 +11,112 @@ using namespace cuda;
 
 // Two warpgroups share a tile of scores, 64 rows each. The backward pass holds the tile transposed,
 // next to the sums for dK and dV, which leaves registers for only half as many queries.
-inline constexpr int kTileKeys = kWidestTile;
-inline constexpr int kForwardTileQueries = 128;
-inline constexpr int kBackwardTileQueries = 64;
-inline constexpr int kStoreRows = 16;  // Each warp stores its own rows.
-
-inline constexpr int kNarrowHeadDim = 64;
-
-// The widest heads leave registers and shared memory for only half as many keys.
-constexpr int tile_keys(int head_dim) {
-  return head_dim == kWideHeadDim ? kTileKeys / 2 : kTileKeys;
-}
-
-// How tiles cover the queries or the keys. A tile takes every `period`-th index, so that many
-// interleave. Some of the last may start past the end.
-struct Tiles {
-  unsigned rows;
-  unsigned period;
-
-  constexpr unsigned span() const { return rows * period; }
-  constexpr int count(unsigned length) const { return (length + span() - 1) / span() * period; }
-  constexpr int first_of(unsigned tile) const { return tile / period * span() + tile % period; }
-  constexpr unsigned number_of(unsigned first) const {
-    return first / span() * period + first % period;
-  }
-  // From a tile's first index to just past its last.
-  constexpr int reach() const { return span() - period + 1; }
-};
-
-// The warpgroups are the producers, two consumers, and for narrow heads one that computes dQ.
-constexpr int block_threads(bool backward, int head_dim) {
-  return 128 * (backward && head_dim == kNarrowHeadDim ? 4 : 3);
-}
+inline constexpr int kForwardTileRows = 128;
+inline constexpr int kBackwardTileQueries = kSupportQueries;
 
 inline constexpr int kSharedBytes = 227 * 1024;  // A block has its multiprocessor to itself.
 
+struct ForwardTiling {
+  int keys;
+  int stages;                  // Of keys, and of values.
+  int store_columns;           // Of a warp's StoreBuffer. With none, it stores from its registers.
+  bool holds_queries = false;  // In registers, which spares shared memory and frees Q's buffer.
+  bool ping_pong = true;       // Whether the two warpgroups alternate on the tensor cores.
+  int heads = 1;               // As in TileShape.
+  // What TMA takes from a page at a time. With none, threads copy the pages with cp.async.
+  int page_box_rows = 0;
+
+  constexpr TileShape shape(unsigned period) const {
+    return {{static_cast<unsigned>(kForwardTileRows / heads), period},
+            {static_cast<unsigned>(keys), period},
+            heads};
+  }
+};
+
+// They differ in which warpgroups compute what. Each has a file of that name.
+enum class BackwardKernel { kAssisted, kSplit, kLean, kWide };
+
+struct BackwardTiling {
+  BackwardKernel kernel;
+  int stages;         // Of queries and their dO.
+  int store_columns;  // Of a consumer warp's StoreBuffer.
+  // Whether there are registers to read a tile's Statistics into ahead of their products.
+  bool reads_early = false;
+  int parts = 1;  // A launch computes only one of so many parts of each gradient's columns.
+
+  constexpr TileShape shape(unsigned period) const {
+    return {{kBackwardTileQueries, period}, {kernel == BackwardKernel::kWide ? 64U : 128U, period}};
+  }
+  // The warpgroups are two consumers, the producers, and maybe the assistant.
+  constexpr int threads() const { return 128 * (kernel == BackwardKernel::kAssisted ? 4 : 3); }
+};
+
+inline constexpr int kForwardThreads = 3 * 128;
+
+// A tensor as TMA sees it, and as threads do.
+struct MappedTensor {
+  device::TensorMap map;
+  Matrices matrices;
+};
+
+// A pool of pages has one ragged map, whose offsets count a unit that divides both of these.
+struct MappedPool : MappedTensor {
+  int page_step;
+  int slot_step;
+};
+
 struct ForwardArguments {
-  device::TensorMap query, key, value, output;
-  float* lse;
-  float* lse_residual;
-  float* max_scores;
-  DropoutArguments dropout;
-  float scale;
-  int heads_per_key_head;
-  Schedule schedule;
-  ProgramArguments program;
+  device::TensorMap query;
+  MappedPool key, value;  // The steps count only if they are paged.
+  MappedTensor output;
+  Totals totals;
+  CallArguments call;
 };
 
 // How many tiles of keys add to the dQ of a tile of queries. Only several need float32 sums.
 enum class Visitors { kNone, kOne, kSeveral };
 
-// What the backward pass needs to know about a tile of queries. An LSE is +inf for a query that has
-// no keys or does not exist, which makes its probabilities zero.
-struct alignas(16) QueryStatistics {
+// The Statistics of a tile of queries, field by field.
+struct alignas(16) TileStatistics {
+  // For an unmodified program, the four queries that a thread has among every 16 are neighbours, so
+  // that one load reads them. Other programs lack the registers for so many at once.
+  static constexpr int place_of(int query, bool is_unmodified) {
+    if (!is_unmodified) return query;
+    return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;
+  }
+
   float lse[kBackwardTileQueries];
-  float lse_base2[kBackwardTileQueries];
-  float residual_base2[kBackwardTileQueries];
-  float delta[kBackwardTileQueries];  // output . d_output - d_lse
+  float correction[kBackwardTileQueries];
+  float delta[kBackwardTileQueries];
   Visitors visitors;
 };
 
-inline constexpr int kTurnCounters = 8;  // One for each consumer warp.
-
-// Scratch memory of the backward pass. Each is [batch, heads, query tiles].
-struct QueryTiles {
-  QueryStatistics* statistics;
-  void* sums;  // QuerySums
-  // Only where tiles of keys take turns.
-  unsigned* visits;  // A bit for each of them.
-  unsigned* turns;
-  int visit_words;
+// Scratch memory that the kernels of the backward pass hand to each other.
+struct QueryScratch {
+  TileStatistics* statistics;  // [slices, tiles]
+  float* sums;                 // [slices, strips, 16 x width]: dQ while it is being summed.
+  unsigned* counters;          // [slices, strips, 2]. Only in a deterministic pass.
+  int tiles;
+  int strips;
 };
 
-struct PrepareArguments {
-  StridedTensor output, d_output, d_lse;  // The last may be null.
-  const float* lse;
-  const float* lse_residual;
-  int value_dim;
-  QueryTiles query_tiles;
-  ProgramArguments program;
+// Of the kernels before and after the backward one, which have a block for each tile of queries.
+struct SupportArguments {
+  Saved saved;
+  Matrices d_query;
+  QueryScratch scratch;
+  float gradient_scale;
+  CallArguments call;
 };
 
 struct BackwardArguments {
-  device::TensorMap query, key, value, d_output, d_key, d_value;
-  StridedTensor d_query;
-  DropoutArguments dropout;
-  int head_dim;
-  QueryTiles query_tiles;
-  float scale;
+  device::TensorMap query, key, value, d_output;
+  MappedTensor d_key, d_value;  // The columns of this part, like `d_query`.
+  Matrices d_query;
+  QueryScratch scratch;
   float gradient_scale;  // The scale, times the modification's slope if that is a constant.
-  int heads_per_key_head;
-  Schedule schedule;
-  ProgramArguments program;
-};
-
-struct FinishArguments {
-  device::TensorMap d_query;
-  QueryTiles query_tiles;
-  float gradient_scale;
-  int heads;
-  int queries;
-  unsigned period;
+  int part;
+  CallArguments call;
 };
 
 }  // namespace keel::attention::sm90

@@ -2,168 +2,149 @@
 
 #include <array>
 
+#include "attention/cuda/decode.h"
 #include "attention/cuda/launcher.h"
-#include "attention/sm80/backend.h"
+#include "attention/cuda/work_list.h"
 #include "attention/sm90/plan.h"
 #include "attention/sm90/source.h"
+#include "attention/sm90/tensor_maps.h"
+#include "attention/sm90/tiling.h"
 #include "base/arithmetic.h"
-#include "base/view.h"
 #include "jit/modules.h"
-#include "runtime/tensor_map.h"
 
 namespace keel::attention::sm90 {
 namespace {
 
-Schedule start_schedule(const Launcher& launcher, const Plan& plan) {
-  Schedule schedule = plan.schedule;
+// Each launch claims its items from a counter of its own.
+template <class Arguments>
+void launch_attention(const Launcher& launcher, const Plan& plan, Arguments& arguments) {
   if (plan.needs_counter()) {
-    schedule.claimed = static_cast<unsigned*>(launcher.allocate_zeros(sizeof(unsigned)));
+    arguments.call.schedule.claimed =
+        static_cast<unsigned*>(launcher.allocate_zeros(sizeof(unsigned)));
   }
-  return schedule;
+  launcher.launch(launcher.kernels().pass, plan.launch, &arguments);
 }
 
-void launch_attention(const Launcher& launcher, const Plan& plan, const void* arguments) {
-  launcher.launch(launcher.kernels().pass,
-                  {.blocks = static_cast<unsigned>(plan.grid),
-                   .threads = static_cast<unsigned>(
-                       block_threads(plan.variant.pass == Pass::kBackward, plan.variant.head_dim)),
-                   .shared_bytes = kSharedBytes,
-                   .cooperative = plan.variant.takes_turns},
-                  arguments);
+device::TensorMap query_map(const TensorView& tensor, const Plan& plan) {
+  return tile_map(tensor, plan.variant.packed, plan.tiles.queries, plan.tiles.heads);
 }
 
-// An empty tensor gets a blank map, which no kernel then uses.
-device::TensorMap tile_map(const TensorView& tensor, Tiles tiles) {
-  constexpr uint32_t kPanelColumns = 64;
-  if (tensor.numel() == 0) return {};
-  const uint32_t rows = device::rows_per_box(tiles.rows, tiles.period);
-  return runtime::make_tensor_map(tensor, std::array<uint32_t, 4>{1, 1, rows, kPanelColumns},
-                                  tiles.period);
+device::TensorMap key_map(const TensorView& tensor, const Plan& plan) {
+  return tile_map(tensor, plan.variant.packed, plan.tiles.keys);
 }
 
-device::TensorMap store_map(const TensorView& tensor, const Plan& plan) {
-  return tile_map(tensor, {kStoreRows, plan.queries.period});
+// Each warp stores its own strip.
+MappedTensor stored(const TensorView& tensor, const Plan& plan) {
+  return {tile_map(tensor, plan.variant.packed, {kStripRows, plan.tiles.keys.period}),
+          matrices_of(tensor)};
 }
 
 runtime::Kernel finish_kernel(const Variant& variant, int device) {
   return jit::kernel_of<finish_source>(
-      Variant{.dtype = variant.dtype, .head_dim = variant.head_dim}, device);
+      Variant{.operands = variant.operands, .packed = variant.packed, .period = variant.period},
+      device);
 }
 
-QueryTiles allocate_query_tiles(const Launcher& launcher, const Plan& plan, int64_t tiles) {
-  const auto for_each_tile = [&](int64_t bytes) {
-    return launcher.allocate(checked_product({tiles, bytes}));
+QueryScratch allocate_scratch(const Launcher& launcher, const Problem& problem, const Plan& plan,
+                              const WorkList& support) {
+  const int64_t tiles = support.schedule.tiles;
+  const int64_t strips = plan.variant.packed ? count_runs(problem, kStripRows)
+                                             : tiles * (kBackwardTileQueries / kStripRows);
+  const auto allocate = [&](int64_t count, int64_t bytes) {
+    return launcher.allocate(checked_product({support.schedule.slices, count, bytes}));
   };
-  const int64_t word = plan.variant.takes_turns ? sizeof(unsigned) : 0;
-  const int64_t visit_words = ceil_div(plan.schedule.tiles, 32);
-  return {.statistics = static_cast<QueryStatistics*>(for_each_tile(sizeof(QueryStatistics))),
-          .sums = for_each_tile(
-              checked_product({kBackwardTileQueries, plan.variant.head_dim, sizeof(float)})),
-          .visits = static_cast<unsigned*>(for_each_tile(visit_words * word)),
-          .turns = static_cast<unsigned*>(for_each_tile(kTurnCounters * word)),
-          .visit_words = static_cast<int>(visit_words)};
+  return {.statistics = static_cast<TileStatistics*>(allocate(tiles, sizeof(TileStatistics))),
+          .sums = static_cast<float*>(
+              allocate(strips, sizeof(float) * kStripRows * plan.variant.operands.qk_width)),
+          .counters = static_cast<unsigned*>(
+              allocate(strips, plan.variant.deterministic ? 2 * sizeof(unsigned) : 0)),
+          .tiles = static_cast<int>(tiles),
+          .strips = static_cast<int>(strips)};
 }
 
 }  // namespace
 
 void forward(const Problem& problem, const Outputs& outputs, const Context& context) {
-  if (problem.inputs.query.dtype == DType::kFloat32) {
-    sm80::forward(problem, outputs, context);
-    return;
-  }
   if (outputs.output.numel() == 0) return;
   const Inputs& inputs = problem.inputs;
-  const int device = inputs.query.device.index;
-  const Plan plan = plan_forward(problem, runtime::device_info({device, context.stream}));
-  if (inputs.sequel != Sequel::kNone) {
-    const Variant sequel = plan_backward(sequel_of(problem), runtime::device_info(device)).variant;
-    compile_together(program_source, problem.program, plan.variant, sequel, device,
-                     [&] { finish_kernel(sequel, device); });
+  const runtime::CallStream stream(inputs.query.device.index, context);
+  Plan plan = plan_forward(problem, stream.info());
+  if (inputs.expected_backward != ExpectedBackward::kNone) {
+    const Variant backward = plan_variant(backward_of(problem), Pass::kBackward);
+    compile_together(program_source, problem.program, plan.variant, backward, stream.device,
+                     [&] { finish_kernel(backward, stream.device); });
   }
-  const Launcher launcher(program_source, problem.program, plan.variant, device, context);
+  const Launcher launcher(program_source, problem.program, plan.variant, stream);
 
+  const auto source = [&](const TensorView& tensor) {
+    return plan.variant.paged ? map_pool(tensor, plan.variant.page_box_rows)
+                              : MappedPool{{key_map(tensor, plan), {}}, 0, 0};
+  };
+  const TensorView value = launcher.readable(inputs.value);
   const TensorView output = launcher.writable(outputs.output);
-  const ForwardArguments arguments{
-      .query = tile_map(launcher.readable(inputs.query), plan.queries),
-      .key = tile_map(launcher.readable(inputs.key), plan.keys),
-      .value = tile_map(launcher.readable(inputs.value), plan.keys),
-      .output = store_map(output, plan),
-      .lse = static_cast<float*>(outputs.lse.data),
-      .lse_residual = static_cast<float*>(outputs.lse_residual.data),
-      .max_scores = static_cast<float*>(data_of(outputs.max_scores)),
-      .dropout = dropout_of(problem),
-      .scale = inputs.scale,
-      .heads_per_key_head = static_cast<int>(problem.shape.group()),
-      .schedule = start_schedule(launcher, plan),
-      .program =
-          launcher.bind_program(problem.shape, inputs.modification.captures, inputs.block_mask)};
-  launch_attention(launcher, plan, &arguments);
+  ForwardArguments arguments{.query = query_map(launcher.readable(inputs.query), plan),
+                             .key = source(launcher.readable(inputs.key)),
+                             .value = {},
+                             .output = {},
+                             .totals = totals_of(outputs),
+                             .call = launcher.bind_call(problem, {&plan.work, 1})};
+  const int width = plan.variant.operands.value_width;
+  for (int64_t first = 0; first < problem.shape.value_dim; first += width) {
+    arguments.value = source(columns_of(value, first, width));
+    arguments.output = stored(columns_of(output, first, width), plan);
+    launch_attention(launcher, plan, arguments);
+  }
   launcher.deliver(output, outputs.output);
+  decode_short_sequences(problem, outputs, plan.work, arguments.call.program.sequences, stream);
 }
 
 void backward(const Problem& problem, const Outputs& saved, const Gradients& gradients,
               const Context& context) {
-  if (problem.inputs.query.dtype == DType::kFloat32) {
-    sm80::backward(problem, saved, gradients, context);
-    return;
-  }
-  if (gradients.query.numel() == 0 && gradients.key.numel() == 0) return;
-  if (problem.shape.heads == 0) {
-    backward(with_some_heads(problem), saved, gradients, context);
-    return;
-  }
   const Inputs& inputs = problem.inputs;
-  const Shape& shape = problem.shape;
-  const int device = inputs.query.device.index;
-  const Plan plan = plan_backward(problem, runtime::device_info({device, context.stream}));
-  const Launcher launcher(program_source, problem.program, plan.variant, device, context);
+  const runtime::CallStream stream(inputs.query.device.index, context);
+  const Plan plan = plan_backward(problem, stream.info());
+  const Launcher launcher(program_source, problem.program, plan.variant, stream);
 
   const TensorView d_output = launcher.readable(gradients.output);
   const TensorView d_query = launcher.writable(gradients.query);
   const TensorView d_key = launcher.writable(gradients.key);
   const TensorView d_value = launcher.writable(gradients.value);
-  const int64_t tiles = shape.batch * shape.heads * plan.queries.count(shape.queries);
-  const QueryTiles query_tiles = allocate_query_tiles(launcher, plan, tiles);
-  ProgramArguments program =
-      launcher.bind_program(shape, inputs.modification.captures, inputs.block_mask);
-  launcher.bind_gradients(shape, gradients.captures, program);
+  std::array lists{plan.work, plan_support(problem, plan.variant.period, stream.info())};
+  const WorkList& query_tiles = lists[1];
+  BackwardArguments arguments{.query = query_map(launcher.readable(inputs.query), plan),
+                              .key = key_map(launcher.readable(inputs.key), plan),
+                              .value = key_map(launcher.readable(inputs.value), plan),
+                              .d_output = query_map(d_output, plan),
+                              .d_key = {},
+                              .d_value = {},
+                              .d_query = {},
+                              .scratch = allocate_scratch(launcher, problem, plan, query_tiles),
+                              .gradient_scale = gradient_scale(problem),
+                              .part = 0,
+                              .call = launcher.bind_call(problem, lists)};
+  launcher.bind_gradients(gradients.captures, arguments.call.program);
+  SupportArguments support{
+      .saved = saved_of(saved, gradients, launcher.readable(saved.output), d_output),
+      .d_query = {},
+      .scratch = arguments.scratch,
+      .gradient_scale = arguments.gradient_scale,
+      .call = arguments.call};
+  support.call.schedule = query_tiles.schedule;
 
-  const PrepareArguments prepare{.output = strided(launcher.readable(saved.output)),
-                                 .d_output = strided(d_output),
-                                 .d_lse = gradients.lse ? strided(*gradients.lse) : StridedTensor{},
-                                 .lse = static_cast<const float*>(saved.lse.data),
-                                 .lse_residual = static_cast<const float*>(saved.lse_residual.data),
-                                 .value_dim = static_cast<int>(shape.value_dim),
-                                 .query_tiles = query_tiles,
-                                 .program = program};
-  launcher.launch_blocks(launcher.kernels().prepare_backward, tiles, &prepare);
-
-  const BackwardArguments arguments{
-      .query = tile_map(launcher.readable(inputs.query), plan.queries),
-      .key = tile_map(launcher.readable(inputs.key), plan.keys),
-      .value = tile_map(launcher.readable(inputs.value), plan.keys),
-      .d_output = tile_map(d_output, plan.queries),
-      .d_key = store_map(d_key, plan),
-      .d_value = store_map(d_value, plan),
-      .d_query = strided(d_query),
-      .dropout = dropout_of(problem),
-      .head_dim = static_cast<int>(shape.head_dim),
-      .query_tiles = query_tiles,
-      .scale = inputs.scale,
-      .gradient_scale = gradient_scale(problem),
-      .heads_per_key_head = static_cast<int>(shape.group()),
-      .schedule = start_schedule(launcher, plan),
-      .program = program};
-  launch_attention(launcher, plan, &arguments);
-  launcher.scatter_sums(shape, gradients.captures, program);
-
-  const FinishArguments finish{.d_query = store_map(d_query, plan),
-                               .query_tiles = query_tiles,
-                               .gradient_scale = arguments.gradient_scale,
-                               .heads = program.heads,
-                               .queries = program.queries,
-                               .period = plan.queries.period};
-  launcher.launch_blocks(finish_kernel(plan.variant, device), tiles, &finish);
+  const Operands& operands = plan.variant.operands;
+  for (; arguments.part < backward_tiling(plan.variant).parts; ++arguments.part) {
+    const auto part_of = [&](const TensorView& tensor, int width) {
+      return columns_of(tensor, arguments.part * width, width);
+    };
+    arguments.d_key = stored(part_of(d_key, operands.qk_width), plan);
+    arguments.d_value = stored(part_of(d_value, operands.value_width), plan);
+    arguments.d_query = support.d_query = matrices_of(part_of(d_query, operands.qk_width));
+    launcher.launch_blocks(launcher.kernels().prepare_backward, count_items(query_tiles), &support);
+    launch_attention(launcher, plan, arguments);
+    launcher.launch_blocks(finish_kernel(plan.variant, stream.device), count_items(query_tiles),
+                           &support);
+  }
+  launcher.scatter_sums(gradients.captures, arguments.call.program);
   launcher.deliver(d_query, gradients.query);
   launcher.deliver(d_key, gradients.key);
   launcher.deliver(d_value, gradients.value);

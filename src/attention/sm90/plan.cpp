@@ -2,47 +2,55 @@
 
 #include <algorithm>
 
-#include "attention/sm90/fit.h"
+#include "attention/cuda/decode.h"
+#include "attention/cuda/limits.h"
+#include "attention/cuda/work_list.h"
+#include "attention/sm90/tiling.h"
 
 namespace keel::attention::sm90 {
 namespace {
 
-Plan plan_of(const Variant& variant, const Shape& shape, int64_t slices, int64_t slices_per_round,
-             const runtime::DeviceInfo& device) {
-  const bool forward = variant.pass == Pass::kForward;
-  const Tiles queries(forward ? kForwardTileQueries : kBackwardTileQueries, variant.period);
-  const Tiles keys = key_tiles_of(variant);
-  const int64_t tiles = forward ? queries.count(shape.queries) : keys.count(shape.keys);
-  return {.variant = variant,
-          .queries = queries,
-          .keys = keys,
-          .schedule = {.claimed = nullptr,
-                       .slices = static_cast<int>(slices),
-                       .tiles = static_cast<int>(tiles),
-                       .slices_per_round = static_cast<int>(std::min(slices, slices_per_round))},
-          .grid = static_cast<int>(std::min<int64_t>(slices * tiles, device.multiprocessors))};
+runtime::LaunchShape persistent_grid(const WorkList& work, int threads,
+                                     const runtime::DeviceInfo& device) {
+  return {.blocks = std::min<unsigned>(count_items(work), device.multiprocessors),
+          .threads = static_cast<unsigned>(threads),
+          .shared_bytes = kSharedBytes};
 }
 
 }  // namespace
 
-Tiles key_tiles_of(const Variant& variant) {
-  return Tiles(variant.halves_keys ? kTileKeys / 2 : tile_keys(variant.head_dim), variant.period);
+bool Plan::needs_counter() const { return launch.blocks < count_items(work); }
+
+std::optional<std::string> why_not(const Problem& problem, const runtime::DeviceInfo& device) {
+  if (!device.is_hopper()) return "it needs Hopper";
+  if (auto reason = cuda::why_not(problem, device)) return reason;
+  if (problem.inputs.query.dtype == DType::kFloat32) return "it takes no float32";
+  return std::nullopt;
 }
 
 Plan plan_forward(const Problem& problem, const runtime::DeviceInfo& device) {
   const Shape& shape = problem.shape;
-  const int64_t key_and_value_bytes = shape.keys * (shape.head_dim + shape.value_dim) * 2;
-  return plan_of(fitted_variant(problem, Pass::kForward), shape, shape.batch * shape.heads,
-                 key_heads_in_l2(key_and_value_bytes, device) * shape.group(), device);
+  const Variant variant = plan_variant(problem, Pass::kForward);
+  const TileShape tiles = forward_tiling(variant).shape(variant.period);
+  const int64_t row_bytes =
+      2 * (shape.head_dim + std::min<int64_t>(shape.value_dim, variant.operands.value_width));
+  WorkList work = plan_work_list(problem, /*holds_keys=*/false, tiles, row_bytes, device);
+  work.most_decoded = most_decoded_queries(problem);
+  return {variant, tiles, work, persistent_grid(work, kForwardThreads, device)};
 }
 
 Plan plan_backward(const Problem& problem, const runtime::DeviceInfo& device) {
   const Shape& shape = problem.shape;
+  const Variant variant = plan_variant(problem, Pass::kBackward);
+  const BackwardTiling tiling = backward_tiling(variant);
+  const TileShape tiles = tiling.shape(variant.period);
   // Q and dO, and the float32 sums for dQ.
-  const int64_t query_bytes =
-      shape.group() * shape.queries * ((shape.head_dim + shape.value_dim) * 2 + shape.head_dim * 4);
-  return plan_of(fitted_variant(problem, Pass::kBackward), shape, shape.batch * shape.key_heads,
-                 key_heads_in_l2(query_bytes, device), device);
+  const int64_t row_bytes =
+      shape.group() * (2 * (shape.head_dim + shape.value_dim) + 4 * variant.operands.qk_width);
+  const WorkList work = plan_work_list(problem, /*holds_keys=*/true, tiles, row_bytes, device);
+  Plan plan{variant, tiles, work, persistent_grid(work, tiling.threads(), device)};
+  plan.launch.cooperative = variant.deterministic;
+  return plan;
 }
 
 }  // namespace keel::attention::sm90

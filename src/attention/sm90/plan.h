@@ -1,24 +1,27 @@
 // Which kernel serves a problem, and on what grid. Pure functions of the problem and the device.
 #pragma once
 
+#include <optional>
+#include <string>
+
 #include "attention/cuda/variant.h"
 #include "attention/problem.h"
 #include "attention/sm90/arguments.h"
 #include "runtime/device_info.h"
+#include "runtime/launch.h"
 
 namespace keel::attention::sm90 {
 
 struct Plan {
   Variant variant;
-  Tiles queries{};
-  Tiles keys{};
-  Schedule schedule{};  // Without its counter.
-  int grid = 0;
+  TileShape tiles;
+  WorkList work;
+  runtime::LaunchShape launch;
 
-  bool needs_counter() const { return grid < schedule.slices * schedule.tiles; }
+  bool needs_counter() const;
 };
 
-Tiles key_tiles_of(const Variant& variant);
+std::optional<std::string> why_not(const Problem& problem, const runtime::DeviceInfo& device);
 
 // The shape has at least one batch and one head.
 Plan plan_forward(const Problem& problem, const runtime::DeviceInfo& device);

@@ -2,9 +2,10 @@
 
 #include <fmt/format.h>
 
-#include <utility>
+#include <array>
+#include <string>
 
-#include "attention/sm90/plan.h"
+#include "attention/sm90/tiling.h"
 #include "jit/spelling.h"
 
 namespace keel::attention::sm90 {
@@ -14,40 +15,63 @@ using jit::entry_point;
 
 constexpr std::string_view kFolder = "attention/sm90";
 
-// The kernel and its header.
-std::pair<const char*, const char*> backward_kernel_for(int head_dim) {
-  if (head_dim == kNarrowHeadDim) return {"NarrowBackward", "narrow_backward"};
-  if (head_dim == kWideHeadDim) return {"WideBackward", "wide_backward"};
-  return {"Backward", "backward"};
+// In the order of BackwardKernel.
+struct KernelNames {
+  std::string_view name, header;
+};
+constexpr auto kBackwardKernels = std::to_array<KernelNames>({{"Assisted", "assisted_backward"},
+                                                              {"Split", "split_backward"},
+                                                              {"Lean", "lean_backward"},
+                                                              {"Wide", "wide_backward"}});
+
+// The template arguments of a pass's kernels.
+std::string types_of(const Variant& variant, std::string_view tiling) {
+  return fmt::format("{}, {}, {}, Rendered", operands_of(variant), tiling, features_of(variant));
+}
+
+jit::Source forward_source(const Program& program, const Variant& variant,
+                           const runtime::DeviceInfo& device) {
+  const ForwardTiling t = forward_tiling(variant);
+  const std::string types =
+      types_of(variant, fmt::format("ForwardTiling{{{}, {}, {}, {}, {}, {}, {}}}", t.keys, t.stages,
+                                    t.store_columns, t.holds_queries, t.ping_pong, t.heads,
+                                    t.page_box_rows));
+  const char* name = kernel_name(variant.pass);
+  const std::string kernel = entry_point(name, "kForwardThreads, 1", "ForwardArguments",
+                                         fmt::format("run_roles<Forward<{}>>(arguments)", types));
+  return jit::unit(name, kFolder, "forward", program_text(program, variant) + kernel, device);
+}
+
+jit::Source backward_source(const Program& program, const Variant& variant,
+                            const runtime::DeviceInfo& device) {
+  const BackwardTiling t = backward_tiling(variant);
+  const auto [kernel, header] = kBackwardKernels.at(static_cast<size_t>(t.kernel));
+  const std::string types =
+      types_of(variant, fmt::format("BackwardTiling{{BackwardKernel::k{}, {}, {}, {}, {}}}", kernel,
+                                    t.stages, t.store_columns, t.reads_early, t.parts));
+  const char* name = kernel_name(variant.pass);
+  std::string text = program_text(program, variant);
+  text += entry_point(name, fmt::format("{}, 1", t.threads()), "BackwardArguments",
+                      fmt::format("run_roles<{}Backward<{}>>(arguments)", kernel, types));
+  text += entry_point(kPrepareKernel, "kSupportThreads, 2", "SupportArguments",
+                      fmt::format("prepare_backward<{}>(arguments)", types));
+  return jit::unit(name, kFolder, header, text, device);
 }
 
 }  // namespace
 
 jit::Source program_source(const Program& program, const Variant& variant,
                            const runtime::DeviceInfo& device) {
-  const char* name = kernel_name(variant.pass);
-  const std::string types = element_and_size(variant) + ", Rendered";
-  const std::string features = features_of(variant);
-  const bool backward = variant.pass == Pass::kBackward;
-  const std::string bounds = fmt::format("{}, 1", block_threads(backward, variant.head_dim));
-  std::string text = program_text(program, variant);
-  if (!backward) {
-    text += entry_point(name, bounds, "ForwardArguments",
-                        fmt::format("run_roles<Forward<{}, {}, {}>>(arguments)", types, features,
-                                    key_tiles_of(variant).rows));
-    return jit::unit(name, kFolder, "forward", text, device);
-  }
-  const auto [kernel, header] = backward_kernel_for(variant.head_dim);
-  text += entry_point(name, bounds, "BackwardArguments",
-                      fmt::format("run_roles<{}<{}, {}>>(arguments)", kernel, types, features));
-  text += entry_point(kPrepareKernel, "kSupportThreads", "PrepareArguments",
-                      fmt::format("prepare_backward<{}>(arguments)", types));
-  return jit::unit(name, kFolder, header, text, device);
+  auto source =
+      (variant.pass == Pass::kForward ? forward_source : backward_source)(program, variant, device);
+  return source;
 }
 
 jit::Source finish_source(const Variant& variant, const runtime::DeviceInfo& device) {
-  return jit::kernel_source(kFinishKernel, kFolder, "support", "kSupportThreads", "FinishArguments",
-                            fmt::format("finish_backward<{}>", element_and_size(variant)), device);
+  return jit::kernel_source(kFinishKernel, kFolder, "finish", "kSupportThreads", "SupportArguments",
+                            fmt::format("finish_backward<{}, {}, {}>", operands_of(variant),
+                                        variant.packed, variant.period),
+                            device);
 }
 
 }  // namespace keel::attention::sm90

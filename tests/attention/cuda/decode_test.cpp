@@ -13,7 +13,6 @@
 namespace keel::attention::compiler_test {
 namespace {
 
-using cuda::Blocks;
 using cuda::Pass;
 
 class Decoding : public testing::Test, public KernelTracer {
@@ -22,9 +21,10 @@ class Decoding : public testing::Test, public KernelTracer {
     return {plain_problem({batch, 32, 8, 1, keys, dim, dim})};
   }
 
-  jit::Source source(Value score, Value mask, const cuda::Variant& variant,
+  jit::Source source(Value score, Value mask, const Call& call,
                      const runtime::DeviceInfo& card) const {
-    return cuda::decode_source(*program_for(score, mask, variant), variant, card);
+    const DecodeProblem decoded{problem_for(score, mask, call)};
+    return cuda::decode_source(*decoded.program, cuda::plan_decode(decoded, card).variant, card);
   }
 
   const runtime::DeviceInfo& h100 = cards::kH100;
@@ -42,15 +42,15 @@ TEST_F(Decoding, AShortCacheOrALargeBatchIsNotSplit) {
 }
 
 TEST_F(Decoding, HeadDimensionsRoundUpToAKernel) {
-  EXPECT_EQ(cuda::plan_decode(problem(1, 200, 8), h100).variant.head_dim, 64);
-  EXPECT_EQ(cuda::plan_decode(problem(1, 200, 192), h100).variant.head_dim, 256);
-  EXPECT_FALSE(cuda::why_not_decode(problem(1, 200, 256), h100));
-  EXPECT_TRUE(cuda::why_not_decode(problem(1, 200, 264), h100));
+  EXPECT_EQ(cuda::plan_decode(problem(1, 200, 8), h100).variant.operands.qk_width, 64);
+  EXPECT_EQ(cuda::plan_decode(problem(1, 200, 192), h100).variant.operands.qk_width, 192);
+  EXPECT_FALSE(cuda::why_not_decode(problem(1, 200, 512), h100));
+  EXPECT_TRUE(cuda::why_not_decode(problem(1, 200, 520), h100));
 }
 
 TEST_F(Decoding, EveryCardHasRoomForTheRings) {
   for (const runtime::DeviceInfo& card : cards::kBesidesHopper) {
-    for (const int dim : {64, 128, 256}) {
+    for (const int dim : {64, 128, 192, 256, 512}) {
       EXPECT_LE(cuda::plan_decode(problem(1, 200, dim), card).launch.shared_bytes,
                 card.shared_bytes_per_block);
     }
@@ -68,24 +68,36 @@ TEST_F(Decoding, Float32AndOddDimensionsTakeThePlainKernel) {
   }
 }
 
-TEST_F(Decoding, TheKernelsRunAtFullSpeed) {
+TEST_F(Decoding, OnlyPackedSequencesWithACacheAreLeftToIt) {
+  Problem packed = plain_problem({1, 32, 8, 4096, 4096, 128, 128});
+  EXPECT_EQ(cuda::most_decoded_queries(packed), 0);
+  pack(packed, 32);
+  EXPECT_EQ(cuda::most_decoded_queries(packed), 0);
+  page(packed, 16);
+  EXPECT_EQ(cuda::most_decoded_queries(packed), 8);
+  packed.shape.key_heads = 1;
+  EXPECT_EQ(cuda::most_decoded_queries(packed), 2);
+  packed.dropout.emplace();
+  EXPECT_EQ(cuda::most_decoded_queries(packed), 0);
+}
+
+TEST_F(Decoding, TheKernelsSpillNothing) {
   jit::expect_full_speed(
-      source(s, k <= q, {Pass::kDecode, DType::kFloat16, 64, Blocks::kAnySize}, h100));
-  jit::expect_full_speed(source(alibi, documents, {Pass::kDecode, DType::kBFloat16, 128}, h100));
-  jit::expect_full_speed(source(call(Op::kTanh, s / 50) * 50, q - k < 1024,
-                                {Pass::kDecode, DType::kBFloat16, 256}, h100));
+      source(s, k <= q, {.dtype = DType::kFloat16, .head_dim = 64, .block = 48}, h100));
+  jit::expect_full_speed(source(alibi, documents, {.packed = true, .page_size = 16}, h100));
+  jit::expect_full_speed(
+      source(call(Op::kTanh, s / 50) * 50, q - k < 1024, {.head_dim = 256}, h100));
   jit::expect_full_speed(cuda::merge_source(DType::kBFloat16, h100));
 }
 
-TEST_F(Decoding, TheKernelsCompileForEveryCard) {
-  const std::array<cuda::Variant, 4> variants{
-      {{Pass::kDecode, DType::kBFloat16, 128},
-       {Pass::kDecode, DType::kFloat16, 256},
-       {Pass::kPlainDecode, DType::kFloat32, 256, Blocks::kAnySize},
-       {Pass::kPlainDecode, DType::kBFloat16, 64}}};
-  jit::spread_over_cards(variants, [&](const cuda::Variant& variant, const auto& card) {
-    jit::expect_compiles(source(alibi, documents, variant, card));
-    jit::expect_compiles(cuda::merge_source(variant.dtype, card));
+TEST_F(Decoding, TheKernelsCompileForOtherCards) {
+  const auto calls = std::to_array<Call>({{.head_dim = 512, .page_size = 16},
+                                          {.dtype = DType::kFloat16, .head_dim = 128},
+                                          {.dtype = DType::kFloat32, .head_dim = 256, .block = 48},
+                                          {.head_dim = 60}});
+  jit::spread_over_cards(calls, [&](const Call& call, const auto& card) {
+    jit::expect_compiles(source(alibi, documents, call, card));
+    jit::expect_compiles(cuda::merge_source(call.dtype, card));
   });
 }
 

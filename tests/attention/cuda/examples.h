@@ -12,22 +12,65 @@ namespace keel::attention::compiler_test {
 // In bfloat16, with no modification. Planners read no tensor.
 inline Problem plain_problem(const Shape& shape) {
   Problem problem;
-  problem.inputs.query.dtype = DType::kBFloat16;
+  problem.inputs.query.dtype = problem.inputs.key.dtype = DType::kBFloat16;
   problem.shape = shape;
   problem.program = compile("", {});
   return problem;
 }
+
+inline void pack(Problem& problem, int64_t sequences) {
+  problem.shape.batch = 1;
+  problem.inputs.packing.emplace().query_starts.sizes[0] = sequences + 1;
+}
+
+// A contiguous pool of [pages, page_size, key_heads, dim], whose data is never read.
+inline void page(Problem& problem, int64_t page_size, int64_t pages = 64) {
+  const Shape& shape = problem.shape;
+  const auto pool = [&](int64_t dim) {
+    const int64_t token = shape.key_heads * dim;
+    return TensorView{.dtype = problem.inputs.key.dtype,
+                      .device = {},
+                      .rank = 4,
+                      .sizes = {pages, shape.key_heads, page_size, dim},
+                      .strides = {page_size * token, dim, token, 1}};
+  };
+  problem.inputs.key = pool(shape.head_dim);
+  problem.inputs.value = pool(shape.value_dim);
+  problem.keys.page_table.emplace();
+}
+
+// What a call differs by, as far as its kernels go.
+struct Call {
+  cuda::Pass pass = cuda::Pass::kForward;
+  DType dtype = DType::kBFloat16;
+  int head_dim = 128;
+  int value_dim = head_dim;
+  int block = 0;  // The size of a block mask's blocks, if there is one.
+  bool packed = false;
+  int page_size = 0;
+  bool drops = false;
+  bool finds_max_scores = false;
+  bool deterministic = false;
+};
 
 struct KernelTracer : Tracer {
   bool trains = false;  // Whether kFloats is trainable.
 
   Value causal_documents() const { return equal(load(kInt64s, q), load(kInt64s, k)) & (k <= q); }
 
-  std::shared_ptr<const Program> program_for(Value score, Value mask,
-                                             const cuda::Variant& variant) const {
-    Signature signature = signature_with(24, variant.blocks != cuda::Blocks::kNone);
+  Problem problem_for(Value score, Value mask, const Call& call) const {
+    Problem problem = plain_problem({4, 32, 8, 8192, 8192, call.head_dim, call.value_dim});
+    problem.inputs.query.dtype = problem.inputs.key.dtype = call.dtype;
+    if (call.block > 0) problem.inputs.block_mask = {{}, call.block, call.block};
+    if (call.packed) pack(problem, 16);
+    if (call.page_size > 0) page(problem, call.page_size);
+    if (call.drops) problem.dropout.emplace();
+    problem.writes_max_scores = call.finds_max_scores;
+    problem.deterministic = call.deterministic;
+    Signature signature = signature_with(24, call.block > 0);
     signature.captures[kFloats].trainable = trains;
-    return compile(text(score, mask), signature);
+    problem.program = compile(text(score, mask), signature);
+    return problem;
   }
 };
 

@@ -3,20 +3,23 @@
 #include <gtest/gtest.h>
 
 #include "attention/compiler/tracer.h"
+#include "attention/cuda/variant.h"
 
 namespace keel::attention::compiler_test {
 namespace {
 
 class TableChoice : public testing::Test, public Tracer {
  protected:
-  std::vector<cuda::Table> of_values(Value value) const {
-    return cuda::lay_out_for_tiles(compiled(value)).value_tables;
+  cuda::Layout layout_of(Value value) const {
+    return cuda::lay_out_for_tiles(compiled(value), cuda::kWindowBytes);
   }
+
+  std::vector<cuda::Table> of_values(Value value) const { return layout_of(value).value_tables; }
 };
 
 TEST_F(TableChoice, CheapValuesAreComputedInPlace) {
   EXPECT_TRUE(of_values(s + to_float(abs(q - k))).empty());
-  EXPECT_FALSE(cuda::lay_out_for_tiles(compiled(k <= q)).has_tables());
+  EXPECT_FALSE(layout_of(k <= q).has_tables());
 }
 
 TEST_F(TableChoice, ACostlyFunctionOfTheDistanceIsOneTableForAllHeads) {
@@ -34,7 +37,7 @@ TEST_F(TableChoice, AlibiHasATableForEachHead) {
 }
 
 TEST_F(TableChoice, DocumentIdsAreTabulatedAndBoundedOnBothAxes) {
-  const auto layout = cuda::lay_out_for_tiles(compiled(equal(load(kInt64s, q), load(kInt64s, k))));
+  const auto layout = layout_of(equal(load(kInt64s, q), load(kInt64s, k)));
   for (const auto& tables : {layout.value_tables, layout.bound_tables}) {
     ASSERT_EQ(tables.size(), 2);
     EXPECT_NE(tables[0].axis, tables[1].axis);

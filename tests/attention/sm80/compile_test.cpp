@@ -5,6 +5,8 @@
 
 #include "attention/cuda/block_lists.h"
 #include "attention/cuda/examples.h"
+#include "attention/cuda/work_list.h"
+#include "attention/sm80/plan.h"
 #include "attention/sm80/source.h"
 #include "jit/every_card.h"
 #include "jit/full_speed.h"
@@ -12,32 +14,30 @@
 namespace keel::attention::compiler_test {
 namespace {
 
-using cuda::Blocks;
 using cuda::Pass;
-using cuda::Variant;
 
 class AmpereKernels : public testing::Test, public KernelTracer {
  protected:
-  jit::Source source(Value score, Value mask, Variant variant,
+  jit::Source source(Value score, Value mask, const Call& call,
                      const runtime::DeviceInfo& card) const {
-    const auto program = program_for(score, mask, variant);
-    variant.keeps_score =
-        variant.dtype != DType::kFloat32 && program->graph[program->score].op == Op::kScore;
-    return variant.pass == Pass::kClassify ? cuda::classify_source(*program, variant, card)
-                                           : sm80::program_source(*program, variant, card);
+    const Problem problem = problem_for(score, mask, call);
+    return call.pass == Pass::kClassify
+               ? cuda::classify_source(*problem.program, {.pass = Pass::kClassify}, card)
+               : sm80::program_source(*problem.program, sm80::plan_variant(problem, call.pass),
+                                      card);
   }
 
-  static std::vector<Variant> both_passes(DType dtype, const std::vector<int>& widths) {
-    std::vector<Variant> variants;
+  static std::vector<Call> both_passes(DType dtype, const std::vector<int>& widths) {
+    std::vector<Call> calls;
     for (const Pass pass : {Pass::kBackward, Pass::kForward}) {
-      for (const int width : widths) variants.push_back({pass, dtype, width});
+      for (const int width : widths) calls.push_back({pass, dtype, width});
     }
-    return variants;
+    return calls;
   }
 
-  void expect_all_compile(Value score, Value mask, const std::vector<Variant>& variants) const {
-    jit::spread_over_cards(variants, [&](const Variant& variant, const auto& card) {
-      jit::expect_compiles(source(score, mask, variant, card));
+  void expect_all_compile(Value score, Value mask, const std::vector<Call>& calls) const {
+    jit::spread_over_cards(calls, [&](const Call& call, const auto& card) {
+      jit::expect_compiles(source(score, mask, call, card));
     });
   }
 
@@ -45,40 +45,50 @@ class AmpereKernels : public testing::Test, public KernelTracer {
   Value documents = causal_documents();
 };
 
-TEST_F(AmpereKernels, EachWidthCompilesForEveryCard) {
-  expect_all_compile(s, k <= q, both_passes(DType::kBFloat16, {64, 128, 256}));
+TEST_F(AmpereKernels, WidthsCompile) {
+  expect_all_compile(s, k <= q,
+                     both_passes(DType::kBFloat16, {96, 32, 64, 128, 192, 256, 384, 512}));
 }
 
-TEST_F(AmpereKernels, Float32CompilesForEveryCard) {
-  expect_all_compile(s, k <= q, both_passes(DType::kFloat32, {32, 256}));
+TEST_F(AmpereKernels, Float32Compiles) {
+  expect_all_compile(s, k <= q, both_passes(DType::kFloat32, {32, 256, 384, 512}));
 }
 
-TEST_F(AmpereKernels, EveryFeatureCompilesForEveryCard) {
-  const Variant forward{.dtype = DType::kFloat16,
-                        .head_dim = 64,
-                        .blocks = Blocks::kAnySize,
-                        .drops = true,
-                        .finds_max_scores = true};
-  const Variant backward{.pass = Pass::kBackward,
-                         .dtype = DType::kFloat16,
-                         .head_dim = 128,
-                         .blocks = Blocks::kWholeTiles,
-                         .drops = true,
-                         .takes_turns = true};
+TEST_F(AmpereKernels, FeaturesCompile) {
+  const Call forward{.dtype = DType::kFloat16,
+                     .head_dim = 64,
+                     .block = 48,
+                     .drops = true,
+                     .finds_max_scores = true};
+  const Call backward{.pass = Pass::kBackward,
+                      .dtype = DType::kFloat16,
+                      .block = 128,
+                      .drops = true,
+                      .deterministic = true};
   expect_all_compile(alibi, documents, {forward, {.pass = Pass::kClassify}, backward});
+}
+
+TEST_F(AmpereKernels, PackedAndPagedSequencesCompile) {
+  expect_all_compile(alibi, documents,
+                     {{.packed = true, .page_size = 16},
+                      {.dtype = DType::kFloat32, .packed = true, .page_size = 7}});
+  expect_all_compile(
+      s, always,
+      {{.pass = Pass::kBackward, .packed = true},
+       {.pass = Pass::kBackward, .head_dim = 512, .packed = true, .deterministic = true}});
 }
 
 TEST_F(AmpereKernels, EveryKindOfTrainedLoadCompiles) {
   trains = true;
   const Value score = s * load(kFloats, h) + load(kFloats, abs(q - k)) + load(kFloats, q * k);
-  const Variant exact{
-      .pass = Pass::kBackward, .head_dim = 64, .takes_turns = true, .sums_exactly = true};
+  const Call exact{.pass = Pass::kBackward, .head_dim = 64, .deterministic = true};
   expect_all_compile(score, always, {exact, {.pass = Pass::kBackward, .head_dim = 256}});
 }
 
 TEST_F(AmpereKernels, TheSmallKernelsCompileForEveryCard) {
   for (const runtime::DeviceInfo& card : cards::kBesidesHopper) {
     jit::expect_full_speed(cuda::copy_source(DType::kBFloat16, card));
+    jit::expect_full_speed(cuda::listing_source({}, card));
     jit::expect_full_speed(cuda::round_source({}, card));
     jit::expect_full_speed(cuda::block_lists_source({}, card));
   }

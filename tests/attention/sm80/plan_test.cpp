@@ -19,7 +19,7 @@ class AmperePlanning : public testing::Test {
  protected:
   Plan plan(Job job, const runtime::DeviceInfo& card = cards::kA100) const {
     const Pass pass = job == Job::kOutput ? Pass::kForward : Pass::kBackward;
-    return plan_job(job, plan_variant(problem, pass), problem.shape, card);
+    return plan_job(job, plan_variant(problem, pass), problem, card);
   }
 
   Problem problem = compiler_test::plain_problem({4, 32, 8, 8192, 8192, 128, 128});
@@ -28,14 +28,14 @@ class AmperePlanning : public testing::Test {
 TEST_F(AmperePlanning, EveryHeadDimensionFitsEveryCard) {
   for (const runtime::DeviceInfo& card : cards::kBesidesHopper) {
     for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
-      for (int dim = 8; dim <= 256; dim += 8) {
+      for (int dim = 8; dim <= 512; dim += 8) {
         problem.inputs.query.dtype = dtype;
         problem.shape.head_dim = problem.shape.value_dim = dim;
         EXPECT_EQ(why_not(problem, card), std::nullopt);
+        EXPECT_GE(plan_variant(problem, Pass::kBackward).operands.qk_width, dim);
         for (const Job job : kJobs) {
           const Plan planned = plan(job, card);
           EXPECT_LE(planned.launch.shared_bytes, card.shared_bytes_per_block);
-          EXPECT_GE(planned.tiling.width, dim);
           EXPECT_EQ(kWidestTile % planned.tiling.held, 0);
           EXPECT_EQ(kWidestTile % planned.tiling.streamed, 0);
         }
@@ -62,11 +62,11 @@ TEST_F(AmperePlanning, ThereIsABlockForEachTileOfHeldRows) {
 }
 
 TEST_F(AmperePlanning, ARoundHoldsWholeGroupsOfHeadsWhoseKeysFitInL2) {
-  EXPECT_EQ(plan(Job::kOutput).schedule.slices_per_round, 3 * 4);
+  EXPECT_EQ(plan(Job::kOutput).work.schedule.slices_per_round, 3 * 4);
   problem.shape.keys = 1 << 20;
-  EXPECT_EQ(plan(Job::kOutput).schedule.slices_per_round, 4);
+  EXPECT_EQ(plan(Job::kOutput).work.schedule.slices_per_round, 4);
   problem.shape.keys = 0;
-  EXPECT_EQ(plan(Job::kOutput).schedule.slices_per_round, 4 * 32);
+  EXPECT_EQ(plan(Job::kOutput).work.schedule.slices_per_round, 4 * 32);
 }
 
 TEST_F(AmperePlanning, ADeterministicPassAddsNothingAtomically) {
@@ -75,17 +75,18 @@ TEST_F(AmperePlanning, ADeterministicPassAddsNothingAtomically) {
   EXPECT_FALSE(sums_atomically(plan_variant(problem, Pass::kBackward)));
 }
 
-TEST_F(AmperePlanning, Float32TakesAnyHeadDimensionUpTo256) {
+TEST_F(AmperePlanning, Float32TakesAnyHeadDimensionUpTo512) {
   problem.inputs.query.dtype = DType::kFloat32;
   problem.shape.head_dim = 1;
-  for (const auto& [dim, width] : {std::pair{1, 32}, {65, 96}, {129, 192}, {256, 256}}) {
+  for (const auto& [dim, width] :
+       {std::pair{1, 32}, {65, 96}, {129, 192}, {256, 256}, {257, 384}, {512, 512}}) {
     problem.shape.value_dim = dim;
     EXPECT_EQ(why_not(problem, cards::kH100), std::nullopt);
-    EXPECT_EQ(plan(Job::kOutput).tiling.width, width);
+    EXPECT_EQ(plan_variant(problem, Pass::kBackward).operands.value_width, width);
   }
-  problem.shape.value_dim = 257;
+  problem.shape.value_dim = 513;
   EXPECT_THAT(why_not(problem, cards::kH100),
-              testing::Optional(testing::HasSubstr("from 1 to 256, got 257")));
+              testing::Optional(testing::HasSubstr("from 1 to 512, got 513")));
 }
 
 }  // namespace

@@ -56,7 +56,8 @@ KEEL_DEVICE void add_load_gradient(const Pair& corner, const Accumulator<kColumn
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) add_atomically(Load::element(pair(i)), term(i));
   } else {
-    auto* sums = Load::values(corner.program, corner.batch, corner.head);
+    auto* sums = Load::values(corner.program, corner.batch, corner.head) +
+                 Load::origin(corner.program, corner.batch);
     if constexpr (Load::kAxis == Axis::kKey) {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
@@ -74,7 +75,7 @@ KEEL_DEVICE void add_load_gradient(const Pair& corner, const Accumulator<kColumn
       }
     } else {
       // The lower row's elements share their diagonals with the upper row's 8 columns before.
-      sums += Load::origin(corner.program) + corner.distance;
+      sums += corner.distance;
 #pragma unroll
       for (int step = -2; step < kColumns / 4; ++step) {
         const int upper = (step >> 1) * 4 + (step & 1);

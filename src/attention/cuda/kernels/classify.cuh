@@ -35,9 +35,9 @@ KEEL_DEVICE void classify_blocks(const ProgramArguments& program) {
     const int column = i % columns;
     const int row = i / columns % rows;
     const int slice = i / columns / rows;
-    const Position corner{slice / program.heads, slice % program.heads, row * query_block,
-                          column * key_block};
-    return region_of<Program>(program, corner, query_block, key_block);
+    return region_of<Program>(program, slice / program.heads, slice % program.heads,
+                              indices_from(row * query_block, query_block, program.queries),
+                              indices_from(column * key_block, key_block, program.keys));
   };
 
   // A warp's blocks lie a grid apart, so that undecided neighbours go to different warps.

@@ -8,7 +8,7 @@
 #pragma once
 
 #include "attention/cuda/kernels/decode_merge.cuh"
-#include "attention/cuda/kernels/sequences.cuh"
+#include "attention/cuda/kernels/decode_sequence.cuh"
 #include "device/byte_tile.cuh"
 #include "device/memory.cuh"
 #include "device/mma.cuh"
@@ -17,7 +17,7 @@
 namespace keel::attention::cuda {
 
 inline constexpr int kLineChunks = 8;  // 128 bytes: a cache line, and all the banks.
-inline constexpr int kNoKey = -1;
+inline constexpr int kNoKey = -1;      // Below every band.
 inline constexpr int kNoPage = -1;
 
 // Of 16-bit elements.
@@ -36,7 +36,7 @@ struct StagedTile : ByteTile<kDecodeTile, kDim * sizeof(u16)> {
   }
 };
 
-template <class Element, int kDim, DecodeRings kRings, class Program>
+template <class Operands, DecodeRings kRings, class Program>
 class Decoder {
  public:
   KEEL_DEVICE explicit Decoder(const DecodeArguments& arguments)
@@ -45,14 +45,15 @@ class Decoder {
     first_row_ = digits.take(arguments.row_tiles) * kDecodeTile;
     key_head_ = digits.take(arguments.key_heads);
     split_ = digits.take(results_.splits);
-    batch_ = digits.rest;
-    rows_ = op::min(kDecodeTile, arguments.group * results_.queries - first_row_);
-    sequence_ = sequence_of(arguments, batch_);
+    sequence_ = sequence_of<Program>(arguments, digits.rest);
+    is_faulty_ = sequence_.keys == kFaulty;
+    rows_ = op::min(kDecodeTile, arguments.group * sequence_.queries - first_row_);
     unseen_key_ = (split_ * kRings.warps + warp_) * kDecodeTile;
   }
 
   KEEL_DEVICE void run() {
     admit_next_kernel();
+    if (Program::kPacked && rows_ <= 0) return;
     look_ahead();
     int staged = 0;
 #pragma unroll 1
@@ -75,12 +76,17 @@ class Decoder {
   }
 
  private:
+  using Element = typename Operands::Element;
+  static constexpr int kQkWidth = Operands::kQkWidth;
+  static constexpr int kValueWidth = Operands::kValueWidth;
+
   struct Stage {
-    StagedTile<kDim> keys, values;
+    StagedTile<kQkWidth> keys;
+    StagedTile<kValueWidth> values;
   };
 
   struct WarpResult {
-    float sums[kDecodeTile][kDim + 8];  // Padded against bank conflicts.
+    float sums[kDecodeTile][kValueWidth + 8];  // Padded against bank conflicts.
     PartialSoftmax softmaxes[kDecodeTile];
   };
 
@@ -89,10 +95,10 @@ class Decoder {
       Stage stages[kRings.stages];
       WarpResult result;
     } warps[kRings.warps];
-    StagedTile<kDim> queries;
+    StagedTile<kQkWidth> queries;
     int keys[kRings.warps][kRings.stages][kDecodeTile];  // Each row's number, or kNoKey.
   };
-  static_assert(sizeof(Storage) <= kRings.shared_bytes(kDim));
+  static_assert(sizeof(Storage) <= kRings.shared_bytes(kQkWidth, kValueWidth));
 
   // Two fragments of mma.cuh, for eight keys each.
   using Scores = float[2][4];
@@ -100,12 +106,12 @@ class Decoder {
   // Rows past the last repeat it.
   KEEL_DEVICE DecodeRow row_at(int row) const {
     const int index = first_row_ + op::min(row, rows_ - 1);
-    return {batch_, key_head_ * arguments_.group + index % arguments_.group,
-            index / arguments_.group};
+    return {sequence_.number, key_head_ * arguments_.group + index % arguments_.group,
+            index / arguments_.group, sequence_.first_query};
   }
 
   KEEL_DEVICE void load_queries() {
-    constexpr int kRowChunks = kDim / kChunkColumns;
+    constexpr int kRowChunks = kQkWidth / kChunkColumns;
 #pragma unroll
     for (int first = 0; first < kDecodeTile * kRowChunks; first += kRings.threads()) {
       const int row = (first + threadIdx.x) / kRowChunks;
@@ -125,14 +131,16 @@ class Decoder {
   }
 
   KEEL_DEVICE bool may_keep(int first_key) const {
-    const int first = op::max(sequence_.first_position + row_at(0).query, 0);
-    const int last = sequence_.first_position + row_at(rows_ - 1).query;
-    if (first_key >= sequence_.length || last < 0) return false;
+    if (first_key >= sequence_.keys) return false;
+    const Range<int> queries{row_at(0).query, row_at(rows_ - 1).query};
+    const Range<int> keys = indices_from(first_key, kDecodeTile, sequence_.keys);
+    if (!band_coverage<true>(sequence_, band(), queries, keys).any_kept) return false;
+    const Range<int> positions{sequence_.position(queries.lower),
+                               sequence_.position(queries.upper)};
 #pragma unroll 1
     for (int row = 0; row < op::min(rows_, arguments_.group); ++row) {
-      const Region region =
-          region_of<Program>(arguments_.program, {batch_, row_at(row).head, first, first_key},
-                             last - first + 1, op::min(kDecodeTile, sequence_.length - first_key));
+      const Region region = region_of<Program>(arguments_.program, sequence_.number,
+                                               row_at(row).head, positions, keys);
       if (Program::cover(region).any_kept) return true;
     }
     return false;
@@ -142,7 +150,7 @@ class Decoder {
   KEEL_DEVICE int next_tile() {
     const int step = results_.splits * kRings.warps * kDecodeTile;
     while (wanted_ == 0) {
-      if (unseen_key_ >= sequence_.length) return kNoKey;
+      if (unseen_key_ >= sequence_.keys) return kNoKey;
       wanted_ = __ballot_sync(kAllLanes, may_keep(unseen_key_ + lane_index() * step));
       unseen_key_ += kWarpSize * step;
     }
@@ -155,9 +163,9 @@ class Decoder {
   KEEL_DEVICE void look_ahead() {
     ahead_ = {next_tile(), {}};
     if (ahead_.first_key == kNoKey) return;
-    ahead_.place =
-        place_of(arguments_, batch_,
-                 op::min(ahead_.first_key + lane_index() % kDecodeTile, sequence_.length - 1));
+    ahead_.place = place_of<Program>(
+        arguments_.program, sequence_,
+        op::min(ahead_.first_key + lane_index() % kDecodeTile, sequence_.keys - 1));
   }
 
   // Starts to copy a tile, if one is left. It always commits one group of copies.
@@ -165,11 +173,12 @@ class Decoder {
     const bool has_tile = ahead_.first_key != kNoKey;
     if (has_tile) {
       const int key = ahead_.first_key + lane_index() % kDecodeTile;
-      const bool exists = key < sequence_.length && ahead_.place.is_in(arguments_);
+      const bool exists =
+          key < sequence_.keys && has_page<Program>(arguments_.program, ahead_.place, is_faulty_);
       if (lane_index() < kDecodeTile) {
         storage_.keys[warp_][stage][lane_index()] = exists ? key : kNoKey;
       }
-      const int page = exists ? int(ahead_.place.page[0]) : kNoPage;
+      const int page = exists ? int(ahead_.place.page.low) : kNoPage;
       const u32 slot = ahead_.place.slot;
       // Loads return in order, so a page number asked for after the copies would wait for them.
       look_ahead();
@@ -187,12 +196,12 @@ class Decoder {
       const int row = first + lane_index() / kLineChunks;
       const int page = __shfl_sync(kAllLanes, lane_page, row);
       const u32 slot = __shfl_sync(kAllLanes, lane_slot, row);
-      const auto copy_row = [&](StagedTile<kDim>& tile, const StridedTensor& from, int columns) {
+      const auto copy_row = [&](auto& tile, const StridedTensor& from, int columns) {
         const u16* source = static_cast<const u16*>(from.data) +
                             u32(op::max(page, 0)) * from.strides[0] + key_head_ * from.strides[1] +
                             slot * from.strides[2];
 #pragma unroll
-        for (int line = 0; line < kDim / kChunkColumns / kLineChunks; ++line) {
+        for (int line = 0; line < tile.kChunks / kLineChunks; ++line) {
           const int column = (line * kLineChunks + chunk) * kChunkColumns;
           start_copy<16>(page != kNoPage && column < columns,
                          shared_address(&tile.in_line(row, line, chunk)), source + column);
@@ -207,7 +216,7 @@ class Decoder {
     Stage& tiles = storage_.warps[warp_].stages[stage];
     Scores scores = {};
 #pragma unroll
-    for (int column = 0; column < kDim; column += kDecodeTile) {
+    for (int column = 0; column < kQkWidth; column += kDecodeTile) {
       const uint4 queries = load_fragments(storage_.queries.square(column));
       const uint4 keys = load_fragments(tiles.keys.square(column));
       mma<Element>(scores[0], queries, {keys.x, keys.z});
@@ -216,7 +225,7 @@ class Decoder {
     modify(scores, rows, storage_.keys[warp_][stage]);
     const uint4 weights = weigh(scores);
 #pragma unroll
-    for (int column = 0; column < kDim; column += kDecodeTile) {
+    for (int column = 0; column < kValueWidth; column += kDecodeTile) {
       const uint4 values = load_transposed_fragments(tiles.values.square(column));
       mma<Element>(sums_[column / 8], weights, {values.x, values.y});
       mma<Element>(sums_[column / 8 + 1], weights, {values.z, values.w});
@@ -228,13 +237,13 @@ class Decoder {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const DecodeRow& row = rows[i / 2 % 2];
-      const int position = sequence_.first_position + row.query;
+      const Interval seen = keys_seen_by<true>(sequence_, band(), row.query);
       const int key = keys[i / 4 * 8 + lane_index() % 4 * 2 + i % 2];
-      const LonePair pair{arguments_.program, batch_, row.head, op::max(position, 0),
+      const LonePair pair{arguments_.program, row.batch, row.head, sequence_.position(row.query),
                           op::max(key, 0)};
       float& score = scores[i / 4][i % 4];
       score = Program::score(pair, __fmul_rn(score, arguments_.scale));
-      if (!(Program::keep(pair) & (position >= 0) & (key != kNoKey))) score = -kInfinity;
+      if (!(Program::keep(pair) & (key >= seen.first) & (key < seen.end))) score = -kInfinity;
     }
   }
 
@@ -269,13 +278,14 @@ class Decoder {
   // The warp's result takes the place of its stages, whose copies have all landed.
   KEEL_DEVICE void publish() {
     WarpResult& result = storage_.warps[warp_].result;
+    const bool is_faulty = __any_sync(kAllLanes, is_faulty_) != 0;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = lane_index() / 4 + 8 * half;
-      const float sum = sum_lanes<4>(softmaxes_[half].sum);
+      const float sum = is_faulty ? kNaN : sum_lanes<4>(softmaxes_[half].sum);
       if (lane_index() % 4 == 0) result.softmaxes[row] = {softmaxes_[half].max, sum};
 #pragma unroll
-      for (int i = 0; i < kDim / 4; ++i) {
+      for (int i = 0; i < kValueWidth / 4; ++i) {
         result.sums[row][i / 2 * 8 + lane_index() % 4 * 2 + i % 2] = sums_[i / 2][2 * half + i % 2];
       }
     }
@@ -286,7 +296,7 @@ class Decoder {
     for (int index = warp_; index < rows_; index += kRings.warps) {
       const DecodeRow row = row_at(index);
 #pragma unroll
-      for (int first = 0; first < kDim; first += kWarpSize) {
+      for (int first = 0; first < kValueWidth; first += kWarpSize) {
         const int column = first + lane_index();
         if (column >= results_.value_dim) break;
         const PartialOutput total = merge<kRings.warps>(kRings.warps, [&](int warp) {
@@ -298,17 +308,19 @@ class Decoder {
     }
   }
 
+  KEEL_DEVICE Band band() const { return arguments_.program.sequences.band; }
+
   const DecodeArguments& arguments_;
   const DecodeResults& results_;
   Storage& storage_ = shared_storage<Storage>();
   const int warp_ = warp_index();
 
-  int batch_;
   int key_head_;
   int split_;
   int first_row_;
   int rows_;
-  Sequence sequence_;
+  DecodeSequence sequence_;
+  bool is_faulty_;  // For its length, or for a page that this lane has met.
 
   int unseen_key_;  // The first of the warp's tiles that range analysis has yet to judge.
   u32 wanted_ = 0;  // The tiles of the last round that are still to be fetched.
@@ -320,7 +332,7 @@ class Decoder {
   } ahead_;
 
   PartialSoftmax softmaxes_[2] = {{-kInfinity, 0}, {-kInfinity, 0}};  // Sums of this lane's keys.
-  float sums_[kDim / 8][4] = {};
+  float sums_[kValueWidth / 8][4] = {};
 };
 
 }  // namespace keel::attention::cuda

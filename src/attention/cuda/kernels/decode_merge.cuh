@@ -51,14 +51,16 @@ struct DecodeRow {
   int batch;
   int head;
   int query;
+  int first_query;  // Of a packed sequence.
 
+  // Among the rows of the splits' results.
   KEEL_DEVICE i64 number(const DecodeResults& results) const {
     return (i64{batch} * results.heads + head) * results.queries + query;
   }
 
   template <class Element>
   KEEL_DEVICE Element& element(const StridedTensor& tensor, int column) const {
-    return row_of<Element>(tensor, batch, head, query)[column * tensor.strides[3]];
+    return row_of<Element>(tensor, batch, head, first_query + query)[column * tensor.strides[3]];
   }
 };
 
@@ -71,9 +73,11 @@ KEEL_DEVICE void write_output(const DecodeResults& results, const DecodeRow& row
   if (column != 0) return;
   const float log_sum = logf(sum);
   const float lse = __fadd_rn(max, log_sum);
-  results.lse[row.number(results)] = lse;
+  const i64 index = row.batch * results.lse_strides[0] + row.head * results.lse_strides[1] +
+                    row.first_query + row.query;
+  results.lse[index] = lse;
   if (results.lse_residual != nullptr) {
-    results.lse_residual[row.number(results)] = sum == 0 ? 0 : __fsub_rn(max, lse) + log_sum;
+    results.lse_residual[index] = sum == 0 ? 0 : __fsub_rn(max, lse) + log_sum;
   }
 }
 
@@ -90,22 +94,31 @@ KEEL_DEVICE void write_split(const DecodeResults& results, const DecodeRow& row,
   if (column == 0) results.softmaxes[part] = total.softmax;
 }
 
-// A block for each row.
+// A block for each row, or for all the rows of one head of a packed sequence.
 template <class Element>
 KEEL_DEVICE void merge_splits(const DecodeResults& results) {
   // At 8 key heads, two rounds take two splits from each multiprocessor.
   constexpr int kAtOnce = 18;
-  const int number = blockIdx.x;
-  const int slice = number / results.queries;
-  const DecodeRow row{slice / results.heads, slice % results.heads, number % results.queries};
-  const i64 first = i64{number} * results.splits;
+  const int blocks_for_head = results.sequences == nullptr ? results.queries : 1;
+  const int slice = blockIdx.x / blocks_for_head;
+  DecodeRow row{slice / results.heads, slice % results.heads, int(blockIdx.x % blocks_for_head), 0};
+  int end = row.query + 1;
   await_previous_kernel();
-  for (int column = threadIdx.x; column < results.value_dim; column += kDecodeThreads) {
-    const PartialOutput total = merge<kAtOnce>(results.splits, [&](int split) {
-      return PartialOutput{results.softmaxes[first + split],
-                           results.sums[(first + split) * results.value_dim + column]};
-    });
-    write_output<Element>(results, row, column, total);
+  if (results.sequences != nullptr) {
+    const Sequence& sequence = results.sequences[row.batch];
+    row.first_query = sequence.first_query;
+    end = sequence.queries > results.queries ? 0 : sequence.queries;
+  }
+#pragma unroll 1
+  for (; row.query < end; ++row.query) {
+    const i64 first = row.number(results) * results.splits;
+    for (int column = threadIdx.x; column < results.value_dim; column += kDecodeThreads) {
+      const PartialOutput total = merge<kAtOnce>(results.splits, [&](int split) {
+        return PartialOutput{results.softmaxes[first + split],
+                             results.sums[(first + split) * results.value_dim + column]};
+      });
+      write_output<Element>(results, row, column, total);
+    }
   }
 }
 

@@ -12,7 +12,7 @@ KEEL_DEVICE u64 kept_by_dropout(const DropoutArguments& dropout, const Position&
   const DropoutSeed seed{u32(__ldg(dropout.seed)), u32(__ldg(dropout.seed + 1))};
   u64 kept = 0;
 #pragma unroll 2
-  for (int group = 0; group < kColumns / 16; ++group) {
+  for (int group = 0; group < ceil_div(kColumns, 16); ++group) {
     u32 bits = 0;
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
@@ -30,7 +30,9 @@ KEEL_DEVICE u64 kept_by_dropout(const DropoutArguments& dropout, const Position&
     }
     kept |= u64{bits} << (8 * group);
   }
-  return kept;
+  // Eight columns are either half of a group.
+  const bool is_second_half = ((kRowsAreKeys ? first.query : first.key) & kDrawStep) != 0;
+  return kColumns == kDrawStep && is_second_half ? kept >> 4 : kept;
 }
 
 template <int kColumns>

@@ -39,6 +39,8 @@ template <class T> KEEL_DEVICE bool not_equal(T a, T b) { return a != b; }
 
 KEEL_DEVICE bool bit_not(bool a) { return !a; }
 template <Integer T> KEEL_DEVICE T bit_not(T a) { return ~a; }
+KEEL_DEVICE bool bit_and(bool a, bool b) { return a && b; }
+KEEL_DEVICE bool bit_or(bool a, bool b) { return a || b; }
 template <class T> KEEL_DEVICE T bit_and(T a, T b) { return a & b; }
 template <class T> KEEL_DEVICE T bit_or(T a, T b) { return a | b; }
 template <class T> KEEL_DEVICE T bit_xor(T a, T b) { return a ^ b; }

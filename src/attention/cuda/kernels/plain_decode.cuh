@@ -8,11 +8,11 @@
 #pragma once
 
 #include "attention/cuda/kernels/decode_merge.cuh"
-#include "attention/cuda/kernels/sequences.cuh"
+#include "attention/cuda/kernels/decode_sequence.cuh"
 
 namespace keel::attention::cuda {
 
-template <class Element, int kDim, class Program>
+template <class Operands, class Program>
 class PlainDecoder {
  public:
   KEEL_DEVICE explicit PlainDecoder(const DecodeArguments& arguments)
@@ -32,24 +32,29 @@ class PlainDecoder {
     for_each_column(arguments_.head_dim, [&](int i, int column) {
       query_[i] = float(row_.element<Element>(arguments_.query, column));
     });
-    const Sequence sequence = sequence_of(arguments_, row_.batch);
-    const int position = sequence.first_position + row_.query;
+    sequence_ = sequence_of<Program>(arguments_, row_.batch);
+    is_faulty_ = sequence_.keys == kFaulty;
+    const auto [lower, end] =
+        keys_seen_by<true>(sequence_, arguments_.program.sequences.band, row_.query);
 #pragma unroll 1
-    for (int first = split_ * kWarpSize; first < sequence.length && position >= 0;
+    for (int first = lower + split_ * kWarpSize; first < end;
          first += results_.splits * kWarpSize) {
       const int key = first + lane_index();
-      attend(
-          {arguments_.program, row_.batch, row_.head, position, op::min(key, sequence.length - 1)},
-          key < sequence.length);
+      attend({arguments_.program, row_.batch, row_.head, sequence_.position(row_.query),
+              op::min(key, end - 1)},
+             key < end);
     }
-    softmax_.sum = sum_lanes<kWarpSize>(softmax_.sum);
+    softmax_.sum = sum_lanes<kWarpSize>(is_faulty_ ? kNaN : softmax_.sum);
     for_each_column(results_.value_dim, [&](int i, int column) {
       write_split<Element>(results_, row_, split_, column, {softmax_, sums_[i]});
     });
   }
 
  private:
-  static constexpr int kColumns = kDim / kWarpSize;  // Of each lane.
+  using Element = typename Operands::Element;
+  static_assert(Operands::kQkWidth == Operands::kValueWidth && !Program::kPacked);
+
+  static constexpr int kColumns = Operands::kQkWidth / kWarpSize;  // Of each lane.
   static constexpr int kKeysInFlight = 4;
 
   template <class Visit>
@@ -61,8 +66,9 @@ class PlainDecoder {
   }
 
   KEEL_DEVICE void attend(const LonePair& pair, bool exists) {
-    const Place place = place_of(arguments_, pair.batch, pair.key);
-    const bool kept = exists & place.is_in(arguments_) & Program::keep(pair);
+    const Place place = place_of<Program>(arguments_.program, sequence_, pair.key);
+    const bool kept =
+        exists & has_page<Program>(arguments_.program, place, is_faulty_) & Program::keep(pair);
     const u32 wanted = __ballot_sync(kAllLanes, kept);
     if (wanted == 0) return;
 
@@ -98,7 +104,7 @@ class PlainDecoder {
   template <class Visit>
   KEEL_DEVICE void for_each_row(const StridedTensor& cache, int columns, const Place& place,
                                 u32 wanted, Visit visit) const {
-    const i64 own = place.page[0] * cache.strides[0] + key_head_ * cache.strides[1] +
+    const i64 own = place.page.low * cache.strides[0] + key_head_ * cache.strides[1] +
                     place.slot * cache.strides[2];
 #pragma unroll 1
     for (int first = 0; first < kWarpSize; first += kKeysInFlight) {
@@ -118,7 +124,9 @@ class PlainDecoder {
 
   const DecodeArguments& arguments_;
   const DecodeResults& results_;
-  DecodeRow row_;
+  DecodeRow row_{};
+  DecodeSequence sequence_;
+  bool is_faulty_;  // For its length, or for a page that this lane has met.
   int key_head_;
   int split_;
 

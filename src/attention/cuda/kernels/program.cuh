@@ -1,13 +1,15 @@
 // The contract between a rendered program and the kernels. A program is a struct with:
 //
-//   kKeepsScore          the score is not modified, and the scale is positive
+//   kUnmodified          the score is not modified, and the scale is positive
 //   kConstantSlope       the host has folded the slope into the gradient's scale
 //   kBlocks              how the block mask lines up with the tiles
+//   kPacked, kPaged      the sequences lie end to end; their keys lie in pages
+//   kMasksByHead         the mask, apart from the block mask, reads the head
 //   kPeriod              `cover` is for tiles that take every so many queries and keys
 //   kTrainsOnScores      the gradients of captures need more than those of the unmodified scores
 //   ValueTables, BoundTables, TrainedLoads
 //   float score(pair, float score), float slope(pair, float score), bool keep(pair)
-//   Coverage cover(Region)
+//   Coverage cover(Region), and bool may_keep(Region) for tiles of any period
 //
 // Kernels call these for one pair at a time in unrolled loops. The compiler then shares whatever
 // depends only on a row, a column or a diagonal of the thread's elements.
@@ -23,8 +25,8 @@ struct Coverage {
 };
 
 // What each of TrainedLoads derives from. capture_gradients.cuh says what else they have.
-template <class Sum, Axis kAxis, int kWord>
-struct SummedLoad : Table<Sum, kAxis, true, true, kWord> {};
+template <class Sum, Axis kAxis, bool kPacked, int kWord>
+struct SummedLoad : Table<Sum, kAxis, true, true, kPacked, kWord> {};
 
 struct DirectLoad {
   static constexpr Axis kAxis = Axis::kMany;
@@ -65,32 +67,50 @@ struct LonePair {
   KEEL_DEVICE int block_state() const { return block_state_at(program, {batch, head, query, key}); }
 };
 
-// The pairs of a tile that exist, with the states of the blocks that they touch.
-template <class Program>
-KEEL_DEVICE Region region_of(const ProgramArguments& program, const Position& tile, int queries,
-                             int keys) {
-  Region region{program,
-                tile.batch,
-                tile.head,
-                {tile.query, tile.query + op::min(queries, program.queries - tile.query) - 1},
-                {tile.key, tile.key + op::min(keys, program.keys - tile.key) - 1},
-                {kPartialBlock, kPartialBlock}};
-  if constexpr (Program::kBlocks != Blocks::kNone) {
-    const BlockStates& blocks = program.blocks;
-    const u32 first_row = u32(region.query.lower) / blocks.query_block;
-    const u32 first_column = u32(region.key.lower) / blocks.key_block;
-    const int first = block_state(blocks, tile.batch, tile.head, first_row, first_column);
-    region.block_state = {first, first};
-    if constexpr (Program::kBlocks == Blocks::kAnySize) {
+// The indices from `first` on, up to `count` of them, that are below `length`.
+KEEL_DEVICE Range<int> indices_from(int first, int count, int length) {
+  return {first, first + op::min(count, length - first) - 1};
+}
+
+// The least and greatest state of the blocks that a region touches.
+template <bool kIsOneBlock>
+KEEL_DEVICE Range<int> states_over(const BlockStates& blocks, const Region& region) {
+  const u32 first_row = u32(region.query.lower) / blocks.query_block;
+  const u32 first_column = u32(region.key.lower) / blocks.key_block;
+  const int first = block_state(blocks, region.batch, region.head, first_row, first_column);
+  Range<int> states{first, first};
+  if constexpr (!kIsOneBlock) {
 #pragma unroll 1
-      for (u32 row = first_row; row * blocks.query_block <= region.query.upper; ++row) {
+    for (u32 row = first_row; row * blocks.query_block <= region.query.upper; ++row) {
 #pragma unroll 1
-        for (u32 column = first_column; column * blocks.key_block <= region.key.upper; ++column) {
-          const int state = block_state(blocks, tile.batch, tile.head, row, column);
-          region.block_state = region.block_state.joined({state, state});
-        }
+      for (u32 column = first_column; column * blocks.key_block <= region.key.upper; ++column) {
+        const int state = block_state(blocks, region.batch, region.head, row, column);
+        states = states.joined({state, state});
       }
     }
+  }
+  return states;
+}
+
+// For pairs that exist, and lie in one tile.
+template <class Program>
+KEEL_DEVICE Region region_of(const ProgramArguments& program, int batch, int head,
+                             Range<int> queries, Range<int> keys) {
+  Region region{program, batch, head, queries, keys, {kPartialBlock, kPartialBlock}};
+  if constexpr (Program::kBlocks != Blocks::kNone) {
+    region.block_state =
+        states_over<Program::kBlocks == Blocks::kWholeTiles>(program.blocks, region);
+  }
+  return region;
+}
+
+// For any pairs that exist, if the program has coarse bounds.
+template <class Program>
+KEEL_DEVICE Region coarse_region_of(const ProgramArguments& program, int batch, int head,
+                                    Range<int> queries, Range<int> keys) {
+  Region region{program, batch, head, queries, keys, {kPartialBlock, kPartialBlock}, true};
+  if constexpr (Program::kBlocks != Blocks::kNone) {
+    region.block_state = {kEmptyBlock, states_over<false>(program.coarse_blocks, region).upper};
   }
   return region;
 }

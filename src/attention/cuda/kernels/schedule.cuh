@@ -1,22 +1,43 @@
 // The order in which a grid takes its work items.
 #pragma once
 
-#include "attention/cuda/arguments.h"
-#include "device/arithmetic.cuh"
+#include "attention/cuda/kernels/sequences.cuh"
 
 namespace keel::attention::cuda {
 
-using namespace device;
-
 struct Item {
-  int slice;
-  int rank;  // Within a round, items of rank 0 start first.
+  Sequence sequence;
+  int slice;  // Within the sequence.
+  int rank;   // Within a round, items of rank 0 start first.
+  int tiles;  // In the slice. Zero for an item past the end of a list, as are all after it.
 };
 
-KEEL_DEVICE Item locate(const Schedule& schedule, u32 item) {
-  const auto [slice, rank] =
-      place_in_bands(item, schedule.slices, schedule.tiles, schedule.slices_per_round);
-  return {slice, rank};
+// `slices` are those of one sequence.
+template <bool kPacked, Tiles kHeld, bool kHoldsKeys>
+KEEL_DEVICE Item locate(const CallArguments& call, u32 item, u32 slices) {
+  const Schedule& schedule = call.schedule;
+  if constexpr (kPacked) {
+    const WorkEntry entry = schedule.entries[item / slices];
+    if (entry.slices_per_round == 0) return {};
+    const int tiles = kHeld.count(kHoldsKeys ? entry.sequence.key_slots : entry.sequence.queries);
+    const auto [slice, rank] =
+        place_in_bands(item - entry.first_entry * slices, slices, tiles, entry.slices_per_round);
+    return {entry.sequence, slice, rank, tiles};
+  } else {
+    const auto [slice, rank] =
+        place_in_bands(item, schedule.slices, schedule.tiles, schedule.slices_per_round);
+    return {dense_sequence(call.program, slice / slices), int(slice % slices), rank,
+            schedule.tiles};
+  }
 }
+
+// Late queries go first, since a causal mask gives them the most keys.
+template <bool kPacked, Tiles kQueries>
+struct QueryItem : Item {
+  KEEL_DEVICE QueryItem(const CallArguments& call, u32 item, u32 slices)
+      : Item(locate<kPacked, kQueries, false>(call, item, slices)) {}
+
+  KEEL_DEVICE int query() const { return kQueries.first_of(tiles - 1 - rank); }
+};
 
 }  // namespace keel::attention::cuda

@@ -42,11 +42,11 @@ class OnlineSoftmax {
   // The two halves of `weigh`.
   template <int kColumns>
   KEEL_DEVICE Rescale observe(const Accumulator<kColumns>& scores) {
-    float peak[2] = {scores[0], scores[2]};
+    // Two chains for each row halve the wait for one maximum after another.
+    float peaks[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) {
-      peak[scores.which_row(i)] = fmaxf(peak[scores.which_row(i)], scores[i]);
-    }
+    for (int i = 4; i < scores.kSize; ++i) peaks[i % 4] = fmaxf(peaks[i % 4], scores[i]);
+    const float peak[2] = {fmaxf(peaks[0], peaks[1]), fmaxf(peaks[2], peaks[3])};
 #pragma unroll
     for (int row = 0; row < 2; ++row) greatest_[row] = fmaxf(greatest_[row], peak[row]);
     return raise_references(peak);

@@ -14,7 +14,7 @@ KEEL_DEVICE T* row_of(const StridedTensor& tensor, i64 batch, i64 head, i64 row)
          row * tensor.strides[2];
 }
 
-// Copies between any two layouts, for tensors whose rows are not aligned.
+// Copies between any two layouts, for tensors whose rows are not whole, aligned chunks.
 template <class Element>
 KEEL_DEVICE void copy_strided(const CopyArguments& arguments) {
   const i64 heads = arguments.sizes[1];
@@ -26,7 +26,8 @@ KEEL_DEVICE void copy_strided(const CopyArguments& arguments) {
     Element* to = row_of<Element>(arguments.to, slice / heads, slice % heads, i % rows);
 #pragma unroll 1
     for (int column = lane_index(); column < columns; column += kWarpSize) {
-      to[column * arguments.to.strides[3]] = from[column * arguments.from.strides[3]];
+      to[column * arguments.to.strides[3]] =
+          column < arguments.from_columns ? from[column * arguments.from.strides[3]] : Element{};
     }
   });
 }

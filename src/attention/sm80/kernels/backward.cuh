@@ -1,5 +1,5 @@
 // The kernels of the backward pass in 16 bits: prepare, KeyGradient, and then either finish or,
-// where the result must repeat bit for bit, query_gradient.
+// in a deterministic pass, query_gradient.
 #pragma once
 
 #include "attention/sm80/kernels/key_gradient.cuh"

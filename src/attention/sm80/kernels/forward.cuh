@@ -16,33 +16,34 @@
 
 namespace keel::attention::sm80 {
 
-template <class Element, Tiling kTiling, Features kFeatures, class Program>
+template <class Operands, Tiling kTiling, Features kFeatures, class Program>
 class Forward {
  public:
   KEEL_DEVICE explicit Forward(const ForwardArguments& arguments) : arguments_(arguments) {}
 
   KEEL_DEVICE void run() {
-    Scout scout(operands_.program, route_);
-    Tile tile = scout.next();
-    if (tile.exists) {
-      shared_.queries.start_loading(operands_.query, route_.queries);
-      shared_.keys.start_loading(operands_.key, route_.keys_of(tile));
+    if (!sweep_.exists) return;
+    TileSearch search(call_.program, sweep_);
+    Tile tile = search.next();
+    if (tile.is(Tile::kExists)) {
+      shared_.queries.start_loading(inputs_.query, queries_at(sweep_, sweep_.origin));
+      shared_.keys.start_loading(inputs_.key, keys_of(tile));
     }
 #pragma unroll 1
-    while (tile.exists) {
+    while (tile.is(Tile::kExists)) {
       await_block_copies();
-      shared_.values.start_loading(operands_.value, route_.keys_of(tile));
+      shared_.values.start_loading(inputs_.value, keys_of(tile));
       Scores scores[kStrips]{};
-      add_product<Element, kTiling.width>(scores, shared_.queries.rows_as_left(first_row_),
-                                          shared_.keys.rows_as_right(0));
+      add_product<Element, Operands::kQkWidth>(scores, shared_.queries.rows_as_left(first_row_),
+                                               shared_.keys.rows_as_right(0));
 
-      const Tile next = scout.next();
+      const Tile next = search.next();
       await_block_copies();
-      if (next.exists) shared_.keys.start_loading(operands_.key, route_.keys_of(next));
+      if (next.is(Tile::kExists)) shared_.keys.start_loading(inputs_.key, keys_of(next));
       Fragment<kTiling.streamed> weights[kStrips];
       weigh(tile, scores, weights);
       add_product<Element, kTiling.streamed>(output_, as_left(weights),
-                                             shared_.values.columns_as_right(0));
+                                             shared_.values.template columns_as_right<kWidth>(0));
       tile = next;
     }
     store_output();
@@ -50,20 +51,26 @@ class Forward {
 
  private:
   static constexpr int kStrips = kTiling.held / kTiling.warps / kStripRows;
+  static constexpr int kWidth = Operands::kValueWidth;
 
+  using Element = typename Operands::Element;
   using Scores = Accumulator<kTiling.streamed>;
-  using Softmax = OnlineSoftmax<Program::kKeepsScore>;
+  using Softmax = OnlineSoftmax<Program::kUnmodified>;
 
   struct Shared {
-    SharedRows<kTiling.held, kTiling> queries;
-    SharedRows<kTiling.streamed, kTiling> keys, values;
+    SharedRows<kTiling.held, Operands::kQkWidth, kTiling> queries;
+    SharedRows<kTiling.streamed, Operands::kQkWidth, kTiling> keys;
+    SharedRows<kTiling.streamed, kWidth, kTiling> values;
   };
-  static_assert(sizeof(Shared) == half_shared_bytes(Job::kOutput, kTiling));
+  static_assert(sizeof(Shared) ==
+                half_shared_bytes(Job::kOutput, kTiling, Operands::kQkWidth, kWidth));
+
+  KEEL_DEVICE auto keys_of(const Tile& tile) const { return keys_at(call_, sweep_, tile.corner); }
 
   // All branches come first, so that the exponentials can run among the next products.
   KEEL_DEVICE void weigh(const Tile& tile, Scores (&scores)[kStrips],
                          Fragment<kTiling.streamed> (&weights)[kStrips]) {
-    const Pairs<Program, kTiling.streamed, false> pairs(operands_, tile, first_row_);
+    const Pairs<Program, kTiling.streamed, false> pairs(call_, sweep_.sequence, tile, first_row_);
     pairs.modify(scores);
     u64 kept[kStrips];
 #pragma unroll
@@ -81,30 +88,33 @@ class Forward {
   }
 
   KEEL_DEVICE void store_output() {
-    const float scale = kFeatures.drops ? operands_.dropout.rule.scale : 1;
+    const float one = poisoned<Program::kPacked>(1, sweep_.sequence);
+    const float scale = kFeatures.drops ? call_.dropout.rule.scale * one : one;
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       const Softmax& softmax = softmax_[strip];
-      const Row first = route_.queries.moved(first_row_ + strip * kStripRows);
+      const Rows rows = queries_at(sweep_, sweep_.origin).moved(first_row_ + strip * kStripRows);
       const typename Softmax::Total totals[2] = {softmax.total(0), softmax.total(1)};
       output_[strip].scale_rows(totals[0].reciprocal * scale, totals[1].reciprocal * scale);
-      store_strip<Element>(arguments_.output, first, 0, output_[strip]);
+      store_strip<Element>(arguments_.output, rows, 0, output_[strip]);
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        store_totals(arguments_, first.moved(Scores::first_row() + 8 * row), totals[row].lse,
-                     totals[row].lse_residual,
-                     kFeatures.finds_max_scores ? softmax.greatest(row) : 0);
+        store_totals<kFeatures.finds_max_scores>(
+            arguments_.totals, call_.program, rows.moved(Scores::first_row() + 8 * row),
+            totals[row].lse * one, totals[row].lse_residual,
+            kFeatures.finds_max_scores ? softmax.greatest(row) : 0);
       }
     }
   }
 
   const ForwardArguments& arguments_;
-  const Operands& operands_ = arguments_.operands;
+  const InputMatrices& inputs_ = arguments_.inputs;
+  const CallArguments& call_ = arguments_.call;
   Shared& shared_ = shared_storage<Shared>();
-  const AcrossKeys<Program, kTiling> route_{operands_};
+  const KeySweep<Program, kTiling> sweep_{call_, blockIdx.x};
   const int first_row_ = threadIdx.x / kWarpSize * kStrips * kStripRows;
-  Accumulator<kTiling.width> output_[kStrips]{};
-  Softmax softmax_[2]{Softmax(operands_.scale), Softmax(operands_.scale)};
+  Accumulator<kWidth> output_[kStrips]{};
+  Softmax softmax_[2]{Softmax(call_.scale), Softmax(call_.scale)};
 };
 
 }  // namespace keel::attention::sm80

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/cuda/kernels/dropout.cuh"
-#include "attention/sm80/kernels/sweep.cuh"
+#include "attention/sm80/kernels/stages.cuh"
 
 namespace keel::attention::sm80 {
 
@@ -23,15 +23,13 @@ struct TablePair {
             in_full_block};
   }
 
-  KEEL_DEVICE bool exists() const { return (query < program.queries) & (key < program.keys); }
-
   template <class Table>
   KEEL_DEVICE auto read() const {
     const int index = Table::kAxis == Axis::kQuery      ? query
                       : Table::kAxis == Axis::kKey      ? key
                       : Table::kAxis == Axis::kDistance ? distance
                                                         : 0;
-    return __ldg(Table::values(program, batch, head) + Table::origin(program) + index);
+    return __ldg(Table::values(program, batch, head) + Table::origin(program, batch) + index);
   }
 
   KEEL_DEVICE int block_state() const {
@@ -49,9 +47,10 @@ class Pairs {
   using Values = Accumulator<kColumns>;
 
   // `first_row` and `first_column` are the warp's, within the tile.
-  KEEL_DEVICE Pairs(const Operands& operands, const Tile& tile, int first_row, int first_column = 0)
-      : Pairs(operands, tile,
-              first_pair(operands, tile, first_row + Values::first_row(),
+  KEEL_DEVICE Pairs(const CallArguments& call, const Sequence& sequence, const Tile& tile,
+                    int first_row, int first_column = 0)
+      : Pairs(call, sequence, tile,
+              first_pair(call.program, tile, first_row + Values::first_row(),
                          first_column + Values::first_column())) {}
 
   KEEL_DEVICE TablePair<Program> operator[](int i) const {
@@ -60,13 +59,13 @@ class Pairs {
 
   // The same pairs in a strip further down.
   KEEL_DEVICE Pairs strip(int index) const {
-    return {operands_, tile_, moved(index * kStripRows, 0)};
+    return {call_, sequence_, tile_, moved(index * kStripRows, 0)};
   }
 
   // Rounded here, so that no pass fuses the product with the program's first sum.
-  KEEL_DEVICE float scaled(float product) const { return __fmul_rn(product, operands_.scale); }
+  KEEL_DEVICE float scaled(float product) const { return __fmul_rn(product, call_.scale); }
 
-  // Turns products into modified scores, or leaves them unscaled if the program keeps the score.
+  // Turns products into modified scores, or leaves them unscaled if the program is unmodified.
   // Pairs that take no part get -inf.
   template <int kStrips>
   KEEL_DEVICE void modify(Values (&strips)[kStrips]) const {
@@ -79,43 +78,57 @@ class Pairs {
         }
       }
     };
-    if constexpr (!Program::kKeepsScore) {
+    if constexpr (!Program::kUnmodified) {
       update(
           [&](const auto& pair, float product) { return Program::score(pair, scaled(product)); });
     }
-    if (tile_.masked) {
+    if constexpr (Program::kPaged) {
+      const auto holes = find_holes<Program, kColumns>(call_.program, sequence_, tile_.corner.key);
+      if (holes.any()) {
+#pragma unroll
+        for (Values& scores : strips) hide_holes(scores, holes);
+      }
+    }
+    if (tile_.is(Tile::kMasked)) {
       update(
           [](const auto& pair, float score) { return Program::keep(pair) ? score : -kInfinity; });
     }
-    if (tile_.ragged) {
-      update([](const auto& pair, float score) { return pair.exists() ? score : -kInfinity; });
+    if (tile_.is(Tile::kClipped)) {
+#pragma unroll
+      for (int index = 0; index < kStrips; ++index) {
+        const TablePair<Program> first = strip(index)[0];
+        hide_invalid(strips[index], ValidPairs<Program, kTransposed>(call_.program, sequence_,
+                                                                     first.query, first.key));
+      }
     }
   }
 
   // A bit for each pair that dropout keeps.
   KEEL_DEVICE u64 survivors() const {
     return kept_by_dropout<kColumns, kTransposed>(
-        operands_.dropout, {first_.batch, first_.head, first_.query, first_.key});
+        call_.dropout, {first_.batch, first_.head, first_.query, first_.key});
   }
 
  private:
-  KEEL_DEVICE Pairs(const Operands& operands, const Tile& tile, const TablePair<Program>& first)
-      : operands_(operands), tile_(tile), first_(first) {}
+  KEEL_DEVICE Pairs(const CallArguments& call, const Sequence& sequence, const Tile& tile,
+                    const TablePair<Program>& first)
+      : call_(call), sequence_(sequence), tile_(tile), first_(first) {}
 
-  KEEL_DEVICE static TablePair<Program> first_pair(const Operands& operands, const Tile& tile,
-                                                   int row, int column) {
+  KEEL_DEVICE static TablePair<Program> first_pair(const ProgramArguments& program,
+                                                   const Tile& tile, int row, int column) {
     const int query = tile.corner.query + (kTransposed ? column : row);
     const int key = tile.corner.key + (kTransposed ? row : column);
     __builtin_assume(query >= 0 && key >= 0);
-    return {operands.program, tile.corner.batch, tile.corner.head, query, key,
-            query - key,      tile.in_full_block};
+    return {program, tile.corner.batch, tile.corner.head,           query,
+            key,     query - key,       tile.is(Tile::kInFullBlock)};
   }
 
   KEEL_DEVICE TablePair<Program> moved(int rows, int columns) const {
     return kTransposed ? first_.moved(columns, rows) : first_.moved(rows, columns);
   }
 
-  const Operands& operands_;
+  const CallArguments& call_;
+  const Sequence& sequence_;
   const Tile& tile_;
   TablePair<Program> first_;
 };

@@ -1,5 +1,5 @@
-// dQ in 16 bits without atomic additions, for a backward pass that must repeat bit for bit. A block
-// holds queries and their dO, and computes the scores once more as it sweeps across the keys:
+// dQ in 16 bits without atomic additions, for a deterministic backward pass. A block holds queries
+// and their dO, and computes the scores once more as it sweeps across the keys:
 //
 //   S = Q K^T     dP = dO V^T     dQ += dS K
 #pragma once
@@ -9,51 +9,62 @@
 
 namespace keel::attention::sm80 {
 
-template <class Element, Tiling kTiling, Features kFeatures, class Program>
+template <class Operands, Tiling kTiling, Features kFeatures, class Program>
 KEEL_DEVICE void query_gradient(const BackwardArguments& arguments) {
-  static_assert(kTiling.held == kTiling.warps * kStripRows);
+  constexpr int kWidth = Operands::kQkWidth;
+  constexpr int kColumns = kWidth / kTiling.warps_for_strip();
+  using Element = typename Operands::Element;
   using Scores = Accumulator<kTiling.streamed>;
-  using Stage = KeysAndValues<SharedRows<kTiling.streamed, kTiling>>;
+  using Stage = KeysAndValues<SharedRows, kTiling.streamed, Operands, kTiling>;
   struct Shared {
-    SharedRows<kTiling.held, kTiling> queries, d_outputs;
+    SharedRows<kTiling.held, kWidth, kTiling> queries;
+    SharedRows<kTiling.held, Operands::kValueWidth, kTiling> d_outputs;
     Stage stages[kTiling.stages];
   };
-  static_assert(sizeof(Shared) == half_shared_bytes(Job::kQueryGradient, kTiling));
+  static_assert(sizeof(Shared) ==
+                half_shared_bytes(Job::kQueryGradient, kTiling, kWidth, Operands::kValueWidth));
   Shared& shared = shared_storage<Shared>();
 
-  const Operands& operands = arguments.operands;
-  const AcrossKeys<Program, kTiling> route(operands);
-  const int first_row = warp_index() * kStripRows;
-  shared.queries.start_loading(operands.query, route.queries);
-  shared.d_outputs.start_loading(arguments.d_output, route.queries);
-  const Row upper = route.queries.moved(first_row + Scores::first_row());
+  const CallArguments& call = arguments.call;
+  const KeySweep<Program, kTiling> sweep(call, blockIdx.x);
+  if (!sweep.exists) return;
+  const Rows queries = queries_at(sweep, sweep.origin);
+  const int first_row = u32(warp_index()) / kTiling.warps_for_strip() * kStripRows;
+  const int first_column = u32(warp_index()) % kTiling.warps_for_strip() * kColumns;
+  shared.queries.start_loading(arguments.inputs.query, queries);
+  shared.d_outputs.start_loading(arguments.saved.d_output, queries);
+  const Rows upper = queries.moved(first_row + Scores::first_row());
   const Statistics statistics[2] = {statistics_of(arguments, upper),
                                     statistics_of(arguments, upper.moved(8))};
 
-  Accumulator<kTiling.width> d_query[1]{};
-  sweep(
-      operands.program, route, shared.stages,
-      [&](Stage& stage, const Tile& tile) { stage.start_loading(operands, route.keys_of(tile)); },
+  Accumulator<kColumns> d_query[1]{};
+  visit_tiles(
+      call.program, sweep, shared.stages,
+      [&](Stage& stage, const Tile& tile) {
+        stage.start_loading(arguments.inputs, keys_at(call, sweep, tile.corner));
+      },
       [&](const Stage& stage, const Tile& tile) {
         Scores products[1]{};
-        add_product<Element, kTiling.width>(products, shared.queries.rows_as_left(first_row),
-                                            stage.keys.rows_as_right(0));
-        const Pairs<Program, kTiling.streamed, false> pairs(operands, tile, first_row);
+        add_product<Element, kWidth>(products, shared.queries.rows_as_left(first_row),
+                                     stage.keys.rows_as_right(0));
+        const Pairs<Program, kTiling.streamed, false> pairs(call, sweep.sequence, tile, first_row);
         auto gradients = score_gradients<Element, kFeatures.drops>(
-            operands, pairs, products,
+            call, pairs, products,
             [&](int /*strip*/, int i) { return statistics[Scores::which_row(i)]; });
         gradients.weigh(0);
 
         Scores d_weights[1]{};
-        add_product<Element, kTiling.width>(d_weights, shared.d_outputs.rows_as_left(first_row),
-                                            stage.values.rows_as_right(0));
+        add_product<Element, Operands::kValueWidth>(
+            d_weights, shared.d_outputs.rows_as_left(first_row), stage.values.rows_as_right(0));
         const Fragment<kTiling.streamed> d_scores[1] = {gradients.chain(0, d_weights[0])};
-        add_product<Element, kTiling.streamed>(d_query, as_left(d_scores),
-                                               stage.keys.columns_as_right(0));
+        add_product<Element, kTiling.streamed>(
+            d_query, as_left(d_scores),
+            stage.keys.template columns_as_right<kColumns>(first_column));
       });
 
-  d_query[0].scale_rows(arguments.gradient_scale, arguments.gradient_scale);
-  store_strip<Element>(arguments.d_query, route.queries.moved(first_row), 0, d_query[0]);
+  const float scale = poisoned<Program::kPacked>(arguments.gradient_scale, sweep.sequence);
+  d_query[0].scale_rows(scale, scale);
+  store_strip<Element>(arguments.d_query, queries.moved(first_row), first_column, d_query[0]);
 }
 
 }  // namespace keel::attention::sm80

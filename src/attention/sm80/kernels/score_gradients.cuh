@@ -6,14 +6,6 @@
 
 namespace keel::attention::sm80 {
 
-// An unmodified score is scaled and shifted in one step, so its whole LSE is in the correction.
-template <class Program>
-KEEL_DEVICE Statistics summarise(float lse, float lse_residual, float delta) {
-  if (lse == -kInfinity) return {kInfinity, Program::kKeepsScore ? -kInfinity : 0, 0};
-  const float residual = lse_residual * kLog2E;
-  return {lse, Program::kKeepsScore ? -fmaf(lse, kLog2E, residual) : -residual, delta};
-}
-
 // `StatisticsOf` returns those of the query of element i in a strip.
 template <class Element, class Program, bool kDrops, int kStrips, int kColumns, bool kTransposed,
           class StatisticsOf>
@@ -21,10 +13,10 @@ class ScoreGradients {
  public:
   using Values = Accumulator<kColumns>;
 
-  KEEL_DEVICE ScoreGradients(const Operands& operands,
+  KEEL_DEVICE ScoreGradients(const CallArguments& call,
                              const Pairs<Program, kColumns, kTransposed>& pairs,
                              const Values (&products)[kStrips], StatisticsOf statistics_of)
-      : operands_(operands), pairs_(pairs), products_(products), statistics_of_(statistics_of) {
+      : call_(call), pairs_(pairs), products_(products), statistics_of_(statistics_of) {
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) weights_[strip] = products[strip];
     pairs.modify(weights_);
@@ -40,10 +32,8 @@ class ScoreGradients {
 #pragma unroll
     for (int i = 0; i < Values::kSize; ++i) {
       const Statistics query = statistics_of_(strip, i);
-      const float score = weights_[strip][i];
-      weights[i] = fast_exp2(Program::kKeepsScore
-                                 ? fmaf(score, operands_.scale * kLog2E, query.correction)
-                                 : fmaf(__fsub_rn(score, query.lse), kLog2E, query.correction));
+      weights[i] =
+          recomputed_weight<Program>(weights_[strip][i], call_.scale, query.lse, query.correction);
       // Unless captures need it, the product's register is free from here on.
       weights_[strip][i] = Program::kTrainsOnScores ? weights[i] : sloped(strip, i, weights[i]);
     }
@@ -53,14 +43,14 @@ class ScoreGradients {
 
   // After `weigh`: the gradient of the unmodified scores, short of `gradient_scale`.
   KEEL_DEVICE Fragment<kColumns> chain(int strip, Values gradients) const {
-    if constexpr (kDrops) drop(gradients, survivors_[strip], operands_.dropout.rule.scale);
+    if constexpr (kDrops) drop(gradients, survivors_[strip], call_.dropout.rule.scale);
 #pragma unroll
     for (int i = 0; i < Values::kSize; ++i) {
       gradients[i] = weights_[strip][i] * (gradients[i] - statistics_of_(strip, i).delta);
     }
     if constexpr (kTransposed) {
       add_capture_gradients(typename Program::TrainedLoads{}, pairs_.strip(strip)[0],
-                            products_[strip], operands_.scale, gradients);
+                            products_[strip], call_.scale, gradients);
     }
     if constexpr (Program::kTrainsOnScores) {
 #pragma unroll
@@ -77,7 +67,7 @@ class ScoreGradients {
     return value == 0 ? 0 : value * slope;
   }
 
-  const Operands& operands_;
+  const CallArguments& call_;
   const Pairs<Program, kColumns, kTransposed>& pairs_;
   const Values (&products_)[kStrips];
   StatisticsOf statistics_of_;
@@ -87,12 +77,12 @@ class ScoreGradients {
 
 template <class Element, bool kDrops, class Program, int kStrips, int kColumns, bool kTransposed,
           class StatisticsOf>
-KEEL_DEVICE auto score_gradients(const Operands& operands,
+KEEL_DEVICE auto score_gradients(const CallArguments& call,
                                  const Pairs<Program, kColumns, kTransposed>& pairs,
                                  const Accumulator<kColumns> (&products)[kStrips],
                                  StatisticsOf statistics_of) {
   return ScoreGradients<Element, Program, kDrops, kStrips, kColumns, kTransposed, StatisticsOf>(
-      operands, pairs, products, statistics_of);
+      call, pairs, products, statistics_of);
 }
 
 }  // namespace keel::attention::sm80

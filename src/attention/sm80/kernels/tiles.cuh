@@ -1,10 +1,10 @@
-// Tiles of 16-bit elements: into shared memory, from there as operands, and out of registers.
+// Tiles of 16-bit elements: into shared memory, and from there as operands.
 //
 // An operand is a function of (i, step). As a left one it returns the 16 x 16 square of strip i and
 // terms 16 step on, and as a right one two 16 x 8 halves of the result's columns 16 i on.
 #pragma once
 
-#include "attention/sm80/kernels/rows.cuh"
+#include "attention/sm80/kernels/stages.cuh"
 #include "device/memory.cuh"
 #include "device/mma.cuh"
 #include "device/tile.cuh"
@@ -12,26 +12,32 @@
 namespace keel::attention::sm80 {
 
 // Consecutive rows of a tensor, padded with zeros in both directions.
-template <int kRows, Tiling kTiling>
+template <int kRows, int kWidth, Tiling kTiling>
 class SharedRows {
  public:
   // The whole block copies. Eight neighbouring threads take a row of a panel, a line of the cache.
-  KEEL_DEVICE void start_loading(const Matrices& from, Row first) {
+  KEEL_DEVICE void start_loading(const Matrices& from, const auto& rows) {
     constexpr int kRowsAtOnce = kTiling.threads() / 8;
     const int row = threadIdx.x / 8;
     const int column = threadIdx.x % 8 * kChunkColumns;
     if (kRows < kRowsAtOnce && row >= kRows) return;
     const u32 target = tile_.address(row, column);
-    const u16* source = start_of<u16>(from.tensor, first.moved(row)) + column;
-    const int rows_left = from.rows - first.index - row;
+    auto [source, exists] = find_row<const u16>(from.tensor, rows, row);
 #pragma unroll
     for (int down = 0; down < kRows; down += kRowsAtOnce) {
-#pragma unroll
-      for (int across = 0; across < kTiling.width; across += kPanelColumns) {
-        start_copy<16>((down < rows_left) & (column + across < from.columns),
-                       moved(target, down, across), source + across);
+      if constexpr (requires { rows.count; }) {
+        if (down > 0) source += kRowsAtOnce * from.tensor.strides[2];
+        exists = down < rows.count - row;
+      } else if (down > 0) {
+        const auto next = find_row<const u16>(from.tensor, rows, row + down);
+        source = next.start;
+        exists = next.exists;
       }
-      source += kRowsAtOnce * from.tensor.strides[2];
+#pragma unroll
+      for (int across = 0; across < kWidth; across += kPanelColumns) {
+        start_copy<16>(exists & (column + across < from.columns), moved(target, down, across),
+                       source + column + across);
+      }
     }
   }
 
@@ -47,11 +53,19 @@ class SharedRows {
     return [=](int i, int step) { return load_fragments(moved(start, 16 * i, 16 * step)); };
   }
 
-  // The terms are rows. `first_column` is a multiple of the result's width.
+  // The terms are rows. `first_column` is a multiple of the result's width, `kColumns`.
+  template <int kColumns>
   KEEL_DEVICE auto columns_as_right(int first_column) const {
-    const u32 start = tile_.address(lane_index() % 16, first_column + lane_index() / 16 * 8);
-    return
-        [=](int i, int step) { return load_transposed_fragments(moved(start, 16 * step, 16 * i)); };
+    const int row = lane_index() % 16;
+    const int column = first_column + lane_index() / 16 * 8;
+    const u32 start = tile_.address(row, column);
+    constexpr bool kMovesFreely =
+        kColumns == kWidth || kColumns % kPanelColumns == 0 || kPanelColumns % kColumns == 0;
+    return [=, this](int i, int step) {
+      return load_transposed_fragments(
+          kMovesFreely ? moved(start, 16 * step, 16 * i)
+                       : moved(tile_.address(row, column + 16 * i), 16 * step, 0));
+    };
   }
 
  private:
@@ -61,7 +75,7 @@ class SharedRows {
            (columns / kPanelColumns * kRows + rows) * kPanelRowBytes;
   }
 
-  SharedTile<kRows, kTiling.width> tile_;
+  SharedTile<kRows, kWidth> tile_;
 };
 
 // A matrix that warps hand to each other. Each 8 x 8 block is contiguous, so no access to it has a
@@ -135,46 +149,6 @@ KEEL_DEVICE void add_product(Accumulator<kColumns> (&sums)[kStrips], auto left, 
 #pragma unroll
       for (int i = 0; i < kChores; ++i) {
         if (i * kSteps / kChores == step) chore(i);
-      }
-    }
-  }
-}
-
-// Word j of lane t and word t of lane j change places, in each quad.
-KEEL_DEVICE uint4 transpose_in_quad(u32 (&words)[4]) {
-#pragma unroll
-  for (int bit = 1; bit <= 2; ++bit) {
-    const bool is_upper = (lane_index() & bit) != 0;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      u32& lower = words[i * (3 - bit)];
-      u32& upper = words[i * (3 - bit) + bit];
-      const u32 received = __shfl_xor_sync(kAllLanes, is_upper ? lower : upper, bit);
-      lower = is_upper ? received : lower;
-      upper = is_upper ? upper : received;
-    }
-  }
-  return {words[0], words[1], words[2], words[3]};
-}
-
-// A warp rounds a strip and writes the part of it that exists, 16 bytes from a lane at a time.
-template <class Element, int kColumns>
-KEEL_DEVICE void store_strip(const Matrices& to, Row first, int first_column,
-                             const Accumulator<kColumns>& strip) {
-  static_assert(kColumns % 32 == 0);
-  const Fragment<kColumns> rounded = narrow<Element>(strip);
-  const int column = first_column + lane_index() % 4 * kChunkColumns;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const Row row = first.moved(strip.first_row() + 8 * half);
-    u16* start = start_of<u16>(to.tensor, row) + column;
-#pragma unroll
-    for (int across = 0; across < kColumns; across += 32) {
-      const u32* pairs = rounded.pairs + across / 4 + half;
-      u32 words[4] = {pairs[0], pairs[2], pairs[4], pairs[6]};
-      const uint4 chunk = transpose_in_quad(words);
-      if ((row.index < to.rows) & (column + across < to.columns)) {
-        *reinterpret_cast<uint4*>(start + across) = chunk;
       }
     }
   }

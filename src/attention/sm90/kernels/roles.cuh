@@ -1,13 +1,11 @@
-// The three roles in a block of either attention kernel, and the scout, which both share.
+// The roles in a block of either attention kernel, and the scheduler, which both share.
 //
-//   scout      One warp. Claims work items, runs range analysis on 32 tiles at a time, and queues a
-//              ticket for each tile that is not empty. No list of tiles ever exists in memory.
-//   loader     One thread. Takes tickets from the queue, and has TMA fetch their operands.
+//   scheduler  One warp. Claims work items, searches them for tiles, and queues a WorkTile for
+//   each. producers  One or two warps. They take the queued tiles, and fetch their operands.
 //   consumers  Two warpgroups. They do the arithmetic, on the registers that the others gave up.
 #pragma once
 
-#include "attention/cuda/kernels/schedule.cuh"
-#include "attention/sm90/kernels/notes.cuh"
+#include "attention/sm90/kernels/work_tile.cuh"
 
 namespace keel::attention::sm90 {
 
@@ -22,18 +20,24 @@ struct Registers {
   int producers = 40;
 };
 
-// Deep enough to hide the analysis of the next item, yet items are not claimed much too early.
-inline constexpr int kQueuedTickets = 4;
+// It leaves the scheduler enough only for plain programs.
+inline constexpr Registers kMostForConsumers{.consumers = 240, .producers = 24};
 
-struct TicketQueue {
-  Ticket tickets[kQueuedTickets];
-  Pipeline<kQueuedTickets> pipeline;
+// Deep enough to hide the search of the next item, yet items are not claimed much too early.
+inline constexpr int kQueuedTiles = 4;
 
-  KEEL_DEVICE Ticket take(u32 use) {
+template <class Work>
+struct TileQueue {
+  Work tiles[kQueuedTiles];
+  Sequence sequence;  // Of the item being searched, which spares the scheduler registers.
+  Pipeline<kQueuedTiles> pipeline;
+
+  // Each producer warp takes every tile.
+  KEEL_DEVICE Work take(u32 use) {
     pipeline.wait(use);
-    const Ticket ticket = tickets[pipeline.stage(use)];
-    pipeline.release(use);
-    return ticket;
+    const Work tile = tiles[pipeline.stage(use)];
+    pipeline.release_as_warp(use);
+    return tile;
   }
 };
 
@@ -42,72 +46,57 @@ KEEL_DEVICE u32 claim_next(const Schedule& schedule) {
   return gridDim.x + warp_uniform(lane_index() == 0 ? atomicAdd(schedule.claimed, 1) : 0);
 }
 
-template <class Program, Tiles kQueries, Tiles kKeys>
-KEEL_DEVICE u32 classify(const ProgramArguments& program, const Position& tile) {
-  if (Program::kPeriod > 1 && (tile.query >= program.queries || tile.key >= program.keys)) return 0;
-  const Region region = region_of<Program>(program, tile, kQueries.reach(), kKeys.reach());
-  const Coverage coverage = Program::cover(region);
-  if (!coverage.any_kept || region.block_state.upper == kEmptyBlock) return 0;
-  const bool ragged =
-      tile.query + kQueries.reach() > program.queries || tile.key + kKeys.reach() > program.keys;
-  return Ticket::kHasTile | (coverage.all_kept ? 0 : Ticket::kMasked) |
-         (ragged ? Ticket::kRagged : 0) |
-         (region.block_state.lower == kFullBlock ? Ticket::kInFullBlock : 0);
-}
-
-// `Sweep` lists the tiles of an item: it has kQueryTiles, kKeyTiles, origin, count(), tile(i) and
-// turn(tile).
-template <class Program, class Sweep, class Arguments>
-KEEL_DEVICE void scout(const Arguments& arguments, TicketQueue& queue) {
-  const Schedule& schedule = arguments.schedule;
+template <class Kernel, class Work>
+KEEL_DEVICE void schedule_tiles(const CallArguments& call, TileQueue<Work>& queue) {
   u32 use = 0;
-  // A ticket is written at once but sent only when it is known whether it ends its item.
-  const auto write = [&](int lane, const Ticket& ticket) {
+  // A tile is written at once but sent only when it is known whether it ends its item.
+  const auto write = [&](const Tile& tile, u32 predecessor) {
     queue.pipeline.acquire(use);
-    if (lane_index() == lane) queue.tickets[queue.pipeline.stage(use)] = ticket;
-    __syncwarp();
+    in_one_lane([&] {
+      Work& work = queue.tiles[queue.pipeline.stage(use)];
+      static_cast<Tile&>(work) = tile;
+      work.predecessor = predecessor;
+      work.set_sequence(queue.sequence);
+    });
   };
   const auto send = [&](u32 more_flags) {
-    if (lane_index() == 0) {
-      queue.tickets[queue.pipeline.stage(use)].flags |= more_flags;
+    in_one_lane([&] {
+      queue.tiles[queue.pipeline.stage(use)].flags |= more_flags;
       queue.pipeline.full(use).arrive();
-    }
+    });
     ++use;
   };
 
+  const Schedule& schedule = call.schedule;
   for (u32 item = blockIdx.x; item < schedule.slices * schedule.tiles;
        item = claim_next(schedule)) {
-    const Sweep sweep(arguments, locate(schedule, item));
+    const typename Kernel::Sweep sweep(call, item);
+    if (!sweep.exists) break;
+    if (Kernel::Sweep::Program::kPacked) in_one_lane([&] { queue.sequence = sweep.sequence; });
+    TileSearch search(call.program, sweep);
     bool any_written = false;
 #pragma unroll 1
-    for (int first = 0; first < sweep.count(); first += kWarpSize) {
-      Ticket ticket{sweep.tile(first + lane_index()), 0};
-      if (first + lane_index() < sweep.count()) {
-        ticket.flags =
-            classify<Program, Sweep::kQueryTiles, Sweep::kKeyTiles>(arguments.program, ticket.tile);
-        if (ticket.flags != 0) ticket.turn = sweep.turn(ticket.tile);
-      }
-      for (u32 lanes = __ballot_sync(kAllLanes, ticket.flags != 0); lanes; lanes &= lanes - 1) {
-        if (any_written) send(0);
-        write(__ffs(lanes) - 1, ticket);
-        any_written = true;
-      }
+    for (;; any_written = true) {
+      const Tile tile = search.next();
+      if (!tile.is(Tile::kExists)) break;
+      if (any_written) send(0);
+      write(tile, Kernel::predecessor_of(call.program, sweep.sequence, tile.corner));
     }
-    if (!any_written) write(0, {sweep.origin, 0});
-    send(Ticket::kEndsItem);
+    if (!any_written) write({sweep.origin, 0}, 0);
+    send(Work::kEndsItem);
   }
-  write(0, {});
-  send(Ticket::kEndsWork);
+  write({}, 0);
+  send(Work::kEndsWork);
 }
 
-// `Kernel` has Program, Sweep, Shared (with a TicketQueue `queue` and init()), kRegisters, load
-// and Consumer, and maybe an Assistant for a fourth warpgroup.
+// `Kernel` has Sweep, predecessor_of, Shared (with a TileQueue `queue` and init()), kRegisters,
+// kProducers, produce and Consumer, and maybe an Assistant for a fourth warpgroup.
 template <class Kernel, class Arguments>
 KEEL_DEVICE void run_roles(const Arguments& arguments) {
   static_assert(sizeof(typename Kernel::Shared) <= kSharedBytes);
   auto& shared = shared_storage<typename Kernel::Shared>();
   if (threadIdx.x == 0) {
-    shared.queue.pipeline.init(1);
+    shared.queue.pipeline.init(Kernel::kProducers);
     shared.init();
     fence_async_proxy();
   }
@@ -128,9 +117,9 @@ KEEL_DEVICE void run_roles(const Arguments& arguments) {
   }
   shrink_registers<Kernel::kRegisters.producers>();
   if (warp == kConsumerWarps) {
-    scout<typename Kernel::Program, typename Kernel::Sweep>(arguments, shared.queue);
-  } else if (warp == kConsumerWarps + 1 && elect_one()) {
-    Kernel::load(arguments, shared);
+    schedule_tiles<Kernel>(arguments.call, shared.queue);
+  } else if (const int producer = warp - kConsumerWarps - 1; producer < Kernel::kProducers) {
+    Kernel::produce(arguments, shared, producer);
   }
 }
 

@@ -1,4 +1,4 @@
-// The backward pass for heads of up to 256 dimensions, with tiles of 64 keys.
+// The backward pass for wide heads, with tiles of 64 keys.
 //
 // A warpgroup has registers for only one of dK and dV, so the two share the products of the same
 // keys, and each computes half of dQ's columns:
@@ -9,66 +9,73 @@
 // Barrier kWeighed announces the handover, and kPooled the pool. Each side reaches one only when it
 // is done with what the other guards, so both buffers are single. There is no room to stage dQ for
 // TMA, so threads add it to global memory themselves.
+//
+// Above a width of 256 the gradients are computed in parts, each of which needs all of S and dP.
 #pragma once
 
-#include "attention/sm90/kernels/backward_loader.cuh"
+#include "attention/sm90/kernels/backward_pipeline.cuh"
 #include "attention/sm90/kernels/prepare.cuh"
 #include "attention/sm90/kernels/score_gradients.cuh"
-#include "device/wgmma.cuh"
 
 namespace keel::attention::sm90 {
 
-struct WideBackwardWorkspace {
-  static constexpr int kStages = 2;
+struct WideWorkspace {
   static constexpr int kReaderWarps = kConsumerWarps;
 
-  SharedTile<tile_keys(kWideHeadDim), kBackwardTileQueries> d_scores;
-  // A warp's share serves as its outbox between items.
+  SharedTile<kWarpgroupRows, kBackwardTileQueries> d_scores;
+  // A warp's share serves its epilogue between items.
   union Handover {
     Chunks<kBackwardTileQueries> weighed;
-    Outbox<kPanelColumns> outboxes[2];
+    Epilogue<kPanelColumns> epilogues[2];
   } handovers[kWarpsPerGroup];
 };
 
-template <class Element, int kHeadDim, class Program, Features kFeatures,
-          class Loader = BackwardLoader<kHeadDim, Program, kFeatures, WideBackwardWorkspace>>
-struct WideBackward : Loader {
+template <class Operands, BackwardTiling kTiling, Features kFeatures, class Program,
+          class Pipeline = BackwardPipeline<Operands, kTiling, kFeatures, Program, WideWorkspace>>
+struct WideBackward : Pipeline {
+  static_assert(Operands::kQkWidth == Operands::kValueWidth, "both sides run the same code");
   static constexpr Registers kRegisters{};
 
-  class Consumer : Loader::Reader {
-    using Reader = Loader::Reader;
+  class Consumer : Pipeline::Reader {
+    using Reader = Pipeline::Reader;
     using Reader::arguments_, Reader::shared_, Reader::group, Reader::stage;
+    using Element = typename Operands::Element;
     using Gradients = ScoreGradients<Element, Program, kFeatures.drops>;
+    using Sums = Accumulator<Operands::kQkWidth>;
+    using Half = QueryHalf<Operands::kQkWidth>;
 
     static constexpr int kWeighed = 1;
     static constexpr int kPooled = 2;
+    static constexpr int kOwnStep = kTiling.parts - 1;
 
    public:
     using Reader::Reader;
 
     KEEL_DEVICE void run() {
-      while (this->await_item()) {
-        Accumulator<kHeadDim> sums{};
-        const RowIndex rows = this->sweep_item([&] { differentiate_tile(sums); });
-        const float scale = is_key_side() ? arguments_.gradient_scale : this->d_value_scale();
-        sums.scale_rows(scale, scale);
-        auto& outbox = handover().outboxes[group()];
-        outbox.template store<Element>(sums, is_key_side() ? arguments_.d_key : arguments_.d_value,
-                                       rows);
-        outbox.wait_until_sent();
+      this->for_each_item([&] {
+        Sums sums{};
+        this->sweep_item([&] { differentiate_tile(sums); });
+        auto& epilogue = handover().epilogues[group()];
+        this->store_key_gradient(epilogue, sums,
+                                 is_key_side() ? arguments_.gradient_scale : this->d_value_scale(),
+                                 is_key_side() ? arguments_.d_key : arguments_.d_value);
+        epilogue.wait_until_sent();
         among_consumers(kPooled).sync();  // The handover is free again.
-      }
+      });
     }
 
    private:
-    KEEL_DEVICE void differentiate_tile(Accumulator<kHeadDim>& sums) {
-      const auto& queries = shared_.queries[stage()];
-      const auto& d_outputs = shared_.d_outputs[stage()];
+    KEEL_DEVICE void differentiate_tile(Sums& sums) {
       auto& pooled = shared_.workspace.d_scores;
-
       typename Gradients::Scores product;
-      start_product<Element>(product, rows_of(is_key_side() ? shared_.values : shared_.keys),
-                             rows_of(is_key_side() ? d_outputs : queries));
+      start_product<Element>(product, held_rows(0), streamed_rows(0));
+#pragma unroll
+      for (int step = 1; step < kTiling.parts; ++step) {
+        finish<0>(product);
+        this->release_stage(step - 1);
+        this->await_stage(step);
+        start_adding_product<Element>(product, held_rows(step), streamed_rows(step));
+      }
       const Gradients gradients(arguments_, this->notes(), this->statistics(), this->flags_,
                                 this->first_key());
       finish<0>(product);
@@ -76,24 +83,36 @@ struct WideBackward : Loader {
       typename Gradients::Operand operand;
       if (is_key_side()) {
         among_consumers(kWeighed).sync();
-        operand = gradients.chain(read_chunks<kBackwardTileQueries>(handover().weighed), product);
+        operand = gradients.chain(read_chunks<kBackwardTileQueries>(handover().weighed), product,
+                                  gradients.deltas());
         store_fragment(pooled, this->first_key(), operand);
         fence_async_proxy();
       } else {
-        operand = gradients.weigh(product);
+        operand = gradients.weigh(product, gradients.corrections());
         write_chunks(handover().weighed, product);
         among_consumers(kWeighed).arrive();
       }
-      start_adding_product<Element>(sums, operand, columns_of(is_key_side() ? queries : d_outputs));
+      start_adding_product<Element>(
+          sums, operand,
+          columns_of(is_key_side() ? shared_.queries[stage()] : shared_.d_outputs[stage()]));
+      const bool is_only_visitor = this->is_only_visitor();
       among_consumers(kPooled).sync();
       finish<0>(sums);  // dQ needs the operand's registers.
       this->release_stage();
 
-      Accumulator<kHeadDim / 2> d_query;
+      typename Half::Sums d_query;
       start_product<Element>(d_query, columns_of(pooled),
-                             columns_of(shared_.keys, group() * (kHeadDim / 2)));
+                             Half::keys(shared_.keys[kOwnStep], group()));
       finish<0>(d_query);
-      add_chunks(this->await_sums(group()), d_query);
+      Epilogue<0> unbuffered;
+      this->template write_d_query<Half>(d_query, group(), is_only_visitor, unbuffered);
+    }
+
+    KEEL_DEVICE auto held_rows(int step) const {
+      return rows_of(is_key_side() ? shared_.values[step] : shared_.keys[step]);
+    }
+    KEEL_DEVICE auto streamed_rows(int step) const {
+      return rows_of(is_key_side() ? shared_.d_outputs[stage(step)] : shared_.queries[stage(step)]);
     }
 
     KEEL_DEVICE bool is_key_side() const { return group() == 1; }

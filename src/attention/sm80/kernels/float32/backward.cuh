@@ -12,30 +12,31 @@
 
 namespace keel::attention::sm80::float32 {
 
-// A warp for each query writes its Statistics.
+// Writes the Statistics. A warp takes the queries of its strip one at a time.
+template <bool kPacked>
 KEEL_DEVICE void prepare(const BackwardArguments& arguments) {
-  const ProgramArguments& program = arguments.operands.program;
-  const i64 count = i64{program.batch * program.heads} * program.queries;
-  for_each_in_warps<kSupportThreads>(count, [&](i64 i) {
-    const int slice = i / program.queries;
-    const Row query{slice / program.heads, slice % program.heads,
-                    int(i - i64{slice} * program.queries)};
-    const StridedTensor& output = arguments.output.tensor;
-    const StridedTensor& d_output = arguments.d_output.tensor;
+  const Saved& saved = arguments.saved;
+  const StridedTensor& output = saved.output.tensor;
+  const StridedTensor& d_output = saved.d_output.tensor;
+  const SupportStrip<kPacked> strip(arguments.call);
+#pragma unroll 2
+  for (int row = 0; row < min(strip.rows.count, kStripRows); ++row) {
+    const Rows query = strip.rows.moved(row);
     double delta = 0;
 #pragma unroll 2
-    for (int column = lane_index(); column < arguments.output.columns; column += kWarpSize) {
+    for (int column = lane_index(); column < saved.output.columns; column += kWarpSize) {
       delta += double{start_of<float>(output, query)[column * output.strides[3]]} *
                start_of<float>(d_output, query)[column * d_output.strides[3]];
     }
     delta = sum_lanes<kWarpSize>(delta);
-    if (arguments.d_lse.data != nullptr) delta -= *start_of<float>(arguments.d_lse, query);
-    if (lane_index() != 0) return;
-    const float lse = arguments.lse[i];
+    if (saved.d_lse.data != nullptr) delta -= *start_of<float>(saved.d_lse, query);
+    if (lane_index() != 0) continue;
+    const i64 i = index_of(arguments.call.program, query);
+    const float lse = saved.lse[i];
     arguments.statistics[i] = lse == -kInfinity
                                   ? Statistics{kInfinity, 0, 0}
-                                  : Statistics{lse, expf(-arguments.lse_residual[i]), float(delta)};
-  });
+                                  : Statistics{lse, expf(-saved.lse_residual[i]), float(delta)};
+  }
 }
 
 // What a thread's pairs add to the gradients.
@@ -77,97 +78,120 @@ KEEL_DEVICE Terms<kColumns> differentiate(const Pairs<Program, kColumns, kTransp
   return terms;
 }
 
-template <Tiling kTiling, Features kFeatures, class Program>
+// A warp's strip of the held rows, and its part of their columns.
+template <int kWidth, Tiling kTiling>
+struct Share {
+  static constexpr int kColumns = kWidth / kTiling.warps_for_strip();
+
+  int first_row = u32(warp_index()) / kTiling.warps_for_strip() * kStripRows;
+  int first_column = u32(warp_index()) % kTiling.warps_for_strip() * kColumns;
+};
+
+template <class Operands, Tiling kTiling, Features kFeatures, class Program>
 KEEL_DEVICE void query_gradient(const BackwardArguments& arguments) {
-  using Stage = KeysAndValues<SharedRows<kTiling.streamed, kTiling>>;
+  constexpr int kWidth = Operands::kQkWidth;
+  using Stage = KeysAndValues<SharedRows, kTiling.streamed, Operands, kTiling>;
   struct Shared {
-    SharedRows<kTiling.held, kTiling> queries;  // dQ leaves through it.
-    SharedRows<kTiling.held, kTiling> d_outputs;
+    SharedRows<kTiling.held, kWidth, kTiling> queries;  // dQ leaves through it.
+    SharedRows<kTiling.held, kWidth, kTiling> d_outputs;
     Stage stages[kTiling.stages];
   };
-  static_assert(sizeof(Shared) == float32_shared_bytes(Job::kQueryGradient, kTiling));
+  static_assert(sizeof(Shared) ==
+                float32_shared_bytes(Job::kQueryGradient, kTiling, kWidth, kWidth));
   Shared& shared = shared_storage<Shared>();
 
-  const Operands& operands = arguments.operands;
-  const AcrossKeys<Program, kTiling> route(operands);
-  const int first_row = warp_index() * kStripRows;
-  shared.queries.start_loading(operands.query, route.queries);
-  shared.d_outputs.start_loading(arguments.d_output, route.queries);
+  const InputMatrices& inputs = arguments.inputs;
+  const CallArguments& call = arguments.call;
+  const KeySweep<Program, kTiling> sweep(call, blockIdx.x);
+  if (!sweep.exists) return;
+  const Rows queries = queries_at(sweep, sweep.origin);
+  const Share<kWidth, kTiling> share;
+  shared.queries.start_loading(inputs.query, queries);
+  shared.d_outputs.start_loading(arguments.saved.d_output, queries);
 
-  const Row upper = route.queries.moved(first_row + lane_index() / 4);
+  const Rows upper = queries.moved(share.first_row + lane_index() / 4);
   const Statistics statistics[2] = {statistics_of(arguments, upper),
                                     statistics_of(arguments, upper.moved(8))};
 
-  WeightedSums<kTiling.width> d_query;
-  sweep(
-      operands.program, route, shared.stages,
-      [&](Stage& stage, const Tile& tile) { stage.start_loading(operands, route.keys_of(tile)); },
+  WeightedSums<share.kColumns> d_query(share.first_column);
+  visit_tiles(
+      call.program, sweep, shared.stages,
+      [&](Stage& stage, const Tile& tile) {
+        stage.start_loading(inputs, keys_at(call, sweep, tile.corner));
+      },
       [&](const Stage& stage, const Tile& tile) {
-        const Pairs<Program, kTiling.streamed, false> pairs(operands, tile, first_row);
+        const Pairs<Program, kTiling.streamed, false> pairs(call, sweep.sequence, tile,
+                                                            share.first_row);
         const auto products =
-            dot_rows<false>(shared.queries, first_row, stage.keys, operands.key.columns);
+            dot_rows<false>(shared.queries, share.first_row, stage.keys, inputs.key.columns);
         const auto d_weights =
-            dot_rows<false>(shared.d_outputs, first_row, stage.values, operands.value.columns);
+            dot_rows<false>(shared.d_outputs, share.first_row, stage.values, inputs.value.columns);
         const auto terms = differentiate<kFeatures.drops>(
-            pairs, products, d_weights, operands.dropout.rule.scale,
+            pairs, products, d_weights, call.dropout.rule.scale,
             [&](int i) { return statistics[products.which_row(i)]; });
-        d_query.add(terms.d_scores, stage.keys, operands.key.columns);
+        d_query.add(terms.d_scores, stage.keys, inputs.key.columns);
       });
 
-  d_query.scale_rows(operands.scale, operands.scale);
-  d_query.write(shared.queries, first_row);
+  const float scale = poisoned<Program::kPacked>(call.scale, sweep.sequence);
+  d_query.sums().scale_rows(scale, scale);
+  d_query.write(shared.queries, share.first_row);
   __syncthreads();
-  shared.queries.store(arguments.d_query, route.queries);
+  shared.queries.store(arguments.d_query, queries);
 }
 
-template <Tiling kTiling, Features kFeatures, class Program>
+template <class Operands, Tiling kTiling, Features kFeatures, class Program>
 KEEL_DEVICE void key_gradient(const BackwardArguments& arguments) {
-  // So many warps share a strip, each summing a part of the columns.
-  constexpr int kParts = kTiling.warps * kStripRows / kTiling.held;
-  constexpr int kColumns = kTiling.width / kParts;
-  using Stage = QueriesAndGradients<SharedRows, kTiling>;
+  constexpr int kWidth = Operands::kQkWidth;
+  using Stage = QueriesAndGradients<SharedRows, Operands, kTiling>;
   struct Shared {
-    KeysAndValues<SharedRows<kTiling.held, kTiling>> held;  // dK and dV leave through it.
+    KeysAndValues<SharedRows, kTiling.held, Operands, kTiling> held;  // dK and dV leave through it.
     Stage stages[kTiling.stages];
   };
-  static_assert(sizeof(Shared) == float32_shared_bytes(Job::kKeyGradient, kTiling));
+  static_assert(sizeof(Shared) == float32_shared_bytes(Job::kKeyGradient, kTiling, kWidth, kWidth));
   Shared& shared = shared_storage<Shared>();
 
-  const Operands& operands = arguments.operands;
-  const AcrossQueries<Program, kTiling> route(operands);
-  const int first_row = u32(warp_index()) / kParts * kStripRows;
-  const int part = u32(warp_index()) % kParts;
-  WeightedSums<kColumns> d_key(part * kColumns);
-  WeightedSums<kColumns> d_value(part * kColumns);
+  const InputMatrices& inputs = arguments.inputs;
+  const CallArguments& call = arguments.call;
+  const QuerySweep<Program, kTiling> sweep(call, blockIdx.x);
+  if (!sweep.exists) return;
+  const Share<kWidth, kTiling> share;
+  WeightedSums<share.kColumns> d_key(share.first_column);
+  WeightedSums<share.kColumns> d_value(share.first_column);
 
-  shared.held.start_loading(operands, route.keys);
-  sweep(
-      operands.program, route, shared.stages,
-      [&](Stage& stage, const Tile& tile) { stage.start_loading(arguments, queries_of(tile)); },
+  shared.held.start_loading(inputs, keys_at(call, sweep, sweep.origin));
+  visit_tiles(
+      call.program, sweep, shared.stages,
+      [&](Stage& stage, const Tile& tile) {
+        stage.start_loading(arguments, queries_at(sweep, tile.corner));
+      },
       [&](const Stage& stage, const Tile& tile) {
-        const Pairs<Program, kTiling.streamed, true> pairs(operands, tile, first_row);
+        const Pairs<Program, kTiling.streamed, true> pairs(call, sweep.sequence, tile,
+                                                           share.first_row);
         const auto products =
-            dot_rows<true>(shared.held.keys, first_row, stage.queries, operands.key.columns);
-        const auto d_weights =
-            dot_rows<true>(shared.held.values, first_row, stage.d_outputs, operands.value.columns);
+            dot_rows<true>(shared.held.keys, share.first_row, stage.queries, inputs.key.columns);
+        const auto d_weights = dot_rows<true>(shared.held.values, share.first_row, stage.d_outputs,
+                                              inputs.value.columns);
         const auto terms = differentiate<kFeatures.drops>(
-            pairs, products, d_weights, operands.dropout.rule.scale, [&](int i) {
+            pairs, products, d_weights, call.dropout.rule.scale, [&](int i) {
               return stage.statistics[products.first_column() + products.column_offset(i)];
             });
-        if (part == 0) {
-          add_capture_gradients(typename Program::TrainedLoads{}, pairs[0], products,
-                                operands.scale, terms.d_modified);
+        if (share.first_column == 0) {
+          add_capture_gradients(typename Program::TrainedLoads{}, pairs[0], products, call.scale,
+                                terms.d_modified);
         }
-        d_value.add(terms.weights, stage.d_outputs, operands.value.columns);
-        d_key.add(terms.d_scores, stage.queries, operands.key.columns);
+        d_value.add(terms.weights, stage.d_outputs, inputs.value.columns);
+        d_key.add(terms.d_scores, stage.queries, inputs.key.columns);
       });
 
-  d_key.scale_rows(operands.scale, operands.scale);
-  d_key.write(shared.held.keys, first_row);
-  d_value.write(shared.held.values, first_row);
+  const int key = sweep.origin.key + share.first_row;
+  scale_key_gradient<Program::kPacked>(d_key.sums(), call.scale, sweep.sequence, key);
+  scale_key_gradient<Program::kPacked>(d_value.sums(), 1, sweep.sequence, key);
+  d_key.write(shared.held.keys, share.first_row);
+  d_value.write(shared.held.values, share.first_row);
   __syncthreads();
-  shared.held.keys.store(arguments.d_key, route.keys);
-  shared.held.values.store(arguments.d_value, route.keys);
+  const Rows slots = key_slots<Program::kPacked>(sweep.sequence, sweep.key_head, sweep.origin.key);
+  shared.held.keys.store(arguments.d_key, slots);
+  shared.held.values.store(arguments.d_value, slots);
 }
 
 }  // namespace keel::attention::sm80::float32

@@ -56,48 +56,56 @@ class RowSoftmax {
   double sum_ = 0;  // Of this thread's columns only.
 };
 
-template <Tiling kTiling, Features kFeatures, class Program>
+template <class Operands, Tiling kTiling, Features kFeatures, class Program>
 KEEL_DEVICE void forward(const ForwardArguments& arguments) {
-  using Stage = KeysAndValues<SharedRows<kTiling.streamed, kTiling>>;
+  using Stage = KeysAndValues<SharedRows, kTiling.streamed, Operands, kTiling>;
   struct Shared {
-    SharedRows<kTiling.held, kTiling> queries;  // The output leaves through it.
+    SharedRows<kTiling.held, Operands::kQkWidth, kTiling> queries;  // The output leaves through it.
     Stage stages[kTiling.stages];
   };
-  static_assert(sizeof(Shared) == float32_shared_bytes(Job::kOutput, kTiling));
+  static_assert(Operands::kValueWidth <= Operands::kQkWidth);
+  static_assert(sizeof(Shared) == float32_shared_bytes(Job::kOutput, kTiling, Operands::kQkWidth,
+                                                       Operands::kValueWidth));
   Shared& shared = shared_storage<Shared>();
 
-  const Operands& operands = arguments.operands;
-  const AcrossKeys<Program, kTiling> route(operands);
+  const InputMatrices& inputs = arguments.inputs;
+  const CallArguments& call = arguments.call;
+  const KeySweep<Program, kTiling> sweep(call, blockIdx.x);
+  if (!sweep.exists) return;
+  const Rows queries = queries_at(sweep, sweep.origin);
   const int first_row = warp_index() * kStripRows;
-  WeightedSums<kTiling.width> output;
+  WeightedSums<Operands::kValueWidth> output;
   RowSoftmax softmax[2];
 
-  shared.queries.start_loading(operands.query, route.queries);
-  sweep(
-      operands.program, route, shared.stages,
-      [&](Stage& stage, const Tile& tile) { stage.start_loading(operands, route.keys_of(tile)); },
+  shared.queries.start_loading(inputs.query, queries);
+  visit_tiles(
+      call.program, sweep, shared.stages,
+      [&](Stage& stage, const Tile& tile) {
+        stage.start_loading(inputs, keys_at(call, sweep, tile.corner));
+      },
       [&](const Stage& stage, const Tile& tile) {
-        const Pairs<Program, kTiling.streamed, false> pairs(operands, tile, first_row);
+        const Pairs<Program, kTiling.streamed, false> pairs(call, sweep.sequence, tile, first_row);
         Accumulator<kTiling.streamed> scores[1] = {
-            dot_rows<false>(shared.queries, first_row, stage.keys, operands.key.columns)};
+            dot_rows<false>(shared.queries, first_row, stage.keys, inputs.key.columns)};
         pairs.modify(scores);
         auto& weights = scores[0];
-        output.scale_rows(softmax[0].weigh(weights, 0), softmax[1].weigh(weights, 1));
-        if constexpr (kFeatures.drops)
-          drop(weights, pairs.survivors(), operands.dropout.rule.scale);
-        output.add(weights, stage.values, operands.value.columns);
+        output.sums().scale_rows(softmax[0].weigh(weights, 0), softmax[1].weigh(weights, 1));
+        if constexpr (kFeatures.drops) drop(weights, pairs.survivors(), call.dropout.rule.scale);
+        output.add(weights, stage.values, inputs.value.columns);
       });
 
+  const float one = poisoned<Program::kPacked>(1, sweep.sequence);
   const RowSoftmax::Total totals[2] = {softmax[0].total(), softmax[1].total()};
-  output.scale_rows(totals[0].reciprocal, totals[1].reciprocal);
+  output.sums().scale_rows(totals[0].reciprocal * one, totals[1].reciprocal * one);
   output.write(shared.queries, first_row);
   __syncthreads();
-  shared.queries.store(arguments.output, route.queries);
+  shared.queries.store(arguments.output, queries);
 
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    store_totals(arguments, route.queries.moved(first_row + lane_index() / 4 + 8 * row),
-                 totals[row].lse, totals[row].lse_residual, totals[row].peak);
+    store_totals<true>(arguments.totals, call.program,
+                       queries.moved(first_row + lane_index() / 4 + 8 * row), totals[row].lse * one,
+                       totals[row].lse_residual, totals[row].peak);
   }
 }
 

@@ -55,9 +55,11 @@ struct BlockSums {
 
 // The dot product of each of 16 rows of `left` with each row of `right`. Rows are zero from
 // `columns` on.
-template <bool kTransposed, int kLeftRows, int kRows, Tiling kTiling>
-KEEL_DEVICE Accumulator<kRows> dot_rows(const SharedRows<kLeftRows, kTiling>& left, int first_row,
-                                        const SharedRows<kRows, kTiling>& right, int columns) {
+template <bool kTransposed, int kLeftRows, int kRows, int kWidth, Tiling kTiling>
+KEEL_DEVICE Accumulator<kRows> dot_rows(const SharedRows<kLeftRows, kWidth, kTiling>& left,
+                                        int first_row,
+                                        const SharedRows<kRows, kWidth, kTiling>& right,
+                                        int columns) {
   const int quad = lane_index() / 4;
   Accumulator<kRows> result{};
   BlockSums blocks[kRows / 8]{};
@@ -97,9 +99,9 @@ class WeightedSums {
   KEEL_DEVICE explicit WeightedSums(int first_column = 0) : first_column_(first_column) {}
 
   // The rows are zero from `columns` on.
-  template <int kRows, Tiling kTiling>
-  KEEL_DEVICE void add(const Accumulator<kRows>& weights, const SharedRows<kRows, kTiling>& rows,
-                       int columns) {
+  template <int kRows, int kWidth, Tiling kTiling>
+  KEEL_DEVICE void add(const Accumulator<kRows>& weights,
+                       const SharedRows<kRows, kWidth, kTiling>& rows, int columns) {
 #pragma unroll
     for (int done = 0; done < kColumns; done += kWidthStep) {
       // Without this branch, ptxas also starts every step at once and runs out of registers.
@@ -124,7 +126,8 @@ class WeightedSums {
     }
   }
 
-  KEEL_DEVICE void scale_rows(float upper, float lower) { sums_.scale_rows(upper, lower); }
+  // Only its rows are those of an Accumulator.
+  KEEL_DEVICE Accumulator<kColumns>& sums() { return sums_; }
 
   template <class Rows>
   KEEL_DEVICE void write(Rows& rows, int first_row) const {

@@ -1,4 +1,4 @@
-#include "attention/sm90/fit.h"
+#include "attention/sm90/tiling.h"
 
 #include <gtest/gtest.h>
 
@@ -19,7 +19,7 @@ class FittedTiles : public testing::Test, public Tracer {
   sm90::Variant fit(Value mask, Pass pass = Pass::kForward) {
     problem.program =
         compile(text(s, mask), signature_with(24, problem.inputs.block_mask.has_value()));
-    return sm90::fitted_variant(problem, pass);
+    return sm90::plan_variant(problem, pass);
   }
 
   Problem problem = plain_problem({4, 32, 32, 8192, 8192, 128, 128});

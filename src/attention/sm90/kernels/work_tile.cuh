@@ -1,8 +1,8 @@
-// What the consumers learn about a tile: its ticket, and the windows of the tables of values that
-// TMA brings with its keys.
+// What the consumers learn about a tile besides its matrices: where it lies, and the windows of the
+// tables of values that TMA brings with its keys.
 #pragma once
 
-#include "attention/cuda/kernels/program.cuh"
+#include "attention/cuda/kernels/search.cuh"
 #include "attention/sm90/arguments.h"
 #include "device/tma.cuh"
 
@@ -15,29 +15,29 @@ struct alignas(16) TableWindow {
 
   // Where a pair lies, relative to the window of a tile that starts at query 0 and key 0.
   KEEL_DEVICE static int entry(int query, int key) {
-    if (Table::kAxis == Axis::kDistance) return query - key + kTileKeys;
+    if (Table::kAxis == Axis::kDistance) return query - key + kWidestTile;
     return Table::kAxis == Axis::kQuery ? query : Table::kAxis == Axis::kKey ? key : 0;
   }
 
   template <int kTileQueries>
   static constexpr int kUsed =
       window_length(Table::kAxis) - (Table::kAxis == Axis::kQuery || Table::kAxis == Axis::kDistance
-                                         ? kTileKeys - kTileQueries
+                                         ? kWidestTile - kTileQueries
                                          : 0);
 
   template <int kTileQueries>
   KEEL_DEVICE void load(const ProgramArguments& program, const Position& tile, Barrier& done) {
-    const int first = Table::entry_of(program, tile.query, tile.key) - entry(0, 0);
+    const int first = Table::entry_of(program, tile) - entry(0, 0);
     load_bytes(reinterpret_cast<typename Table::Value(&)[kUsed<kTileQueries>]>(entries),
                Table::values(program, tile.batch, tile.head) + first, done);
   }
 };
 
 template <class List>
-struct Windows;
+struct TableWindows;
 
 template <class... Tables>
-struct Windows<TableList<Tables...>> : TableWindow<Tables>... {
+struct TableWindows<TableList<Tables...>> : TableWindow<Tables>... {
   template <int kTileQueries>
   static constexpr u32 kBytes =
       (0 + ... +
@@ -55,27 +55,43 @@ struct Windows<TableList<Tables...>> : TableWindow<Tables>... {
   }
 };
 
-// One tile of work, as the scout describes it to the other warps.
-struct alignas(16) Ticket {
-  enum Flag : u32 {
-    kHasTile = 1,  // Unset for an item with nothing to visit, and after the last item.
-    kEndsItem = 2,
-    kEndsWork = 4,
-    kMasked = 8,   // The program may drop some pairs.
-    kRagged = 16,  // The tile overhangs a length.
-    kInFullBlock = 32,
-  };
+// One tile of work, as the scheduler describes it to the other warps. An item with nothing to visit
+// has one that does not exist, and so does the end of the work.
+template <bool kPacked>
+struct alignas(16) WorkTile : Tile {
+  static constexpr u32 kEndsItem = 2 * kInFullBlock;
+  static constexpr u32 kEndsWork = 2 * kEndsItem;
+  static constexpr u32 kHasHoles = 2 * kEndsWork;
 
-  Position tile;
-  u32 flags;
-  u32 turn;  // Among the tiles of keys that add to these queries' gradient.
+  u32 predecessor;  // For the order of a deterministic pass's sums. See query_gradient.cuh.
+  int packed[kPacked ? sizeof(Sequence) / sizeof(int) : 1];
+
+  KEEL_DEVICE void set_sequence(const Sequence& sequence) {
+    if constexpr (kPacked) reinterpret_cast<Sequence&>(packed) = sequence;
+  }
+
+  KEEL_DEVICE Sequence sequence(const ProgramArguments& program) const {
+    if constexpr (kPacked) return reinterpret_cast<const Sequence&>(packed);
+    return dense_sequence(program, corner.batch);
+  }
+
+  KEEL_DEVICE Rows queries(const CallArguments& call) const {
+    return query_rows<kPacked>(sequence(call.program), corner.head, corner.query);
+  }
+
+  KEEL_DEVICE Rows keys(const CallArguments& call) const {
+    return key_rows<kPacked>(sequence(call.program), key_head(call), corner.key);
+  }
+
+  KEEL_DEVICE int key_head(const CallArguments& call) const {
+    return u32(corner.head) / call.group;
+  }
 };
 
-// All that the consumers know about a tile besides its matrices.
 template <class Program>
 struct TileNotes {
-  Ticket ticket;
-  Windows<typename Program::ValueTables> windows;
+  WorkTile<Program::kPacked> tile;
+  TableWindows<typename Program::ValueTables> windows;
 };
 
 // A pair of a tile, as a program sees it.
@@ -94,13 +110,13 @@ struct Pair {
   int key_in_tile;
 
   KEEL_DEVICE static Pair at(const ProgramArguments& program, const TileNotes<Program>& notes,
-                             int query_in_tile, int key_in_tile) {
-    const Position& tile = notes.ticket.tile;
+                             int query_in_tile, int key_in_tile, int head_in_tile = 0) {
+    const Position& tile = notes.tile.corner;
     __builtin_assume(tile.query >= 0 && tile.key >= 0);
     const int query = tile.query + query_in_tile * kPeriod;
     const int key = tile.key + key_in_tile * kPeriod;
-    return {program, notes,       tile.batch,    tile.head,  query,
-            key,     query - key, query_in_tile, key_in_tile};
+    return {program,     notes,         tile.batch, tile.head + head_in_tile, query, key,
+            query - key, query_in_tile, key_in_tile};
   }
 
   // Constant steps from one pair show the compiler which pairs lie on the same diagonal.
@@ -116,7 +132,11 @@ struct Pair {
             key_in_tile + keys};
   }
 
-  KEEL_DEVICE bool exists() const { return (query < program.queries) & (key < program.keys); }
+  // For the Accumulator that starts with this pair.
+  template <bool kTransposed>
+  KEEL_DEVICE ValidPairs<Program, kTransposed> validity() const {
+    return {program, notes.tile.sequence(program), query, key};
+  }
 
   template <class Table>
   KEEL_DEVICE auto read() const {
@@ -125,7 +145,7 @@ struct Pair {
 
   KEEL_DEVICE int block_state() const {
     if constexpr (Program::kBlocks == Blocks::kWholeTiles) {
-      return notes.ticket.flags & Ticket::kInFullBlock ? kFullBlock : kPartialBlock;
+      return notes.tile.is(Tile::kInFullBlock) ? kFullBlock : kPartialBlock;
     }
     return nearest_block_state(program, {batch, head, query, key});
   }

@@ -1,0 +1,154 @@
+// What a warp reads and writes for a strip of 16 rows, straight from its registers.
+#pragma once
+
+#include "attention/cuda/kernels/schedule.cuh"
+#include "attention/cuda/kernels/strided.cuh"
+#include "device/tile.cuh"
+
+namespace keel::attention::cuda {
+
+template <class Element>
+KEEL_DEVICE Element* start_of(const StridedTensor& tensor, const Rows& rows) {
+  return row_of<Element>(tensor, rows.batch, rows.head, rows.first);
+}
+
+// This warp's queries, in a kernel with a block for each tile of kSupportQueries.
+template <bool kPacked, int kPeriod = 1>
+struct SupportStrip {
+  Sequence sequence;
+  int tile_query;
+  int query;
+  Rows rows;  // There are none past the last item.
+
+  KEEL_DEVICE explicit SupportStrip(const CallArguments& call) {
+    const QueryItem<kPacked, Tiles{kSupportQueries, kPeriod}> item(call, blockIdx.x,
+                                                                   call.program.heads);
+    sequence = item.sequence;
+    tile_query = item.tiles > 0 ? item.query() : 0;
+    query = tile_query + warp_index() * kStripRows * kPeriod;
+    rows = query_rows<kPacked>(sequence, item.slice, query);
+  }
+};
+
+// Word j of lane t and word t of lane j change places, in each quad.
+KEEL_DEVICE uint4 transpose_in_quad(u32 (&words)[4], int lane) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; ++bit) {
+    const bool is_upper = (lane & bit) != 0;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      u32& lower = words[i * (3 - bit)];
+      u32& upper = words[i * (3 - bit) + bit];
+      const u32 received = __shfl_xor_sync(kAllLanes, is_upper ? lower : upper, bit);
+      lower = is_upper ? received : lower;
+      upper = is_upper ? upper : received;
+    }
+  }
+  return {words[0], words[1], words[2], words[3]};
+}
+
+// Rounds a strip and writes the part of it that exists, 16 bytes from a lane at a time. The strip
+// takes every `kStep`-th row.
+template <class Element, int kStep = 1, int kColumns>
+KEEL_DEVICE void store_strip(const Matrices& to, const Rows& rows, int first_column,
+                             const Accumulator<kColumns>& strip) {
+  const Fragment<kColumns> rounded = narrow<Element>(strip);
+  const int lane = lane_index_here();
+  const int offset = lane % 4 * kChunkColumns;
+  const int columns_left = min(to.columns - first_column, kColumns) - offset;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const Rows row = rows.moved((lane / 4 + 8 * half) * kStep);
+    u16* start = start_of<u16>(to.tensor, row) + first_column + offset;
+#pragma unroll
+    for (int across = 0; across < kColumns; across += 4 * kChunkColumns) {
+      u32 words[4] = {};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (across + i * kChunkColumns < kColumns)
+          words[i] = rounded.pairs[across / 4 + 2 * i + half];
+      }
+      const uint4 chunk = transpose_in_quad(words, lane);
+      if ((row.count > 0) & (across < columns_left)) {
+        *reinterpret_cast<uint4*>(start + across) = chunk;
+      }
+    }
+  }
+}
+
+// Scales the dK or dV of a strip that starts at `key`. Unused slots get zeros, even where their
+// sequence's NaN has met their zero weights.
+template <bool kPacked, int kColumns>
+KEEL_DEVICE void scale_key_gradient(Accumulator<kColumns>& sums, float scale,
+                                    const Sequence& sequence, int key) {
+  sums.scale_rows(scale, scale);
+  if (!kPacked || key + kStripRows <= sequence.keys) return;
+  const float unused = poisoned<kPacked>(0, sequence);
+#pragma unroll
+  for (int i = 0; i < sums.kSize; ++i) {
+    sums[i] = key + sums.first_row() + sums.row_offset(i) < sequence.keys ? sums[i] : unused;
+  }
+}
+
+// A query's whole quad calls this.
+template <bool kMayFindMaxScores>
+KEEL_DEVICE void store_totals(const Totals& totals, const ProgramArguments& program,
+                              const Rows& query, float lse, float lse_residual, float max_score) {
+  if (lane_index() % 4 != 0 || query.count <= 0) return;
+  const i64 index = index_of(program, query);
+  totals.lse[index] = lse;
+  totals.lse_residual[index] = lse_residual;
+  if (kMayFindMaxScores && totals.max_scores != nullptr) totals.max_scores[index] = max_score;
+}
+
+// The Statistics of a strip of 16-bit queries, which takes every `kStep`-th row. Eight lanes read a
+// row, a line of the cache at a time. Calls `write(row, statistics)` in one lane for each row.
+template <class Element, int kWidth, class Program, class Write>
+KEEL_DEVICE void summarise_strip(const Saved& saved, const ProgramArguments& program,
+                                 const Rows& strip, Write write) {
+  constexpr int kLanesPerRow = kPanelColumns / kChunkColumns;
+  constexpr int kRowsAtOnce = kWarpSize / kLanesPerRow;
+  const int chunk = lane_index() % kLanesPerRow;
+  const auto row_in = [](int pass) { return pass * kRowsAtOnce + lane_index() / kLanesPerRow; };
+
+  float delta = 0;
+#pragma unroll
+  for (int pass = 0; pass < kStripRows / kRowsAtOnce; ++pass) {
+    const Rows query = strip.moved(row_in(pass) * Program::kPeriod);
+    float dot = 0;
+#pragma unroll
+    for (int across = 0; across < kWidth; across += kPanelColumns) {
+      const int column = across + chunk * kChunkColumns;
+      const auto read = [&](const Matrices& from) {
+        const auto* bits =
+            reinterpret_cast<const uint4*>(start_of<u16>(from.tensor, query) + column);
+        return query.count > 0 && column < from.columns ? *bits : uint4{};
+      };
+      dot = add_products<Element>(dot, read(saved.output), read(saved.d_output));
+    }
+    dot = sum_lanes<kLanesPerRow>(dot);
+    if (chunk == pass) delta = dot;
+  }
+  if (chunk >= kStripRows / kRowsAtOnce) return;
+
+  const Rows query = strip.moved(row_in(chunk) * Program::kPeriod);
+  const i64 index = index_of(program, query);
+  const float lse = query.count > 0 ? saved.lse[index] : -kInfinity;
+  // An unmodified score is scaled and shifted in one step, so its whole LSE is in the correction.
+  Statistics statistics{kInfinity, Program::kUnmodified ? -kInfinity : 0, 0};
+  if (lse != -kInfinity) {
+    const float residual = saved.lse_residual[index] * kLog2E;
+    if (saved.d_lse.data != nullptr) delta -= *start_of<float>(saved.d_lse, query);
+    statistics = {lse, Program::kUnmodified ? -fmaf(lse, kLog2E, residual) : -residual, delta};
+  }
+  write(row_in(chunk), statistics);
+}
+
+// A pair's weight from its Statistics. `score` is the bare product if the program is unmodified.
+template <class Program>
+KEEL_DEVICE float recomputed_weight(float score, float scale, float lse, float correction) {
+  return fast_exp2(Program::kUnmodified ? fmaf(score, scale * kLog2E, correction)
+                                        : fmaf(__fsub_rn(score, lse), kLog2E, correction));
+}
+
+}  // namespace keel::attention::cuda

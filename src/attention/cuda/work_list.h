@@ -1,0 +1,40 @@
+// Cuts a call into work items, and finds where its sequences lie.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <variant>
+
+#include "attention/cuda/arguments.h"
+#include "attention/problem.h"
+#include "jit/compile.h"
+#include "runtime/call_stream.h"
+
+namespace keel::attention::cuda {
+
+// For items that hold a tile of `shape`'s queries, or of its keys. They stream `row_bytes` for each
+// row of the other side and each key head. The problem has at least one head.
+WorkList plan_work_list(const Problem& problem, bool holds_keys, const TileShape& shape,
+                        int64_t row_bytes, const runtime::DeviceInfo& device);
+
+// For the small kernels, which have a block for each tile of kSupportQueries.
+WorkList plan_support(const Problem& problem, unsigned period, const runtime::DeviceInfo& device);
+
+inline unsigned count_items(const WorkList& list) {
+  return list.schedule.slices * list.schedule.tiles;
+}
+
+// Runs of `rows` queries in one slice of scratch memory, where each packed sequence starts a new
+// one.
+int64_t count_runs(const Problem& problem, int64_t rows);
+
+// For packed sequences, this queues the kernel that describes them and gives `lists` their entries.
+SequenceArguments bind_sequences(const Problem& problem, std::span<WorkList> lists,
+                                 const runtime::CallStream& stream);
+
+IndexTensor indices(const std::optional<TensorView>& tensor);
+
+jit::Source listing_source(std::monostate /*variant*/, const runtime::DeviceInfo& device);
+
+}  // namespace keel::attention::cuda

@@ -1,0 +1,133 @@
+// The backward pass for narrow heads, with tiles of 128 keys.
+//
+// Its products are too short to hide the steps between them, so three warpgroups run out of step
+// and fill each other's gaps:
+//
+//   two consumers   64 keys each   S^T = K Q^T   dP^T = V dO^T   dV += P^T dO   dK += dS^T Q
+//   the assistant   all 128        dQ += dS K
+//
+// The consumers hand dS^T to the assistant through the Pool.
+#pragma once
+
+#include "attention/sm90/kernels/backward_pipeline.cuh"
+#include "attention/sm90/kernels/prepare.cuh"
+#include "attention/sm90/kernels/score_gradients.cuh"
+
+namespace keel::attention::sm90 {
+
+template <int kWidth, BackwardTiling kTiling>
+struct AssistedWorkspace {
+  static constexpr int kReaderWarps = kConsumerWarps + kWarpsPerGroup;
+  static constexpr int kPoolReaderWarps = kWarpsPerGroup;
+
+  PooledScores d_scores[2];
+  Epilogue<2 * kWidth> query_epilogues[kWarpsPerGroup];  // Of float32 sums.
+  Epilogue<kTiling.store_columns> key_epilogues[kConsumerWarps];
+};
+
+template <class Operands, BackwardTiling kTiling, Features kFeatures, class Program,
+          class Pipeline = BackwardPipeline<Operands, kTiling, kFeatures, Program,
+                                            AssistedWorkspace<Operands::kQkWidth, kTiling>>>
+struct AssistedBackward : Pipeline {
+  static constexpr Registers kRegisters =
+      Operands::kQkWidth <= 80 ? Registers{200, 72, 40} : Registers{200, 80, 32};
+  using Reader = Pipeline::Reader;
+  using Element = typename Operands::Element;
+
+  class Consumer : Reader {
+    using Reader::arguments_, Reader::shared_, Reader::warp_, Reader::stage;
+    using Gradients = ScoreGradients<Element, Program, kFeatures.drops>;
+
+    // In registers they spare shared memory, unless wider heads, a program or dropout need those.
+    static constexpr bool kHoldsKeys = Operands::kQkWidth + Operands::kValueWidth <= 128 &&
+                                       Program::kUnmodified &&
+                                       kSame<typename Program::ValueTables, TableList<>> &&
+                                       Program::kBlocks != Blocks::kAnySize && !kFeatures.drops;
+
+   public:
+    using Reader::Reader;
+
+    KEEL_DEVICE void run() {
+      this->sum_key_gradients(
+          shared_.workspace.key_epilogues[warp_],
+          [&](auto& d_key, auto& d_value) { differentiate_tile(d_key, d_value); });
+    }
+
+   private:
+    KEEL_DEVICE void differentiate_tile(auto& d_key, auto& d_value) {
+      const auto& queries = shared_.queries[stage()];
+      const auto& d_outputs = shared_.d_outputs[stage()];
+
+      if (kHoldsKeys && starts_item_) {
+        held_keys_ = load_fragment(shared_.keys[0], warp_ * kWarpRows);
+        held_values_ = load_fragment(shared_.values[0], warp_ * kWarpRows);
+      }
+      starts_item_ = this->flags_ & Pipeline::Work::kEndsItem;
+
+      typename Gradients::Scores scores;
+      typename Gradients::Scores d_weights;
+      start_product<Element>(scores, own_rows(shared_.keys[0], held_keys_), rows_of(queries));
+      start_product<Element>(d_weights, own_rows(shared_.values[0], held_values_),
+                             rows_of(d_outputs));
+      const Gradients gradients(arguments_, this->notes(), this->statistics(), this->flags_,
+                                this->first_key());
+
+      const auto corrections =
+          finish_and_read<1, kTiling.reads_early>(scores, [&] { return gradients.corrections(); });
+      auto weights = gradients.weigh(scores, corrections);
+      start_adding_product<Element>(d_value, weights, columns_of(d_outputs));
+
+      const auto deltas =
+          finish_and_read<1, kTiling.reads_early>(d_weights, [&] { return gradients.deltas(); });
+      auto d_scores = gradients.chain(scores, d_weights, deltas);
+      start_adding_product<Element>(d_key, d_scores, columns_of(queries));
+      shared_.pool.put(shared_.workspace.d_scores, pooled_++, warp_, d_scores);
+      finish<0>(d_key, d_value);
+      this->release_stage();
+    }
+
+    KEEL_DEVICE decltype(auto) own_rows(const auto& tile, auto& held) const {
+      if constexpr (kHoldsKeys) {
+        return held;
+      } else {
+        return rows_of(tile, this->group() * kWarpgroupRows);
+      }
+    }
+
+    u32 pooled_ = 0;
+    bool starts_item_ = true;
+    Fragment<Operands::kQkWidth> held_keys_;
+    Fragment<Operands::kValueWidth> held_values_;
+  };
+
+  class Assistant : Reader {
+    using Reader::shared_;
+    using Whole = WholeQuery<Operands::kQkWidth>;
+
+   public:
+    using Reader::Reader;
+
+    KEEL_DEVICE void run() {
+      this->for_each_item([&] { this->sweep_item([&] { add_to_d_query(); }); });
+      epilogue().wait_until_sent();
+    }
+
+   private:
+    KEEL_DEVICE void add_to_d_query() {
+      const bool is_only_visitor = this->is_only_visitor();
+      this->release_stage();
+      typename Whole::Sums d_query;
+      shared_.pool.template multiply<Element>(shared_.workspace.d_scores, pooled_++, d_query,
+                                              columns_of(shared_.keys[0]));
+      this->template write_d_query<Whole>(d_query, 0, is_only_visitor, epilogue());
+    }
+
+    KEEL_DEVICE auto& epilogue() const {
+      return shared_.workspace.query_epilogues[this->warp_in_group()];
+    }
+
+    u32 pooled_ = 0;
+  };
+};
+
+}  // namespace keel::attention::sm90

@@ -1,0 +1,250 @@
+// What the backward kernels share: their work items, and how these reach shared memory. An
+// item is a tile of keys of one key head, swept across the queries of all the heads that share it.
+//
+// The producer fills, and each reading warp releases:
+//   keys, values   one buffer, for the whole item
+//   stages         a ring of Q, dO and the queries' statistics
+//
+// A WorkTile uses one stage for each part of the columns. This launch's own part comes last, since
+// the gradients need it after the scores are known.
+#pragma once
+
+#include "attention/sm90/kernels/pool.cuh"
+#include "attention/sm90/kernels/query_gradient.cuh"
+
+namespace keel::attention::sm90 {
+
+// `Workspace` is the readers' own shared memory. It also says how many warps read the stages, and
+// the Pool if it uses that.
+template <class Operands, BackwardTiling kTiling, Features kFeatures, class Program,
+          class Workspace>
+struct BackwardPipeline {
+  static constexpr TileShape kShape = kTiling.shape(Program::kPeriod);
+  static constexpr bool kPacked = Program::kPacked;
+  static constexpr int kPeriod = Program::kPeriod;
+  static constexpr int kKeys = kShape.keys.rows;
+  static constexpr int kParts = kTiling.parts;
+  static constexpr int kProducers = 1;
+  // Notes are read after their stage has been released, so their ring is longer.
+  static constexpr int kNotes = 4;
+  static_assert(kNotes > kTiling.stages);
+
+  using Element = typename Operands::Element;
+  using Sweep = AcrossQueries<Program, kShape, kFeatures.deterministic>;
+  using Work = WorkTile<kPacked>;
+
+  struct Shared {
+    SharedTile<kKeys, Operands::kQkWidth> keys[kParts];  // In the order of the stages.
+    SharedTile<kKeys, Operands::kValueWidth> values[kParts];
+    SharedTile<kBackwardTileQueries, Operands::kQkWidth> queries[kTiling.stages];
+    SharedTile<kBackwardTileQueries, Operands::kValueWidth> d_outputs[kTiling.stages];
+    Workspace workspace;
+    TileStatistics statistics[kTiling.stages];
+    TileNotes<Program> notes[kNotes];
+    TileQueue<Work> queue;
+    Pipeline<1> key_pipe;
+    Pipeline<kTiling.stages> stage_pipe;
+    Pool pool;
+
+    KEEL_DEVICE void init() {
+      key_pipe.init(Workspace::kReaderWarps);
+      stage_pipe.init(Workspace::kReaderWarps);
+      if constexpr (requires { Workspace::kPoolReaderWarps; })
+        pool.init(Workspace::kPoolReaderWarps);
+    }
+  };
+
+  KEEL_DEVICE static u32 predecessor_of(const ProgramArguments& program, const Sequence& sequence,
+                                        const Position& tile) {
+    if constexpr (!kFeatures.deterministic) return 0;
+    const AcrossKeys<Program, kShape> row(sequence, tile);
+    const Tile before = TileSearch(program, row).next();
+    return before.is(Tile::kExists) ? mark_of(before.corner) : 0;
+  }
+
+  KEEL_DEVICE static void produce(const BackwardArguments& arguments, Shared& shared, int) {
+    u32 key_use = 0;
+    bool starts_item = true;
+    for (u32 taken = 0;; ++taken) {
+      const Work tile = shared.queue.take(taken);
+      const bool loads_keys = starts_item && tile.is(Tile::kExists);
+      if (loads_keys) in_one_lane([&] { prefetch_keys(arguments, tile); });
+#pragma unroll
+      for (int step = 0; step < kParts; ++step) {
+        Barrier& full = shared.stage_pipe.acquire(taken * kParts + step);
+        in_one_lane([&] { load_stage(arguments, shared, tile, taken, step, full); });
+        if (tile.is(Work::kEndsWork)) return;
+        if (step == 0 && loads_keys) {
+          Barrier& keys_full = shared.key_pipe.acquire(key_use++);
+          in_one_lane([&] { load_keys(arguments, shared, tile, keys_full); });
+        }
+      }
+      starts_item = tile.is(Work::kEndsItem);
+    }
+  }
+
+  // A reading warp's place in the stream of tiles.
+  class Reader {
+   public:
+    KEEL_DEVICE Reader(const BackwardArguments& arguments, Shared& shared, int warp)
+        : arguments_(arguments), shared_(shared), warp_(warp) {}
+
+   protected:
+    // Calls `visit` at the first tile of each item, which it leaves at the last.
+    KEEL_DEVICE void for_each_item(auto visit) {
+      for (await_tile(); !(flags_ & Work::kEndsWork); use_ += kParts, await_tile()) visit();
+    }
+
+    // `visit` releases its stages. `drain`, if given, runs after the last tile, while the keys are
+    // still there.
+    KEEL_DEVICE void sweep_item(auto visit, auto... drain) {
+      if (!(flags_ & Tile::kExists)) {
+        for (int step = 0; step < kParts; ++step) {
+          await_stage(step);
+          release_stage(step);
+        }
+        return;
+      }
+      shared_.key_pipe.wait(key_use_);
+      for (;; use_ += kParts, await_tile()) {
+        visit();
+        if (flags_ & Work::kEndsItem) break;
+      }
+      (drain(), ...);
+      shared_.key_pipe.release_as_warp(key_use_++);
+      writer_.end_turn(notes().tile.corner);
+    }
+
+    // For a warp that keeps both dK and dV. `differentiate(d_key, d_value)` adds a tile's terms.
+    KEEL_DEVICE void sum_key_gradients(auto& epilogue, auto differentiate, auto... drain) {
+      for_each_item([&] {
+        Accumulator<Operands::kQkWidth> d_key{};
+        Accumulator<Operands::kValueWidth> d_value{};
+        sweep_item([&] { differentiate(d_key, d_value); }, drain...);
+        store_key_gradient(epilogue, d_value, d_value_scale(), arguments_.d_value);
+        store_key_gradient(epilogue, d_key, arguments_.gradient_scale, arguments_.d_key);
+      });
+      epilogue.wait_until_sent();
+    }
+
+    KEEL_DEVICE void store_key_gradient(auto& epilogue, auto& sums, float scale,
+                                        const MappedTensor& to) const {
+      const Work& tile = notes().tile;
+      const Sequence sequence = tile.sequence(arguments_.call.program);
+      scale_key_gradient<kPacked>(sums, scale, sequence, tile.corner.key + first_key());
+      if (kParts > 1 && to.matrices.columns == 0) return;
+      const Rows rows =
+          key_slots<kPacked>(sequence, tile.key_head(arguments_.call), tile.corner.key);
+      epilogue.template store<Element, Program>(sums, to, rows.moved(first_key() * kPeriod));
+    }
+
+    // For this warp's strip of the tile `tiles_ago`.
+    template <class Share>
+    KEEL_DEVICE void write_d_query(typename Share::Sums& d_query, int half, bool is_only_visitor,
+                                   auto& epilogue, int tiles_ago = 0) {
+      writer_.template write<Share>(arguments_, notes(tiles_ago).tile, is_only_visitor,
+                                    warp_in_group(), half, d_query, epilogue);
+    }
+
+    // Until the stage is released.
+    KEEL_DEVICE bool is_only_visitor() const {
+      return warp_uniform(statistics().visitors == Visitors::kOne);
+    }
+
+    KEEL_DEVICE float d_value_scale() const {
+      return kFeatures.drops ? arguments_.call.dropout.rule.scale : 1;
+    }
+
+    KEEL_DEVICE u32 stage(int step = kParts - 1) const {
+      return shared_.stage_pipe.stage(use_ + step);
+    }
+    KEEL_DEVICE void await_stage(int step) const {
+      if (step > 0) shared_.stage_pipe.wait(use_ + step);
+    }
+    KEEL_DEVICE void release_stage(int step = kParts - 1) {
+      shared_.stage_pipe.release_as_warp(use_ + step);
+    }
+
+    KEEL_DEVICE const auto& notes(int tiles_ago = 0) const {
+      return shared_.notes[(use_ / kParts - tiles_ago) % kNotes];
+    }
+    KEEL_DEVICE const auto& statistics() const { return shared_.statistics[stage()]; }
+    KEEL_DEVICE int group() const { return u32(warp_) / kWarpsPerGroup; }
+    KEEL_DEVICE int warp_in_group() const { return u32(warp_) % kWarpsPerGroup; }
+    KEEL_DEVICE int first_key() const {
+      return (kKeys == kWarpgroupRows ? warp_in_group() : warp_) * kWarpRows;
+    }
+
+    const BackwardArguments& arguments_;
+    Shared& shared_;
+    const int warp_;
+    u32 flags_ = 0;  // Of the current tile.
+
+   private:
+    KEEL_DEVICE void await_tile() {
+      shared_.stage_pipe.wait(use_);
+      flags_ = warp_uniform(notes().tile.flags);
+    }
+
+    u32 use_ = 0;  // Of the current tile's first stage.
+    u32 key_use_ = 0;
+    QueryGradientWriter<Operands, Program, kFeatures.deterministic> writer_;
+  };
+
+ private:
+  // The part of the columns that a tile's `step`-th stage holds.
+  KEEL_DEVICE static int part_at(const BackwardArguments& arguments, int step) {
+    return kParts == 1 ? 0 : u32(arguments.part + 1 + step) % kParts;
+  }
+
+  KEEL_DEVICE static void load_pair(auto& qk_tile, const TensorMap& qk_map, auto& value_tile,
+                                    const TensorMap& value_map, const Rows& rows, int part,
+                                    Barrier& full) {
+    load_tile<kPeriod>(qk_tile, qk_map, index_in_map<kPacked>(rows, part * Operands::kQkWidth),
+                       full);
+    load_tile<kPeriod>(value_tile, value_map,
+                       index_in_map<kPacked>(rows, part * Operands::kValueWidth), full);
+  }
+
+  KEEL_DEVICE static void prefetch_keys(const BackwardArguments& arguments, const Work& tile) {
+    const auto keys = index_in_map<kPacked>(tile.keys(arguments.call));
+    prefetch_tile<kParts * Operands::kQkWidth>(arguments.key, keys);
+    prefetch_tile<kParts * Operands::kValueWidth>(arguments.value, keys);
+  }
+
+  KEEL_DEVICE static void load_keys(const BackwardArguments& arguments, Shared& shared,
+                                    const Work& tile, Barrier& full) {
+    full.arrive_expecting(sizeof(shared.keys) + sizeof(shared.values));
+#pragma unroll
+    for (int step = 0; step < kParts; ++step) {
+      load_pair(shared.keys[step], arguments.key, shared.values[step], arguments.value,
+                tile.keys(arguments.call), part_at(arguments, step), full);
+    }
+  }
+
+  KEEL_DEVICE static void load_stage(const BackwardArguments& arguments, Shared& shared,
+                                     const Work& tile, u32 taken, int step, Barrier& full) {
+    TileNotes<Program>& notes = shared.notes[taken % kNotes];
+    if (step == 0) notes.tile = tile;
+    if (!tile.is(Tile::kExists)) {
+      full.arrive();
+      return;
+    }
+    const ProgramArguments& program = arguments.call.program;
+    const u32 stage = shared.stage_pipe.stage(taken * kParts + step);
+    const bool is_own = step == kParts - 1;
+    constexpr u32 kOwnBytes =
+        sizeof(TileStatistics) + decltype(notes.windows)::template kBytes<kBackwardTileQueries>;
+    full.arrive_expecting(sizeof(shared.queries[0]) + sizeof(shared.d_outputs[0]) +
+                          (is_own ? kOwnBytes : 0));
+    load_pair(shared.queries[stage], arguments.query, shared.d_outputs[stage], arguments.d_output,
+              tile.queries(arguments.call), part_at(arguments, step), full);
+    if (!is_own) return;
+    const ScratchOfTile<kPacked, kPeriod, Operands::kQkWidth> scratch(
+        arguments.scratch, program, tile.sequence(program), tile.corner.head, tile.corner.query);
+    load_bytes(shared.statistics[stage], &scratch.statistics(), full);
+    notes.windows.template load<kBackwardTileQueries>(program, tile.corner, full);
+  }
+};
+
+}  // namespace keel::attention::sm90

@@ -1,0 +1,40 @@
+// Where a tile of queries lies in the QueryScratch.
+#pragma once
+
+#include "attention/cuda/kernels/sequences.cuh"
+#include "attention/sm90/arguments.h"
+#include "device/tile.cuh"
+
+namespace keel::attention::sm90 {
+
+// dQ is summed in the order in which a warp holds it, so every access is contiguous across a warp.
+template <bool kPacked, int kPeriod, int kWidth>
+class ScratchOfTile {
+ public:
+  KEEL_DEVICE ScratchOfTile(const QueryScratch& scratch, const ProgramArguments& program,
+                            const Sequence& sequence, int head, int query)
+      : scratch_(scratch) {
+    const u32 slice = slice_of<kPacked>(program, sequence, head);
+    const u32 tile = Tiles{kBackwardTileQueries, kPeriod}.number_of(query);
+    tile_ = slice * scratch.tiles + first_run<kPacked>(sequence, kBackwardTileQueries) + tile;
+    first_strip_ =
+        slice * scratch.strips + first_run<kPacked>(sequence, kStripRows) + tile * kWarpsPerGroup;
+  }
+
+  KEEL_DEVICE TileStatistics& statistics() const { return scratch_.statistics[tile_]; }
+
+  // A strip that has no queries has neither of these.
+  KEEL_DEVICE Chunks<kWidth>& sums(int strip) const {
+    return reinterpret_cast<Chunks<kWidth>*>(scratch_.sums)[first_strip_ + strip];
+  }
+  KEEL_DEVICE u32* counters(int strip) const {
+    return scratch_.counters + 2 * u64{first_strip_ + strip};
+  }
+
+ private:
+  const QueryScratch& scratch_;
+  u32 tile_;
+  u32 first_strip_;
+};
+
+}  // namespace keel::attention::sm90

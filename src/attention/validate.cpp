@@ -38,8 +38,8 @@ Shape validate_shapes(const Inputs& inputs) {
   const TensorView& key = inputs.key;
   const TensorView& value = inputs.value;
   Argument(op, "query", query).has_dimensions(4, "[batch, heads, queries, head_dim]");
-  require(type_of(query.dtype) == Type::kFloat,
-          "{}: query must have a floating-point dtype, got {}", op, keel::name_of(query.dtype));
+  require(is_real(type_of(query.dtype)), "{}: query must have a floating-point dtype, got {}", op,
+          keel::name_of(query.dtype));
   require(!is_float8(query.dtype), "{}: query must not have an FP8 dtype, got {}", op,
           keel::name_of(query.dtype));
   Argument(op, "key", key)
@@ -110,7 +110,7 @@ void mark_trainable(std::string_view op, std::span<const int64_t> numbers,
             "{}: the trainable captures must be ascending numbers below {}, got {}", op,
             captures.size(), numbers);
     CaptureType& capture = captures[number];
-    require(type_of(capture.dtype) == Type::kFloat,
+    require(is_real(type_of(capture.dtype)),
             "{}: captured tensor {} must have a floating-point dtype to be trainable, got {}", op,
             number, keel::name_of(capture.dtype));
     capture.trainable = true;

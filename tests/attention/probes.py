@@ -42,8 +42,9 @@ def matches(value, wanted, ulps):
     assert value.dtype == wanted.dtype
     if not wanted.dtype.is_floating_point:
         return value == wanted
-    epsilon = max(torch.finfo(wanted.dtype).eps, torch.finfo(torch.float32).eps)
-    value, wanted = value.float(), wanted.float()
+    epsilon = torch.finfo(wanted.dtype).eps
+    if wanted.dtype is not torch.float64:
+        value, wanted = value.float(), wanted.float()
     close = (abs(value - wanted) <= ulps * epsilon * abs(wanted).clamp(min=1)) & wanted.isfinite()
     return (value == wanted) | close | ((value != value) & (wanted != wanted))
 

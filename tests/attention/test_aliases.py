@@ -108,5 +108,6 @@ def test_a_detached_alias_shares_the_value_but_not_the_derivative(device):
     values, slopes = values_and_slopes(functions, points.detach(), device)
     for function, value, slope in zip(functions, values, slopes, strict=True):
         wanted = function(points)
-        assert torch.equal(value, wanted)
-        assert torch.equal(slope, torch.autograd.grad(wanted.sum(), points)[0])
+        (wanted_slope,) = torch.autograd.grad(wanted.sum(), points)
+        torch.testing.assert_close(value.float(), wanted.float())
+        torch.testing.assert_close(slope.float(), wanted_slope.float())

@@ -141,6 +141,7 @@ def test_dropout_in_evaluation_is_no_random_number(way):
     [
         lambda q: q // 0,
         lambda q: q % 0,
+        lambda q: q // (q - q),
         lambda q: q.int().fmod(0),
         lambda q: torch.div(q, 0, rounding_mode="trunc"),
         lambda q: q.floor_divide_(False),

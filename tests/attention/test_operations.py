@@ -182,9 +182,9 @@ EXACT_ON_FLOATS = {
 }
 
 
-def test_exact_float_operations_treat_infinity_and_nan_as_torch_does(device):
-    pair = torch.float32, torch.float32
-    cases = {name: table_of(op, *pair, device) for name, op in EXACT_ON_FLOATS.items()}
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_exact_float_operations_treat_infinity_and_nan_as_torch_does(device, dtype):
+    cases = {name: table_of(op, dtype, dtype, device) for name, op in EXACT_ON_FLOATS.items()}
     assert_tables(cases, device)
 
 
@@ -237,7 +237,7 @@ def arguments_of(name, a, b):
 
 
 SWEPT_DTYPES = [(torch.float32,) * 2, (torch.bfloat16,) * 2, (torch.int32,) * 2]
-SWEPT_DTYPES += [(torch.int64, torch.float32), (torch.bool,) * 2]
+SWEPT_DTYPES += [(torch.int64, torch.float32), (torch.bool,) * 2, (torch.float64,) * 2]
 
 
 def swept_case(name, function, dtypes):

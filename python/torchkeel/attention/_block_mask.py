@@ -222,6 +222,7 @@ class BlockMask:
     @states.setter
     def states(self, states: Tensor) -> None:
         self._blocks = BlockStore(states, states.size(-1), self._blocks.separates_full)
+        self._blocks.lend_states()  # The caller still has them.
 
     kv_num_blocks = property(lambda self: self._blocks.lend_lists().counts)
     kv_indices = property(lambda self: self._blocks.lend_lists().indices)

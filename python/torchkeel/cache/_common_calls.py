@@ -46,6 +46,7 @@ def _attend(dtype: torch.dtype, head_dim: int, mask: str, device: str) -> None:
     x = torch.zeros(1, 2, length, head_dim, dtype=dtype, device=device, requires_grad=True)
     if mask == "blocks":
         blocks = attention.create_block_mask(causal, None, None, length, length, device)
+        blocks = attention.BlockMask.from_torch(blocks)  # Reading lists takes one more kernel.
         output = attention.flex_attention(x, x, x, block_mask=blocks)
     else:
         output = attention.flex_attention(x, x, x, mask_mod=causal if mask == "function" else None)

@@ -50,7 +50,7 @@ std::vector<Expr> Expr::operands() const {
 
 bool Expr::is(double value) const {
   if (!is_constant()) return false;
-  return value == (type() == Type::kFloat ? node().real : static_cast<double>(node().integer));
+  return value == (is_real(type()) ? node().real : static_cast<double>(node().integer));
 }
 
 Node node_for(Op op, std::initializer_list<Expr> operands) {
@@ -88,7 +88,7 @@ Expr Builder::bound(Op op, Expr value) {
 Expr Builder::intern(const Node& node, IntRange range) {
   const auto [found, is_new] =
       ids_.try_emplace(Key{node.op, node.type, node.operands, node.integer,
-                           std::bit_cast<uint32_t>(node.real), node.index, node.dim},
+                           std::bit_cast<uint64_t>(node.real), node.index, node.dim},
                        static_cast<NodeId>(entries_.size()));
   if (is_new) {
     Dependence dependence = own_dependence(node.op);

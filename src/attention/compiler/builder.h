@@ -41,6 +41,10 @@ class Expr {
   bool is_constant() const { return op() == Op::kConst; }
   // Whether this is a bool cast to a number.
   bool is_flag() const { return op() == Op::kCast && operand(0).type() == Type::kBool; }
+  // Whether this is a real of one width cast to the other.
+  bool is_resized() const {
+    return op() == Op::kCast && is_real(type()) && is_real(operand(0).type());
+  }
   // Whether this is a constant, of any type, with that value.
   bool is(double value) const;
 
@@ -84,7 +88,6 @@ class Builder {
   Expr constant(const Scalar& value);
   Expr boolean(bool value) { return constant(Scalar::of_bool(value)); }
   Expr integer(int64_t value) { return constant(Scalar::of_int(value)); }
-  Expr real(double value) { return constant(Scalar::of_float(static_cast<float>(value))); }
   // One of kBatch .. kBlockState.
   Expr index(Op op) { return add({.op = op, .type = Type::kInt}); }
   // The kLower or kUpper of `value` over a tile.
@@ -104,7 +107,7 @@ class Builder {
  private:
   friend class Expr;
 
-  using Key = std::tuple<Op, Type, std::vector<NodeId>, int64_t, uint32_t, int, int>;
+  using Key = std::tuple<Op, Type, std::vector<NodeId>, int64_t, uint64_t, int, int>;
 
   struct Entry {
     Node node;
@@ -126,6 +129,11 @@ inline const Node& Expr::node() const { return builder_->entries_[id_].node; }
 inline IntRange Expr::range() const { return builder_->entries_[id_].range; }
 inline Dependence Expr::dependence() const { return builder_->entries_[id_].dependence; }
 inline bool Expr::is_active() const { return builder_->entries_[id_].is_active; }
+
+// A constant of the real type that `like` has.
+inline Expr real_like(Expr like, double value) {
+  return like.builder().constant(Scalar::of_real(like.type(), value));
+}
 
 // The node for any operation whose type follows from its operands: all but leaves, loads and casts.
 Node node_for(Op op, std::initializer_list<Expr> operands);

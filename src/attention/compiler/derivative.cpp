@@ -1,7 +1,6 @@
 #include "attention/compiler/derivative.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numbers>
 #include <span>
 #include <unordered_map>
@@ -22,7 +21,7 @@ struct Tangent {
   double gain = 1;
 
   bool is_zero() const { return live.is(0); }
-  Expr value_if_live() const { return factor * factor.builder().real(gain); }
+  Expr value_if_live() const { return factor * real_like(factor, gain); }
   Expr value() const { return where(live, value_if_live(), zero_like(factor)); }
 
   Tangent only_if(Expr condition) const { return {live & condition, factor, gain}; }
@@ -30,8 +29,8 @@ struct Tangent {
 
 Tangent operator*(const Tangent& tangent, double constant) {
   const double gain = tangent.gain * constant;
-  if (std::isnormal(static_cast<float>(gain))) return {tangent.live, tangent.factor, gain};
-  return {tangent.live, tangent.value_if_live() * tangent.factor.builder().real(constant)};
+  if (is_normal(tangent.factor.type(), gain)) return {tangent.live, tangent.factor, gain};
+  return {tangent.live, tangent.value_if_live() * real_like(tangent.factor, constant)};
 }
 
 Tangent operator*(const Tangent& tangent, Expr by) {
@@ -40,7 +39,8 @@ Tangent operator*(const Tangent& tangent, Expr by) {
 }
 
 Tangent operator/(const Tangent& tangent, Expr by) {
-  if (by.is_constant() && std::isnormal(by.node().real)) return tangent * (1.0 / by.node().real);
+  if (by.is_constant() && is_normal(by.type(), by.node().real))
+    return tangent * (1.0 / by.node().real);
   return {tangent.live, tangent.factor / by, tangent.gain};
 }
 
@@ -61,15 +61,16 @@ Tangent choose(Expr condition, const Tangent& a, const Tangent& b) {
 
 // Of y = op(x).
 Tangent unary_tangent(Expr y, const Tangent& dx) {
-  Builder& builder = y.builder();
   const Expr x = y.operand(0);
-  const Expr zero = builder.real(0);
-  const Expr one = builder.real(1);
+  const Expr zero = real_like(y, 0);
+  const Expr one = real_like(y, 1);
   const auto call = [](Op op, Expr argument) { return make(op, {argument}); };
   switch (y.op()) {
     case Op::kRoundToFloat16:
     case Op::kRoundToBFloat16:
       return dx;
+    case Op::kCast:
+      return {dx.live, cast(y.type(), dx.value_if_live())};
     case Op::kNeg:
       return dx * -1.0;
     case Op::kAbs:
@@ -117,11 +118,10 @@ Tangent unary_tangent(Expr y, const Tangent& dx) {
 
 // Of y = op(a, b).
 Tangent binary_tangent(Expr y, const Tangent& da, const Tangent& db) {
-  Builder& builder = y.builder();
   const Expr a = y.operand(0);
   const Expr b = y.operand(1);
-  const Expr zero = builder.real(0);
-  const Expr one = builder.real(1);
+  const Expr zero = real_like(y, 0);
+  const Expr one = real_like(y, 1);
   switch (y.op()) {
     case Op::kAdd:
       return da + db;
@@ -139,7 +139,7 @@ Tangent binary_tangent(Expr y, const Tangent& da, const Tangent& db) {
     case Op::kMax: {
       const Expr a_loses = y.op() == Op::kMax ? less(a, b) : less(b, a);
       const Expr b_loses = y.op() == Op::kMax ? less(b, a) : less(a, b);
-      const Expr share = where(equal(a, b), builder.real(0.5), one);
+      const Expr share = where(equal(a, b), real_like(y, 0.5), one);
       return (da.only_if(~a_loses) + db.only_if(~b_loses)) * share;
     }
     case Op::kPow: {
@@ -157,21 +157,24 @@ Tangent binary_tangent(Expr y, const Tangent& da, const Tangent& db) {
   }
 }
 
-// Whether no gradient passes through `value`. A float that a cast or a load gives came from ints.
+// Whether no gradient passes through `value`. What a load gives came from ints.
 bool is_flat(Expr value) {
   const Op op = value.op();
-  return value.type() != Type::kFloat || op == Op::kCast || op == Op::kLoad || op == Op::kDetach ||
-         op == Op::kFloorDiv || is_among(op, Op::kFloor, Op::kRound);
+  return !is_real(value.type()) || op == Op::kLoad || op == Op::kDetach || op == Op::kFloorDiv ||
+         is_among(op, Op::kFloor, Op::kRound);
 }
 
 // Of the last of `values`, which are all that it needs, by the score or a load.
 Expr derivative_by(Expr variable, std::span<const Expr> values) {
   Builder& builder = variable.builder();
-  const Tangent zero{builder.boolean(false), builder.real(0)};
+  const Expr never = builder.boolean(false);
+  const Expr zero = zero_like(variable);
   std::unordered_map<NodeId, Tangent> tangents;  // Of the values that `variable` reaches.
-  tangents.emplace(variable.id(), Tangent{builder.boolean(true), builder.real(1)});
+  tangents.emplace(variable.id(), Tangent{builder.boolean(true), real_like(variable, 1)});
   const auto is_reached = [&](NodeId id) { return tangents.contains(id); };
-  const auto find = [&](Expr y) { return is_reached(y.id()) ? tangents.at(y.id()) : zero; };
+  const auto find = [&](Expr y) {
+    return is_reached(y.id()) ? tangents.at(y.id()) : Tangent{never, cast(y.type(), zero)};
+  };
   const auto tangent_of = [&](Expr y) {
     const auto of_operand = [&](size_t position) { return find(y.operand(position)); };
     if (y.op() == Op::kSelect) return choose(y.operand(0), of_operand(1), of_operand(2));

@@ -34,7 +34,7 @@ std::optional<Op> op_named(std::string_view name) {
 }
 
 std::string_view name_of(Type type) {
-  constexpr std::array kNames{"bool", "int", "float"};
+  constexpr std::array kNames{"bool", "int", "float", "double"};
   return kNames.at(static_cast<size_t>(type));
 }
 

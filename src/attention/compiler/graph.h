@@ -13,12 +13,15 @@ namespace keel::attention {
 
 enum class Type : uint8_t {
   kBool,
-  kInt,    // int64, wrapping.
-  kFloat,  // float32.
+  kInt,     // int64, wrapping.
+  kFloat,   // float32.
+  kDouble,  // float64.
 };
 
-// Operands have the node's type unless a comment says otherwise. Every operation is total: none
-// traps, whatever its operands.
+constexpr bool is_real(Type type) { return type == Type::kFloat || type == Type::kDouble; }
+
+// Operands have the node's type unless a comment says otherwise, and a real is a float or a double.
+// Every operation is total: none traps, whatever its operands.
 // clang-format off
 enum class Op : uint8_t {
   // Leaves.
@@ -35,10 +38,10 @@ enum class Op : uint8_t {
   // from the end, and one that is still outside is clamped.
   kLoad,
 
-  kCast,    // From any other type. Float to int truncates and saturates, and NaN gives 0.
+  kCast,    // From any other type. Real to int truncates and saturates, and NaN gives 0.
   kSelect,  // (bool, then, else)
 
-  // Int or float. Minimum and maximum propagate NaN. Floor division and modulo have Python's signs.
+  // Int or real. Minimum and maximum propagate NaN. Floor division and modulo have Python's signs.
   // On ints, both give 0 for a zero divisor, and a negative power is 0 unless the base is 1 or -1.
   kNeg, kAbs, kAdd, kSub, kMul, kMin, kMax, kFloorDiv, kMod, kPow,
 
@@ -48,10 +51,10 @@ enum class Op : uint8_t {
   // Int. A count outside [0, 63] shifts every bit out; the right shift is arithmetic.
   kShiftLeft, kShiftRight,
 
-  // Two ints or two floats, giving a bool.
+  // Two ints, two floats or two doubles, giving a bool.
   kLess, kLessEqual, kEqual, kNotEqual,
 
-  // Float. kRound rounds halves to even; kFmod has C's sign.
+  // Real. kRound rounds halves to even; kFmod has C's sign. Only a float rounds to 16 bits.
   kDiv, kFmod, kAtan2,
   kFloor, kCeil, kTrunc, kRound, kRoundToFloat16, kRoundToBFloat16,
   kSqrt, kExp, kExp2, kExpm1, kLog, kLog2, kLog1p,
@@ -64,7 +67,7 @@ enum class Op : uint8_t {
 std::string_view name_of(Op op);
 std::optional<Op> op_named(std::string_view name);
 
-// "bool", "int" or "float".
+// "bool", "int", "float" or "double".
 std::string_view name_of(Type type);
 
 // In the order of Op, with both ends.
@@ -82,7 +85,7 @@ struct Node {
   Type type = Type::kInt;
   std::vector<NodeId> operands{};
   int64_t integer = 0;  // An int or bool constant.
-  float real = 0;       // A float constant.
+  double real = 0;      // A real constant, rounded to its type.
   int index = 0;
   int dim = 0;
 };

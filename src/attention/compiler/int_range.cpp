@@ -168,7 +168,7 @@ IntRange operation_range(Op op, IntRange a, IntRange b) {
 
 IntRange infer_range(const Node& node, std::span<const IntRange> operands,
                      const Signature& signature) {
-  if (node.type == Type::kFloat) return kAnyInt;
+  if (is_real(node.type)) return kAnyInt;
   if (node.op == Op::kConst) return {node.integer, node.integer};
   if (is_comparison(node.op)) return comparison_range(node.op, operands[0], operands[1]);
   if (node.type == Type::kBool) return kAnyBool;

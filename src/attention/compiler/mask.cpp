@@ -20,13 +20,13 @@ int sign_of(Expr value) {
   return (value.node().real > 0 ? 1 : 0) - (value.node().real < 0 ? 1 : 0);
 }
 
-// Splits each float into the condition under which it is not an infinity of a given sign, and what
+// Splits each real into the condition under which it is not an infinity of a given sign, and what
 // it is then. Both signs are needed, since s - where(c, 0, inf) masks too.
 class Splitter {
  public:
   explicit Splitter(Expr root) : builder_(&root.builder()) {
     for (const Expr value : builder_->reachable({root})) {
-      if (value.type() != Type::kFloat) continue;
+      if (!is_real(value.type())) continue;
       negative_.emplace(value.id(), split(value, -1));
       positive_.emplace(value.id(), split(value, 1));
     }
@@ -64,6 +64,8 @@ class Splitter {
       case Op::kRoundToBFloat16:
       case Op::kDetach:
         return split_operand(value, sign);
+      case Op::kCast:
+        return value.is_resized() ? split_resized(value, sign) : whole(value);
       case Op::kLog:
       case Op::kLog2:
         return sign < 0 ? split_logarithm(value) : whole(value);
@@ -75,7 +77,7 @@ class Splitter {
   // A bias along one axis, such as one for padding, has cheap bounds that show where it masks.
   MaskedValue split_load(Expr value, int sign) const {
     if (sign > 0 || !is_single(value.axis())) return whole(value);
-    return {not_equal(value, builder_->real(-kInfinity)), value};
+    return {not_equal(value, real_like(value, -kInfinity)), value};
   }
 
   MaskedValue split_select(Expr value, int sign) const {
@@ -101,6 +103,11 @@ class Splitter {
     return {a.keep, make(value.op(), {a.value})};
   }
 
+  MaskedValue split_resized(Expr value, int sign) const {
+    const MaskedValue a = of(value.operand(0), sign);
+    return {a.keep, cast(value.type(), a.value)};
+  }
+
   MaskedValue split_scaled(Expr value, int sign) const {
     const bool scale_is_first = value.op() == Op::kMul && sign_of(value.operand(0)) != 0;
     const Expr scale = value.operand(scale_is_first ? 0 : 1);
@@ -113,7 +120,7 @@ class Splitter {
   MaskedValue split_logarithm(Expr value) const {
     const Expr argument = value.operand(0);
     if (!argument.is_flag() || argument.depends_on(kOnScore)) return whole(value);
-    return {argument.operand(0), builder_->real(0)};
+    return {argument.operand(0), zero_like(value)};
   }
 
   Builder* builder_;

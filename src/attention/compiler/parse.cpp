@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "attention/compiler/scalar.h"
 #include "base/dtype.h"
 #include "base/error.h"
 
@@ -34,19 +35,22 @@ T parse_number(std::string_view word, std::string_view what) {
 }
 
 Type parse_type(std::string_view word) {
-  for (const Type type : {Type::kBool, Type::kInt, Type::kFloat}) {
+  for (const Type type : {Type::kBool, Type::kInt, Type::kFloat, Type::kDouble}) {
     if (name_of(type) == word) return type;
   }
-  throw std::invalid_argument(fmt::format("the type must be bool, int or float, got '{}'", word));
+  throw std::invalid_argument(
+      fmt::format("the type must be bool, int, float or double, got '{}'", word));
 }
 
 bool can_give(Op op, Type type) {
   if (op == Op::kConst || is_among(op, Op::kLoad, Op::kSelect)) return true;
   if (is_among(op, Op::kNeg, Op::kPow)) return type != Type::kBool;
-  if (is_among(op, Op::kNot, Op::kXor)) return type != Type::kFloat;
+  if (is_among(op, Op::kNot, Op::kXor)) return !is_real(type);
   if (is_comparison(op)) return type == Type::kBool;
-  if (op == Op::kScore || op >= Op::kDiv) return type == Type::kFloat;
-  return type == Type::kInt;
+  if (op == Op::kScore || is_among(op, Op::kRoundToFloat16, Op::kRoundToBFloat16)) {
+    return type == Type::kFloat;
+  }
+  return op >= Op::kDiv ? is_real(type) : type == Type::kInt;
 }
 
 // For any operation but a leaf or a load.
@@ -109,9 +113,9 @@ class Parser {
 
   static void read_constant(Node& node, Words words) {
     require_count(node, words, 1);
-    if (node.type == Type::kFloat) {
-      // Rounded twice, as PyTorch rounds a Python float.
-      node.real = static_cast<float>(parse_number<double>(words[0], "a float"));
+    if (is_real(node.type)) {
+      // A float is rounded twice, as PyTorch rounds a Python float.
+      node.real = Scalar::of_real(node.type, parse_number<double>(words[0], "a float")).real;
       return;
     }
     node.integer = parse_number<int64_t>(words[0], "a 64-bit integer");
@@ -183,6 +187,7 @@ class Parser {
 
 Type type_of(DType dtype) {
   if (dtype == DType::kBool) return Type::kBool;
+  if (dtype == DType::kFloat64) return Type::kDouble;
   return dtype <= DType::kInt64 ? Type::kInt : Type::kFloat;
 }
 

@@ -64,7 +64,8 @@ struct Formula {
 Formula leaf_formula(const Node& node) {
   switch (node.op) {
     case Op::kConst:
-      if (node.type == Type::kFloat) return {fmt::to_string(node.real)};
+      if (node.type == Type::kFloat) return {fmt::to_string(static_cast<float>(node.real))};
+      if (node.type == Type::kDouble) return {fmt::to_string(node.real)};
       if (node.type == Type::kBool) return {fmt::to_string(node.integer != 0)};
       return {fmt::to_string(node.integer)};
     case Op::kScore:

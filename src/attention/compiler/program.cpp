@@ -29,6 +29,9 @@ std::vector<Expr> import_nodes(Builder& builder, const Source& source) {
   std::vector<Expr> values;
   for (Node node : source.nodes) {
     for (NodeId& operand : node.operands) operand = values[operand].id();
+    const bool divides = node.op == Op::kFloorDiv || node.op == Op::kMod;
+    require(!divides || node.type != Type::kInt || !Expr(builder, node.operands[1]).is(0),
+            "flex_attention: an integer divisor must not be zero, got one that always is");
     values.push_back(simplify(builder, node));
   }
   return values;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <concepts>
 #include <limits>
 
 #include "base/error.h"
@@ -76,20 +77,22 @@ int64_t evaluate_int(Op op, int64_t a, int64_t b) {
   }
 }
 
-float mod(float a, float b) {
-  const float rest = std::fmod(a, b);
+template <std::floating_point Real>
+Real mod(Real a, Real b) {
+  const Real rest = std::fmod(a, b);
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
 // Not floor(a / b): that quotient can round up to a whole number, and then disagrees with `mod`.
-float floor_div(float a, float b) {
+template <std::floating_point Real>
+Real floor_div(Real a, Real b) {
   if (b == 0) return a / b;
-  const float rest = std::fmod(a, b);
+  const Real rest = std::fmod(a, b);
   const bool rounded_up = rest != 0 && (rest < 0) != (b < 0);
-  const float nearly_whole = (a - rest) / b - (rounded_up ? 1.0F : 0.0F);
-  if (nearly_whole == 0) return std::copysign(0.0F, a / b);
-  const float whole = std::floor(nearly_whole);
-  return nearly_whole - whole > 0.5F ? whole + 1 : whole;
+  const Real nearly_whole = (a - rest) / b - static_cast<Real>(rounded_up);
+  if (nearly_whole == 0) return std::copysign(Real{0}, a / b);
+  const Real whole = std::floor(nearly_whole);
+  return nearly_whole - whole > Real{0.5} ? whole + 1 : whole;
 }
 
 // To the nearest value of a binary format with subnormals and infinities, ties to even.
@@ -102,7 +105,8 @@ float round_to_format(float value, int fraction_bits, int max_exponent) {
   return std::copysign(std::numeric_limits<float>::infinity(), value);
 }
 
-float evaluate_float(Op op, float a, float b) {
+template <std::floating_point Real>
+Real evaluate_real(Op op, Real a, Real b) {
   switch (op) {
     case Op::kNeg:
       return -a;
@@ -139,9 +143,9 @@ float evaluate_float(Op op, float a, float b) {
     case Op::kRound:
       return std::nearbyint(a);
     case Op::kRoundToFloat16:
-      return round_to_format(a, 10, 15);
+      return round_to_format(static_cast<float>(a), 10, 15);
     case Op::kRoundToBFloat16:
-      return round_to_format(a, 7, 127);
+      return round_to_format(static_cast<float>(a), 7, 127);
     case Op::kSqrt:
       return std::sqrt(a);
     case Op::kExp:
@@ -181,7 +185,7 @@ float evaluate_float(Op op, float a, float b) {
     case Op::kDetach:
       return a;
     default:
-      fail("attention compiler: '{}' is not an operation on floats", name_of(op));
+      fail("attention compiler: '{}' is not an operation on reals", name_of(op));
   }
 }
 
@@ -199,21 +203,27 @@ bool compare(Op op, T a, T b) {
   }
 }
 
-int64_t saturate(float value) {
+int64_t saturate(double value) {
   if (std::isnan(value)) return 0;
-  if (value >= 0x1p63F) return std::numeric_limits<int64_t>::max();
-  return static_cast<int64_t>(std::max(value, -0x1p63F));
+  if (value >= 0x1p63) return std::numeric_limits<int64_t>::max();
+  return static_cast<int64_t>(std::max(value, -0x1p63));
 }
 
 Scalar convert(Type type, const Scalar& value) {
-  const bool from_float = value.type == Type::kFloat;
-  if (type == Type::kBool)
-    return Scalar::of_bool(from_float ? value.real != 0 : value.integer != 0);
-  if (type == Type::kInt) return Scalar::of_int(from_float ? saturate(value.real) : value.integer);
-  return Scalar::of_float(from_float ? value.real : static_cast<float>(value.integer));
+  const bool from_real = is_real(value.type);
+  if (type == Type::kBool) return Scalar::of_bool(from_real ? value.real != 0 : value.integer != 0);
+  if (type == Type::kInt) return Scalar::of_int(from_real ? saturate(value.real) : value.integer);
+  if (from_real) return Scalar::of_real(type, value.real);
+  // By way of a double, an int would round twice.
+  return type == Type::kFloat ? Scalar::of_float(static_cast<float>(value.integer))
+                              : Scalar::of_double(static_cast<double>(value.integer));
 }
 
 }  // namespace
+
+bool is_normal(Type type, double value) {
+  return type == Type::kFloat ? std::isnormal(static_cast<float>(value)) : std::isnormal(value);
+}
 
 Scalar evaluate(Op op, Type type, std::span<const Scalar> operands) {
   const Scalar& a = operands.front();
@@ -221,10 +231,14 @@ Scalar evaluate(Op op, Type type, std::span<const Scalar> operands) {
   if (op == Op::kCast) return convert(type, a);
   if (op == Op::kSelect) return a.integer != 0 ? operands[1] : operands[2];
   if (is_comparison(op)) {
-    return Scalar::of_bool(a.type == Type::kFloat ? compare(op, a.real, b.real)
-                                                  : compare(op, a.integer, b.integer));
+    return Scalar::of_bool(is_real(a.type) ? compare(op, a.real, b.real)
+                                           : compare(op, a.integer, b.integer));
   }
-  if (type == Type::kFloat) return Scalar::of_float(evaluate_float(op, a.real, b.real));
+  if (type == Type::kDouble) return Scalar::of_double(evaluate_real(op, a.real, b.real));
+  if (type == Type::kFloat) {
+    return Scalar::of_float(
+        evaluate_real(op, static_cast<float>(a.real), static_cast<float>(b.real)));
+  }
   const int64_t result = evaluate_int(op, a.integer, b.integer);
   return type == Type::kInt ? Scalar::of_int(result) : Scalar::of_bool((result & 1) != 0);
 }

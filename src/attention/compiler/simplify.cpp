@@ -31,17 +31,19 @@ std::optional<int> exact_log2(Expr a) {
   return std::has_single_bit(value) ? std::optional(std::countr_zero(value)) : std::nullopt;
 }
 
-bool is_power_of_two(float value) {
+// Of a real constant.
+bool is_power_of_two(Expr a) {
   int exponent = 0;
-  return std::isnormal(value) && std::abs(std::frexp(value, &exponent)) == 0.5F;
+  const double value = a.node().real;
+  return is_normal(a.type(), value) && std::abs(std::frexp(value, &exponent)) == 0.5;
 }
 
-// The int that the float `a` is an exact copy of.
+// The int that the real `a` is an exact copy of.
 std::optional<Expr> exact_int(Expr a) {
-  constexpr int64_t kLimit = int64_t{1} << 24;
   if (a.op() != Op::kCast) return std::nullopt;
+  const int64_t limit = int64_t{1} << (a.type() == Type::kFloat ? 24 : 53);
   const Expr source = a.operand(0);
-  if (source.range().lower < -kLimit || source.range().upper > kLimit) return std::nullopt;
+  if (source.range().lower < -limit || source.range().upper > limit) return std::nullopt;
   return cast(Type::kInt, source);
 }
 
@@ -82,7 +84,7 @@ Rewrite rewrite_not(Expr a) {
   const Expr right = a.operand(1);
   if (a.op() == Op::kEqual) return not_equal(left, right);
   if (a.op() == Op::kNotEqual) return equal(left, right);
-  if (left.type() == Type::kFloat) return std::nullopt;  // NaN is neither less nor greater.
+  if (is_real(left.type())) return std::nullopt;  // NaN is neither less nor greater.
   return a.op() == Op::kLess ? less_equal(right, left) : less(right, left);
 }
 
@@ -150,7 +152,7 @@ Rewrite rewrite_int(Op op, Expr a, Expr b) {
   }
 }
 
-// Floats.
+// Reals.
 
 // float(q) - float(k) and float(q - k) round the same exact difference.
 Rewrite as_distance(Expr a, Expr b) {
@@ -158,30 +160,29 @@ Rewrite as_distance(Expr a, Expr b) {
   const std::optional<Expr> right = exact_int(b);
   if (!left || !right) return std::nullopt;
   const Expr difference = *left - *right;
-  return difference.axis() == Axis::kDistance ? cast(Type::kFloat, difference) : Rewrite();
+  return difference.axis() == Axis::kDistance ? cast(a.type(), difference) : Rewrite();
 }
 
-Rewrite rewrite_float_power(Expr base, Expr exponent) {
-  Builder& builder = base.builder();
+Rewrite rewrite_real_power(Expr base, Expr exponent) {
   if (exponent.is(0.5)) return make(Op::kSqrt, {base});
   if (exponent.is(-0.5) || exponent.is(-1) || exponent.is(-2)) {
-    return builder.real(1) / make(Op::kPow, {base, -exponent});
+    return real_like(base, 1) / make(Op::kPow, {base, -exponent});
   }
   if (!base.is_constant()) return unrolled_power(base, exponent);
 
-  const float value = base.node().real;
+  const double value = base.node().real;
   if (value == 1) return base;
   // The logarithm of another base is inexact. That is worth it only where no table can help.
-  const bool is_worth_it = is_power_of_two(value) || exponent.axis() == Axis::kMany;
+  const bool is_worth_it = is_power_of_two(base) || exponent.axis() == Axis::kMany;
   if (value <= 0 || !std::isfinite(value) || !is_worth_it) return std::nullopt;
-  return make(Op::kExp2, {exponent * builder.real(std::log2(static_cast<double>(value)))});
+  return make(Op::kExp2, {exponent * real_like(base, std::log2(value))});
 }
 
 bool is_load_of(Expr a, DType dtype) {
   return a.op() == Op::kLoad && a.builder().signature().captures[a.node().index].dtype == dtype;
 }
 
-Rewrite rewrite_float(Op op, Expr a, Expr b) {
+Rewrite rewrite_real(Op op, Expr a, Expr b) {
   switch (op) {
     case Op::kNeg:
       return a.op() == Op::kNeg ? a.operand(0) : Rewrite();
@@ -198,18 +199,18 @@ Rewrite rewrite_float(Op op, Expr a, Expr b) {
       if (b.is(1)) return a;
       return b.is(-1) ? -a : Rewrite();
     case Op::kDiv:
-      if (!b.is_constant() || !is_power_of_two(b.node().real)) return std::nullopt;
-      return std::isnormal(1 / b.node().real) ? a * (a.builder().real(1) / b) : Rewrite();
+      if (!b.is_constant() || !is_power_of_two(b)) return std::nullopt;
+      return is_normal(b.type(), 1 / b.node().real) ? a * (real_like(b, 1) / b) : Rewrite();
     case Op::kMin:
     case Op::kMax:
       return a == b ? a : Rewrite();
     case Op::kPow:
-      return rewrite_float_power(a, b);
+      return rewrite_real_power(a, b);
     case Op::kFloor:
     case Op::kCeil:
     case Op::kTrunc:
     case Op::kRound:
-      return a.op() == Op::kCast ? a : Rewrite();
+      return a.op() == Op::kCast && !a.is_resized() ? a : Rewrite();
     case Op::kRoundToFloat16:
       return a.op() == op || is_load_of(a, DType::kFloat16) ? a : Rewrite();
     case Op::kRoundToBFloat16:
@@ -227,7 +228,8 @@ Rewrite rewrite_cast(Type type, Expr a) {
   if (a.type() == type) return a;
   if (type == Type::kBool) return not_equal(a, zero_like(a));
   if (a.is_flag()) return cast(type, a.operand(0));
-  return type == Type::kInt && a.type() == Type::kFloat ? exact_int(a) : Rewrite();
+  if (a.is_resized() && a.type() == Type::kDouble) return cast(type, a.operand(0));
+  return type == Type::kInt && is_real(a.type()) ? exact_int(a) : Rewrite();
 }
 
 Rewrite rewrite_select(Expr condition, Expr a, Expr b) {
@@ -257,7 +259,7 @@ Rewrite rewrite_comparison(Op op, Expr a, Expr b) {
   if (is_equality(op) && b.is(0) && a.is_flag()) {
     return op == Op::kNotEqual ? a.operand(0) : ~a.operand(0);
   }
-  if (a.type() == Type::kFloat) {
+  if (is_real(a.type())) {
     const std::optional<Expr> left = exact_int(a);
     const std::optional<Expr> right = exact_int(b);
     return left && right ? make(op, {*left, *right}) : Rewrite();
@@ -275,7 +277,7 @@ Rewrite rewrite(Expr value) {
   if (op == Op::kSelect) return rewrite_select(a, value.operand(1), b);
   if (is_comparison(op)) return rewrite_comparison(op, a, b);
   if (value.type() == Type::kBool) return rewrite_bool(op, a, b);
-  return value.type() == Type::kInt ? rewrite_int(op, a, b) : rewrite_float(op, a, b);
+  return value.type() == Type::kInt ? rewrite_int(op, a, b) : rewrite_real(op, a, b);
 }
 
 }  // namespace

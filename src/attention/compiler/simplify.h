@@ -1,7 +1,7 @@
 // Builds expressions in their simplest form.
 //
-// A rewrite keeps the value, but for the sign of a zero and the rounding of a float power, and it
-// keeps the derivative. Floats are never reassociated.
+// A rewrite keeps the value, but for the sign of a zero and the rounding of a real power, and it
+// keeps the derivative. Reals are never reassociated.
 #pragma once
 
 #include <initializer_list>

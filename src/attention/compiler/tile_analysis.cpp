@@ -15,7 +15,7 @@ namespace keel::attention {
 namespace {
 
 // Where `known` is true, every value over the tile is a number in [lower, upper]. It turns false
-// when an int may have wrapped or a float may be NaN. A bool is always known: `lower` says that it
+// when an int may have wrapped or a real may be NaN. A bool is always known: `lower` says that it
 // is true throughout, and `upper` that it may be true somewhere.
 struct Interval {
   Expr lower;
@@ -24,8 +24,8 @@ struct Interval {
 };
 
 Interval between(Expr lower, Expr upper) {
-  const bool is_float = lower.type() == Type::kFloat;
-  return {lower, upper, is_float ? less_equal(lower, upper) : lower.builder().boolean(true)};
+  return {lower, upper,
+          is_real(lower.type()) ? less_equal(lower, upper) : lower.builder().boolean(true)};
 }
 
 // What the back end supplies.
@@ -73,7 +73,7 @@ bool has_rule(Expr value) {
 }
 
 bool is_never_negative(Expr value) {
-  if (value.type() == Type::kFloat) return value.is_constant() && value.node().real >= 0;
+  if (is_real(value.type())) return value.is_constant() && value.node().real >= 0;
   return value.range().lower >= 0;
 }
 
@@ -121,7 +121,7 @@ Expr cannot_wrap(Expr value, const Interval& a, const Interval& b) {
 
 // NaN inside a tile, from inf - inf or 0 * inf, shows as a bound that is not finite.
 Expr is_finite(const Interval& x) {
-  const Expr infinity = x.lower.builder().real(std::numeric_limits<double>::infinity());
+  const Expr infinity = real_like(x.lower, std::numeric_limits<double>::infinity());
   return less(-infinity, x.lower) & less(x.upper, infinity);
 }
 
@@ -131,7 +131,7 @@ Interval guarded_arithmetic(Expr value, const Interval& a, const Interval& b) {
   if (op == Op::kDiv || op == Op::kFloorDiv) {
     result.known = result.known & less(zero_like(b.lower), b.lower);
   }
-  if (value.type() == Type::kFloat) {
+  if (is_real(value.type())) {
     result.known = result.known & is_finite(result);
   } else if (op != Op::kFloorDiv) {
     result.known = result.known & cannot_wrap(value, a, b);

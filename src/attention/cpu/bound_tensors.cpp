@@ -67,7 +67,7 @@ void gather(const Call& call, const TensorView& capture) {
     case DType::kFloat32:
       return gather_as<float, float>(call, capture.data);
     case DType::kFloat64:
-      return gather_as<float, double>(call, capture.data);
+      return gather_as<double, double>(call, capture.data);
     case DType::kFloat8E4M3:
     case DType::kFloat8E5M2:
       fail("flex_attention: an FP8 captured tensor passed validation");

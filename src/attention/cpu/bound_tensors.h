@@ -17,7 +17,8 @@ inline int64_t clamp_index(int64_t index, int64_t size) {
 // Int64 operand 0, plus the offset of the int64 index in operand 1 along `dim`.
 void add_offsets(const Call& call, const TensorView& capture, int dim);
 
-// The elements at the sum of two int64 offsets: floats, int64 from int64, and otherwise int32.
+// The elements at the sum of two int64 offsets. Those of 64 bits keep their type, and all others
+// become float or int32.
 void gather(const Call& call, const TensorView& capture);
 
 // The block mask's states for one batch and head.

@@ -14,13 +14,19 @@ template <typename Function>
 auto with_type_of(Lane lane, Function function) {
   if (lane == Lane::kInt32) return function(int32_t{});
   if (lane == Lane::kInt64) return function(int64_t{});
+  if (lane == Lane::kDouble) return function(double{});
   return function(float{});
+}
+
+Type type_in(Lane lane) {
+  if (lane == Lane::kDouble) return Type::kDouble;
+  return lane == Lane::kFloat ? Type::kFloat : Type::kInt;
 }
 
 template <typename T>
 T as(const Scalar& value) {
   if constexpr (std::is_floating_point_v<T>) {
-    return value.real;
+    return static_cast<T>(value.real);
   } else {
     return static_cast<T>(value.integer);
   }
@@ -28,6 +34,7 @@ T as(const Scalar& value) {
 
 Scalar read(Operand values, Lane lane, int row, int column) {
   if (lane == Lane::kFloat) return Scalar::of_float(*values.at<float>(row, column));
+  if (lane == Lane::kDouble) return Scalar::of_double(*values.at<double>(row, column));
   if (lane == Lane::kInt64) return Scalar::of_int(*values.at<int64_t>(row, column));
   return Scalar::of_int(*values.at<int32_t>(row, column));
 }
@@ -138,7 +145,7 @@ void Interpreter::run(const Step& step, std::span<const TileBounds> bounds) cons
 void Interpreter::evaluate_by_lane(const Step& step, const Call& call) const {
   std::array<Scalar, 3> storage;
   const std::span operands(storage.data(), step.inputs.size());
-  const Type type = step.lane == Lane::kFloat ? Type::kFloat : Type::kInt;
+  const Type type = type_in(step.lane);
   for (int row = 0; row < call.rows; ++row) {
     for (int column = 0; column < call.columns; ++column) {
       for (size_t input = 0; input < operands.size(); ++input) {

@@ -12,6 +12,8 @@ Extent join(Extent a, Extent b) {
   return b == Extent::kUniform ? a : Extent::kPairs;
 }
 
+Lane real_lane(Type type) { return type == Type::kFloat ? Lane::kFloat : Lane::kDouble; }
+
 class Lowering {
  public:
   Lowering(const Program& program, const Bindings& bindings, const Kernels& kernels)
@@ -33,7 +35,7 @@ class Lowering {
  private:
   Lane narrowest_lane(NodeId id) const {
     const Type type = program_.graph[id].type;
-    if (type == Type::kFloat) return Lane::kFloat;
+    if (is_real(type)) return real_lane(type);
     if (type == Type::kBool) return Lane::kInt32;
     const auto [lower, upper] = program_.ranges[id];
     return std::in_range<int32_t>(lower) && std::in_range<int32_t>(upper) ? Lane::kInt32
@@ -172,7 +174,7 @@ class Lowering {
     const bool wide = bindings_.captures[node.index].dtype == DType::kInt64;
     const Lane int_lane = wide ? Lane::kInt64 : Lane::kInt32;
     return push_derived({.kind = Step::Kind::kGather,
-                         .lane = node.type == Type::kFloat ? Lane::kFloat : int_lane,
+                         .lane = is_real(node.type) ? real_lane(node.type) : int_lane,
                          .inputs = {other_offset, key_offset},
                          .index = node.index});
   }

@@ -32,9 +32,9 @@ struct Tile {
 };
 
 // How a value is stored. Bools are int32 zeros and ones.
-enum class Lane : uint8_t { kInt32, kInt64, kFloat };
+enum class Lane : uint8_t { kInt32, kInt64, kFloat, kDouble };
 
-constexpr int size_of(Lane lane) { return lane == Lane::kInt64 ? 8 : 4; }
+constexpr int size_of(Lane lane) { return lane == Lane::kInt64 || lane == Lane::kDouble ? 8 : 4; }
 
 // A value for each pair of a tile, stored once however often it repeats.
 struct Operand {

@@ -39,7 +39,7 @@ Table table_of(const Program& program, NodeId id, int word) {
           .axis = axis_of(dependence),
           .per_batch = (dependence & kOnBatch) != 0,
           .per_head = (dependence & kOnHead) != 0,
-          .value_bytes = is_wide(program, id) ? 8 : 4,
+          .value_bytes = is_wide(program, id) || program.graph[id].type == Type::kDouble ? 8 : 4,
           .word = word};
 }
 

@@ -108,7 +108,7 @@ class Renderer {
 
   std::string_view type_of(NodeId id) const {
     if (graph_[id].type == Type::kInt) return is_wide(program_, id) ? "i64" : "int";
-    return graph_[id].type == Type::kBool ? "bool" : "float";
+    return name_of(graph_[id].type);
   }
 
   std::string expression(Site site, NodeId id) const {
@@ -118,9 +118,7 @@ class Renderer {
     const Node& node = graph_[id];
     switch (node.op) {
       case Op::kConst:
-        return node.type == Type::kFloat
-                   ? fmt::format("__uint_as_float({:#x}U)", std::bit_cast<uint32_t>(node.real))
-                   : fmt::format("{}({:#x}ULL)", type_of(id), static_cast<uint64_t>(node.integer));
+        return constant(id);
       case Op::kScore:
         return "score";
       case Op::kQuery:
@@ -142,12 +140,24 @@ class Renderer {
         return fmt::format("{}({}.load({}))", type_of(id), capture(node.index),
                            indices(node.operands));
       case Op::kCast:
-        return node.type == Type::kInt && graph_[node.operands[0]].type == Type::kFloat
+        return node.type == Type::kInt && is_real(graph_[node.operands[0]].type)
                    ? fmt::format("op::truncate(v{})", node.operands[0])
                    : fmt::format("{}(v{})", type_of(id), node.operands[0]);
       default:
         return fmt::format("op::{}({})", function(id), operands(id));
     }
+  }
+
+  std::string constant(NodeId id) const {
+    const Node& node = graph_[id];
+    if (node.type == Type::kFloat) {
+      const auto bits = std::bit_cast<uint32_t>(static_cast<float>(node.real));
+      return fmt::format("__uint_as_float({:#x}U)", bits);
+    }
+    if (node.type == Type::kDouble) {
+      return fmt::format("__longlong_as_double(i64({:#x}ULL))", std::bit_cast<uint64_t>(node.real));
+    }
+    return fmt::format("{}({:#x}ULL)", type_of(id), static_cast<uint64_t>(node.integer));
   }
 
   std::string range_of(NodeId id) const {
@@ -173,12 +183,12 @@ class Renderer {
       case Op::kXor:
         return "bit_" + name;
       case Op::kMul:
-        return node.type == Type::kFloat && !on_score ? "unfused_mul" : name;
+        return is_real(node.type) && !on_score ? "unfused_mul" : name;
       case Op::kDiv:
       case Op::kSqrt:
       case Op::kSin:
       case Op::kCos:
-        return on_score ? "quick::" + name : name;
+        return node.type == Type::kFloat && on_score ? "quick::" + name : name;
       default:
         return name;
     }

@@ -40,7 +40,7 @@ Problem backward_of(Problem problem) {
 
 float gradient_scale(const Problem& problem) {
   const Node& slope = problem.program->graph[problem.program->slope];
-  return problem.inputs.scale * (slope.op == Op::kConst ? slope.real : 1);
+  return problem.inputs.scale * (slope.op == Op::kConst ? static_cast<float>(slope.real) : 1);
 }
 
 bool masks_by(const Program& program, Dependence leaves) {

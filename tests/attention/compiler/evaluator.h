@@ -102,6 +102,6 @@ inline std::vector<Scalar> run_on_tile(const Program& program, const Tables& tab
   return run(program.graph.nodes, tables, pairs.front(), bounds);
 }
 
-inline bool same(float a, float b) { return a == b || (std::isnan(a) && std::isnan(b)); }
+inline bool same(double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); }
 
 }  // namespace keel::attention::compiler_test

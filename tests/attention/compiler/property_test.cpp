@@ -4,7 +4,9 @@
 #include <algorithm>
 #include <cmath>
 #include <span>
+#include <stdexcept>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "attention/compiler/parse.h"
@@ -18,6 +20,12 @@ constexpr int kSamples = 12;
 
 struct Case {
   explicit Case(int seed, bool repeats = false) : dice(seed), tables(dice.tables()) {
+    while (!draws_program(seed, repeats)) {
+    }
+  }
+
+  // The compiler refuses one with a divisor that is always zero.
+  bool draws_program(int seed, bool repeats) {
     const Tracer tracer;
     const Value score = RandomProgram(dice, tracer, true).any(Type::kFloat, 1 + seed % 4);
     RandomProgram masks(dice, tracer, false);
@@ -25,7 +33,13 @@ struct Case {
         repeats ? masks.periodic(1 + seed % 3) : masks.any(Type::kBool, 1 + seed % 5);
     text = tracer.text(score, mask);
     const int index_bits = dice.pick({24, 31});
-    program = *compile(text, signature_with(index_bits, dice.one_in(4)));
+    try {
+      program = *compile(text, signature_with(index_bits, dice.one_in(4)));
+      return true;
+    } catch (const std::invalid_argument& error) {
+      if (std::string_view(error.what()).find("divisor") == std::string_view::npos) throw;
+      return false;
+    }
   }
 
   int bits() const { return program.signature.index_bits; }
@@ -70,7 +84,7 @@ struct Case {
 // The one place here where the sign of a zero, which simplification does not keep, would show.
 bool divides_by_zero(const Source& source, const std::vector<Scalar>& values) {
   return std::any_of(source.nodes.begin(), source.nodes.end(), [&](const Node& node) {
-    return node.type == Type::kFloat && (node.op == Op::kDiv || node.op == Op::kFloorDiv) &&
+    return is_real(node.type) && (node.op == Op::kDiv || node.op == Op::kFloorDiv) &&
            values[node.operands[1]].real == 0;
   });
 }
@@ -90,7 +104,7 @@ TEST(RandomPrograms, KeepTheirScoresAndMasks) {
 
       const int64_t state = program.signature.has_block_mask ? pair.block_state : 1;
       const bool mask = state == 2 || (state == 1 && written[source.mask].integer != 0);
-      const float score = written[source.score].real;
+      const double score = written[source.score].real;
       if (compiled[program.keep].integer != 0) {
         ASSERT_TRUE(mask && same(compiled[program.score].real, score)) << "seed " << seed;
         ++kept;

@@ -32,7 +32,7 @@ class Dice {
 
   double real() {
     if (!one_in(4)) return static_cast<double>(below(25) - 8) / 4;
-    return pick({0.1, 3e38, -3e38, 1e-40, kInf, -kInf, -kInf, kNan});
+    return pick({0.1, 1.7e9 + 1, 1e300, 3e38, -3e38, 1e-40, kInf, -kInf, -kInf, kNan});
   }
 
   Tables tables() {
@@ -40,7 +40,8 @@ class Dice {
     for (int i = 0; i < 16; ++i) {
       tables[kInt32s].push_back(Scalar::of_int(static_cast<int32_t>(integer())));
       tables[kInt64s].push_back(Scalar::of_int(integer()));
-      tables[kFloats].push_back(Scalar::of_float(static_cast<float>(real())));
+      tables[kFloats].push_back(Scalar::of_real(Type::kFloat, real()));
+      tables[kDoubles].push_back(Scalar::of_double(real()));
       tables[kBools].push_back(Scalar::of_bool(one_in(2)));
     }
     return tables;
@@ -94,6 +95,10 @@ class RandomProgram {
       if (dice_->one_in(3)) return t_->real(dice_->real());
       return dice_->one_in(2) ? to_float(index) : load(kFloats, index);
     }
+    if (type == Type::kDouble) {
+      if (dice_->one_in(3)) return lift(to_double(index), dice_->real());
+      return dice_->one_in(2) ? to_double(leaf(Type::kFloat)) : load(kDoubles, index);
+    }
     if (dice_->one_in(30)) return append(index.lines, Op::kSize, Type::kInt, "0 0");
     if (dice_->one_in(5)) return load(dice_->pick({kInt32s, kInt64s}), index);
     return dice_->one_in(5) ? lift(index, dice_->integer()) : index;
@@ -106,15 +111,16 @@ class RandomProgram {
   }
 
   Value operation(Type type, int depth) {
-    if (dice_->one_in(type == Type::kFloat ? 4 : 10)) {
+    if (dice_->one_in(is_real(type) ? 4 : 10)) {
       const Value condition = any(Type::kBool, depth);
       const Value a = any(type, depth);
-      if (type == Type::kFloat && dice_->one_in(2)) return where(condition, a, -kInf);
+      if (is_real(type) && dice_->one_in(2)) return where(condition, a, -kInf);
       return where(condition, a, any(type, depth));
     }
     if (dice_->one_in(8)) {
-      return call(Op::kCast, type,
-                  {any(dice_->pick({Type::kBool, Type::kInt, Type::kFloat}), depth)});
+      return call(
+          Op::kCast, type,
+          {any(dice_->pick({Type::kBool, Type::kInt, Type::kFloat, Type::kDouble}), depth)});
     }
     if (type == Type::kBool) return bool_operation(depth);
     if (dice_->one_in(5)) return call(dice_->pick({Op::kNeg, Op::kAbs}), any(type, depth));
@@ -122,7 +128,7 @@ class RandomProgram {
       return binary(dice_->pick({Op::kAdd, Op::kSub, Op::kSub, Op::kMul, Op::kMin, Op::kMax}), type,
                     depth);
     }
-    return type == Type::kInt ? int_operation(depth) : float_operation(depth);
+    return type == Type::kInt ? int_operation(depth) : real_operation(type, depth);
   }
 
   Value bool_operation(int depth) {
@@ -131,7 +137,8 @@ class RandomProgram {
       return binary(dice_->pick({Op::kAnd, Op::kOr, Op::kXor}), Type::kBool, depth);
     }
     return binary(dice_->pick({Op::kLess, Op::kLessEqual, Op::kEqual, Op::kNotEqual}),
-                  dice_->pick({Type::kInt, Type::kInt, Type::kFloat}), depth);
+                  dice_->pick({Type::kInt, Type::kInt, Type::kInt, Type::kFloat, Type::kDouble}),
+                  depth);
   }
 
   Value int_operation(int depth) {
@@ -142,20 +149,22 @@ class RandomProgram {
                   Type::kInt, depth);
   }
 
-  Value float_operation(int depth) {
+  Value real_operation(Type type, int depth) {
     if (dice_->one_in(2)) {
-      return binary(dice_->pick({Op::kDiv, Op::kDiv, Op::kFloorDiv, Op::kMod, Op::kFmod}),
-                    Type::kFloat, depth);
+      return binary(dice_->pick({Op::kDiv, Op::kDiv, Op::kFloorDiv, Op::kMod, Op::kFmod}), type,
+                    depth);
     }
     const int64_t first = static_cast<int64_t>(Op::kFloor);
     const int64_t count = static_cast<int64_t>(Op::kDetach) + 1 - first;
-    return call(static_cast<Op>(first + dice_->below(count)), any(Type::kFloat, depth));
+    const auto op = static_cast<Op>(first + dice_->below(count));
+    const bool needs_float = is_among(op, Op::kRoundToFloat16, Op::kRoundToBFloat16);
+    return call(Op::kCast, type, {call(op, any(needs_float ? Type::kFloat : type, depth))});
   }
 
   Dice* dice_;
   const Tracer* t_;
   bool may_read_score_;
-  std::array<std::vector<Value>, 3> earlier_;
+  std::array<std::vector<Value>, 4> earlier_;
 };
 
 }  // namespace keel::attention::compiler_test

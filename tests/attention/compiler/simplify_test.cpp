@@ -66,7 +66,7 @@ TEST_F(Simplify, RewrittenPowersStayClose) {
     const Program as_base = compiled(pow(real(constant), s));
     for (const float x : {-3.F, -0.7F, 0.F, 0.3F, 1.F, 6.5F}) {
       const auto expect_close = [&](const Program& program, float expected) {
-        const float actual = run(program, {}, {.score = x})[program.score].real;
+        const auto actual = static_cast<float>(run(program, {}, {.score = x})[program.score].real);
         EXPECT_TRUE(same(actual, expected) || std::abs(actual / expected - 1) < 1e-6)
             << to_string(program) << " at " << x;
       };

@@ -21,13 +21,16 @@ inline constexpr int64_t kIntMin = std::numeric_limits<int64_t>::min();
 inline constexpr int64_t kIntMax = std::numeric_limits<int64_t>::max();
 
 // Every test program has these captures, each of one dimension.
-enum Capture : uint8_t { kInt32s, kInt64s, kFloats, kBools, kCaptureCount };
+enum Capture : uint8_t { kInt32s, kInt64s, kFloats, kBools, kDoubles, kCaptureCount };
 
 inline Signature signature_with(int index_bits = 24, bool has_block_mask = false) {
-  return {
-      .captures = {{DType::kInt32, 1}, {DType::kInt64, 1}, {DType::kFloat32, 1}, {DType::kBool, 1}},
-      .has_block_mask = has_block_mask,
-      .index_bits = index_bits};
+  return {.captures = {{DType::kInt32, 1},
+                       {DType::kInt64, 1},
+                       {DType::kFloat32, 1},
+                       {DType::kBool, 1},
+                       {DType::kFloat64, 1}},
+          .has_block_mask = has_block_mask,
+          .index_bits = index_bits};
 }
 
 struct Lines {
@@ -84,6 +87,7 @@ inline Value min(Value a, auto b) { return call(Op::kMin, a, b); }
 inline Value max(Value a, auto b) { return call(Op::kMax, a, b); }
 inline Value pow(Value a, auto b) { return call(Op::kPow, a, b); }
 inline Value to_float(Value a) { return call(Op::kCast, Type::kFloat, {a}); }
+inline Value to_double(Value a) { return call(Op::kCast, Type::kDouble, {a}); }
 inline Value to_int(Value a) { return call(Op::kCast, Type::kInt, {a}); }
 inline Value where(Value condition, Value a, auto b) {
   return call(Op::kSelect, a.type, {condition, a, lift(a, b)});

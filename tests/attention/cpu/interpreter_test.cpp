@@ -75,10 +75,12 @@ struct Column {
   IntRange range = kWide;
 
   HostTensor tensor() const {
-    const DType dtype = type == Type::kFloat ? DType::kFloat32 : DType::kInt64;
-    HostTensor result(type == Type::kBool ? DType::kBool : dtype, {std::ssize(values)});
+    constexpr std::array kDtypes{DType::kBool, DType::kInt64, DType::kFloat32, DType::kFloat64};
+    HostTensor result(kDtypes.at(static_cast<size_t>(type)), {std::ssize(values)});
     for (int64_t index = 0; index < std::ssize(values); ++index) {
-      if (type == Type::kFloat) result.element<float>(index) = values[index].real;
+      if (type == Type::kFloat)
+        result.element<float>(index) = static_cast<float>(values[index].real);
+      if (type == Type::kDouble) result.element<double>(index) = values[index].real;
       if (type == Type::kInt) result.element<int64_t>(index) = values[index].integer;
       if (type == Type::kBool) result.element<bool>(index) = values[index].integer != 0;
     }
@@ -113,6 +115,17 @@ Column edge_floats() {
   return column;
 }
 
+Column edge_doubles() {
+  Column column{Type::kDouble, {}};
+  for (const Scalar& value : edge_floats().values)
+    column.values.push_back(Scalar::of_double(value.real));
+  for (const double value : {5e-324, 0.1, 0.49999999999999994, 1.7e9 + 1, 0x1p52 - 0.5, 1e300}) {
+    column.values.push_back(Scalar::of_double(value));
+    column.values.push_back(Scalar::of_double(-value));
+  }
+  return column;
+}
+
 Column edge_ints(IntRange range) {
   Column column{Type::kInt, {}, range};
   for (const int64_t value : std::initializer_list<int64_t>{
@@ -132,12 +145,14 @@ int allowed_ulps(Op op) { return op > Op::kSqrt && op < Op::kDetach ? 4 : 0; }
 
 testing::AssertionResult agrees(const Scalar& got, const Scalar& want, int ulps) {
   bool same = got.integer == want.integer;
-  if (want.type == Type::kFloat) {
-    const int64_t apart =
-        int64_t{std::bit_cast<int32_t>(got.real)} - std::bit_cast<int32_t>(want.real);
-    const bool finite = std::isfinite(got.real) && std::isfinite(want.real);
-    same = got.real == want.real || (std::isnan(got.real) && std::isnan(want.real)) ||
-           (finite && std::abs(apart) <= ulps);
+  if (is_real(want.type)) {
+    same = got.real == want.real || (std::isnan(got.real) && std::isnan(want.real));
+  }
+  if (want.type == Type::kFloat && std::isfinite(got.real) && std::isfinite(want.real)) {
+    const auto bits = [](double x) {
+      return int64_t{std::bit_cast<int32_t>(static_cast<float>(x))};
+    };
+    same = same || std::abs(bits(got.real) - bits(want.real)) <= ulps;
   }
   if (same) return testing::AssertionSuccess();
   return testing::AssertionFailure() << "got " << got.integer << "/" << got.real << ", not "
@@ -196,6 +211,13 @@ TEST_P(CpuInterpreter, FloatOperationsHoldOnEdgeValues) {
   for (const Op op : ops_between(Op::kLess, Op::kDetach)) expect_on_edges(op, edge_floats());
 }
 
+TEST_P(CpuInterpreter, DoubleOperationsAreExactOnEdgeValues) {
+  for (const auto& [first, last] :
+       {std::pair{Op::kNeg, Op::kPow}, {Op::kLess, Op::kRound}, {Op::kSqrt, Op::kDetach}}) {
+    for (const Op op : ops_between(first, last)) expect_on_edges(op, edge_doubles());
+  }
+}
+
 TEST_P(CpuInterpreter, FunctionsAreAccurateAtEveryMagnitude) {
   std::mt19937 random(2);
   std::uniform_real_distribution<float> exponent(-20, 20);
@@ -239,8 +261,9 @@ TEST_P(CpuInterpreter, BoolOperationsFollowTheirTruthTables) {
 }
 
 TEST_P(CpuInterpreter, CastsAndSelectsTakeEveryType) {
-  for (const Column& column : {edge_floats(), edge_ints(kNarrow), edge_ints(kWide), bools()}) {
-    for (const Type type : {Type::kBool, Type::kInt, Type::kFloat}) {
+  for (const Column& column :
+       {edge_floats(), edge_doubles(), edge_ints(kNarrow), edge_ints(kWide), bools()}) {
+    for (const Type type : {Type::kBool, Type::kInt, Type::kFloat, Type::kDouble}) {
       if (type != column.type) expect_scalar_meaning(Op::kCast, type, {column});
     }
     expect_scalar_meaning(Op::kSelect, column.type, {bools(), column, column}, column.range);
@@ -282,7 +305,7 @@ TEST_P(CpuInterpreter, LoadsEveryDtype) {
   expect_load(HostTensor::of<int32_t>(DType::kInt32, {-70000}), Scalar::of_int(-70000));
   expect_load(HostTensor::of<uint16_t>(DType::kFloat16, {0x8001}), Scalar::of_float(-0x1p-24F));
   expect_load(HostTensor::of<uint16_t>(DType::kBFloat16, {0xC040}), Scalar::of_float(-3));
-  expect_load(HostTensor::of<double>(DType::kFloat64, {0.1}), Scalar::of_float(0.1F));
+  expect_load(HostTensor::of<double>(DType::kFloat64, {0.1}), Scalar::of_double(0.1));
 }
 
 // Each row is one value, filling whole vectors and then a remainder.
@@ -291,7 +314,7 @@ TEST_P(CpuInterpreter, RowsRoundToSixteenBitsAsTheGraphDoes) {
   for (const auto& [dtype, op] : {std::pair{DType::kFloat16, Op::kRoundToFloat16},
                                   {DType::kBFloat16, Op::kRoundToBFloat16}}) {
     for (const Scalar& value : edge_floats().values) {
-      std::vector<float> floats(kColumns, value.real);
+      std::vector<float> floats(kColumns, static_cast<float>(value.real));
       std::vector<uint16_t> halves(kColumns);
       const TensorRows rows = single_row(halves.data(), dtype, kColumns, 1);
       best_kernels().write_rows({floats.data(), kColumns}, 1, rows);

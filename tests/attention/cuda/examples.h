@@ -54,9 +54,24 @@ struct Call {
 };
 
 struct KernelTracer : Tracer {
-  bool trains = false;  // Whether kFloats is trainable.
+  bool trains = false;  // Whether kFloats and kDoubles are trainable.
 
   Value causal_documents() const { return equal(load(kInt64s, q), load(kInt64s, k)) & (k <= q); }
+
+  Value earlier_time() const { return load(kDoubles, k) <= load(kDoubles, q); }
+
+  Value every_operation_on_doubles() const {
+    const Value age = load(kDoubles, q) - load(kDoubles, k);
+    Value x = age + call(Op::kExp, to_double(q - k) * 0.1);
+    for (auto op = Op::kNeg; op <= Op::kErfc; op = static_cast<Op>(static_cast<int>(op) + 1)) {
+      const bool is_binary = is_among(op, Op::kAdd, Op::kPow) || is_among(op, Op::kDiv, Op::kAtan2);
+      const bool is_unary =
+          op <= Op::kAbs || is_among(op, Op::kFloor, Op::kRound) || op >= Op::kSqrt;
+      if (is_binary) x = call(op, x, age);
+      if (is_unary) x = x + call(op, x);
+    }
+    return to_float(x) + to_float(to_int(age));
+  }
 
   Problem problem_for(Value score, Value mask, const Call& call) const {
     Problem problem = plain_problem({4, 32, 8, 8192, 8192, call.head_dim, call.value_dim});
@@ -68,7 +83,7 @@ struct KernelTracer : Tracer {
     problem.writes_max_scores = call.finds_max_scores;
     problem.deterministic = call.deterministic;
     Signature signature = signature_with(24, call.block > 0);
-    signature.captures[kFloats].trainable = trains;
+    signature.captures[kFloats].trainable = signature.captures[kDoubles].trainable = trains;
     problem.program = compile(text(score, mask), signature);
     return problem;
   }

@@ -45,6 +45,12 @@ TEST_F(TableChoice, DocumentIdsAreTabulatedAndBoundedOnBothAxes) {
   }
 }
 
+TEST_F(TableChoice, DoublesTakeEightBytes) {
+  const auto layout = cuda::lay_out_essentials(compiled(load(kDoubles, k) <= load(kDoubles, q)));
+  EXPECT_EQ(layout.bound_tables.at(0).value_bytes, 8);
+  EXPECT_EQ(of_values(load(kDoubles, k) <= load(kDoubles, q)).at(0).value_bytes, 8);
+}
+
 TEST_F(TableChoice, ValuesBeyondTheRoomInSharedMemoryAreComputedInPlace) {
   Value score = s;
   for (int i = 0; i < 10; ++i) score = score * s + load(kFloats, q - k + i);

@@ -85,6 +85,13 @@ TEST_F(AmpereKernels, EveryKindOfTrainedLoadCompiles) {
   expect_all_compile(score, always, {exact, {.pass = Pass::kBackward, .head_dim = 256}});
 }
 
+TEST_F(AmpereKernels, EveryOperationOnDoublesCompiles) {
+  const Value mask = earlier_time() & (every_operation_on_doubles() < 1);
+  expect_all_compile(s, mask, {{.pass = Pass::kClassify}});
+  const Value score = to_float(call(Op::kSin, call(Op::kSqrt, to_double(s) / load(kDoubles, k))));
+  expect_all_compile(score, earlier_time(), {{Pass::kForward, DType::kBFloat16, 64}});
+}
+
 TEST_F(AmpereKernels, TheSmallKernelsCompileForEveryCard) {
   for (const runtime::DeviceInfo& card : cards::kBesidesHopper) {
     jit::expect_full_speed(cuda::copy_source(DType::kBFloat16, card));

@@ -137,6 +137,14 @@ TEST_F(Kernels, EveryKindOfTrainedLoadCompiles) {
   }
 }
 
+TEST_F(Kernels, ADecayWithTimestampsCompiles) {
+  trains = true;
+  const Value score = to_float(to_double(s) - (load(kDoubles, q) - load(kDoubles, k)) * 0.1);
+  for (const Pass pass : jit::sample(std::array{Pass::kBackward, Pass::kForward})) {
+    jit::expect_compiles(source(score, earlier_time(), {.pass = pass, .head_dim = 64}));
+  }
+}
+
 TEST_F(Kernels, DocumentsWithAlibiAreClean) {
   const Value mask = causal_documents();
   expect_both_passes_clean(alibi, mask);

@@ -5,7 +5,7 @@ import math
 import torch
 
 from .errors import located
-from .program import Expr, Operand
+from .program import REALS, Expr, Operand
 from .promotion import cast, convert, floating_type, kind_of, unify
 from .registry import Operation, floating_pair, operation
 
@@ -92,21 +92,21 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
         raise TypeError(f"rounding_mode must be None, 'floor' or 'trunc', got {rounding_mode!r}")
     dtype, (a, b) = unify(input, other)
     _require_numeric(dtype)
-    return cast((a / b).unary("trunc") if a.kind == "float" else _truncated_quotient(a, b), dtype)
+    return cast((a / b).unary("trunc") if a.is_real else _truncated_quotient(a, b), dtype)
 
 
 @operation("fmod")
 def fmod(input: Operand, other: Operand) -> Expr:
     dtype, (a, b) = unify(input, other)
     _require_numeric(dtype)
-    if a.kind == "float":
+    if a.is_real:
         return cast(a.binary("fmod", b), dtype)
     return cast(a - _truncated_quotient(a, b) * b, dtype)
 
 
 @operation("pow")
 def power(input: Operand, exponent: Operand) -> Expr:
-    if type(exponent) is int and exponent < 0 and kind_of(input) != "float":
+    if type(exponent) is int and exponent < 0 and kind_of(input) not in REALS:
         raise TypeError(f"an integer has no negative integer power, got {exponent}. Use .float()")
     return _pow(input, exponent)
 
@@ -151,7 +151,7 @@ def sign(input: Expr) -> Expr:
 
 def _rounding(name: str) -> Operation:
     def apply(input: Expr) -> Expr:
-        return input.unary(name).labelled(input.dtype) if input.kind == "float" else input
+        return input.unary(name).labelled(input.dtype) if input.is_real else input
 
     return apply
 
@@ -163,7 +163,7 @@ operation("trunc", "fix")(_rounding("trunc"))
 
 @operation("round", "special_round")
 def round_to(input: Expr, *, decimals: int = 0) -> Expr:
-    if input.kind != "float":
+    if not input.is_real:
         return input
     if decimals == 0:
         return input.unary("round").labelled(input.dtype)
@@ -221,17 +221,17 @@ def _never(input: Expr) -> Expr:
 
 @operation("isnan")
 def isnan(input: Expr) -> Expr:
-    return input.differs(input) if input.kind == "float" else _never(input)
+    return input.differs(input) if input.is_real else _never(input)
 
 
 @operation("isposinf")
 def isposinf(input: Expr) -> Expr:
-    return input.equals(math.inf) if input.kind == "float" else _never(input)
+    return input.equals(math.inf) if input.is_real else _never(input)
 
 
 @operation("isneginf")
 def isneginf(input: Expr) -> Expr:
-    return input.equals(-math.inf) if input.kind == "float" else _never(input)
+    return input.equals(-math.inf) if input.is_real else _never(input)
 
 
 @operation("isinf")
@@ -241,7 +241,7 @@ def isinf(input: Expr) -> Expr:
 
 @operation("isfinite")
 def isfinite(input: Expr) -> Expr:
-    return abs(input) < math.inf if input.kind == "float" else ~_never(input)
+    return abs(input) < math.inf if input.is_real else ~_never(input)
 
 
 @operation("isclose")
@@ -256,7 +256,7 @@ def isclose(
 
 @operation("signbit")
 def signbit(input: Expr) -> Expr:
-    value = cast(input, torch.float32)
+    value = cast(input, floating_type(input))
     return (value < 0) | (1 / value < 0)  # The second finds -0.
 
 

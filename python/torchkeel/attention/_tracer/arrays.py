@@ -161,7 +161,7 @@ def capture(program: Program, tensor: Tensor) -> Value:
         return _View(program, tensor, [None] * tensor.dim())
     # `torch.tensor(-inf)` is a common way to write the constant that lets tiles be skipped.
     if tensor.is_floating_point() and value_on_host(tensor) == -math.inf:
-        return program.constant(-math.inf, "float").labelled(tensor.dtype)
+        return program.constant(-math.inf, KIND[tensor.dtype]).labelled(tensor.dtype)
     return program.load(tensor, ())
 
 

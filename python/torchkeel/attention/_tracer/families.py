@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from .nodes import Graph, Node, Number
+from .program import WIDEST
 
 _FEW = 4  # Variants that keep all their constants, and values of an int that count as settings.
 _MANY = 8  # From so many variants on, each number that has ever changed is loaded.
@@ -46,7 +47,7 @@ class _Variant:
         return all(graph.nodes[node].line == line for node, line in self._fixed)
 
     def captures(self, numbers: Numbers, device: torch.device) -> list[Tensor]:
-        dtypes = {"int": torch.int64 if self._is_wide else torch.int32, "float": torch.float32}
+        dtypes = WIDEST if self._is_wide else WIDEST | {"int": torch.int32}
         return [
             _tensor_of([numbers[node] for node in nodes], dtypes[kind], device)
             for kind, nodes in self._groups.items()
@@ -127,8 +128,9 @@ def _with_loads(graph: Graph, groups: list[list[int]], first_capture: int) -> Gr
 
 def _tensor_of(values: Sequence[Number], dtype: torch.dtype, device: torch.device) -> Tensor:
     if len(values) == 1:
-        # A fill refuses the doubles that merely round to the largest float32.
-        value = min(max(values[0], -_LARGEST_FLOAT), _LARGEST_FLOAT)
+        value = values[0]
+        if dtype is torch.float32:  # A fill refuses the doubles that merely round to the largest.
+            value = min(max(value, -_LARGEST_FLOAT), _LARGEST_FLOAT)
         return torch.full((1,), value, dtype=dtype, device=device)
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         # A captured copy would read host memory that is gone by the time of the replay.

@@ -1,4 +1,4 @@
-"""Transcendental functions and activations, as float32 formulas.
+"""Transcendental functions and activations, as formulas on floats or doubles.
 
 The compiler differentiates a formula as written, so each is arranged to keep its derivative finite
 and accurate as well as its value. The branch that a `select` does not take may overflow freely.
@@ -15,7 +15,9 @@ from .selection import clamp
 _SELU_ALPHA = 1.6732632423543772
 _SELU_SCALE = 1.0507009873554805
 # Beyond this, x * x + 1 and x * x - 1 both round to x * x.
-_HUGE = 2.0**13
+_HUGE = {"float": 2.0**13, "double": 2.0**27}
+# Below this angle, four terms of its series give sinc to the last bit.
+_SMALL_ANGLE = {"float": 0.3, "double": 0.04}
 
 
 def _primitive(name: str) -> Operation:
@@ -74,14 +76,14 @@ def _magnitude(x: Expr) -> Expr:
 def asinh(x: Expr) -> Expr:
     a = _magnitude(x)
     moderate = (a + a * a / (1 + (1 + a * a).unary("sqrt"))).unary("log1p")
-    result = (a > _HUGE).select(a.unary("log") + math.log(2), moderate)
+    result = (a > _HUGE[x.kind]).select(a.unary("log") + math.log(2), moderate)
     return (x < 0).select(-result, result)
 
 
 @floating("acosh", "arccosh")
 def acosh(x: Expr) -> Expr:
     moderate = (x - 1 + (x - 1).unary("sqrt") * (x + 1).unary("sqrt")).unary("log1p")
-    return (x > _HUGE).select(x.unary("log") + math.log(2), moderate)
+    return (x > _HUGE[x.kind]).select(x.unary("log") + math.log(2), moderate)
 
 
 @floating("atanh", "arctanh")
@@ -95,7 +97,7 @@ def sinc(x: Expr) -> Expr:
     square = angle * angle
     # Near zero the quotient's derivative cancels, so the series takes over.
     series = 1 + square * (-1 / 6 + square * (1 / 120 - square * (1 / 5040)))
-    return (abs(angle) < 0.3).select(series, angle.unary("sin") / angle)
+    return (abs(angle) < _SMALL_ANGLE[x.kind]).select(series, angle.unary("sin") / angle)
 
 
 @floating("special_ndtr")
@@ -208,7 +210,7 @@ def threshold(input: Expr, threshold: Operand, value: Operand) -> Expr:
 
 @operation("relu")
 def relu(input: Expr) -> Expr:
-    return threshold(input, 0, 0) if input.kind == "float" else clamp(input, min=0)
+    return threshold(input, 0, 0) if input.is_real else clamp(input, min=0)
 
 
 @operation("hardtanh")

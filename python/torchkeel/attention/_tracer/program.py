@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,9 +16,11 @@ from .nodes import Node, Number
 KIND = {
     torch.bool: "bool",
     **dict.fromkeys((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64), "int"),
-    **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32, torch.float64), "float"),
+    **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), "float"),
+    torch.float64: "double",
 }
-WIDEST = {"bool": torch.bool, "int": torch.int64, "float": torch.float32}
+WIDEST = {"bool": torch.bool, "int": torch.int64, "float": torch.float32, "double": torch.float64}
+REALS = "float", "double"
 
 # From these magnitudes on, a double rounds to a float32 infinity or zero.
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
@@ -60,6 +63,8 @@ class Program:
                 value = math.copysign(math.inf, value)
             elif abs(value) <= _FLOAT32_UNDERFLOW:
                 value = math.copysign(0.0, value)
+        elif kind == "double":
+            value = float(value)
         elif kind == "bool":
             value = int(bool(value))
         elif -(2**63) <= value < 2**64:
@@ -89,7 +94,7 @@ class Program:
         sources: set[int | str] = set()
         for place in range(root.node, -1, -1):
             node = self.nodes[place]
-            if place not in reached or node.kind != "float" or node.operation == "detach":
+            if place not in reached or node.kind not in REALS or node.operation == "detach":
                 continue
             if node.operation == "score":
                 sources.add("score")
@@ -126,6 +131,10 @@ class Expr:
         self.node = node
         self.kind = kind
         self.dtype = dtype
+
+    @property
+    def is_real(self) -> bool:
+        return self.kind in REALS
 
     def lift(self, value: Expr | Number) -> Expr:
         return value if isinstance(value, Expr) else self.program.constant(value, self.kind)
@@ -210,7 +219,16 @@ class Expr:
 class SymbolicNumber(Expr):
     """A Python number that torch.compile keeps symbolic. It promotes as a number does."""
 
-    __slots__ = ()
+    __slots__ = ("number",)
+
+    def __init__(self, program: Program, number: Any, dtype: torch.dtype) -> None:
+        # Reading it from memory saves torch.compile a recompile for each value.
+        if dtype.is_floating_point:  # A float stays symbolic only as an operand of arithmetic.
+            scalar = torch.ones((), dtype=dtype, device=program.device).mul(number)
+        else:
+            scalar = torch.scalar_tensor(number, dtype=dtype, device=program.device)
+        super().__init__(program, program.load(scalar, ()).node, KIND[dtype], dtype)
+        self.number = number
 
 
 Operand = Expr | Number

@@ -1,4 +1,4 @@
-"""torch's type promotion and casts, in terms of the program's three types."""
+"""torch's type promotion and casts, in terms of the program's four types."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,10 @@ import torch
 
 from .program import KIND, WIDEST, Expr, Operand, SymbolicNumber
 
-_RANK = {"bool": 0, "int": 1, "float": 2}
+_RANK = {"bool": 0, "int": 1, "float": 2, "double": 2}
 _NUMBER_KIND = {bool: "bool", int: "int", float: "float"}
 # The kinds of tensor, and the types of number that leave their dtype as it is.
-_KEEPS_DTYPE = {("int", int), ("float", int), ("float", float)}
+_KEEPS_DTYPE = {("int", int), ("float", int), ("float", float), ("double", int), ("double", float)}
 _ROUNDING = {torch.float16: "round_to_float16", torch.bfloat16: "round_to_bfloat16"}
 _NARROW_INTS = {
     dtype: torch.iinfo(dtype) for dtype in (torch.uint8, torch.int8, torch.int16, torch.int32)
@@ -34,12 +34,19 @@ def result_type(*operands: Operand) -> torch.dtype:
             dtype = _PROMOTED[dtype, operand.dtype]
         elif _RANK[kind := kind_of(operand)] > _RANK[number_kind]:
             number_kind = kind
-    return WIDEST[number_kind] if _RANK[number_kind] > _RANK[KIND[dtype]] else dtype
+    if _RANK[number_kind] <= _RANK[KIND[dtype]]:
+        return dtype
+    return torch.int64 if number_kind == "int" else _default_float()
+
+
+def _default_float() -> torch.dtype:
+    """A 16-bit default is meant for weights. It could not even tell positions apart."""
+    return torch.float64 if torch.get_default_dtype() is torch.float64 else torch.float32
 
 
 def floating_type(*operands: Operand) -> torch.dtype:
     dtype = result_type(*operands)
-    return dtype if dtype.is_floating_point else torch.float32
+    return dtype if dtype.is_floating_point else _default_float()
 
 
 def can_store(value: torch.dtype, destination: torch.dtype) -> bool:
@@ -53,6 +60,8 @@ def cast(value: Expr, dtype: torch.dtype) -> Expr:
         return value
     if dtype not in KIND:
         raise TypeError(f"the dtype must be one of {', '.join(map(str, KIND))}, got {dtype}")
+    if type(value) is SymbolicNumber and (value.kind, dtype) == ("float", torch.float64):
+        return _as_tensor(SymbolicNumber(value.program, value.number, dtype))
     source = value.dtype
     if value.kind != KIND[dtype]:
         value = value.unary("cast", KIND[dtype])
@@ -62,6 +71,11 @@ def cast(value: Expr, dtype: torch.dtype) -> Expr:
         elif dtype in _NARROW_INTS and _PROMOTED[source, dtype] is not dtype:
             value = _wrapped(value, _NARROW_INTS[dtype])
     return value.labelled(dtype)
+
+
+def _as_tensor(value: Expr) -> Expr:
+    """The same node, which now promotes as a tensor does."""
+    return Expr(value.program, value.node, value.kind, value.dtype)
 
 
 def _wrapped(value: Expr, limits: torch.iinfo) -> Expr:
@@ -105,7 +119,9 @@ def constant_like(anchor: Expr, value: Operand, dtype: torch.dtype) -> Expr:
     """A tensor of `dtype` that holds `value`, in the program of `anchor`."""
     if not isinstance(value, Expr):
         kind = kind_of(value)
-        if dtype is torch.bool or (kind, dtype) == ("int", torch.float32):
+        if dtype in (torch.bool, torch.float64) or (kind, dtype) == ("int", torch.float32):
             kind = KIND[dtype]
+        elif kind == "float" and not dtype.is_floating_point:
+            kind = "double"  # A float would round it before it is truncated.
         value = anchor.program.constant(value, kind)
-    return cast(Expr(value.program, value.node, value.kind, value.dtype), dtype)
+    return _as_tensor(cast(value, dtype))

@@ -57,6 +57,11 @@ _CASTS = {
     "double": torch.float64,
 }
 _PYTHON_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_SYMBOLIC_DTYPES = {
+    torch.SymBool: torch.bool,
+    torch.SymInt: torch.int64,
+    torch.SymFloat: torch.float32,
+}
 _ARITHMETIC_OPERATORS = {
     "add": "add",
     "sub": "sub",
@@ -268,17 +273,8 @@ def lower(program: Program, argument: Any) -> Any:
         return argument
     if isinstance(argument, Tensor):
         return capture(program, argument)
-    if isinstance(argument, torch.SymInt | torch.SymBool):
-        # Reading it from memory saves torch.compile a recompile for each value.
-        dtype = torch.int64 if isinstance(argument, torch.SymInt) else torch.bool
-        scalar = torch.scalar_tensor(argument, dtype=dtype, device=program.device)
-        loaded = program.load(scalar, ())
-        return SymbolicNumber(program, loaded.node, loaded.kind, dtype)
-    if isinstance(argument, torch.SymFloat):
-        # torch.compile can keep a float symbolic only as an operand of arithmetic.
-        scalar = torch.ones((), dtype=torch.float32, device=program.device).mul(argument)
-        loaded = program.load(scalar, ())
-        return SymbolicNumber(program, loaded.node, loaded.kind, torch.float32)
+    if type(argument) in _SYMBOLIC_DTYPES:
+        return SymbolicNumber(program, argument, _SYMBOLIC_DTYPES[type(argument)])
     if isinstance(argument, numbers.Integral):
         return lower(program, int(argument))
     if isinstance(argument, numbers.Real):
@@ -402,7 +398,7 @@ def _replayed(name: str, args: Sequence[Any]) -> Expr | None:
     if name in DIVISIONS and type(args[-1]) is Traced:  # The key would not show a divisor of zero.
         return None
     program = None
-    key: list[Any] = [name]
+    key: list[Any] = [name, torch.get_default_dtype()]
     for argument in args:
         kind = type(argument)
         if kind is Traced:
@@ -483,12 +479,14 @@ def _binary_method(name: str) -> Callable[[Any, Any], Traced]:
     def method(self: Any, other: Any) -> Traced:
         if type(self) is Traced and type(a := self.value) is Expr:
             program, kind, known = a.program, type(other), None
-            nodes = program.nodes
+            nodes, default = program.nodes, torch.get_default_dtype()
             if kind is Traced:
                 if type(b := other.value) is Expr and b.program is program:
-                    known = _STEPS.get((len(nodes), name, a.node, a.dtype, b.node, b.dtype))
+                    known = _STEPS.get(
+                        (len(nodes), name, default, a.node, a.dtype, b.node, b.dtype)
+                    )
             elif kind is int or kind is float:
-                known = _STEPS.get((len(nodes), name, a.node, a.dtype, other, kind))
+                known = _STEPS.get((len(nodes), name, default, a.node, a.dtype, other, kind))
             if known is not None and program.grad_enabled is torch.is_grad_enabled():
                 written, node, result_kind, dtype = known
                 nodes += written

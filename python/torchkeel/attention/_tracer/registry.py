@@ -22,7 +22,7 @@ def operation(*names: str) -> Callable[[_Operation], _Operation]:
 
 
 def floating(*names: str) -> Callable[[_Operation], _Operation]:
-    """Registers a float32 formula of one operand. Ints promote, and half types round just once."""
+    """Registers a formula of one operand. Ints promote, and half types round just once."""
 
     def register(formula: _Operation) -> _Operation:
         @operation(*names)

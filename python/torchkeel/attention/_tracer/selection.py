@@ -7,7 +7,7 @@ import torch
 
 from .arithmetic import isnan, isneginf, isposinf, logical_not, maximum, minimum
 from .program import Expr, Operand
-from .promotion import cast, constant_like, result_type, unify
+from .promotion import cast, constant_like, floating_type, result_type, unify
 from .registry import Operation, operation
 
 # Where clamp, fmin or fmax has a tie, older versions of torch give the first operand the whole
@@ -36,7 +36,7 @@ def masked_fill(input: Expr, mask: Expr, value: Operand) -> Expr:
 def _ignoring_nan(extremum: Operation, loses: Callable[[Expr, Expr], Expr]) -> Operation:
     def apply(input: Operand, other: Operand) -> Expr:
         dtype, (a, b) = unify(input, other)
-        if a.kind != "float":
+        if not a.is_real:
             return extremum(input, other)
         winner = extremum(a, b) if _SHARES_TIES else loses(a, b).select(b, a)
         return _choose(isnan(b), a, isnan(a).select(b, winner), dtype)
@@ -55,7 +55,7 @@ def clamp(input: Expr, min: Operand | None = None, max: Operand | None = None) -
         raise TypeError("it needs a min or a max")
     dtype, (value, *limits) = unify(input, *bounds)
     traced = any(type(bound) is Expr for bound in bounds)  # Not a symbolic number.
-    if value.kind != "float" or (traced and _SHARES_TIES):
+    if not value.is_real or (traced and _SHARES_TIES):
         value = value if min is None else maximum(value, limits[0])
         return cast(value if max is None else minimum(value, limits[-1]), dtype)
 
@@ -83,16 +83,16 @@ def clamp_max(input: Expr, max: Operand) -> Expr:
 @operation("heaviside")
 def heaviside(input: Operand, values: Operand) -> Expr:
     dtype, (x, at_zero) = unify(input, values)
-    return _choose(logical_not(x), at_zero, cast(x, torch.float32) > 0, dtype)
+    return _choose(logical_not(x), at_zero, cast(x, floating_type(x)) > 0, dtype)
 
 
 @operation("nan_to_num")
 def nan_to_num(
     input: Expr, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Expr:
-    if input.kind != "float":
+    if not input.is_real:
         return input
-    largest = min(torch.finfo(input.dtype).max, torch.finfo(torch.float32).max)
+    largest = torch.finfo(input.dtype).max
     value = isnan(input).select(nan or 0.0, input)
     value = isposinf(input).select(largest if posinf is None else posinf, value)
     value = isneginf(input).select(-largest if neginf is None else neginf, value)
@@ -106,7 +106,7 @@ def clone(input: Expr, *, memory_format: object = None) -> Expr:
 
 @operation("detach")
 def detach(input: Expr) -> Expr:
-    return input.unary("detach").labelled(input.dtype) if input.kind == "float" else input
+    return input.unary("detach").labelled(input.dtype) if input.is_real else input
 
 
 @operation("full_like")

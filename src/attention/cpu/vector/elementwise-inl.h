@@ -112,7 +112,7 @@ HWY_INLINE auto is_false(Bools bools) {
 
 template <typename Vector>
 HWY_INLINE Vector unless_nan(Vector a, Vector b, Vector result) {
-  if constexpr (std::is_same_v<Vector, Floats>) {
+  if constexpr (std::is_floating_point_v<hn::TFromV<Vector> >) {
     return hn::IfThenElse(hn::Or(hn::IsNaN(a), hn::IsNaN(b)), hn::Add(a, b), result);
   } else {
     return result;
@@ -219,20 +219,30 @@ Elementwise round_through() {
   });
 }
 
-inline Elementwise find_float(Op op) {
+// The operations that round correctly.
+template <typename T>
+Elementwise find_real(Op op) {
+  using V = hn::Vec<hn::ScalableTag<T> >;
   switch (op) {
     case Op::kDiv:
-      return binary<float>([](Floats a, Floats b) HWY_ATTR { return hn::Div(a, b); });
+      return binary<T>([](V a, V b) HWY_ATTR { return hn::Div(a, b); });
     case Op::kSqrt:
-      return unary<float>([](Floats x) HWY_ATTR { return hn::Sqrt(x); });
+      return unary<T>([](V x) HWY_ATTR { return hn::Sqrt(x); });
     case Op::kFloor:
-      return unary<float>([](Floats x) HWY_ATTR { return hn::Floor(x); });
+      return unary<T>([](V x) HWY_ATTR { return hn::Floor(x); });
     case Op::kCeil:
-      return unary<float>([](Floats x) HWY_ATTR { return hn::Ceil(x); });
+      return unary<T>([](V x) HWY_ATTR { return hn::Ceil(x); });
     case Op::kTrunc:
-      return unary<float>([](Floats x) HWY_ATTR { return hn::Trunc(x); });
+      return unary<T>([](V x) HWY_ATTR { return hn::Trunc(x); });
     case Op::kRound:
-      return unary<float>([](Floats x) HWY_ATTR { return hn::Round(x); });
+      return unary<T>([](V x) HWY_ATTR { return hn::Round(x); });
+    default:
+      return find_arithmetic<T>(op);
+  }
+}
+
+inline Elementwise find_float(Op op) {
+  switch (op) {
     case Op::kRoundToFloat16:
       return round_through<Float16>();
     case Op::kRoundToBFloat16:
@@ -254,23 +264,39 @@ inline Elementwise find_float(Op op) {
     case Op::kTanh:
       return unary<float>([](Floats x) HWY_ATTR { return tanh(x); });
     default:
-      return find_arithmetic<float>(op);
+      return find_real<float>(op);
   }
 }
 
-// Going through double, as Highway would have to, rounds twice.
-inline void int64_to_float(const Call& call) {
+// Highway would take an int64 to a float by way of a double, which rounds twice.
+template <typename From, typename To>
+void convert_each(const Call& call) {
   const auto [results, operands, rows, columns] = call;
   for (int row = 0; row < rows; ++row) {
-    float* result = static_cast<float*>(results) + row * kTile;
+    To* result = static_cast<To*>(results) + row * kTile;
     for (int column = 0; column < columns; ++column) {
-      result[column] = static_cast<float>(*operands[0].at<int64_t>(row, column));
+      result[column] = static_cast<To>(*operands[0].at<From>(row, column));
     }
   }
 }
 
+template <typename From>
+Elementwise promote_to_double() {
+  return vectorise<double, double, From>(
+      [](auto a) HWY_ATTR { return hn::PromoteTo(hn::ScalableTag<double>(), a); });
+}
+
 inline Elementwise find_cast(Lane from, Lane to) {
-  if (from == Lane::kInt64 && to == Lane::kFloat) return int64_to_float;
+  if (to == Lane::kDouble) {
+    if (from == Lane::kInt64) return convert_each<int64_t, double>;
+    return from == Lane::kInt32 ? promote_to_double<int32_t>() : promote_to_double<float>();
+  }
+  if (from == Lane::kDouble && to == Lane::kFloat) {
+    return vectorise<double, float, double>([](auto a) HWY_ATTR {
+      return hn::DemoteTo(hn::Rebind<float, hn::DFromV<decltype(a)> >(), a);
+    });
+  }
+  if (from == Lane::kInt64 && to == Lane::kFloat) return convert_each<int64_t, float>;
   if (from == Lane::kInt32 && to == Lane::kFloat) {
     return vectorise<float, float, int32_t>([](Ints a)
                                                 HWY_ATTR { return hn::ConvertTo(kFloats, a); });
@@ -288,6 +314,7 @@ inline Elementwise find_cast(Lane from, Lane to) {
 inline Elementwise find_elementwise(Op op, Lane operand, Lane result) {
   if (op == Op::kCast) return find_cast(operand, result);
   if (operand == Lane::kFloat) return find_float(op);
+  if (operand == Lane::kDouble) return find_real<double>(op);
   return operand == Lane::kInt32 ? find_int32(op) : find_bitwise<int64_t>(op);
 }
 

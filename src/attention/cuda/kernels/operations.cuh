@@ -12,6 +12,8 @@ template <class T>
 concept Wraps = kSame<T, i64>;
 template <class T>
 concept Integer = kSame<T, int> || Wraps<T>;
+template <class T>
+concept Real = kSame<T, float> || kSame<T, double>;
 
 // clang-format off
 template <class T> KEEL_DEVICE T add(T a, T b) { return a + b; }
@@ -26,6 +28,7 @@ template <Wraps T> KEEL_DEVICE T neg(T a) { return T(-u64(a)); }
 // Conditions must not depend on whether the compiler fuses a product with a sum, nor may a bias
 // differ between the passes.
 KEEL_DEVICE float unfused_mul(float a, float b) { return __fmul_rn(a, b); }
+KEEL_DEVICE double unfused_mul(double a, double b) { return __dmul_rn(a, b); }
 
 template <Integer T> KEEL_DEVICE T abs(T a) { return a < 0 ? neg(a) : a; }
 template <Integer T> KEEL_DEVICE T min(T a, T b) { return a < b ? a : b; }
@@ -45,7 +48,9 @@ template <class T> KEEL_DEVICE T bit_and(T a, T b) { return a & b; }
 template <class T> KEEL_DEVICE T bit_or(T a, T b) { return a | b; }
 template <class T> KEEL_DEVICE T bit_xor(T a, T b) { return a ^ b; }
 
-#define KEEL_FROM_LIBM(name) KEEL_DEVICE float name(float x) { return name##f(x); }
+#define KEEL_FROM_LIBM(name)                             \
+  KEEL_DEVICE float name(float x) { return name##f(x); } \
+  KEEL_DEVICE double name(double x) { return ::name(x); }
 KEEL_FROM_LIBM(floor) KEEL_FROM_LIBM(ceil) KEEL_FROM_LIBM(trunc) KEEL_FROM_LIBM(sqrt)
 KEEL_FROM_LIBM(exp) KEEL_FROM_LIBM(exp2) KEEL_FROM_LIBM(expm1)
 KEEL_FROM_LIBM(log) KEEL_FROM_LIBM(log2) KEEL_FROM_LIBM(log1p)
@@ -56,11 +61,18 @@ KEEL_FROM_LIBM(erf) KEEL_FROM_LIBM(erfc)
 #undef KEEL_FROM_LIBM
 
 KEEL_DEVICE float abs(float x) { return fabsf(x); }
-KEEL_DEVICE float div(float a, float b) { return a / b; }
 KEEL_DEVICE float fmod(float a, float b) { return fmodf(a, b); }
 KEEL_DEVICE float pow(float a, float b) { return powf(a, b); }
 KEEL_DEVICE float atan2(float a, float b) { return atan2f(a, b); }
 KEEL_DEVICE float round(float x) { return rintf(x); }
+
+KEEL_DEVICE double abs(double x) { return ::fabs(x); }
+KEEL_DEVICE double fmod(double a, double b) { return ::fmod(a, b); }
+KEEL_DEVICE double pow(double a, double b) { return ::pow(a, b); }
+KEEL_DEVICE double atan2(double a, double b) { return ::atan2(a, b); }
+KEEL_DEVICE double round(double x) { return ::rint(x); }
+
+template <Real T> KEEL_DEVICE T div(T a, T b) { return a / b; }
 // clang-format on
 
 KEEL_DEVICE float min(float a, float b) {
@@ -73,8 +85,13 @@ KEEL_DEVICE float max(float a, float b) {
   return a;
 }
 
+// No instruction propagates NaN for doubles.
+KEEL_DEVICE double min(double a, double b) { return a != a || a < b ? a : b; }
+KEEL_DEVICE double max(double a, double b) { return a != a || a > b ? a : b; }
+
 // The hardware gives the least i64 for NaN.
 KEEL_DEVICE i64 truncate(float x) { return x == x ? __float2ll_rz(x) : 0; }
+KEEL_DEVICE i64 truncate(double x) { return x == x ? __double2ll_rz(x) : 0; }
 
 KEEL_DEVICE float round_to_float16(float x) { return float(round_to<Float16>(x)); }
 KEEL_DEVICE float round_to_bfloat16(float x) { return float(round_to<BFloat16>(x)); }
@@ -104,17 +121,19 @@ KEEL_DEVICE T mod(T a, T b) {
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
-KEEL_DEVICE float mod(float a, float b) {
-  const float rest = fmodf(a, b);
+template <Real T>
+KEEL_DEVICE T mod(T a, T b) {
+  const T rest = fmod(a, b);
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
 // Dividing first would round 1 // 0.1 up to 10, so the remainder is taken off before.
-KEEL_DEVICE float floor_div(float a, float b) {
+template <Real T>
+KEEL_DEVICE T floor_div(T a, T b) {
   if (b == 0) return a / b;
-  const float rest = fmodf(a, b);
-  const float quotient = rintf((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
-  return quotient == 0 ? copysignf(0, a / b) : quotient;
+  const T rest = fmod(a, b);
+  const T quotient = round((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
+  return quotient == 0 ? ::copysign(T{0}, a / b) : quotient;
 }
 
 template <Integer T>
@@ -127,7 +146,7 @@ KEEL_DEVICE T pow(T base, T exponent) {
   return T(result);
 }
 
-// For values that depend on the score, which are inexact already and are needed for every pair.
+// For floats that depend on the score, which are inexact already and are needed for every pair.
 // The exact forms of these branch to long subroutines. These are within 2 ulps, or 4e-7 for the
 // circular functions below 2^30.
 namespace quick {

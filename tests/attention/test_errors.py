@@ -79,7 +79,7 @@ UNTRACEABLE = {
     "len": (lambda s, b, h, q, k: s + len(TABLE[q]), r"len\(\).*\.size\(0\)"),
     "tensor": (lambda s, b, h, q, k: s + torch.tensor(q - k), r"torch\.tensor\(\).*\.to\(dtype\)"),
     "partial sum": (lambda s, b, h, q, k: X[b, h].sum(0)[k], "must reduce every dimension"),
-    "long sum": (lambda s, b, h, q, k: (torch.ones(5000) * s).sum(), "at most 1024 elements"),
+    "long product": (lambda s, b, h, q, k: (torch.ones(5000) * s).prod(), "at most 1024 elements"),
     "dot": (lambda s, b, h, q, k: torch.dot(TABLE[q], X[b, h, k]), "two rows of one length"),
     "broadcast": (lambda s, b, h, q, k: TABLE[q] * X[b, h, k], "must broadcast together"),
 }

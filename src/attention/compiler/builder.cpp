@@ -28,6 +28,8 @@ Dependence own_dependence(Op op) {
     case Op::kLower:
     case Op::kUpper:
       return kOnTile;
+    case Op::kElement:
+      return kOnElement;
     default:
       return 0;
   }
@@ -97,6 +99,7 @@ Expr Builder::intern(const Node& node, IntRange range) {
       dependence |= entries_[id].dependence;
       is_active = is_active || entries_[id].is_active;
     }
+    if (is_loop(node.op)) dependence &= ~kOnElement;
     entries_.push_back({node, dependence, range, is_active});
   }
   return {*this, found->second};
@@ -128,8 +131,8 @@ Program Builder::finish(const Roots& roots) const {
                              roots.all_kept.id(),
                              roots.periodic.any_kept.id(),
                              roots.periodic.all_kept.id()};
-  for (const auto& [load, slope] : roots.trainable_loads) {
-    needed.push_back(slope.id());
+  for (const auto& [load, slope, elements, element_slope] : roots.trainable_loads) {
+    needed.insert(needed.end(), {slope.id(), element_slope.id()});
     needed.insert(needed.end(), load.node().operands.begin(), load.node().operands.end());
   }
   for (const NodeId id : whole.reachable(needed)) {
@@ -156,7 +159,7 @@ Program Builder::finish(const Roots& roots) const {
   program.periodic = {.period = roots.period,
                       .any_kept = renamed[roots.periodic.any_kept.id()],
                       .all_kept = renamed[roots.periodic.all_kept.id()]};
-  for (const auto& [load, slope] : roots.trainable_loads) {
+  for (const auto& [load, slope, elements, element_slope] : roots.trainable_loads) {
     const int capture = load.node().index;
     const auto earlier = std::span(signature_.captures).first(capture);
     std::vector<NodeId> indices = load.node().operands;
@@ -166,7 +169,9 @@ Program Builder::finish(const Roots& roots) const {
          .gradient = static_cast<int>(std::ranges::count(earlier, true, &CaptureType::trainable)),
          .slope = renamed[slope.id()],
          .indices = std::move(indices),
-         .dependence = load.dependence()});
+         .dependence = load.dependence(),
+         .elements = elements,
+         .element_slope = renamed[element_slope.id()]});
   }
   return program;
 }

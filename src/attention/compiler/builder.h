@@ -55,9 +55,12 @@ class Expr {
   NodeId id_ = 0;
 };
 
+// As TrainableLoad.
 struct LoadSlope {
   Expr load;
   Expr slope;
+  int elements = 0;
+  Expr element_slope = slope;
 };
 
 // As Program::any_kept and Program::all_kept.

@@ -68,7 +68,7 @@ Scalar bound_of(Op which, std::span<const Scalar> table, IntRange indices) {
 std::optional<double> estimate_density(const Program& program, TileShape shape) {
   const Graph& graph = program.graph;
   const auto reads = [&](NodeId id) {
-    return graph[id].op == Op::kLoad || graph[id].op == Op::kSize;
+    return graph[id].op == Op::kLoad || graph[id].op == Op::kSize || is_loop(graph[id].op);
   };
   if (std::ranges::any_of(graph.reachable(std::array{program.keep}), reads)) return std::nullopt;
 

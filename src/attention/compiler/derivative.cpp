@@ -59,6 +59,11 @@ Tangent choose(Expr condition, const Tangent& a, const Tangent& b) {
   return {where(condition, a.live, b.live), where(condition, a.value_if_live(), b.value_if_live())};
 }
 
+Tangent summed(Expr element, const Tangent& term) {
+  if (term.is_zero()) return term;
+  return {element.builder().boolean(true), make(Op::kSum, {element, term.value()})};
+}
+
 // Of y = op(x).
 Tangent unary_tangent(Expr y, const Tangent& dx) {
   const Expr x = y.operand(0);
@@ -160,11 +165,11 @@ Tangent binary_tangent(Expr y, const Tangent& da, const Tangent& db) {
 // Whether no gradient passes through `value`. What a load gives came from ints.
 bool is_flat(Expr value) {
   const Op op = value.op();
-  return !is_real(value.type()) || op == Op::kLoad || op == Op::kDetach || op == Op::kFloorDiv ||
-         is_among(op, Op::kFloor, Op::kRound);
+  return !is_real(value.type()) || op == Op::kLoad || op == Op::kDetach || op == Op::kGreatest ||
+         op == Op::kFloorDiv || is_among(op, Op::kFloor, Op::kRound);
 }
 
-// Of the last of `values`, which are all that it needs, by the score or a load.
+// Of the last of `values`, by the score, a load or a sum. All that is not listed is a constant.
 Expr derivative_by(Expr variable, std::span<const Expr> values) {
   Builder& builder = variable.builder();
   const Expr never = builder.boolean(false);
@@ -178,6 +183,7 @@ Expr derivative_by(Expr variable, std::span<const Expr> values) {
   const auto tangent_of = [&](Expr y) {
     const auto of_operand = [&](size_t position) { return find(y.operand(position)); };
     if (y.op() == Op::kSelect) return choose(y.operand(0), of_operand(1), of_operand(2));
+    if (y.op() == Op::kSum) return summed(y.operand(0), of_operand(1));
     if (y.node().operands.size() == 1) return unary_tangent(y, of_operand(0));
     return binary_tangent(y, of_operand(0), of_operand(1));
   };
@@ -187,6 +193,26 @@ Expr derivative_by(Expr variable, std::span<const Expr> values) {
     }
   }
   return find(values.back()).value();
+}
+
+// The derivatives of the last of `values` by the loads inside `sum`, in two factors. The first is
+// the same for the whole row.
+void add_slopes_within(Expr sum, std::span<const Expr> values, std::vector<LoadSlope>& slopes) {
+  Builder& builder = sum.builder();
+  const Expr slope = without_detach(derivative_by(sum, values));
+  const Expr term = sum.operand(1);
+  if (slope.is(0) || !term.depends_on(kOnElement)) return;
+  std::vector<Expr> body = builder.reachable({term});
+  std::erase_if(body, [](Expr value) { return !value.depends_on(kOnElement); });
+  for (const Expr load : body) {
+    if (!builder.is_trainable_load(load.node())) continue;
+    const Expr element_slope = without_detach(cast(Type::kFloat, derivative_by(load, body)));
+    if (element_slope.is(0)) continue;
+    slopes.push_back({.load = without_detach(load),
+                      .slope = slope,
+                      .elements = static_cast<int>(sum.operand(0).node().integer),
+                      .element_slope = element_slope});
+  }
 }
 
 }  // namespace
@@ -202,9 +228,13 @@ std::vector<LoadSlope> derivatives_by_loads(Expr value) {
   const std::vector<Expr> values = builder.reachable({value});
   std::vector<LoadSlope> slopes;
   for (const Expr load : values) {
-    if (!builder.is_trainable_load(load.node())) continue;
+    if (!builder.is_trainable_load(load.node()) || load.depends_on(kOnElement)) continue;
     const Expr slope = without_detach(derivative_by(load, values));
     if (!slope.is(0)) slopes.push_back({without_detach(load), slope});
+  }
+  for (const Expr sum : values) {
+    if (sum.op() == Op::kSum && !is_flat(sum) && sum.is_active())
+      add_slopes_within(sum, values, slopes);
   }
   return slopes;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
 namespace keel::attention {
 namespace {
@@ -10,7 +11,7 @@ namespace {
 // clang-format off
 constexpr auto kOpNames = std::to_array<std::string_view>({
     "const", "score", "batch", "head", "query", "key", "distance", "block_state", "size",
-    "lower", "upper", "load", "cast", "select",
+    "lower", "upper", "element", "load", "cast", "select", "sum", "greatest",
     "neg", "abs", "add", "sub", "mul", "min", "max", "floor_div", "mod", "pow",
     "not", "and", "or", "xor", "shift_left", "shift_right",
     "less", "less_equal", "equal", "not_equal",
@@ -50,6 +51,17 @@ std::vector<NodeId> Graph::reachable(std::span<const NodeId> roots) const {
   }
   std::reverse(found.begin(), found.end());
   return found;
+}
+
+std::vector<NodeId> Graph::loop_body(std::span<const NodeId> roots) const {
+  std::set<NodeId> found;
+  for (std::vector pending(roots.begin(), roots.end()); !pending.empty();) {
+    const NodeId id = pending.back();
+    pending.pop_back();
+    if (!is_in_loop(id) || !found.insert(id).second) continue;
+    pending.insert(pending.end(), nodes[id].operands.begin(), nodes[id].operands.end());
+  }
+  return {found.begin(), found.end()};
 }
 
 }  // namespace keel::attention

@@ -33,6 +33,7 @@ enum class Op : uint8_t {
   kSize,        // Size `dim` of capture `index`.
   kLower,       // Least and greatest value over a tile of Program::bounded[index].
   kUpper,
+  kElement,     // Each place in a row of `integer` elements, which is at least 2.
 
   // An element of capture `index`, with one int operand for each dimension. A negative index counts
   // from the end, and one that is still outside is clamped.
@@ -40,6 +41,10 @@ enum class Op : uint8_t {
 
   kCast,    // From any other type. Real to int truncates and saturates, and NaN gives 0.
   kSelect,  // (bool, then, else)
+
+  // (kElement, int or real). A loop that folds the second operand over the row, from first to last.
+  // The greatest element has no derivative.
+  kSum, kGreatest,
 
   // Int or real. Minimum and maximum propagate NaN. Floor division and modulo have Python's signs.
   // On ints, both give 0 for a zero divisor, and a negative power is 0 unless the base is 1 or -1.
@@ -74,6 +79,8 @@ std::string_view name_of(Type type);
 constexpr bool is_among(Op op, Op first, Op last) { return op >= first && op <= last; }
 
 constexpr bool is_bound(Op op) { return op == Op::kLower || op == Op::kUpper; }
+constexpr bool is_loop(Op op) { return op == Op::kSum || op == Op::kGreatest; }
+constexpr Op step_of(Op loop) { return loop == Op::kSum ? Op::kAdd : Op::kMax; }
 constexpr bool is_extreme(Op op) { return op == Op::kMin || op == Op::kMax; }
 constexpr bool is_comparison(Op op) { return is_among(op, Op::kLess, Op::kNotEqual); }
 constexpr bool is_equality(Op op) { return op == Op::kEqual || op == Op::kNotEqual; }
@@ -84,14 +91,14 @@ struct Node {
   Op op = Op::kConst;
   Type type = Type::kInt;
   std::vector<NodeId> operands{};
-  int64_t integer = 0;  // An int or bool constant.
+  int64_t integer = 0;  // An int or bool constant, or the length of a row.
   double real = 0;      // A real constant, rounded to its type.
   int index = 0;
   int dim = 0;
 };
 
 // The leaves that a value depends on, as a set of bits.
-using Dependence = uint8_t;
+using Dependence = uint16_t;
 inline constexpr Dependence kOnScore = 1;
 inline constexpr Dependence kOnBatch = 2;
 inline constexpr Dependence kOnHead = 4;
@@ -99,7 +106,8 @@ inline constexpr Dependence kOnQuery = 8;
 inline constexpr Dependence kOnKey = 16;
 inline constexpr Dependence kOnDistance = 32;  // Through kDistance, which sets neither one above.
 inline constexpr Dependence kOnBlockState = 64;
-inline constexpr Dependence kOnTile = 128;  // Through kLower or kUpper.
+inline constexpr Dependence kOnTile = 128;     // Through kLower or kUpper.
+inline constexpr Dependence kOnElement = 256;  // Such a value exists only inside a loop.
 
 constexpr Axis axis_of(Dependence dependence) {
   switch (dependence & ~(kOnBatch | kOnHead)) {
@@ -127,6 +135,11 @@ struct Graph {
 
   // The nodes that `roots` need, themselves included, in ascending order.
   std::vector<NodeId> reachable(std::span<const NodeId> roots) const;
+
+  bool is_in_loop(NodeId id) const { return (dependence[id] & kOnElement) != 0; }
+
+  // Those of them that must be computed again for each element of the roots' row.
+  std::vector<NodeId> loop_body(std::span<const NodeId> roots) const;
 };
 
 }  // namespace keel::attention

@@ -186,6 +186,15 @@ IntRange infer_range(const Node& node, std::span<const IntRange> operands,
       return {0, static_cast<int64_t>(BlockState::kFull)};
     case Op::kSize:
       return {0, signature.index_bits < 31 ? last_index : kAnyInt.upper};
+    case Op::kElement:
+      return {0, node.integer - 1};
+    case Op::kSum: {  // It covers the partial sums too.
+      const Wide length = operands[0].upper + 1;
+      const auto [lower, upper] = operands[1];
+      return hull({lower, upper, lower * length, upper * length});
+    }
+    case Op::kGreatest:
+      return operands[1];
     case Op::kLoad:
       return range_of(signature.captures[node.index].dtype);
     case Op::kSelect:

@@ -44,7 +44,7 @@ Type parse_type(std::string_view word) {
 
 bool can_give(Op op, Type type) {
   if (op == Op::kConst || is_among(op, Op::kLoad, Op::kSelect)) return true;
-  if (is_among(op, Op::kNeg, Op::kPow)) return type != Type::kBool;
+  if (is_among(op, Op::kSum, Op::kPow)) return type != Type::kBool;
   if (is_among(op, Op::kNot, Op::kXor)) return !is_real(type);
   if (is_comparison(op)) return type == Type::kBool;
   if (op == Op::kScore || is_among(op, Op::kRoundToFloat16, Op::kRoundToBFloat16)) {
@@ -80,6 +80,7 @@ class Parser {
     reads_score_.push_back(node.op == Op::kScore ||
                            std::any_of(node.operands.begin(), node.operands.end(),
                                        [&](NodeId id) { return reads_score_[id]; }));
+    rows_.push_back(row_of(node));
     nodes_.push_back(std::move(node));
   }
 
@@ -88,6 +89,7 @@ class Parser {
     const NodeId score = read_operand(words[1], Type::kFloat);
     const NodeId mask = read_operand(words[2], Type::kBool);
     require(!reads_score_[mask], "the mask must not depend on the score");
+    require(rows_[score] == 0 && rows_[mask] == 0, "a result must not be an element of a row");
     return {.nodes = std::move(nodes_), .score = score, .mask = mask};
   }
 
@@ -97,6 +99,14 @@ class Parser {
       read_constant(node, words);
     } else if (node.op == Op::kSize) {
       read_size(node, words);
+    } else if (node.op == Op::kElement) {
+      require_count(node, words, 1);
+      node.integer = parse_number<int>(words[0], "a length");
+      require(node.integer >= 2, "a row must have at least 2 elements, got {}", node.integer);
+    } else if (is_loop(node.op)) {
+      require_count(node, words, 2);
+      node.operands = {read_id(words[0]), read_operand(words[1], node.type)};
+      require(nodes_[node.operands[0]].op == Op::kElement, "node {} must be an element", words[0]);
     } else if (node.op == Op::kLoad) {
       read_load(node, words);
     } else if (is_among(node.op, Op::kScore, Op::kKey)) {
@@ -104,6 +114,17 @@ class Parser {
     } else {
       read_operands(node, words);
     }
+  }
+
+  int64_t row_of(const Node& node) const {
+    int64_t row = node.op == Op::kElement ? node.integer : 0;
+    for (const NodeId id : node.operands) {
+      if (rows_[id] == 0) continue;
+      require(row == 0 || row == rows_[id], "rows must have one length, got {} and {}", row,
+              rows_[id]);
+      row = rows_[id];
+    }
+    return is_loop(node.op) ? 0 : row;
   }
 
   static void require_count(const Node& node, Words words, size_t count) {
@@ -181,6 +202,7 @@ class Parser {
   std::span<const CaptureType> captures_;
   std::vector<Node> nodes_;
   std::vector<bool> reads_score_;
+  std::vector<int64_t> rows_;  // The length of the row that a node is an element of, or 0.
 };
 
 }  // namespace

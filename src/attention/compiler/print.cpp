@@ -80,6 +80,8 @@ Formula leaf_formula(const Node& node) {
       return {"k"};
     case Op::kDistance:
       return {"q - k", true};
+    case Op::kElement:
+      return {"i"};
     case Op::kSize:
       return {fmt::format("capture{}.size({})", node.index, node.dim)};
     case Op::kLoad:
@@ -89,7 +91,7 @@ Formula leaf_formula(const Node& node) {
   }
 }
 
-Formula formula_of(const Node& node, const std::vector<Formula>& formulas) {
+Formula formula_of(const Graph& graph, const Node& node, const std::vector<Formula>& formulas) {
   if (node.operands.empty()) return leaf_formula(node);
   const Formula& first = formulas[node.operands.front()];
   const Formula& last = formulas[node.operands.back()];
@@ -109,6 +111,10 @@ Formula formula_of(const Node& node, const std::vector<Formula>& formulas) {
       return {fmt::format("capture{}[{}]", node.index, arguments)};
     case Op::kCast:
       return {fmt::format("{}({})", name_of(node.type), arguments)};
+    case Op::kSum:
+    case Op::kGreatest:
+      return {fmt::format("{}({} for i < {})", name_of(node.op), last.text,
+                          graph[node.operands[0]].integer)};
     case Op::kSelect:
       return {fmt::format("where({})", arguments)};
     default:
@@ -133,7 +139,7 @@ std::string to_string(const Program& program) {
   int names = 0;
   std::vector<Formula> formulas(graph.nodes.size());
   for (const NodeId id : order) {
-    Formula& formula = formulas[id] = formula_of(graph[id], formulas);
+    Formula& formula = formulas[id] = formula_of(graph, graph[id], formulas);
     const bool is_shared = uses[id] > 1 && !graph[id].operands.empty();
     if (is_shared || formula.text.size() > kLongestInline) {
       const std::string name = fmt::format("t{}", names++);

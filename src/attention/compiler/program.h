@@ -49,8 +49,13 @@ struct TrainableLoad {
   std::vector<NodeId> indices;  // Ints, to be wrapped and clamped as those of a kLoad are.
   Dependence dependence = 0;    // Of all the indices together.
 
+  // For a load inside a sum, the length of its row, and otherwise 0. `slope` is then the derivative
+  // by the sum, and each element of the row adds that times its own float `element_slope`.
+  int elements = 0;
+  NodeId element_slope = 0;
+
   // Pairs of one batch and head that agree along this axis name one element.
-  Axis axis() const { return axis_of(dependence); }
+  Axis axis() const { return axis_of(dependence & ~kOnElement); }
 };
 
 struct Program {

@@ -291,7 +291,7 @@ Expr simplify(Builder& builder, const Node& node) {
     if (place(operands[1]) < place(operands[0])) std::swap(operands[0], operands[1]);
   }
   const Expr plain = builder.add(ordered);
-  if (plain.op() == Op::kLoad || plain.node().operands.empty()) return plain;
+  if (plain.op() == Op::kLoad || is_loop(plain.op()) || plain.node().operands.empty()) return plain;
   return rewrite(plain).value_or(plain);
 }
 

@@ -10,6 +10,7 @@ namespace keel::attention::cpu {
 namespace {
 
 constexpr int kFirstLoadRoot = 2;
+constexpr float kOne = 1;
 
 // Pairs that share a cell load the same element, so a tile adds them up before it scatters.
 struct Cells {
@@ -40,7 +41,7 @@ Cells cells_along(Axis axis) {
 std::vector<NodeId> backward_roots(const Program& program) {
   std::vector<NodeId> roots{program.score, program.slope};
   for (const TrainableLoad& load : program.trainable_loads) {
-    roots.push_back(load.slope);
+    roots.insert(roots.end(), {load.slope, load.element_slope});
     roots.insert(roots.end(), load.indices.begin(), load.indices.end());
   }
   return roots;
@@ -51,30 +52,48 @@ CaptureGradients::CaptureGradients(const Problem& problem, const Gradients& grad
     : problem_(problem),
       gradients_(gradients),
       is_shared_(is_shared),
-      sums_(problem.program->trainable_loads.empty() ? 0 : kTileArea) {}
+      terms_(problem.program->trainable_loads.empty() ? 0 : kTileArea),
+      sums_(terms_.size()) {}
 
 void CaptureGradients::add(const Tile& tile, const Interpreter& modification, Matrix weights,
                            Matrix weight_gradients, const PerQuery& delta) {
   int root = kFirstLoadRoot;
   for (const TrainableLoad& load : problem_.program->trainable_loads) {
-    const Operand slopes = modification.result(root++);
+    weigh(tile, modification.result(root++), weights, weight_gradients, delta);
+    const int first = root++;
+    const Operand factors = load.elements == 0 ? Operand{&kOne, 0, 0} : modification.result(first);
     indices_.resize(load.indices.size());
     for (Index& index : indices_) {
       index = {modification.result(root), modification.lane_of(root)};
       ++root;
     }
-
-    const Cells cells = cells_along(load.axis());
-    for (int row = 0; row < tile.keys; ++row) {
-      for (int column = 0; column < tile.queries; ++column) {
-        const float weight = weights.row(row)[column];
-        if (weight == 0) continue;  // The slope of a masked pair may be NaN.
-        sums_[cells.of(row, column)] += weight *
-                                        (weight_gradients.row(row)[column] - delta[column]) *
-                                        *slopes.at<float>(row, column);
-      }
+    for (int element = 0; element < std::max(load.elements, 1); ++element) {
+      for (int each = first; each < root; ++each) modification.compute_element(each, element);
+      sum(tile, load.axis(), factors);
+      scatter(tile, load.axis(), gradients_.captures[load.gradient]);
     }
-    scatter(tile, load.axis(), gradients_.captures[load.gradient]);
+  }
+}
+
+void CaptureGradients::weigh(const Tile& tile, Operand slopes, Matrix weights,
+                             Matrix weight_gradients, const PerQuery& delta) {
+  for (int row = 0; row < tile.keys; ++row) {
+    for (int column = 0; column < tile.queries; ++column) {
+      const float weight = weights.row(row)[column];
+      const float gradient = weight * (weight_gradients.row(row)[column] - delta[column]);
+      // The slope of a masked pair may be NaN.
+      terms_[row * kTile + column] = weight == 0 ? 0 : gradient * *slopes.at<float>(row, column);
+    }
+  }
+}
+
+void CaptureGradients::sum(const Tile& tile, Axis axis, Operand factors) {
+  const Cells cells = cells_along(axis);
+  for (int row = 0; row < tile.keys; ++row) {
+    for (int column = 0; column < tile.queries; ++column) {
+      const float term = terms_[row * kTile + column];
+      if (term != 0) sums_[cells.of(row, column)] += term * *factors.at<float>(row, column);
+    }
   }
 }
 

@@ -9,7 +9,7 @@
 
 namespace keel::attention::cpu {
 
-// The score and its slope, and then each load's slope followed by its indices.
+// The score and its slope, and then each load's two slopes followed by its indices.
 std::vector<NodeId> backward_roots(const Program& program);
 
 class CaptureGradients {
@@ -27,6 +27,9 @@ class CaptureGradients {
     Lane lane;
   };
 
+  void weigh(const Tile& tile, Operand slopes, Matrix weights, Matrix weight_gradients,
+             const PerQuery& delta);
+  void sum(const Tile& tile, Axis axis, Operand factors);
   void scatter(const Tile& tile, Axis axis, const TensorView& gradient);
   int64_t offset_at(int row, int column, const TensorView& gradient) const;
 
@@ -34,6 +37,7 @@ class CaptureGradients {
   const Gradients& gradients_;
   bool is_shared_;
   std::vector<Index> indices_;  // Of the load at hand.
+  std::vector<float> terms_;    // What each pair adds through the load at hand.
   std::vector<double> sums_;    // Zeros between loads.
 };
 

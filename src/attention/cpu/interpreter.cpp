@@ -1,6 +1,7 @@
 #include "attention/cpu/interpreter.h"
 
 #include <algorithm>
+#include <cstring>
 #include <type_traits>
 
 #include "attention/cpu/bound_tensors.h"
@@ -85,6 +86,10 @@ void Interpreter::finish() {
   for (const int index : routine_.after_scores) run(routine_.steps[index], {});
 }
 
+void Interpreter::compute_element(int root, int element) const {
+  run_body(routine_.result_bodies[root], element);
+}
+
 Scalar Interpreter::result_at(int root, int row, int column) const {
   return read(result(root), lane_of(root), row, column);
 }
@@ -128,7 +133,9 @@ void Interpreter::run(const Step& step, std::span<const TileBounds> bounds) cons
   const Call call = call_of(step);
   switch (step.kind) {
     case Step::Kind::kElementwise:
-      return step.kernel != nullptr ? step.kernel(call) : evaluate_by_lane(step, call);
+      return run_elementwise(step, call);
+    case Step::Kind::kLoop:
+      return run_loop(step, call);
     case Step::Kind::kOffset:
       return add_offsets(call, routine_.bindings.captures[step.index], step.dim);
     case Step::Kind::kGather:
@@ -140,6 +147,31 @@ void Interpreter::run(const Step& step, std::span<const TileBounds> bounds) cons
     case Step::Kind::kLeaf:
       return with_type_of(step.lane, [&]<typename T>(T) { write_leaf<T>(step, call, bounds); });
   }
+}
+
+void Interpreter::run_body(std::span<const int> body, int element) const {
+  for (const int index : body) {
+    const Step& step = routine_.steps[index];
+    if (step.op == Op::kElement) {
+      std::fill_n(static_cast<int32_t*>(call_of(step).result), kMaxLanes, element);
+    } else {
+      run(step, {});
+    }
+  }
+}
+
+void Interpreter::run_loop(const Step& step, Call call) const {
+  run_body(step.body, 0);
+  std::memcpy(call.result, call.operands[1].data, bytes_of(step));
+  call.operands[0].data = call.result;
+  for (int element = 1; element < step.index; ++element) {
+    run_body(step.body, element);
+    run_elementwise(step, call);
+  }
+}
+
+void Interpreter::run_elementwise(const Step& step, const Call& call) const {
+  return step.kernel != nullptr ? step.kernel(call) : evaluate_by_lane(step, call);
 }
 
 void Interpreter::evaluate_by_lane(const Step& step, const Call& call) const {

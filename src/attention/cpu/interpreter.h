@@ -33,12 +33,17 @@ class Interpreter {
   // The routine's roots are numbered in the order that `lower` got them.
   Operand result(int root) const { return operand(routine_.results[root]); }
   Lane lane_of(int root) const { return routine_.steps[routine_.results[root]].lane; }
+  // Makes the result of a root inside a loop that of one element of its row, after `finish`.
+  void compute_element(int root, int element) const;
   Scalar result_at(int root, int row, int column) const;
 
  private:
   Operand operand(int step) const;
   Call call_of(const Step& step) const;
   void run(const Step& step, std::span<const TileBounds> bounds) const;
+  void run_body(std::span<const int> body, int element) const;
+  void run_loop(const Step& step, Call call) const;
+  void run_elementwise(const Step& step, const Call& call) const;
   void evaluate_by_lane(const Step& step, const Call& call) const;
 
   template <typename T>

@@ -14,6 +14,22 @@ Extent join(Extent a, Extent b) {
 
 Lane real_lane(Type type) { return type == Type::kFloat ? Lane::kFloat : Lane::kDouble; }
 
+bool is_in_loop(const Step& step) { return (step.dependence & kOnElement) != 0; }
+
+// The steps that `last` needs for each element of a row, in order.
+std::vector<int> body_of(const std::vector<Step>& steps, int last) {
+  std::vector<bool> needed(last + 1);
+  needed[last] = true;
+  std::vector<int> body;
+  for (int step = last; step >= 0; --step) {
+    if (!needed[step] || !is_in_loop(steps[step])) continue;
+    body.push_back(step);
+    for (const int input : steps[step].inputs) needed[input] = true;
+  }
+  std::ranges::reverse(body);
+  return body;
+}
+
 class Lowering {
  public:
   Lowering(const Program& program, const Bindings& bindings, const Kernels& kernels)
@@ -123,6 +139,7 @@ class Lowering {
   int lower_node(NodeId id) {
     const Node& node = program_.graph[id];
     if (node.op == Op::kLoad) return lower_load(node);
+    if (is_loop(node.op)) return lower_loop(id);
     if (node.operands.empty()) return lower_leaf(id);
 
     const NodeId first = node.operands.front();
@@ -144,6 +161,19 @@ class Lowering {
       inputs.push_back(value(operand, is_condition ? Lane::kInt32 : lane));
     }
     return elementwise(node.op, is_comparison(node.op) ? Lane::kInt32 : lane, std::move(inputs));
+  }
+
+  int lower_loop(NodeId id) {
+    const Node& node = program_.graph[id];
+    const Lane lane = std::max(narrowest_lane(id), narrowest_lane(node.operands[1]));
+    const int term = value(node.operands[1], lane);
+    const int fold = elementwise(step_of(node.op), lane, {term, term});
+    Step& loop = steps_[fold];
+    loop.kind = Step::Kind::kLoop;
+    loop.dependence = program_.graph.dependence[id];
+    loop.index = static_cast<int>(program_.graph[node.operands[0]].integer);
+    loop.body = body_of(steps_, term);
+    return fold;
   }
 
   int lower_leaf(NodeId id) {
@@ -188,24 +218,9 @@ class Lowering {
   std::map<std::pair<int, Lane>, int> converted_;
 };
 
-int64_t bytes_of(const Step& step) {
-  const int64_t element = size_of(step.lane);
-  switch (step.extent) {
-    case Extent::kUniform:
-      return element * kMaxLanes;
-    case Extent::kDistances:
-      return element * 2 * kTile;
-    case Extent::kSpreadKeys:
-      return element * kTile * kMaxLanes;
-    case Extent::kPairs:
-      return element * kTileArea;
-    default:
-      return element * kTile;
-  }
-}
-
 // A value of the pairs gives up its memory after its last use, which keeps a long program in the
-// cache. The others keep theirs, since they may serve the next tile too.
+// cache. The others keep theirs, since they may serve the next tile too. So do those that a loop
+// computes or reads, since the steps of its body run many times, and are never placed as users.
 void assign_addresses(Routine& routine) {
   std::vector<int> uses(routine.steps.size());
   for (const Step& step : routine.steps) {
@@ -227,16 +242,37 @@ void assign_addresses(Routine& routine) {
     }
     for (const int input : step.inputs) {
       const Step& source = routine.steps[input];
-      if (--uses[input] == 0 && source.extent == Extent::kPairs) {
+      if (--uses[input] == 0 && source.extent == Extent::kPairs && !is_in_loop(source)) {
         free_by_size[bytes_of(source)].push_back(source.address);
       }
     }
   };
+  for (Step& step : routine.steps) {
+    if (!is_in_loop(step)) continue;
+    step.address = routine.memory_bytes;
+    routine.memory_bytes += bytes_of(step);
+  }
   for (const int step : routine.before_scores) place(routine.steps[step]);
   for (const int step : routine.after_scores) place(routine.steps[step]);
 }
 
 }  // namespace
+
+int64_t bytes_of(const Step& step) {
+  const int64_t element = size_of(step.lane);
+  switch (step.extent) {
+    case Extent::kUniform:
+      return element * kMaxLanes;
+    case Extent::kDistances:
+      return element * 2 * kTile;
+    case Extent::kSpreadKeys:
+      return element * kTile * kMaxLanes;
+    case Extent::kPairs:
+      return element * kTileArea;
+    default:
+      return element * kTile;
+  }
+}
 
 Routine lower(const Program& program, std::span<const NodeId> roots, const Bindings& bindings,
               const Kernels& kernels) {
@@ -246,9 +282,12 @@ Routine lower(const Program& program, std::span<const NodeId> roots, const Bindi
   routine.results = lowering.lower(roots);
   routine.steps = lowering.take_steps();
   for (int step = 0; step < std::ssize(routine.steps); ++step) {
+    if (is_in_loop(routine.steps[step])) continue;
     const bool needs_scores = (routine.steps[step].dependence & kOnScore) != 0;
     (needs_scores ? routine.after_scores : routine.before_scores).push_back(step);
   }
+  for (const int result : routine.results)
+    routine.result_bodies.push_back(body_of(routine.steps, result));
   assign_addresses(routine);
   return routine;
 }

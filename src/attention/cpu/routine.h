@@ -31,6 +31,7 @@ struct Step {
     kSpread,       // From kKeys to kSpreadKeys.
     kOffset,       // Input 0, plus the offset of index input 1 along `dim` of capture `index`.
     kGather,       // Reads capture `index` at the sum of two offsets.
+    kLoop,         // Folds its input over a row of `index` elements, with `op` and `kernel`.
   };
 
   Kind kind = Kind::kLeaf;
@@ -43,7 +44,8 @@ struct Step {
   Scalar constant{};
   int index = 0;
   int dim = 0;
-  int64_t address = 0;  // Of the result, in bytes into the interpreter's memory.
+  std::vector<int> body{};  // Of a loop: the steps that give its input for one element.
+  int64_t address = 0;      // Of the result, in bytes into the interpreter's memory.
 };
 
 // The tensors that a program reads.
@@ -56,11 +58,16 @@ struct Routine {
   Bindings bindings;
   std::vector<Step> steps;
   // The order to run them in: first those that do not need the scores, then those that do.
+  // The steps of a loop's body are in neither.
   std::vector<int> before_scores;
   std::vector<int> after_scores;
-  std::vector<int> results;  // The step of each root.
-  int64_t memory_bytes = 0;  // The scores come first.
+  std::vector<int> results;                     // The step of each root.
+  std::vector<std::vector<int>> result_bodies;  // As Step::body, for the roots inside a loop.
+  int64_t memory_bytes = 0;                     // The scores come first.
 };
+
+// The memory that a step's result takes.
+int64_t bytes_of(const Step& step);
 
 Routine lower(const Program& program, std::span<const NodeId> roots, const Bindings& bindings,
               const Kernels& kernels);

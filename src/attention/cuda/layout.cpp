@@ -64,7 +64,9 @@ Layout lay_out_essentials(const Program& program) {
   }
   for (const TrainableLoad& load : program.trainable_loads) {
     // What all pairs share is summed for each key first, which spreads the additions.
-    const Axis axis = load.axis() == Axis::kNone ? Axis::kKey : load.axis();
+    const Axis shared = load.axis() == Axis::kNone ? Axis::kKey : load.axis();
+    // A table has no room for whole rows.
+    const Axis axis = load.elements == 0 ? shared : Axis::kMany;
     layout.sum_tables.push_back({.axis = axis,
                                  .per_batch = true,
                                  .per_head = true,
@@ -87,7 +89,9 @@ Layout lay_out_for_tiles(const Program& program, int most_window_bytes) {
   // Walking from the results towards the leaves meets the largest subexpressions first.
   std::vector<bool> needed(graph.nodes.size());
   for (const NodeId root : {program.score, program.slope, program.keep}) needed[root] = true;
-  for (const TrainableLoad& load : program.trainable_loads) needed[load.slope] = true;
+  for (const TrainableLoad& load : program.trainable_loads) {
+    needed[load.slope] = needed[load.element_slope] = true;
+  }
   for (auto id = static_cast<NodeId>(graph.nodes.size()) - 1; id >= 0; --id) {
     if (!needed[id]) continue;
     if (axis_of(graph.dependence[id]) != Axis::kMany && worth_a_table(graph, id)) {

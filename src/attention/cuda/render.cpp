@@ -41,9 +41,9 @@ class Renderer {
       }
     }
     for (const NodeId id : needed_by(site, roots)) {
-      text += fmt::format("    const {} v{} = {};\n", type_of(id), id, expression(site, id));
+      if (!graph_.is_in_loop(id)) text += statement(site, id);
     }
-    return text;
+    return text + loop_body(site, roots);
   }
 
   std::string body(Site site, std::span<const NodeId> roots) const {
@@ -69,23 +69,67 @@ class Renderer {
   std::string definition(size_t number, const TrainableLoad& load, const Table& sums) const {
     const bool is_direct = sums.axis == Axis::kMany;
     const char* sum = layout_.sums_exactly ? "ExactSum" : "float";
+    const bool is_of_row = load.elements != 0;
     const std::string base =
-        is_direct ? "DirectLoad"
-                  : fmt::format("SummedLoad<{}, Axis::{}, {}, {}>", sum,
-                                spell(kAxisNames, sums.axis), sums.is_packed, sums.word);
+        is_of_row   ? row_base(load)
+        : is_direct ? "DirectLoad"
+                    : fmt::format("SummedLoad<{}, Axis::{}, {}, {}>", sum,
+                                  spell(kAxisNames, sums.axis), sums.is_packed, sums.word);
     return fmt::format(
         "struct Load{} : {} {{\n"
         "  template <class Pair>\n"
-        "  KEEL_DEVICE static float slope(const Pair& at, float score) {{\n{}  }}\n"
+        "  KEEL_DEVICE static float slope(const Pair& at, float score) {{\n{}  }}\n{}"
         "  template <class Site>\n"
-        "  KEEL_DEVICE static auto* element(const Site& at) {{\n{}"
+        "  KEEL_DEVICE static auto* element(const Site& at{}) {{\n{}"
         "    return op::Capture<{}, {}>{{at.program.words + {}}}.address({});\n  }}\n}};\n\n",
-        number, base, body(Site::kPair, load.slope),
+        number, base, body(Site::kPair, load.slope), is_of_row ? element_slope(load) : "",
+        is_of_row ? ", int i" : "",
         statements(is_direct ? Site::kPair : Site::kTableEntry, load.indices), sum,
         load.indices.size(), layout_.gradient_words.at(load.gradient), indices(load.indices));
   }
 
  private:
+  // A row's terms are summed within a warp only where its lanes share a query or a key.
+  static std::string row_base(const TrainableLoad& load) {
+    const Axis axis = load.axis() == Axis::kNone ? Axis::kKey : load.axis();
+    const bool is_shared = axis == Axis::kQuery || axis == Axis::kKey;
+    return fmt::format("RowLoad<Axis::{}, {}>", is_shared ? spell(kAxisNames, axis) : "kMany",
+                       load.elements);
+  }
+
+  std::string element_slope(const TrainableLoad& load) const {
+    return fmt::format(
+        "  template <class Pair>\n"
+        "  KEEL_DEVICE static float element_slope(const Pair& at, float score, int i) {{\n{}  }}\n",
+        body(Site::kPair, load.element_slope));
+  }
+
+  std::string statement(Site site, NodeId id) const {
+    if (is_loop(graph_[id].op) && table_to_read(site, id) == nullptr) return loop(site, id);
+    return fmt::format("    const {} v{} = {};\n", type_of(id), id, expression(site, id));
+  }
+
+  // What `roots` need for element `i` of their row.
+  std::string loop_body(Site site, std::span<const NodeId> roots) const {
+    std::string text;
+    for (const NodeId id : graph_.loop_body(roots)) text += statement(site, id);
+    return text;
+  }
+
+  std::string loop(Site site, NodeId id) const {
+    const Node& node = graph_[id];
+    return fmt::format(
+        "    {type} v{id} = 0;\n"
+        "#pragma unroll 4\n"
+        "    for (int i = 0; i < {length}; ++i) {{\n{body}"
+        "    v{id} = i == 0 ? v{term} : op::{step}(v{id}, {type}(v{term}));\n"
+        "    }}\n",
+        fmt::arg("type", type_of(id)), fmt::arg("id", id), fmt::arg("term", node.operands[1]),
+        fmt::arg("length", graph_[node.operands[0]].integer),
+        fmt::arg("step", name_of(step_of(node.op))),
+        fmt::arg("body", loop_body(site, std::array{node.operands[1]})));
+  }
+
   const Table* table_to_read(Site site, NodeId id) const {
     if (site != Site::kPair) return nullptr;
     const auto found = std::ranges::find(layout_.value_tables, id, &Table::node);
@@ -121,6 +165,8 @@ class Renderer {
         return constant(id);
       case Op::kScore:
         return "score";
+      case Op::kElement:
+        return "i";
       case Op::kQuery:
       case Op::kKey:
       case Op::kDistance:
@@ -273,7 +319,9 @@ std::string render(const Program& program, const Layout& layout, const Variant& 
   for (const TrainableLoad& load : program.trainable_loads) {
     tables += renderer.definition(loads.size(), load, layout.sum_tables.at(loads.size()));
     loads.push_back(fmt::format("Load{}", loads.size()));
-    trains_on_scores |= !constant_slope || (program.graph.dependence[load.slope] & kOnScore) != 0;
+    const Dependence dependence =
+        program.graph.dependence[load.slope] | program.graph.dependence[load.element_slope];
+    trains_on_scores |= !constant_slope || (dependence & kOnScore) != 0;
   }
   const std::array tile_tests =
       variant.period == 1 ? std::array{program.any_kept, program.all_kept}

@@ -52,6 +52,8 @@ TEST(Parse, RejectsEachKindOfBadNode) {
       {"lower int", "there is no operation 'lower'"},
       {"add half 0 0", "the type must be bool, int, float or double, got 'half'"},
       {"round_to_float16 double 0", "'round_to_float16' cannot have type double"},
+      {"element int 1", "a row must have at least 2 elements, got 1"},
+      {"sum float 1 0", "node 1 must be an element"},
       {"exp int 1", "'exp' cannot have type int"},
       {"and float 0 0", "'and' cannot have type float"},
       {"add bool 2 2", "'add' cannot have type bool"},

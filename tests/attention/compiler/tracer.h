@@ -109,6 +109,18 @@ struct Tracer {
 
   Value real(double number) const { return lift(s, number); }
 
+  Value element(int length) const {
+    return append(lines.get(), Op::kElement, Type::kInt, fmt::to_string(length));
+  }
+
+  // Of two rows of kFloats, which lie end to end.
+  Value dot(Value row, Value other_row, int length) const {
+    const Value i = element(length);
+    const Value first = load(kFloats, row * length + i);
+    const Value term = first * load(kFloats, other_row * length + i);
+    return call(Op::kSum, Type::kFloat, {i, term});
+  }
+
   std::string text(Value score, Value mask) const {
     return fmt::format("{}return {} {}", lines->text, score.id, mask.id);
   }

@@ -85,6 +85,17 @@ TEST_F(AmpereKernels, EveryKindOfTrainedLoadCompiles) {
   expect_all_compile(score, always, {exact, {.pass = Pass::kBackward, .head_dim = 256}});
 }
 
+TEST_F(AmpereKernels, EveryKindOfLoopCompiles) {
+  trains = true;
+  const Value i = element(12);
+  const Value mask = call(Op::kGreatest, Type::kInt, {i, load(kInt32s, q + i)}) <= k;
+  const Value score = s * call(Op::kTanh, dot(q - k, h, 12)) + dot(q, q * k, 20);
+  expect_all_compile(
+      score, mask,
+      {{.pass = Pass::kBackward, .dtype = DType::kFloat32, .head_dim = 64, .deterministic = true},
+       {.pass = Pass::kClassify}});
+}
+
 TEST_F(AmpereKernels, EveryOperationOnDoublesCompiles) {
   const Value mask = earlier_time() & (every_operation_on_doubles() < 1);
   expect_all_compile(s, mask, {{.pass = Pass::kClassify}});

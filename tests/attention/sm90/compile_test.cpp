@@ -137,6 +137,13 @@ TEST_F(Kernels, EveryKindOfTrainedLoadCompiles) {
   }
 }
 
+TEST_F(Kernels, ADotProductOfLongTrainedRowsCompiles) {
+  trains = true;
+  for (const Pass pass : jit::sample(std::array{Pass::kBackward, Pass::kForward})) {
+    jit::expect_compiles(source(s + dot(q, k, 1024), always, {.pass = pass}));
+  }
+}
+
 TEST_F(Kernels, ADecayWithTimestampsCompiles) {
   trains = true;
   const Value score = to_float(to_double(s) - (load(kDoubles, q) - load(kDoubles, k)) * 0.1);

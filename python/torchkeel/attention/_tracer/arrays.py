@@ -1,7 +1,7 @@
 """Values that still have dimensions: rows of captured tensors, and elementwise results of them.
 
-An array is never computed. Indexing is pushed down to the captured tensors, and a reduction is
-unrolled into one expression for each element.
+An array is never computed. Indexing is pushed down to the captured tensors, and a reduction needs
+only an expression for each element, or one for the element of a loop.
 """
 
 from __future__ import annotations
@@ -134,10 +134,13 @@ def unsqueeze(input: Value, dim: int) -> Value:
 
 
 def _broadcast(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
-    try:
-        return tuple(torch.broadcast_shapes(*shapes))  # type: ignore[no-untyped-call]
-    except RuntimeError:
-        raise TypeError(f"the shapes must broadcast together, got {shapes}") from None
+    """`torch.broadcast_shapes`, whose first call imports SymPy and takes seconds."""
+    sizes: list[int] = []
+    for group in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        sizes.append(next((size for size in group if size != 1), 1))
+        if any(size not in (1, sizes[-1]) for size in group):
+            raise TypeError(f"the shapes must broadcast together, got {shapes}")
+    return tuple(reversed(sizes))
 
 
 def first_element(value: Any) -> Any:
@@ -222,6 +225,15 @@ def elements(value: Value) -> list[Expr]:
         )
     positions = itertools.product(*[range(size) for size in value.shape])
     return [_gathered(subscript(value, position)) for position in positions]
+
+
+def element_at(array: Array, place: Expr) -> Expr:
+    """The element that is at `place` when the array is flattened."""
+    indices = []
+    for size in reversed(array.shape[1:]):
+        indices.append(place.binary("mod", int(size)))
+        place = place.binary("floor_div", int(size))
+    return _gathered(subscript(array, [place, *reversed(indices)]))
 
 
 def converted(value: Value, dtype: torch.dtype) -> Value:

@@ -17,7 +17,7 @@ class Node:
         self.operation = operation
         self.kind = kind
         self.operands = operands
-        self.value = value  # That of a constant, or the number of a load's capture.
+        self.value = value  # That of a constant, the number of a load's capture, or a row's length.
         line = f"{operation} {kind}" if value is None else f"{operation} {kind} {value}"
         for operand in operands:
             line = f"{line} {operand}"

@@ -104,6 +104,10 @@ class Program:
                 reached.update(node.operands)
         return sources
 
+    def needs_gradient(self, value: Expr) -> bool:
+        sources = self.gradient_sources(value)
+        return any(isinstance(x, str) or self.captures[x].requires_grad for x in sources)
+
     def _capture(self, tensor: Tensor) -> int:
         for number, known in enumerate(self.captures):
             if known is tensor:

@@ -7,6 +7,11 @@
 // it. So a warp first sums along the axis that names the element, and adds to a table with an entry
 // for each batch, head and index. A small kernel then adds the table's entries to their elements.
 // A Sum is a float, or in a deterministic pass an ExactSum.
+//
+// For a RowLoad, `slope` is the derivative by the sum over the row, and there are
+//   float element_slope(pair, float score, int i)   the sum's derivative by element i
+//   Sum* element(pair, int i)
+// A warp sums its terms for one element at a time, and adds them straight to the gradient.
 #pragma once
 
 #include "attention/cuda/kernels/program.cuh"
@@ -42,9 +47,35 @@ KEEL_DEVICE float sum_along_diagonal(float value) {
   return column == 0 || row < 2 ? value : 0;
 }
 
+// Sums `term(i)` over the warp's pairs that share a key, or a query, or for kMany over none. One
+// lane then calls `add(i, sum)`, where pair `i` is among those.
+template <Axis kAxis, int kPairs, class Term, class Add>
+KEEL_DEVICE void sum_along(Term term, Add add) {
+  if constexpr (kAxis == Axis::kKey) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float sum = 0;
+#pragma unroll
+      for (int i = 2 * row; i < kPairs; i += 4) sum += term(i) + term(i + 1);
+      sum = sum_lanes<4>(sum);
+      if (lane_index() % 4 == 0) add(2 * row, sum);
+    }
+  } else if constexpr (kAxis == Axis::kQuery) {
+#pragma unroll
+    for (int i = 0; i < kPairs; i += i % 2 == 0 ? 1 : 3) {
+      const float sum = sum_lanes<kWarpSize, 4>(term(i) + term(i + 2));
+      if (lane_index() < 4) add(i, sum);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) add(i, term(i));
+  }
+}
+
 template <class Load, class Pair, int kColumns>
 KEEL_DEVICE void add_load_gradient(const Pair& corner, const Accumulator<kColumns>& scores,
                                    float scale, const Accumulator<kColumns>& gradients) {
+  constexpr int kPairs = Accumulator<kColumns>::kSize;
   const auto pair = [&](int i) {
     return corner.moved(scores.column_offset(i), scores.row_offset(i));
   };
@@ -52,27 +83,29 @@ KEEL_DEVICE void add_load_gradient(const Pair& corner, const Accumulator<kColumn
   const auto term = [&](int i) {
     return gradients[i] == 0 ? 0 : gradients[i] * Load::slope(pair(i), scores[i] * scale);
   };
-  if constexpr (Load::kAxis == Axis::kMany) {
+  if constexpr (requires { Load::kElements; }) {
+    float terms[kPairs];
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) terms[i] = term(i);
+#pragma unroll 1
+    for (int element = 0; element < Load::kElements; ++element) {
+      sum_along<Load::kRowAxis, kPairs>(
+          [&](int i) {
+            const float slope = Load::element_slope(pair(i), scores[i] * scale, element);
+            return terms[i] == 0 ? 0 : terms[i] * slope;
+          },
+          [&](int i, float sum) { add_atomically(Load::element(pair(i), element), sum); });
+    }
+  } else if constexpr (Load::kAxis == Axis::kMany) {
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) add_atomically(Load::element(pair(i)), term(i));
   } else {
     auto* sums = Load::values(corner.program, corner.batch, corner.head) +
                  Load::origin(corner.program, corner.batch);
-    if constexpr (Load::kAxis == Axis::kKey) {
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        float sum = 0;
-#pragma unroll
-        for (int i = 2 * row; i < scores.kSize; i += 4) sum += term(i) + term(i + 1);
-        sum = sum_lanes<4>(sum);
-        if (lane_index() % 4 == 0) add_atomically(sums + pair(2 * row).key, sum);
-      }
-    } else if constexpr (Load::kAxis == Axis::kQuery) {
-#pragma unroll
-      for (int i = 0; i < scores.kSize; i += i % 2 == 0 ? 1 : 3) {
-        const float sum = sum_lanes<kWarpSize, 4>(term(i) + term(i + 2));
-        if (lane_index() < 4) add_atomically(sums + pair(i).query, sum);
-      }
+    if constexpr (Load::kAxis != Axis::kDistance) {
+      sum_along<Load::kAxis, kPairs>(term, [&](int i, float sum) {
+        add_atomically(sums + (Load::kAxis == Axis::kKey ? pair(i).key : pair(i).query), sum);
+      });
     } else {
       // The lower row's elements share their diagonals with the upper row's 8 columns before.
       sums += corner.distance;

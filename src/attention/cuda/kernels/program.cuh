@@ -32,6 +32,13 @@ struct DirectLoad {
   static constexpr Axis kAxis = Axis::kMany;
 };
 
+// A load inside a sum over a row. Pairs that agree along `kAxisOfRow` read the same row.
+template <Axis kAxisOfRow, int kLength>
+struct RowLoad : DirectLoad {
+  static constexpr Axis kRowAxis = kAxisOfRow;
+  static constexpr int kElements = kLength;
+};
+
 // The values of keel::attention::BlockState.
 inline constexpr int kEmptyBlock = 0;
 inline constexpr int kPartialBlock = 1;

@@ -21,7 +21,13 @@ from torchkeel.attention import explain, flex_attention
 from torchkeel.bench.attention import probes
 from torchkeel.bench.attention.oracle import Oracle
 from torchkeel.bench.attention.suites import Settings
-from torchkeel.bench.attention.workloads import alibi, causal, causal_documents, window
+from torchkeel.bench.attention.workloads import (
+    alibi,
+    block_diagonal,
+    causal,
+    causal_documents,
+    window,
+)
 from torchkeel.bench.worker import Worker
 
 REPEATS = 1000
@@ -109,3 +115,14 @@ def test_repeats_give_the_same_bits(dtype, head_dim, score_mod, mask_mod):
     assert_repeats_exactly(exact, again, REPEATS)
     for extreme in lowest, highest:
         assert_matches(oracle, first._replace(grad_query=extreme))
+
+
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_items_of_one_tile_repeat_their_output_exactly(head_dim):
+    """Buffers are reused soonest here. One that is released too early spoils a rare row."""
+    shape = Shape(260, 900, batch=10, heads=15, key_heads=5, head_dim=head_dim)
+    inputs = [x.detach() for x in random_inputs(shape, "cuda", torch.bfloat16)[:3]]
+    options = {"mask_mod": block_diagonal, "enable_gqa": True}
+    first = flex_attention(*inputs, **options)
+    differences = sum((flex_attention(*inputs, **options) != first).sum() for _ in range(REPEATS))
+    assert differences == 0

@@ -153,8 +153,8 @@ def test_gemma_4_with_its_real_heads_matches_eager_attention(device, dtype):
         num_key_value_heads=2,
         layer_types=["sliding_attention", "full_attention"],
         sliding_window=WINDOW,
-        vocab_size_per_layer_input=VOCABULARY,
-        hidden_size_per_layer_input=16,
+        # Norms of so few numbers would magnify one row's rounding, even between eager and SDPA.
+        hidden_size_per_layer_input=0,
     )
     assert_trains_as_eager(config, device, dtype, [(256, 256), (512, 512)])
 

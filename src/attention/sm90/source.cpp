@@ -53,7 +53,7 @@ jit::Source backward_source(const Program& program, const Variant& variant,
   std::string text = program_text(program, variant);
   text += entry_point(name, fmt::format("{}, 1", t.threads()), "BackwardArguments",
                       fmt::format("run_roles<{}Backward<{}>>(arguments)", kernel, types));
-  text += entry_point(kPrepareKernel, "kSupportThreads, 2", "SupportArguments",
+  text += entry_point(kPrepareKernel, "kSupportThreads, 6", "SupportArguments",
                       fmt::format("prepare_backward<{}>(arguments)", types));
   return jit::unit(name, kFolder, header, text, device);
 }

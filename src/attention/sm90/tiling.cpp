@@ -16,9 +16,11 @@ namespace {
 
 constexpr int kWidthStep = 16;  // The terms of one wgmma.
 
-// A plain program leaves the most room. It has no tables, no slope that varies and no trained
-// captures, and the call has no dropout, no periodic tiles and no blocks that cut tiles.
-enum class Programs { kAny, kPlain };
+// Each is a part of the one before. A plain program leaves the most room. It has no tables, no
+// slope that varies and no trained captures, and the call has no dropout, no periodic tiles and no
+// blocks that cut tiles. A bare one leaves the scores as they are, so that shared memory is its
+// limit rather than arithmetic.
+enum class Programs { kAny, kPlain, kBare };
 
 // The first row that takes a call's widths and its program serves it.
 template <class Tiling>
@@ -36,7 +38,8 @@ using enum BackwardKernel;
 // Each tiling is {keys, stages, store columns, holds queries}. With one stage, the next keys can
 // load only once both warpgroups have used the last, so they had better do that together.
 constexpr auto kForwardRows = std::to_array<Row<ForwardTiling>>({
-    {128, 128, kPlain, 0, {128, 2, 128, true}},
+    {64, 64, kAny, kWindowBytes, {128, 2, 128}},
+    {128, 128, kBare, 0, {128, 2, 128, true}},
     {128, 128, kAny, kWindowBytes, {128, 2, 128}},
     {192, 128, kPlain, 0, {128, 2, 64}},
     {256, 256, kAny, 2048, {64, 2, 64}},
@@ -45,9 +48,10 @@ constexpr auto kForwardRows = std::to_array<Row<ForwardTiling>>({
 
 // Each tiling is {kernel, stages, store columns, reads early, parts}.
 constexpr auto kBackwardRows = std::to_array<Row<BackwardTiling>>({
-    {96, 96, kPlain, 0, {kAssisted, 2, 64, true}},
+    {96, 96, kBare, 0, {kAssisted, 2, 64, true}},
     {64, 64, kAny, kWindowBytes, {kAssisted, 3, 64}},
-    {128, 128, kPlain, 0, {kSplit, 3, 128, true}},
+    {96, 96, kPlain, 0, {kAssisted, 2, 64}},
+    {128, 128, kBare, 0, {kSplit, 3, 128, true}},
     {128, 128, kAny, kWindowBytes, {kSplit, 2, 128}},
     {192, 128, kPlain, 0, {kLean, 2, 128}},
     {256, 256, kAny, 2048, {kWide, 2, 64}},
@@ -106,8 +110,9 @@ bool can_be_periodic(const Problem& problem, const Variant& variant) {
 void choose_row(const auto& rows, const Fit& fit, Variant& variant) {
   const bool is_plain =
       fit.is_plain && !variant.drops && variant.period == 1 && variant.blocks != Blocks::kAnySize;
+  const Programs kind = !is_plain ? kAny : variant.unmodified ? kBare : kPlain;
   const auto row = std::ranges::find_if(rows, [&](const auto& row) {
-    return (row.programs == kAny || is_plain) && variant.operands.qk_width <= row.most_qk_width &&
+    return row.programs <= kind && variant.operands.qk_width <= row.most_qk_width &&
            variant.operands.value_width <= row.most_value_width;
   });
   variant.tiling = static_cast<int>(row - rows.begin());

@@ -47,6 +47,12 @@ class TileSearch {
       flags_ = own < sweep_.count ? classify(sweep_.corner(own)) : 0;
       waiting_ = __ballot_sync(kAllLanes, flags_ != 0);
     }
+    return next_found();
+  }
+
+  // The same, but it ends where the search would have to look at more tiles.
+  KEEL_DEVICE Tile next_found() {
+    if (waiting_ == 0) return {};
     const int lane = __ffs(waiting_) - 1;
     waiting_ &= waiting_ - 1;
     // Unlike a shuffle, this shows the compiler that the whole warp gets the same.

@@ -108,12 +108,19 @@ KEEL_DEVICE void summarise_strip(const Saved& saved, const ProgramArguments& pro
                                  const Rows& strip, Write write) {
   constexpr int kLanesPerRow = kPanelColumns / kChunkColumns;
   constexpr int kRowsAtOnce = kWarpSize / kLanesPerRow;
+  constexpr int kPasses = kStripRows / kRowsAtOnce;
   const int chunk = lane_index() % kLanesPerRow;
   const auto row_in = [](int pass) { return pass * kRowsAtOnce + lane_index() / kLanesPerRow; };
 
+  // These are asked for first, so that all the loads wait together.
+  const Rows own = strip.moved(row_in(chunk) * Program::kPeriod);
+  const bool is_read = chunk < kPasses && own.count > 0;
+  const float lse = is_read ? saved.lse[index_of(program, own)] : -kInfinity;
+  const float residual = is_read ? saved.lse_residual[index_of(program, own)] * kLog2E : 0;
+
   float delta = 0;
-#pragma unroll
-  for (int pass = 0; pass < kStripRows / kRowsAtOnce; ++pass) {
+#pragma unroll(kWidth <= 64 ? 4 : kWidth <= 128 ? 2 : 1)  // More loads would cost occupancy.
+  for (int pass = 0; pass < kPasses; ++pass) {
     const Rows query = strip.moved(row_in(pass) * Program::kPeriod);
     float dot = 0;
 #pragma unroll
@@ -129,16 +136,12 @@ KEEL_DEVICE void summarise_strip(const Saved& saved, const ProgramArguments& pro
     dot = sum_lanes<kLanesPerRow>(dot);
     if (chunk == pass) delta = dot;
   }
-  if (chunk >= kStripRows / kRowsAtOnce) return;
+  if (chunk >= kPasses) return;
 
-  const Rows query = strip.moved(row_in(chunk) * Program::kPeriod);
-  const i64 index = index_of(program, query);
-  const float lse = query.count > 0 ? saved.lse[index] : -kInfinity;
   // An unmodified score is scaled and shifted in one step, so its whole LSE is in the correction.
   Statistics statistics{kInfinity, Program::kUnmodified ? -kInfinity : 0, 0};
   if (lse != -kInfinity) {
-    const float residual = saved.lse_residual[index] * kLog2E;
-    if (saved.d_lse.data != nullptr) delta -= *start_of<float>(saved.d_lse, query);
+    if (saved.d_lse.data != nullptr) delta -= *start_of<float>(saved.d_lse, own);
     statistics = {lse, Program::kUnmodified ? -fmaf(lse, kLog2E, residual) : -residual, delta};
   }
   write(row_in(chunk), statistics);

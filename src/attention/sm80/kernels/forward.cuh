@@ -27,24 +27,15 @@ class Forward {
     Tile tile = search.next();
     if (tile.is(Tile::kExists)) {
       shared_.queries.start_loading(inputs_.query, queries_at(sweep_, sweep_.origin));
-      shared_.keys.start_loading(inputs_.key, keys_of(tile));
     }
+    // The search goes on only between runs of tiles, when no scores hold registers.
 #pragma unroll 1
-    while (tile.is(Tile::kExists)) {
-      await_block_copies();
-      shared_.values.start_loading(inputs_.value, keys_of(tile));
-      Scores scores[kStrips]{};
-      add_product<Element, Operands::kQkWidth>(scores, shared_.queries.rows_as_left(first_row_),
-                                               shared_.keys.rows_as_right(0));
-
-      const Tile next = search.next();
-      await_block_copies();
-      if (next.is(Tile::kExists)) shared_.keys.start_loading(inputs_.key, keys_of(next));
-      Fragment<kTiling.streamed> weights[kStrips];
-      weigh(tile, scores, weights);
-      add_product<Element, kTiling.streamed>(output_, as_left(weights),
-                                             shared_.values.template columns_as_right<kWidth>(0));
-      tile = next;
+    for (; tile.is(Tile::kExists); tile = search.next()) {
+      shared_.keys.start_loading(inputs_.key, keys_of(tile));
+#pragma unroll 1
+      do {
+        tile = attend(tile, search);
+      } while (tile.is(Tile::kExists));
     }
     store_output();
   }
@@ -66,6 +57,23 @@ class Forward {
                 half_shared_bytes(Job::kOutput, kTiling, Operands::kQkWidth, kWidth));
 
   KEEL_DEVICE auto keys_of(const Tile& tile) const { return keys_at(call_, sweep_, tile.corner); }
+
+  KEEL_DEVICE Tile attend(const Tile& tile, auto& search) {
+    await_block_copies();
+    shared_.values.start_loading(inputs_.value, keys_of(tile));
+    Scores scores[kStrips]{};
+    add_product<Element, Operands::kQkWidth>(scores, shared_.queries.rows_as_left(first_row_),
+                                             shared_.keys.rows_as_right(0));
+
+    const Tile next = search.next_found();
+    await_block_copies();
+    if (next.is(Tile::kExists)) shared_.keys.start_loading(inputs_.key, keys_of(next));
+    Fragment<kTiling.streamed> weights[kStrips];
+    weigh(tile, scores, weights);
+    add_product<Element, kTiling.streamed>(output_, as_left(weights),
+                                           shared_.values.template columns_as_right<kWidth>(0));
+    return next;
+  }
 
   // All branches come first, so that the exponentials can run among the next products.
   KEEL_DEVICE void weigh(const Tile& tile, Scores (&scores)[kStrips],

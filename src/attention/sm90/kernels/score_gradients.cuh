@@ -18,7 +18,7 @@ KEEL_DEVICE auto finish_and_read(auto& product, auto read) {
   return values;
 }
 
-template <class Element, class Program, bool kDrops>
+template <class Element, class Program, bool kDrops, int kParts = 1>
 class ScoreGradients {
  public:
   using Scores = Accumulator<kBackwardTileQueries>;
@@ -91,7 +91,7 @@ class ScoreGradients {
     if constexpr (kSavesScores) {
       for_each_verdict(first, [&](int i, bool kept) { gradients[i] = kept ? gradients[i] : 0; });
     }
-    if (arguments_.part == 0) {
+    if (kParts == 1 || arguments_.part == 0) {
       add_capture_gradients(typename Program::TrainedLoads{}, first, weighed, arguments_.call.scale,
                             gradients);
     }

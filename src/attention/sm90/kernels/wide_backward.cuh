@@ -40,7 +40,7 @@ struct WideBackward : Pipeline {
     using Reader = Pipeline::Reader;
     using Reader::arguments_, Reader::shared_, Reader::group, Reader::stage;
     using Element = typename Operands::Element;
-    using Gradients = ScoreGradients<Element, Program, kFeatures.drops>;
+    using Gradients = ScoreGradients<Element, Program, kFeatures.drops, kTiling.parts>;
     using Sums = Accumulator<Operands::kQkWidth>;
     using Half = QueryHalf<Operands::kQkWidth>;
 

@@ -103,3 +103,30 @@ def test_a_window_over_one_long_packed_sequence_is_accurate(device):
     output, *gradients = [x.detach().transpose(0, 1)[None] for x in (output, *gradients)]
     results = Results(output, lse.detach()[None], *gradients)
     assert_slices_match(inputs, results, SlidingWindow(starts))
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_each_long_sequence_and_head_keeps_its_own_documents(device, is_packed):
+    """With equal scores, the LSE counts a query's keys, and the values' gradients add up to 1."""
+    length = 20_011
+    sizes = torch.tensor([[150, 61], [97, 333]], device=device)
+    ids = torch.arange(length, device=device) // sizes[..., None]
+    counts = torch.stack([row.bincount()[row] for row in ids.flatten(0, 1)]).view_as(ids)
+    inputs = random_inputs(Shape(length, length, 2, 2, 1, head_dim=64), device)
+    inputs.query.zero_()
+    inputs.grad_output.fill_(1)
+
+    def same_document(b, h, q, k):
+        return ids[b, h, q] == ids[b, h, k]
+
+    if is_packed:
+        leaves = [x.transpose(1, 2).flatten(0, 1).requires_grad_() for x in inputs[:3]]
+        starts = torch.arange(3, device=device) * length
+        output, lse = varlen_attn(*leaves, starts, mask_mod=same_document, **WITH_LSE)
+        (grad_value,) = torch.autograd.grad(output.sum(), leaves[2])
+        lse = lse.view(2, 2, length).transpose(0, 1)
+    else:
+        _, lse, _, _, grad_value = run(inputs, mask_mod=same_document)
+    assert torch.equal(lse.exp().round().long(), counts)
+    tolerance = torch.finfo(inputs.query.dtype).eps + 333 * torch.finfo(torch.float32).eps
+    assert (grad_value.float() / 2 - 1).abs().max() <= tolerance

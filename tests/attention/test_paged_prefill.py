@@ -11,6 +11,7 @@ from operator_rules import captured_after_warm_up, compiled_once
 from packed_reference import CAUSAL, Packed, Paged, cumulative
 
 from torchkeel.attention import varlen_attn
+from torchkeel.bench.footprint import peak_bytes
 
 QUERIES = [150, 1, 0, 9, 70, 3]
 KEYS = [290, 130, 4, 257, 33, 0]
@@ -137,6 +138,19 @@ def test_compiles_once_and_takes_the_pools_dtype_under_autocast(device):
     with torch.autocast(device, torch.float16), torch.inference_mode():
         results = paged.attend(window_size=CAUSAL)
     assert_same(paged.packed.unpack(*results), wanted)
+
+
+@pytest.mark.gpu
+def test_a_bias_for_each_sequence_takes_no_memory_for_unused_pages():
+    paged = paged_on("cuda")
+    paged.table = torch.nn.functional.pad(paged.table, (0, 2**16), value=-1)
+    cached = paged.packed.keys.lengths - paged.packed.queries.lengths
+
+    def alibi(score, b, h, q, k):
+        return score - (q + cached[b] - k).abs() * torch.exp2(-1.0 - h)
+
+    paged.assert_accurate(score_mod=alibi)
+    assert peak_bytes(lambda: paged.attend(score_mod=alibi), "cuda") < 2**24
 
 
 def test_gradients_are_refused():

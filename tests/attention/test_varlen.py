@@ -51,6 +51,14 @@ def test_sequences_without_pairs_get_zeros(device, queries, keys):
         assert not any(tensor.any() for tensor in (results.output, *results[2:]))
 
 
+@pytest.mark.sanitizer
+def test_without_sequences_nothing_reads_their_empty_captures(device):
+    packed, bias = Packed(device, [], spare=200), torch.zeros(0, 16, device=device).requires_grad_()
+    options = {"score_mod": lambda score, b, h, q, k: score + bias[b, k]}
+    output, _, *gradients = packed.differentiate(packed.tensors(), [bias], **options)
+    assert not any(tensor.any() for tensor in (output, *gradients))
+
+
 def test_thousands_of_tiny_sequences_are_accurate(device):
     dice = random.Random(0)
     queries, keys = ([dice.randrange(6) for _ in range(3000)] for _ in range(2))
@@ -124,9 +132,12 @@ def learned_parameters(device):
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("dropout_p", [0.0, 0.3])
-def test_learned_biases_and_dropout_follow_the_positions_within_a_sequence(device, dropout_p):
-    packed, parameters = Packed(device, QUERIES, KEYS, spare=5), learned_parameters(device)
+@pytest.mark.parametrize(("dropout_p", "width"), [(0.0, 64), (0.3, 64), (0.3, 320)])
+def test_learned_biases_and_dropout_follow_the_positions_within_a_sequence(
+    device, dropout_p, width
+):
+    packed = Packed(device, QUERIES, KEYS, spare=5, dims=(width, width))
+    parameters = learned_parameters(device)
     options = {"score_mod": learned(*parameters), "window_size": (90, 20), "dropout_p": dropout_p}
     torch.manual_seed(5)
     results = packed.differentiate(packed.tensors(), parameters, **options)

@@ -37,7 +37,7 @@ int resident_blocks(const Operands& operands) {
 }
 
 // With three stages at dimension 128, a multiprocessor has 128 KiB or more in flight, several times
-// what the memory's latency asks for. The last rings fit every card.
+// what the memory's latency asks for. The smallest rings fit every card.
 DecodeRings rings_for(const Operands& operands, const runtime::DeviceInfo& device) {
   const int room = device.shared_bytes_for_each(resident_blocks(operands));
   for (const DecodeRings rings : {DecodeRings{4, 3}, DecodeRings{4, 2}, DecodeRings{2, 2}}) {

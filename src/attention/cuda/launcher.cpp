@@ -65,6 +65,9 @@ int64_t granules_of(const Table& table, const ProgramArguments& p) {
                           count_phases(table.axis, table.period), length / kGranule});
 }
 
+// Without any, the captures may be empty, and so nothing may read them.
+bool has_pairs(const ProgramArguments& p) { return p.batch > 0 && p.queries > 0 && p.keys > 0; }
+
 void describe(const TensorView& tensor, long long* words) {
   *words++ = std::bit_cast<int64_t>(tensor.data);
   words = std::copy_n(tensor.sizes.begin(), tensor.rank, words);
@@ -135,7 +138,7 @@ ProgramArguments Launcher::bind_program(const Shape& pairs, std::span<const Tens
   for (size_t i = 0; i < captures.size(); ++i) {
     describe(captures[i], &arguments.words[kernels_->layout.capture_words[i]]);
   }
-  if (pairs.queries > 0 && pairs.keys > 0) fill_tables(arguments);
+  if (has_pairs(arguments)) fill_tables(arguments);
   return arguments;
 }
 
@@ -207,7 +210,7 @@ void Launcher::bind_gradients(std::span<const TensorView> gradients,
 
 void Launcher::scatter_sums(std::span<const TensorView> gradients,
                             const ProgramArguments& arguments) const {
-  if (arguments.queries == 0 || arguments.keys == 0) return;
+  if (!has_pairs(arguments)) return;
   const Layout& layout = kernels_->layout;
   int64_t most_granules = 0;
   for (const Table& table : layout.sum_tables) {

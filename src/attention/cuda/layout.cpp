@@ -81,7 +81,7 @@ Layout lay_out_essentials(const Program& program) {
   return layout;
 }
 
-Layout lay_out_for_tiles(const Program& program, int most_window_bytes) {
+Layout lay_out_for_tiles(const Program& program, int most_window_bytes, bool is_paged) {
   const Graph& graph = program.graph;
   Layout layout = lay_out_essentials(program);
   int window_bytes = 0;
@@ -97,7 +97,10 @@ Layout lay_out_for_tiles(const Program& program, int most_window_bytes) {
     if (axis_of(graph.dependence[id]) != Axis::kMany && worth_a_table(graph, id)) {
       const Table table = table_of(program, id, layout.words);
       const int bytes = window_length(table.axis) * table.value_bytes;
-      if (window_bytes + bytes <= most_window_bytes && layout.words < kProgramWords) {
+      const bool spans_keys = table.axis == Axis::kKey || table.axis == Axis::kDistance;
+      const bool is_too_large = is_paged && table.per_batch && spans_keys;
+      if (!is_too_large && window_bytes + bytes <= most_window_bytes &&
+          layout.words < kProgramWords) {
         layout.value_tables.push_back(table);
         window_bytes += bytes;
         ++layout.words;

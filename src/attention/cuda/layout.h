@@ -41,7 +41,8 @@ bool is_wide(const Program& program, NodeId id);
 // kProgramWords.
 Layout lay_out_essentials(const Program& program);
 
-// Those, and the worthwhile tables of values whose windows fit in `most_window_bytes`.
-Layout lay_out_for_tiles(const Program& program, int most_window_bytes);
+// Those, and the worthwhile tables of values whose windows fit in `most_window_bytes`. Paged
+// keys get none for each sequence, which would be as large as the whole block table allows.
+Layout lay_out_for_tiles(const Program& program, int most_window_bytes, bool is_paged = false);
 
 }  // namespace keel::attention::cuda

@@ -11,8 +11,8 @@ using jit::entry_point;
 
 Layout layout_for(const Program& program, const Variant& variant) {
   const bool has_tiles = variant.pass == Pass::kForward || variant.pass == Pass::kBackward;
-  Layout layout =
-      has_tiles ? lay_out_for_tiles(program, variant.window_bytes) : lay_out_essentials(program);
+  Layout layout = has_tiles ? lay_out_for_tiles(program, variant.window_bytes, variant.paged)
+                            : lay_out_essentials(program);
   for (Table& table : layout.value_tables) table.period = variant.period;
   for (auto* tables : {&layout.value_tables, &layout.bound_tables, &layout.sum_tables}) {
     for (Table& table : *tables) {

@@ -49,8 +49,8 @@ bool suits_decoding(const Problem& problem) {
   const bool on_gpu = problem.inputs.query.device.kind != Device::Kind::kCpu;
   if (on_gpu && !cuda::decodes_on_tensor_cores(problem)) return false;
 #endif
-  return !problem.is_packed() && problem.shape.queries <= kMostDecodedQueries &&
-         suits_decoding_kernels(problem) && !why_not({problem});
+  return problem.shape.queries <= kMostDecodedQueries && suits_decoding_kernels(problem) &&
+         !why_not({problem});
 }
 
 void forward_by_decoding(const Problem& problem, const Outputs& outputs, const Context& context) {

@@ -62,9 +62,8 @@ jit::Source backward_source(const Program& program, const Variant& variant,
 
 jit::Source program_source(const Program& program, const Variant& variant,
                            const runtime::DeviceInfo& device) {
-  auto source =
-      (variant.pass == Pass::kForward ? forward_source : backward_source)(program, variant, device);
-  return source;
+  const auto source_of = variant.pass == Pass::kForward ? forward_source : backward_source;
+  return source_of(program, variant, device);
 }
 
 jit::Source finish_source(const Variant& variant, const runtime::DeviceInfo& device) {

@@ -120,6 +120,12 @@ KEEL_DEVICE void add_load_gradient(const Pair& corner, const Accumulator<kColumn
   }
 }
 
+// A pair past a sequence's end may name another sequence's element. Its weight of zero does not
+// stop a NaN, so the caller must then clear its gradient.
+template <class Program>
+inline constexpr bool kTrainsPacked =
+    Program::kPacked && !kSame<typename Program::TrainedLoads, TableList<>>;
+
 // Rows are keys and columns are queries, from the pair `corner` on. `scores` times `scale` are the
 // unmodified scores, and `gradients` are those of the modified ones, zero where no pair is kept.
 template <class... Loads, class Pair, int kColumns>

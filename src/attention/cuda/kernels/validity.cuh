@@ -75,9 +75,10 @@ class ValidPairs {
 
 template <class Program, int kColumns, bool kTransposed>
 KEEL_DEVICE void hide_invalid(Accumulator<kColumns>& scores,
-                              const ValidPairs<Program, kTransposed>& valid) {
+                              const ValidPairs<Program, kTransposed>& valid,
+                              float with = -kInfinity) {
 #pragma unroll
-  for (int i = 0; i < scores.kSize; ++i) scores[i] = valid[i] ? scores[i] : -kInfinity;
+  for (int i = 0; i < scores.kSize; ++i) scores[i] = valid[i] ? scores[i] : with;
 }
 
 template <int kKeys>

@@ -96,11 +96,14 @@ class Pairs {
     if (tile_.is(Tile::kClipped)) {
 #pragma unroll
       for (int index = 0; index < kStrips; ++index) {
-        const TablePair<Program> first = strip(index)[0];
-        hide_invalid(strips[index], ValidPairs<Program, kTransposed>(call_.program, sequence_,
-                                                                     first.query, first.key));
+        hide_invalid(strips[index], strip(index).validity());
       }
     }
+  }
+
+  KEEL_DEVICE ValidPairs<Program, kTransposed> validity() const {
+    const TablePair<Program> first = (*this)[0];
+    return {call_.program, sequence_, first.query, first.key};
   }
 
   // A bit for each pair that dropout keeps.

@@ -49,6 +49,7 @@ class ScoreGradients {
       gradients[i] = weights_[strip][i] * (gradients[i] - statistics_of_(strip, i).delta);
     }
     if constexpr (kTransposed) {
+      if (kTrainsPacked<Program>) hide_invalid(gradients, pairs_.strip(strip).validity(), 0);
       add_capture_gradients(typename Program::TrainedLoads{}, pairs_.strip(strip)[0],
                             products_[strip], call_.scale, gradients);
     }

@@ -114,8 +114,7 @@ struct AssistedBackward : Pipeline {
 
    private:
     KEEL_DEVICE void add_to_d_query() {
-      const bool is_only_visitor = this->is_only_visitor();
-      this->release_stage();
+      const bool is_only_visitor = this->release_stage_but_keep_visitor();
       typename Whole::Sums d_query;
       shared_.pool.template multiply<Element>(shared_.workspace.d_scores, pooled_++, d_query,
                                               columns_of(shared_.keys[0]));

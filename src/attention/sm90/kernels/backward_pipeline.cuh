@@ -151,6 +151,15 @@ struct BackwardPipeline {
       return warp_uniform(statistics().visitors == Visitors::kOne);
     }
 
+    // The same, for an answer that is used only later. Unless the fence waits for the load, the
+    // release can overtake it.
+    KEEL_DEVICE bool release_stage_but_keep_visitor() {
+      const bool is_only = is_only_visitor();
+      fence_async_proxy();
+      release_stage();
+      return is_only;
+    }
+
     KEEL_DEVICE float d_value_scale() const {
       return kFeatures.drops ? arguments_.call.dropout.rule.scale : 1;
     }

@@ -47,8 +47,7 @@ struct LeanBackward : Pipeline {
           epilogue(),
           [&](auto& d_key, auto& d_value) {
             differentiate_keys(d_key, d_value);
-            const bool is_only_visitor = this->is_only_visitor();
-            this->release_stage();
+            const bool is_only_visitor = this->release_stage_but_keep_visitor();
             if (late_ != Visitors::kNone) add_to_d_query(1);
             late_ = is_only_visitor ? Visitors::kOne : Visitors::kSeveral;
           },

@@ -1,7 +1,7 @@
 // The roles in a block of either attention kernel, and the scheduler, which both share.
 //
-//   scheduler  One warp. Claims work items, searches them for tiles, and queues a WorkTile for
-//   each. producers  One or two warps. They take the queued tiles, and fetch their operands.
+//   scheduler  One warp. Claims work items, searches them, and queues a WorkTile for each tile.
+//   producers  One or two warps. They take the queued tiles, and fetch their operands.
 //   consumers  Two warpgroups. They do the arithmetic, on the registers that the others gave up.
 #pragma once
 

@@ -88,7 +88,7 @@ class ScoreGradients {
                                : weighed[i];
       gradients[i] = weight * (d_weights[i] - deltas[i]);
     }
-    if constexpr (kSavesScores) {
+    if constexpr (kSavesScores || kTrainsPacked<Program>) {
       for_each_verdict(first, [&](int i, bool kept) { gradients[i] = kept ? gradients[i] : 0; });
     }
     if (kParts == 1 || arguments_.part == 0) {

@@ -75,6 +75,7 @@ KEEL_DEVICE Terms<kColumns> differentiate(const Pairs<Program, kColumns, kTransp
     terms.d_modified[i] = weights[i] == 0 ? 0 : d_modified;
     terms.d_scores[i] = weights[i] == 0 ? 0 : d_modified * slope;
   }
+  if (kTrainsPacked<Program>) hide_invalid(terms.d_modified, pairs.validity(), 0);
   return terms;
 }
 

@@ -16,6 +16,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/arithmetic.h"
 #include "boxed.h"
 #include "convert.h"
 
@@ -119,20 +120,17 @@ void forward_for_output(Inputs& inputs, const Tensor& output) {
   const int64_t batch = result.sizes[0];
   const int64_t heads = result.sizes[1];
   const int64_t queries = result.sizes[2];
-  const Tensor scratch =
-      allocate_bytes(std::array<int64_t, 5>{2, batch, heads, queries, sizeof(float)}, result.device,
-                     "scratch space");
+  CallScope scope(result.device);
+  void* scratch = scope.allocate(checked_product({2, batch, heads, queries, sizeof(float)}));
   const auto in_scratch = [&](int64_t number) {
-    return TensorView{
-        .data = static_cast<float*>(scratch.data_ptr()) + number * batch * heads * queries,
-        .dtype = DType::kFloat32,
-        .device = result.device,
-        .rank = 3,
-        .sizes = {batch, heads, queries},
-        .strides = {heads * queries, queries, 1}};
+    return TensorView{.data = static_cast<float*>(scratch) + number * batch * heads * queries,
+                      .dtype = DType::kFloat32,
+                      .device = result.device,
+                      .rank = 3,
+                      .sizes = {batch, heads, queries},
+                      .strides = {heads * queries, queries, 1}};
   };
-  attention::forward(inputs, {result, in_scratch(0), in_scratch(1)},
-                     CallScope(result.device).context());
+  attention::forward(inputs, {result, in_scratch(0), in_scratch(1)}, scope.context());
 }
 
 void backward(Inputs& inputs, const Tensor& grad_query, const Tensor& grad_key,

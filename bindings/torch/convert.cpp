@@ -11,6 +11,7 @@
 #include <functional>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "base/error.h"
 #include "base/out_of_memory.h"
@@ -153,8 +154,18 @@ CallScope::CallScope(Device device) : device_(device) {
 }
 
 void* CallScope::allocate(size_t bytes) {
-  const std::array sizes{static_cast<int64_t>(bytes)};
-  return scratch_.emplace_back(allocate_bytes(sizes, device_, "scratch space")).data_ptr();
+  const auto allocate_block = [&](size_t size) {
+    const std::array sizes{static_cast<int64_t>(size)};
+    const Tensor& block = scratch_.emplace_back(allocate_bytes(sizes, device_, "scratch space"));
+    return std::span(static_cast<std::byte*>(block.data_ptr()), size);
+  };
+  // torch takes microseconds for each allocation, which a small call would notice.
+  constexpr size_t kSharedBytes = size_t{32} << 10;
+  constexpr size_t kAlignment = 256;
+  if (bytes > kSharedBytes / 2) return allocate_block(bytes).data();
+  const size_t taken = (bytes + kAlignment - 1) / kAlignment * kAlignment;
+  if (taken > spare_.size()) spare_ = allocate_block(kSharedBytes);
+  return std::exchange(spare_, spare_.subspan(taken)).data();
 }
 
 }  // namespace keel::torch_binding

@@ -37,12 +37,14 @@ class CallScope {
 
   const Context& context() const { return context_; }
 
- private:
+  // It lasts as long as the scope.
   void* allocate(size_t bytes);
 
+ private:
   Device device_;
   Context context_;
   std::vector<Tensor> scratch_;
+  std::span<std::byte> spare_;  // What is left of the block that small requests share.
 };
 
 }  // namespace keel::torch_binding

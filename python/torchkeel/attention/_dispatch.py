@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from ._autograd import attend
-from ._operators import classify_blocks
+from ._operators import classify
 from ._tracer import Mods, trace
 
 # By name, because Dynamo's graph can hold a string but not a function.
-OPERATORS: dict[str, Callable[..., Any]] = {"attend": attend, "classify_blocks": classify_blocks}
+OPERATORS: dict[str, Callable[..., Any]] = {"attend": attend, "classify_blocks": classify}
 
 
 def call_traced(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchkeel import _native
-from torchkeel._library import define
+from torchkeel._library import are_transforms_active, define, is_observed
 
 _INPUTS = (
     "str program, Tensor[] captures, Tensor query, Tensor key, Tensor value, float scale, "
@@ -167,6 +167,14 @@ def _run_classify(*arguments: Any) -> Tensor:
     if not states.is_meta:  # Without captures, no argument routes the call to the fake kernel.
         operator = _native.ops._classify_blocks_into.default
         _native.call(operator, program, captures, *shape[2:], query_block, key_block, states)
+    return states
+
+
+def classify(program: str, captures: list[Tensor], *arguments: Any) -> Tensor:
+    """`classify_blocks`, without the dispatcher unless something has to see the operator."""
+    # With no capture, nothing would show a mode that watches only functions.
+    is_plain = captures and not (are_transforms_active() or is_observed(*captures))
+    states: Tensor = (_run_classify if is_plain else classify_blocks)(program, captures, *arguments)
     return states
 
 

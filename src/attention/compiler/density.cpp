@@ -65,7 +65,7 @@ Scalar bound_of(Op which, std::span<const Scalar> table, IntRange indices) {
 
 }  // namespace
 
-std::optional<double> estimate_density(const Program& program, TileShape shape) {
+std::optional<double> estimate_density(const Program& program, TileSize shape) {
   const Graph& graph = program.graph;
   const auto reads = [&](NodeId id) {
     return graph[id].op == Op::kLoad || graph[id].op == Op::kSize || is_loop(graph[id].op);

@@ -7,7 +7,7 @@
 
 namespace keel::attention {
 
-struct TileShape {
+struct TileSize {
   int queries = 0;
   int keys = 0;
   int period = 1;  // 1 or the program's.
@@ -15,6 +15,6 @@ struct TileShape {
 
 // The share of a long sequence's pairs that lie in tiles which range analysis cannot skip. It is
 // unknown for a mask that reads a tensor.
-std::optional<double> estimate_density(const Program& program, TileShape shape);
+std::optional<double> estimate_density(const Program& program, TileSize shape);
 
 }  // namespace keel::attention

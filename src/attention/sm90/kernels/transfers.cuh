@@ -129,9 +129,10 @@ class TileOfRows {
       for (int panel = 0; panel < to.kPanels; ++panel) {
         const int across = column + panel * kPanelColumns;
         const u32 down = (panel * kTiling.keys + row / 8 * 8) * kPanelRowBytes;
+        // NOLINTNEXTLINE(performance-no-int-to-ptr): the address has come through a shuffle.
+        const auto* from = reinterpret_cast<const u16*>(start) + across;
         start_copy<16>((start != 0) & (across < from_.columns),
-                       targets[row / kRowsAtOnce % 2] + down,
-                       reinterpret_cast<const u16*>(start) + across);
+                       targets[row / kRowsAtOnce % 2] + down, from);
       }
     }
     done.expect_copies();

@@ -43,16 +43,29 @@ class TileSearch {
       first_ += kWarpSize;
       if (found_none && program_.has_coarse_bounds) skip_empty_runs();
       if (first_ >= sweep_.count) return {};
-      const int own = first_ + lane_index();
-      flags_ = own < sweep_.count ? classify(sweep_.corner(own)) : 0;
-      waiting_ = __ballot_sync(kAllLanes, flags_ != 0);
+      analyse();
     }
-    return next_found();
+    return take();
   }
 
-  // The same, but it ends where the search would have to look at more tiles.
-  KEEL_DEVICE Tile next_found() {
-    if (waiting_ == 0) return {};
+  // The same, but it gives up at an empty stretch, and so needs fewer registers.
+  KEEL_DEVICE Tile next_nearby() {
+    if (waiting_ == 0) {
+      first_ += kWarpSize;
+      analyse();
+      if (waiting_ == 0) return {};
+    }
+    return take();
+  }
+
+ private:
+  KEEL_DEVICE void analyse() {
+    const int own = first_ + lane_index();
+    flags_ = own < sweep_.count ? classify(sweep_.corner(own)) : 0;
+    waiting_ = __ballot_sync(kAllLanes, flags_ != 0);
+  }
+
+  KEEL_DEVICE Tile take() {
     const int lane = __ffs(waiting_) - 1;
     waiting_ &= waiting_ - 1;
     // Unlike a shuffle, this shows the compiler that the whole warp gets the same.
@@ -60,7 +73,6 @@ class TileSearch {
     return {sweep_.corner(first_ + lane), flags | Tile::kExists};
   }
 
- private:
   // The same position, from which the compiler can hoist nothing out of a rare path.
   KEEL_DEVICE static Position here(const Position& position) {
     return {warp_uniform(position.batch), warp_uniform(position.head), warp_uniform(position.query),

@@ -28,7 +28,7 @@ class Forward {
     if (tile.is(Tile::kExists)) {
       shared_.queries.start_loading(inputs_.query, queries_at(sweep_, sweep_.origin));
     }
-    // The search goes on only between runs of tiles, when no scores hold registers.
+    // The search crosses empty stretches only here, where no scores hold registers.
 #pragma unroll 1
     for (; tile.is(Tile::kExists); tile = search.next()) {
       shared_.keys.start_loading(inputs_.key, keys_of(tile));
@@ -65,7 +65,7 @@ class Forward {
     add_product<Element, Operands::kQkWidth>(scores, shared_.queries.rows_as_left(first_row_),
                                              shared_.keys.rows_as_right(0));
 
-    const Tile next = search.next_found();
+    const Tile next = search.next_nearby();
     await_block_copies();
     if (next.is(Tile::kExists)) shared_.keys.start_loading(inputs_.key, keys_of(next));
     Fragment<kTiling.streamed> weights[kStrips];

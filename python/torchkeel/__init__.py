@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from torchkeel import sparse as sparse
     from torchkeel import topology as topology
 
+__all__ = ["check"]
 __version__ = "0.1.0"
 
 # Imported on first use, so that nobody pays for a family that they do not call.

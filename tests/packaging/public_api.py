@@ -104,7 +104,7 @@ def command_entries(parser):
 
 def all_entries():
     yield from operator_entries()
-    for name in module_names():
+    for name in torchkeel.__name__, *module_names():
         if entries := list(python_entries(name)):
             yield from (f"module {name}", *entries)
     yield from command_entries(cli.make_parser())

@@ -8,9 +8,7 @@ from public_api import PINNED, command_entries, operator_entries, python_entries
 
 from torchkeel import cli
 
-# The pinned default ruined dense models. This exception lapses at the next `make pin-api`.
-PINS = PINNED.read_text().replace("method='magnitude'", "method='auto'")
-ENTRIES = [line for line in PINS.splitlines() if not line.startswith("#")]
+ENTRIES = [line for line in PINNED.read_text().splitlines() if not line.startswith("#")]
 
 
 def parameters_of(entry):

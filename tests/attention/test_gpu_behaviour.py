@@ -117,6 +117,7 @@ def test_repeats_give_the_same_bits(dtype, head_dim, score_mod, mask_mod):
         assert_matches(oracle, first._replace(grad_query=extreme))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_items_of_one_tile_repeat_their_output_exactly(head_dim):
     """Buffers are reused soonest here. One that is released too early spoils a rare row."""

@@ -67,6 +67,7 @@ def assert_faults(device, message, call):
     torchkeel.check(device)
 
 
+@pytest.mark.sanitizer
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("head_dim", "value_dim"), [(192, 128), (17, 1)])
 def test_each_sequence_gets_its_own_number_of_tokens(device, dtype, head_dim, value_dim):
@@ -111,6 +112,7 @@ def test_only_a_whole_batch_may_have_rows_for_idle_sequences(device):
     assert cache.lengths.tolist() == [2, 0, 2]
 
 
+@pytest.mark.sanitizer
 @pytest.mark.parametrize(("reserved", "count"), [(15, 16), (15, 300), (400, 401)])
 def test_appending_past_the_reserved_pages_is_an_error(device, reserved, count):
     cache = make_cache(device, reserved=(5, reserved, 0))
@@ -126,6 +128,7 @@ def test_a_step_past_the_reserved_pages_is_an_error(device):
     assert cache.lengths.tolist() == [5 if device == "cpu" else 6, 5, 0]
 
 
+@pytest.mark.sanitizer
 @pytest.mark.parametrize(
     ("cu_seq", "value"), [([2, 4, 6, 8], 2), ([0, 6, 4, 8], 4), ([0, 4, 6, 2**40], 2**40)]
 )

@@ -7,8 +7,8 @@
 
 #include "attention/cuda/examples.h"
 #include "attention/cuda/source.h"
-#include "jit/every_card.h"
-#include "jit/full_speed.h"
+#include "jit/no_spills.h"
+#include "jit/sampling.h"
 
 namespace keel::attention::compiler_test {
 namespace {
@@ -82,12 +82,12 @@ TEST_F(Decoding, OnlyPackedSequencesWithACacheAreLeftToIt) {
 }
 
 TEST_F(Decoding, TheKernelsSpillNothing) {
-  jit::expect_full_speed(
+  jit::expect_no_spills(
       source(s, k <= q, {.dtype = DType::kFloat16, .head_dim = 64, .block = 48}, h100));
-  jit::expect_full_speed(source(alibi, documents, {.packed = true, .page_size = 16}, h100));
-  jit::expect_full_speed(
+  jit::expect_no_spills(source(alibi, documents, {.packed = true, .page_size = 16}, h100));
+  jit::expect_no_spills(
       source(call(Op::kTanh, s / 50) * 50, q - k < 1024, {.head_dim = 256}, h100));
-  jit::expect_full_speed(cuda::merge_source(DType::kBFloat16, h100));
+  jit::expect_no_spills(cuda::merge_source(DType::kBFloat16, h100));
 }
 
 TEST_F(Decoding, TheKernelsCompileForOtherCards) {

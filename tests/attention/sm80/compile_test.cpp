@@ -8,8 +8,8 @@
 #include "attention/cuda/work_list.h"
 #include "attention/sm80/plan.h"
 #include "attention/sm80/source.h"
-#include "jit/every_card.h"
-#include "jit/full_speed.h"
+#include "jit/no_spills.h"
+#include "jit/sampling.h"
 
 namespace keel::attention::compiler_test {
 namespace {
@@ -103,12 +103,12 @@ TEST_F(AmpereKernels, EveryOperationOnDoublesCompiles) {
   expect_all_compile(score, earlier_time(), {{Pass::kForward, DType::kBFloat16, 64}});
 }
 
-TEST_F(AmpereKernels, TheSmallKernelsCompileForEveryCard) {
+TEST_F(AmpereKernels, TheSmallKernelsCompileWithoutSpills) {
   for (const runtime::DeviceInfo& card : cards::kBesidesHopper) {
-    jit::expect_full_speed(cuda::copy_source(DType::kBFloat16, card));
-    jit::expect_full_speed(cuda::listing_source({}, card));
-    jit::expect_full_speed(cuda::round_source({}, card));
-    jit::expect_full_speed(cuda::block_lists_source({}, card));
+    jit::expect_no_spills(cuda::copy_source(DType::kBFloat16, card));
+    jit::expect_no_spills(cuda::listing_source({}, card));
+    jit::expect_no_spills(cuda::round_source({}, card));
+    jit::expect_no_spills(cuda::block_lists_source({}, card));
   }
 }
 

@@ -11,13 +11,13 @@
 #include "attention/sm90/source.h"
 #include "attention/sm90/tiling.h"
 #include "jit/cards.h"
-#include "jit/every_card.h"
-#include "jit/full_speed.h"
+#include "jit/no_spills.h"
+#include "jit/sampling.h"
 
 namespace keel::attention::compiler_test {
 namespace {
 
-using jit::expect_full_speed;
+using jit::expect_no_spills;
 using sm90::Pass;
 
 class Kernels : public testing::Test, public KernelTracer {
@@ -37,14 +37,14 @@ class Kernels : public testing::Test, public KernelTracer {
   void expect_both_passes_clean(Value score, Value mask, Call call = {}) const {
     for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
       call.pass = pass;
-      expect_full_speed(source(score, mask, call));
+      expect_no_spills(source(score, mask, call));
     }
   }
 
   void expect_whole_call_clean(Value mask, const Call& call) const {
     expect_both_passes_clean(s, mask, call);
     const auto variant = sm90::plan_variant(problem_for(s, mask, call), Pass::kBackward);
-    expect_full_speed(sm90::finish_source(variant, cards::kH100));
+    expect_no_spills(sm90::finish_source(variant, cards::kH100));
   }
 
   Value d = abs(q - k);
@@ -103,23 +103,23 @@ TEST_F(Kernels, TheReferenceMasksAreClean) {
 
 TEST_F(Kernels, FittedTilesAreClean) {
   for (const Pass pass : jit::sample(std::array{Pass::kForward, Pass::kBackward})) {
-    expect_full_speed(source(s, equal(k % 4, 0) | equal(q, k), {.pass = pass, .block = 128}));
-    expect_full_speed(source(alibi, equal(d % 3, 0), {.pass = pass, .head_dim = 64}));
+    expect_no_spills(source(s, equal(k % 4, 0) | equal(q, k), {.pass = pass, .block = 128}));
+    expect_no_spills(source(alibi, equal(d % 3, 0), {.pass = pass, .head_dim = 64}));
   }
-  expect_full_speed(source(s, d <= 32, {}));
+  expect_no_spills(source(s, d <= 32, {}));
 }
 
 TEST_F(Kernels, NarrowHeadsAreCleanWithKeysInRegistersOrNot) {
   Call narrow{.pass = Pass::kBackward, .head_dim = 64, .block = 128};
-  expect_full_speed(source(s, causal_documents(), narrow));
-  expect_full_speed(source(s, equal(q / 64, k / 64) | (k < 4), narrow));
+  expect_no_spills(source(s, causal_documents(), narrow));
+  expect_no_spills(source(s, equal(q / 64, k / 64) | (k < 4), narrow));
   narrow.drops = narrow.deterministic = true;
-  expect_full_speed(source(alibi, k <= q, narrow));
+  expect_no_spills(source(alibi, k <= q, narrow));
 }
 
 TEST_F(Kernels, ForwardDropoutMaxScoresAndTheDeterministicPassAreClean) {
-  expect_full_speed(source(s, always, {.drops = true, .finds_max_scores = true}));
-  expect_full_speed(source(s, always, {.pass = Pass::kBackward, .deterministic = true}));
+  expect_no_spills(source(s, always, {.drops = true, .finds_max_scores = true}));
+  expect_no_spills(source(s, always, {.pass = Pass::kBackward, .deterministic = true}));
 }
 
 TEST_F(Kernels, ALearnedRelativeBiasIsClean) {
@@ -155,11 +155,11 @@ TEST_F(Kernels, ADecayWithTimestampsCompiles) {
 TEST_F(Kernels, DocumentsWithAlibiAreClean) {
   const Value mask = causal_documents();
   expect_both_passes_clean(alibi, mask);
-  expect_full_speed(source(s, mask, {.pass = Pass::kClassify}));
+  expect_no_spills(source(s, mask, {.pass = Pass::kClassify}));
 }
 
 TEST_F(Kernels, PackedSequencesAreClean) {
-  expect_full_speed(cuda::listing_source({}, cards::kH100));
+  expect_no_spills(cuda::listing_source({}, cards::kH100));
   for (const int width : jit::sample(std::array{128, 64})) {
     expect_whole_call_clean(always, {.head_dim = width, .packed = true});
   }
@@ -167,7 +167,7 @@ TEST_F(Kernels, PackedSequencesAreClean) {
 
 TEST_F(Kernels, EachWayToAPageIsClean) {
   for (const int page_size : {1, 16}) {
-    expect_full_speed(source(s, always, {.packed = true, .page_size = page_size}));
+    expect_no_spills(source(s, always, {.packed = true, .page_size = page_size}));
   }
 }
 

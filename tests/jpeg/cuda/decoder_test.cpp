@@ -5,8 +5,8 @@
 #include <numeric>
 #include <random>
 
-#include "jit/every_card.h"
-#include "jit/full_speed.h"
+#include "jit/no_spills.h"
+#include "jit/sampling.h"
 #include "jpeg/cuda/decode_on_host.h"
 #include "jpeg/cuda/source.h"
 #include "jpeg/header/examples.h"
@@ -196,7 +196,7 @@ TEST(JpegPlanning, PiecesGrowWithTheBatch) {
             choose_piece_bytes(std::vector(10000, &job), 132));
 }
 
-TEST(JpegGpuKernels, CompileWithoutSpills) { jit::expect_full_speed(decoder_source(cards::kH100)); }
+TEST(JpegGpuKernels, CompileWithoutSpills) { jit::expect_no_spills(decoder_source(cards::kH100)); }
 
 TEST(JpegGpuKernels, CompileForTheOtherCards) {
   for (const auto& card : jit::sample(cards::kBesidesHopper)) {

@@ -7,7 +7,7 @@
 
 #include "base/vendor_types.h"
 #include "jit/cards.h"
-#include "jit/full_speed.h"
+#include "jit/no_spills.h"
 #include "jpeg/nvjpeg/orient.h"
 
 #if __has_include(<nvjpeg.h>)
@@ -32,9 +32,9 @@ namespace keel::jpeg::nvjpeg {
 namespace {
 
 TEST(Nvjpeg, TheOrientationKernelCompilesForOldAndNewGpus) {
-  jit::expect_full_speed(orient_source({}, cards::kT4));
-  jit::expect_full_speed(orient_source({}, cards::kH100));
-  for (const auto& card : cards::kBesidesHopper) jit::expect_full_speed(orient_source({}, card));
+  jit::expect_no_spills(orient_source({}, cards::kT4));
+  jit::expect_no_spills(orient_source({}, cards::kH100));
+  for (const auto& card : cards::kBesidesHopper) jit::expect_no_spills(orient_source({}, card));
 }
 
 #ifdef NVJPEG_VER_MAJOR

@@ -1,8 +1,8 @@
 // Every kind of kernel compiles for every card, with no GPU.
 #include <vector>
 
-#include "jit/every_card.h"
-#include "jit/full_speed.h"
+#include "jit/no_spills.h"
+#include "jit/sampling.h"
 #include "rnn/sm80/source.h"
 
 namespace keel::rnn::sm80 {
@@ -12,9 +12,9 @@ using runtime::DeviceInfo;
 
 constexpr Variant kHalfGru{.cell = Cell::kGru, .dtype = DType::kBFloat16};
 
-TEST(RnnGpuKernels, TheDefaultLoopsRunAtFullSpeedOnHopper) {
-  jit::expect_full_speed(loop_source({.precision = Precision::kTf32}, cards::kH100));
-  jit::expect_full_speed(loop_source(
+TEST(RnnGpuKernels, TheDefaultLoopsCompileWithoutSpillsOnHopper) {
+  jit::expect_no_spills(loop_source({.precision = Precision::kTf32}, cards::kH100));
+  jit::expect_no_spills(loop_source(
       {.pass = Pass::kBackward, .precision = Precision::kTf32, .tile_rows = 2, .tile_units = 2},
       cards::kH100));
 }
@@ -72,11 +72,11 @@ TEST(RnnGpuKernels, ProductsCompileForTheOtherCards) {
   });
 }
 
-TEST(RnnGpuKernels, TheSmallKernelsRunAtFullSpeedOnEveryCard) {
+TEST(RnnGpuKernels, TheSmallKernelsCompileWithoutSpills) {
   const auto check = [](const Variant& variant, const DeviceInfo& card) {
-    jit::expect_full_speed(pack_source(variant, card));
-    jit::expect_full_speed(bias_source(variant, card));
-    jit::expect_full_speed(partial_sums_source({}, card));
+    jit::expect_no_spills(pack_source(variant, card));
+    jit::expect_no_spills(bias_source(variant, card));
+    jit::expect_no_spills(partial_sums_source({}, card));
   };
   check(kHalfGru, cards::kH100);
   jit::spread_over_cards(std::vector<Variant>{{.precision = Precision::kTf32}, kHalfGru}, check);

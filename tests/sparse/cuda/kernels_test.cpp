@@ -10,8 +10,8 @@
 #include "device/host_cuda.h"
 // The kernels' headers come after their stand-in for CUDA.
 #include "device/float8.cuh"
-#include "jit/every_card.h"
-#include "jit/full_speed.h"
+#include "jit/no_spills.h"
+#include "jit/sampling.h"
 #include "sparse/cpu/float8.h"
 #include "sparse/cuda/backend.h"
 #include "sparse/cuda/source.h"
@@ -94,9 +94,9 @@ TEST(SparseSharedKernels, RefusalsGiveTheRequirementAndTheValue) {
   EXPECT_THAT(why_not(1, (1 << 30) + 1, cards::kH100), Optional(HasSubstr("got 1 and 1073741825")));
 }
 
-TEST(SparseSharedKernels, QuantisingRunsAtFullSpeedOnEveryCard) {
+TEST(SparseSharedKernels, QuantisingCompilesWithoutSpills) {
   const auto check = [](const QuantizeVariant& variant, const runtime::DeviceInfo& card) {
-    jit::expect_full_speed(quantize_source(variant, card));
+    jit::expect_no_spills(quantize_source(variant, card));
   };
   const std::array variants{QuantizeVariant{DType::kBFloat16, DType::kFloat8E4M3, true},
                             QuantizeVariant{DType::kFloat32, DType::kFloat8E5M2, false}};
@@ -104,9 +104,9 @@ TEST(SparseSharedKernels, QuantisingRunsAtFullSpeedOnEveryCard) {
   for (const QuantizeVariant& variant : variants) check(variant, cards::kH100);
 }
 
-TEST(SparseSharedKernels, PackingRunsAtFullSpeedOnEveryCard) {
+TEST(SparseSharedKernels, PackingCompilesWithoutSpills) {
   const auto check = [](Packing job, const runtime::DeviceInfo& card) {
-    jit::expect_full_speed(packing_source(job, card));
+    jit::expect_no_spills(packing_source(job, card));
   };
   const std::array jobs{Packing::kCompress, Packing::kDecompress, Packing::kCopy};
   jit::spread_over_cards(jobs, check);

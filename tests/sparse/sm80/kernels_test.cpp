@@ -9,8 +9,8 @@
 
 #include "device/host_cuda.h"
 // The kernels' headers come after their stand-in for CUDA.
-#include "jit/every_card.h"
-#include "jit/full_speed.h"
+#include "jit/no_spills.h"
+#include "jit/sampling.h"
 #include "sparse/sm80/kernels/layout.cuh"
 #include "sparse/sm80/plan.h"
 #include "sparse/sm80/source.h"
@@ -113,7 +113,7 @@ TEST(SparseMmaLayout, OnlyZeroNibblesChangeWhateverTheirNeighbours) {
 }
 
 // Each of a card's designs, with the pairings of formats and the two modes dealt out among them.
-TEST(SparseMmaKernels, EveryDesignRunsAtFullSpeedOnEveryCard) {
+TEST(SparseMmaKernels, SampledDesignsCompileWithoutSpills) {
   constexpr std::array kFormats{DType::kFloat8E4M3, DType::kFloat8E5M2};
   size_t turn = 0;
   for (const auto& card : cards::kBesidesHopper) {
@@ -124,14 +124,14 @@ TEST(SparseMmaKernels, EveryDesignRunsAtFullSpeedOnEveryCard) {
       sources.push_back(linear_source(
           {kFormats.at(turn / 2 % 2), kFormats.at(turn / 4 % 2), modes.at(turn % 2).at(i)}, card));
     }
-    for (const jit::Source& source : jit::sample(sources)) jit::expect_full_speed(source);
+    for (const jit::Source& source : jit::sample(sources)) jit::expect_no_spills(source);
   }
 }
 
-TEST(SparseMmaKernels, WideningRunsAtFullSpeed) {
+TEST(SparseMmaKernels, WideningCompilesWithoutSpills) {
   jit::spread_over_cards(std::array{DType::kFloat8E4M3, DType::kFloat8E5M2},
                          [](DType input, const runtime::DeviceInfo& card) {
-                           jit::expect_full_speed(widening_source(input, card));
+                           jit::expect_no_spills(widening_source(input, card));
                          });
 }
 

@@ -15,8 +15,8 @@
 #include "base/calls.h"
 #include "base/fault.h"
 #include "base/host_tensor.h"
-#include "jit/every_card.h"
-#include "jit/full_speed.h"
+#include "jit/no_spills.h"
+#include "jit/sampling.h"
 // It goes after the host's headers, and before the kernel's.
 #include "device/host_cuda.h"
 // The kernel.
@@ -239,7 +239,7 @@ TEST(AppendKernel, AStepOfGenerationNeedsNoCounters) {
 }
 
 TEST(AppendKernel, CompilesForOldAndNewGpus) {
-  jit::expect_full_speed(append_source(kWidestUnit, cards::kH100));
+  jit::expect_no_spills(append_source(kWidestUnit, cards::kH100));
   jit::spread_over_cards(std::array{2, 4}, [](int unit_bytes, const runtime::DeviceInfo& card) {
     jit::expect_compiles(append_source(unit_bytes, card));
   });

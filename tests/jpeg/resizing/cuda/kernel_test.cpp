@@ -1,8 +1,8 @@
 // ptxas's report on the kernel, which needs no GPU.
 #include <array>
 
-#include "jit/every_card.h"
-#include "jit/full_speed.h"
+#include "jit/no_spills.h"
+#include "jit/sampling.h"
 #include "jpeg/resizing/cuda/backend.h"
 
 namespace keel::jpeg::resizing::cuda {
@@ -11,9 +11,9 @@ namespace {
 TEST(JpegResizeKernel, CompilesForEachDtypeFromAmpereOn) {
   constexpr std::array kDtypes{DType::kUInt8, DType::kFloat32, DType::kBFloat16, DType::kFloat16};
   jit::spread_over_cards(kDtypes, [](DType dtype, const runtime::DeviceInfo& card) {
-    jit::expect_full_speed(source(dtype, card));
+    jit::expect_no_spills(source(dtype, card));
   });
-  jit::expect_full_speed(source(DType::kFloat32, cards::kH100));
+  jit::expect_no_spills(source(DType::kFloat32, cards::kH100));
 }
 
 TEST(JpegResizeKernel, RefusalsGiveTheRequirementAndTheValue) {

@@ -11,7 +11,7 @@
 namespace keel::jit {
 
 // ptxas reports ignored setmaxnreg and serialised wgmma as a "Potential Performance Loss".
-inline void expect_full_speed(const Source& source) {
+inline void expect_no_spills(const Source& source) {
   using testing::ContainsRegex;
   using testing::HasSubstr;
   using testing::Not;

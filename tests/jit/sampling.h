@@ -38,7 +38,7 @@ void spread_over_cards(const Variants& variants, Check check) {
   }
 }
 
-// Unlike expect_full_speed, this allows spills.
+// Unlike expect_no_spills, this allows spills.
 inline void expect_compiles(const Source& source) {
   const Binary binary = compile(source);
   EXPECT_FALSE(binary.cubin.empty());

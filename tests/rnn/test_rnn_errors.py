@@ -30,7 +30,7 @@ def raises(error, message):
         ("hx", torch.Tensor.half, "must have dtype torch.float32, got torch.float16"),
         ("hx", lambda x: x.to("meta"), "got meta"),
         ("resets", lambda x: x.T, "must have shape [4, 3], got [3, 4]"),
-        ("resets", torch.Tensor.float, "must have dtype torch.bool, got torch.float32"),
+        ("resets", torch.Tensor.cfloat, "must have dtype torch.bool, got torch.complex64"),
         ("resets", lambda x: x.to("meta"), "got meta"),
         ("reset_states", lambda x: x[:, :, 0], "must have shape [4, 3, 1, 10], got [4, 3, 10]"),
         ("reset_states", torch.Tensor.double, "must have dtype torch.float32, got torch.float64"),

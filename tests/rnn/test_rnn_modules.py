@@ -271,3 +271,14 @@ def test_packed_sequences_of_one_step_each_give_torchs_results(device, cell):
     layer = make(cell, device, **DEEP)
     rows = random(layer, 3, 1, INPUTS)
     assert_close(layer(pack_sequence(rows)), twin_of(layer)(pack_sequence(for_twin(rows))))
+
+
+@both_cells
+@pytest.mark.parametrize("options", [{}, {"batch_first": True}], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.uint8], ids=str)
+def test_resets_may_be_numbers(device, cell, options, dtype):
+    layer = make(cell, device, **options)
+    arguments = random_arguments(layer)
+    input, resets = arguments["input"], arguments["resets"]
+    assert resets.any()
+    assert_same(layer(input, resets=2 * resets.to(dtype)), layer(input, resets=resets))

@@ -12,6 +12,8 @@ from torchkeel._arguments import require_tensors
 from torchkeel._library import define, needs_dispatch, register_as_constant
 from torchkeel._native import call, ops
 
+from ._flags import as_flags
+
 _Estimates = tuple[Tensor, Tensor]
 
 
@@ -32,8 +34,8 @@ def gae(
         gamma, lmbda: Numbers, or tensors with no dimensions.
         state_value: The values of the states before the steps.
         next_state_value, reward: In the same shape. Sizes of 1 are broadcast, here and below.
-        done: bool. Where an episode ended, for any reason. Later steps do not count.
-        terminated: bool. Where the next state is worth nothing. By default, `done`.
+        done: Not zero where an episode ended, for any reason. Later steps do not count.
+        terminated: Not zero where the next state is worth nothing. By default, `done`.
         time_dim: The dimension of the steps.
     """
     floats = state_value, next_state_value, reward
@@ -103,7 +105,8 @@ class _Estimator:
         time_dim: int,
         factors: tuple[float | Tensor, ...],
     ) -> _Estimates:
-        flags = done, done if terminated is None else terminated
+        done = as_flags(done)
+        flags = done, done if terminated is None else as_flags(terminated)
         tensors = floats + flags
         require_tensors(self._name, self._tensor_names, *tensors)
         arguments: list[Any] = [*_promoted(floats), *flags, self._wrapped(time_dim, floats[0])]

@@ -13,6 +13,7 @@ from torchkeel._library import autocast_dtype
 from ._autocast import cast
 from ._autograd import is_plain, run_layer, run_plain
 from ._checks import check_call
+from ._flags import as_flags
 from ._packed import run_packed
 from ._precision import checked, resolve_precision
 from ._states import State, apply, concatenate, separate
@@ -38,6 +39,7 @@ class Recurrent(nn.RNNBase):
     def _run(
         self, input: Any, hx: Any, resets: Any, reset_states: Any, all_states: bool
     ) -> tuple[Any, State]:
+        resets = as_flags(resets)
         if reset_states is None and not all_states:
             try:
                 if results := self._run_directly(input, hx, resets):

@@ -49,7 +49,7 @@ class LSTM(Recurrent):
         """Returns `output, (h_n, c_n)`, as torch's layer does.
 
         Args:
-            resets: bool, the input's shape less its last dimension. `resets[t]` marks a boundary
+            resets: The input's shape less its last dimension. A nonzero `resets[t]` is a boundary
                 between steps `t - 1` and `t`, which no state or gradient crosses either way.
             reset_states: The hidden and cell states that enter at a boundary in place of zeros,
                 each `[*resets.shape, layers * directions, size]`.

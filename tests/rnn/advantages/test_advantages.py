@@ -233,7 +233,6 @@ def test_mixed_dtypes_are_promoted(device):
         ({"time_dim": 3}, IndexError, r"time_dim must .* shape \[5, 9, 1\], got 3"),
         ({"time_dim": -4}, IndexError, r"time_dim must .* got -4"),
         ({"gamma": torch.ones(9)}, ValueError, r"gamma must have shape \[\], got \[9\]"),
-        ({"done": torch.ones(5, 9, 1)}, ValueError, "done must have dtype bool, got float32"),
         ({"done": torch.ones(5, 9) > 0}, ValueError, r"done must have the shape .* got \[5, 9\]"),
         ({"reward": torch.ones(5, 9, 2)}, ValueError, r"reward must .*\[5, 9, 1\].* \[5, 9, 2\]"),
         (
@@ -358,3 +357,11 @@ def test_cuda_graph_replays_with_new_inputs_and_a_new_gamma(function):
     first, *others = (on_gpu(function, seed) for seed in range(3))
     for later, results in replays(lambda call: function(**call), first, others):
         assert_same(results, function(**later))
+
+
+@both
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.uint8], ids=str)
+def test_flags_may_be_numbers(device, function, dtype):
+    arguments = arguments_of(function, device)
+    numbers = {name: 2 * arguments[name].to(dtype) for name in ("done", "terminated")}
+    assert_same(function(**arguments | numbers), function(**arguments))

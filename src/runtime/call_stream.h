@@ -23,7 +23,11 @@ class CallStream : public Stream {
     throw_recorded_fault(index);
   }
 
-  const DeviceInfo& info() const { return device_info(*this); }
+  // Only the first use asks the driver about the stream.
+  const DeviceInfo& info() const {
+    if (info_ == nullptr) info_ = &device_info(*this);
+    return *info_;
+  }
 
   // It lasts until the call's work is done. Null for no bytes.
   template <class T = void>
@@ -35,6 +39,7 @@ class CallStream : public Stream {
 
  private:
   const Context* context_;
+  mutable const DeviceInfo* info_ = nullptr;
 };
 
 }  // namespace keel::runtime

@@ -13,7 +13,7 @@ from torch.utils._pytree import GetAttrKey
 
 from torchkeel._arguments import checked_pair, checked_size
 
-from ._block_lists import EMPTY, BlockLists, block_count, require_list, require_lists
+from ._block_lists import EMPTY, FULL, PARTIAL, BlockLists, block_count, require_list, require_lists
 from ._block_store import BlockStore
 from ._checks import block_size_pair, require_callable
 from ._pictures import as_lines, pooled
@@ -228,10 +228,10 @@ class BlockMask:
     kv_indices = property(lambda self: self._blocks.lend_lists().indices)
     full_kv_num_blocks = property(lambda self: self._blocks.lend_lists().full_counts)
     full_kv_indices = property(lambda self: self._blocks.lend_lists().full_indices)
-    q_num_blocks = property(lambda self: self._blocks.transposed_lists().counts)
-    q_indices = property(lambda self: self._blocks.transposed_lists().indices)
-    full_q_num_blocks = property(lambda self: self._blocks.transposed_lists().full_counts)
-    full_q_indices = property(lambda self: self._blocks.transposed_lists().full_indices)
+    q_num_blocks = property(lambda self: self._blocks.transposed_list(PARTIAL)[0])
+    q_indices = property(lambda self: self._blocks.transposed_list(PARTIAL)[1])
+    full_q_num_blocks = property(lambda self: self._blocks.transposed_list(FULL)[0])
+    full_q_indices = property(lambda self: self._blocks.transposed_list(FULL)[1])
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -54,16 +54,16 @@ class BlockStore:
         """The lists of each row, always in the same tensors, so that a write to them counts."""
         if self._lists is None:
             states = self.read()
-            self._lists = self._lists_of(states)
+            self._lists = BlockLists(*list_of(states == PARTIAL), *self._list_of(states, FULL))
             if self._has_lent_states:
                 self._listed = states.clone()
             else:
                 self._states = None
         return self._lists
 
-    def transposed_lists(self) -> BlockLists:
-        """The lists of each column. They follow from the others."""
-        return self._lists_of(self.read().mT)
+    def transposed_list(self, state: int) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """The list of each column's blocks in `state`. It follows from the others."""
+        return self._list_of(self.read().mT, state)
 
     def to(self, device: torch.device | str | int) -> BlockStore:
         if self._lists is None or self._states is not None:
@@ -79,6 +79,7 @@ class BlockStore:
             return listed
         return torch.where(listed == self._listed, self._states, listed)
 
-    def _lists_of(self, states: Tensor) -> BlockLists:
-        full = list_of(states == FULL) if self.separates_full else (None, None)
-        return BlockLists(*list_of(states == PARTIAL), *full)
+    def _list_of(self, states: Tensor, state: int) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        return (
+            (None, None) if state == FULL and not self.separates_full else list_of(states == state)
+        )

@@ -68,7 +68,9 @@ def _attend(
     if isinstance(attention_mask, TorchkeelMask):
         _require_lengths(attention_mask, shape)
         attention_mask = attention_mask.for_batch(shape[0])
-        mask, terms = attention_mask.keeps, packing.terms_of(attention_mask)
+        mask = attention_mask.keeps
+        if cu_seq_lens_q is not None or attention_mask.cu_seq is not None:
+            terms = packing.terms_of(attention_mask)
     elif isinstance(attention_mask, Tensor):
         read = _reader("attention_mask", attention_mask[..., : shape[3]], shape)
         if attention_mask.is_floating_point():

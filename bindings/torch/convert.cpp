@@ -13,6 +13,7 @@
 #include <string_view>
 #include <utility>
 
+#include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/out_of_memory.h"
 #include "base/shared_library.h"
@@ -161,9 +162,9 @@ void* CallScope::allocate(size_t bytes) {
   };
   // torch takes microseconds for each allocation, which a small call would notice.
   constexpr size_t kSharedBytes = size_t{32} << 10;
-  constexpr size_t kAlignment = 256;
+  constexpr int64_t kAlignment = 256;
   if (bytes > kSharedBytes / 2) return allocate_block(bytes).data();
-  const size_t taken = (bytes + kAlignment - 1) / kAlignment * kAlignment;
+  const size_t taken = round_up(static_cast<int64_t>(bytes), kAlignment);
   if (taken > spare_.size()) spare_ = allocate_block(kSharedBytes);
   return std::exchange(spare_, spare_.subspan(taken)).data();
 }

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-_LARGEST_INT = 2**63 - 1
+LARGEST_INT = 2**63 - 1
 
 
 def require_tensor(op: str, name: str, argument: object) -> None:
@@ -53,7 +53,7 @@ def checked_size(op: str, name: str, size: Any, *, positive: bool = False) -> in
     if size < 0:
         raise ValueError(f"{op}: {name} must not be negative, got {size}")
     # On a symbolic size this would be a guard, which torch.export refuses for an unbounded Dim.
-    if not torch.compiler.is_compiling() and size > _LARGEST_INT:
+    if not torch.compiler.is_compiling() and size > LARGEST_INT:
         raise ValueError(f"{op}: {name} must be less than 2**63, got {size}")
     result: int = size
     return result

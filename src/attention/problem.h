@@ -52,6 +52,8 @@ struct Problem {
   int64_t sequences() const {
     return inputs.packing ? inputs.packing->query_starts.sizes[0] - 1 : shape.batch;
   }
+  // Of all packed sequences together. With pages, `shape.keys` is the capacity of each.
+  int64_t key_slots() const { return shape.keys * (keys.page_table ? sequences() : 1); }
 };
 
 // A call of classify_blocks. The program is compiled without a block mask.

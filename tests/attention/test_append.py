@@ -1,9 +1,8 @@
 """What `append` and `share_prefix` store, against plain indexing, and what they refuse."""
 
-import itertools
-
 import pytest
 import torch
+from faults import results_despite_fault
 from layouts import every_other_element, misaligned, reversed_dimensions
 from operator_rules import (
     captured,
@@ -11,6 +10,7 @@ from operator_rules import (
     on_a_busy_side_stream,
     torch_must_not_synchronise,
 )
+from packed_reference import cumulative
 from reference import default_dtype
 
 import torchkeel
@@ -35,7 +35,7 @@ def new_tokens(cache, count):
 
 
 def boundaries(cache, counts, dtype=torch.int32):
-    return torch.tensor([0, *itertools.accumulate(counts)], dtype=dtype, device=cache.key.device)
+    return cumulative(counts, cache.key.device, dtype)
 
 
 def append(cache, counts):
@@ -58,12 +58,7 @@ def assert_holds(cache, *appends):
 
 
 def assert_faults(device, message, call):
-    """A CPU call raises itself. On a GPU the fault is raised later, and only once."""
-    if device == "cuda":
-        call()
-        call = torchkeel.check
-    with pytest.raises(ValueError, match=message):
-        call()
+    results_despite_fault(device, message, call)
     torchkeel.check(device)
 
 

@@ -20,7 +20,7 @@ from torchkeel import _native
 from torchkeel.attention import explain, flex_attention
 from torchkeel.bench.attention import probes
 from torchkeel.bench.attention.oracle import Oracle
-from torchkeel.bench.attention.suites import Settings
+from torchkeel.bench.attention.settings import Settings
 from torchkeel.bench.attention.workloads import (
     alibi,
     block_diagonal,

@@ -11,7 +11,13 @@ from torchkeel._arguments import require_tensor, wrong_dtype
 from torchkeel._library import WIDE_FLOATS, autocast_dtype, has_dtensor
 
 from ._block_mask import BlockMask
-from ._checks import checked_scale, on_another_device, require_mods, require_probability
+from ._checks import (
+    checked_scale,
+    on_another_device,
+    require_mods,
+    require_probability,
+    unequal_heads,
+)
 from ._dispatch import call_traced
 from ._explanation import Call, Explanation
 from ._tracer import MaskMod, Mods, ScoreMod, trace
@@ -161,10 +167,7 @@ def prepare(
         name, tensor = ("key", key) if key.device != device else ("value", value)
         raise on_another_device("flex_attention", name, tensor, device)
     if not enable_gqa and heads != key_heads:
-        raise ValueError(
-            f"flex_attention: query heads ({heads}) must equal key heads ({key_heads}), "
-            "unless enable_gqa=True"
-        )
+        raise unequal_heads("flex_attention", heads, key_heads)
     if dtype := autocast_dtype(query):
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     if key_batch == 1 and value_batch == 1 and batch != 1:

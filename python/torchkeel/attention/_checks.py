@@ -60,5 +60,11 @@ def refuse_gradients(refusal: str, *operands: Tensor, captures: Sequence[Tensor]
             )
 
 
+def unequal_heads(op: str, heads: int, key_heads: int) -> ValueError:
+    return ValueError(
+        f"{op}: query heads ({heads}) must equal key heads ({key_heads}), unless enable_gqa=True"
+    )
+
+
 def on_another_device(op: str, name: str, tensor: Tensor, device: torch.device) -> ValueError:
     return ValueError(f"{op}: {name} must be on the query's device, {device}, got {tensor.device}")

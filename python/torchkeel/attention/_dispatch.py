@@ -28,11 +28,11 @@ def call_traced(
     try:
         return OPERATORS[name](*trace(mods, device), *arguments)
     except Exception as error:
-        rename(error, caller)
+        _rename(error, caller)
         raise
 
 
-def rename(error: Exception, caller: str) -> None:
+def _rename(error: Exception, caller: str) -> None:
     """The tracer and the kernels say `flex_attention`, whichever function the user called."""
     prefix = "flex_attention:"
     if len(error.args) == 1 and str(error).startswith(prefix):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkeel._arguments import require_tensor, wrong_dtype
+from torchkeel._arguments import LARGEST_INT, require_tensor, wrong_dtype
 from torchkeel._library import WIDE_FLOATS, autocast_dtype
 
 from ._attention import NO_DROPOUT
@@ -17,6 +17,7 @@ from ._checks import (
     refuse_gradients,
     require_mods,
     require_probability,
+    unequal_heads,
 )
 from ._dispatch import OPERATORS, call_traced
 from ._tracer import MaskMod, Mods, ScoreMod
@@ -24,7 +25,6 @@ from ._tracer import MaskMod, Mods, ScoreMod
 _OP = "varlen_attn"
 _NO_GRADIENTS = "varlen_attn: there are no gradients with a block_table"
 _INTS: tuple[type[Any], ...] = int, torch.SymInt, numbers.Integral
-_LARGEST_INT = 2**63 - 1
 
 
 def varlen_attn(
@@ -129,10 +129,7 @@ def _check_operands(
         if tensor.device != query.device:
             raise on_another_device(_OP, name, tensor, query.device)
     if not enable_gqa and query.size(1) != key.size(-2):
-        raise ValueError(
-            f"{_OP}: query heads ({query.size(1)}) must equal key heads ({key.size(-2)}), "
-            "unless enable_gqa=True"
-        )
+        raise unequal_heads(_OP, query.size(1), key.size(-2))
 
 
 def _check_indices(device: torch.device, *tensors: Any) -> None:
@@ -159,4 +156,4 @@ def _checked_window(window_size: Any) -> list[Any]:
     is_pair = isinstance(window_size, (tuple, list)) and len(window_size) == 2
     if not is_pair or not all(isinstance(side, _INTS) and side >= -1 for side in window_size):
         raise ValueError(f"{_OP}: window_size must be two ints of at least -1, got {window_size!r}")
-    return [min(side, _LARGEST_INT) for side in window_size]
+    return [min(side, LARGEST_INT) for side in window_size]

@@ -28,10 +28,8 @@ class Worker:
     Each call has `timeout` seconds, and none goes on past `deadline`, a `time.monotonic()`.
     """
 
-    def __init__(
-        self, timeout: float, environment: Mapping[str, str], deadline: float = math.inf
-    ) -> None:
-        self.timeout, self.deadline = timeout, deadline
+    def __init__(self, timeout: float, environment: Mapping[str, str]) -> None:
+        self.timeout, self.deadline = timeout, math.inf
         paths = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
         self._environment = {**os.environ, **environment, **paths}
         self._start()

@@ -37,8 +37,8 @@ std::optional<std::string> why_not_packed_tables(const Problem& problem) {
   const Program& program = *problem.program;
   if (!reads(program, kOnBatch) && program.trainable_loads.empty()) return std::nullopt;
   const int64_t sequences = problem.sequences();
-  const int64_t key_slots = problem.shape.keys * (problem.keys.page_table ? sequences : 1);
-  const int64_t entries = table_start(Axis::kDistance, sequences, problem.shape.queries, key_slots);
+  const int64_t entries =
+      table_start(Axis::kDistance, sequences, problem.shape.queries, problem.key_slots());
   if (std::in_range<int32_t>(entries)) return std::nullopt;
   return fmt::format(
       "with a modification that reads b or is trained, queries + key slots + 384 x sequences must "

@@ -69,8 +69,7 @@ SequenceArguments bind_sequences(const Problem& problem, std::span<WorkList> lis
   const bool may_fault = problem.is_packed() || keys.lengths || keys.page_table;
   SequenceArguments sequences{
       .packed = nullptr,
-      .key_slots =
-          static_cast<int>(problem.shape.keys * (keys.page_table ? problem.sequences() : 1)),
+      .key_slots = static_cast<int>(problem.key_slots()),
       .band = band_of(problem.window),
       .page_table = {indices(keys.page_table), static_cast<int>(pool.sizes[0]),
                      static_cast<int>(pool.sizes[2])},

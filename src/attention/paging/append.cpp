@@ -1,10 +1,10 @@
 // The public function: validate, lay out, then hand the copy to the back end of the cache's device.
 #include <algorithm>
-#include <array>
 #include <string_view>
 
 #include "attention/paging/cpu/backend.h"
 #include "attention/paging/layout.h"
+#include "attention/validate_sequences.h"
 #include "base/argument.h"
 #include "base/backend.h"
 #include "base/dtype.h"
@@ -18,7 +18,6 @@ namespace keel::attention {
 namespace {
 
 constexpr std::string_view kAppend = "PagedCache.append";
-constexpr std::array kBoundaryTypes{DType::kInt32, DType::kInt64};
 
 void validate_cache(const PagedCache& cache) {
   constexpr std::string_view kPool = "[pages, key_heads, page_size, dimension]";
@@ -66,10 +65,7 @@ void validate_tokens(const NewTokens& tokens, const PagedCache& cache) {
             "{}: sequence must be from 0 to {}, got {}", kAppend, batch - 1, *tokens.sequence);
   }
   if (tokens.cu_seq) {
-    Argument(kAppend, "cu_seq", *tokens.cu_seq)
-        .has_shape({batch + 1})
-        .has_dtype_in(kBoundaryTypes)
-        .is_on(cache.key.device);
+    validate_indices({kAppend, "cu_seq", *tokens.cu_seq}, batch + 1, cache.key.device);
   }
 
   const auto fits = [&](std::string_view name, const TensorView& tensor, const TensorView& pool) {

@@ -5,7 +5,14 @@ import re
 
 from torchkeel.bench.harness import Harness
 from torchkeel.bench.rnn.layers import Shape
-from torchkeel.bench.rnn.suites import CPU_THREADS, REFERENCE_SETTINGS, ROWS, Settings, suites
+from torchkeel.bench.rnn.suites import (
+    CPU_THREADS,
+    REFERENCE_SETTINGS,
+    ROWS,
+    Settings,
+    row_of,
+    suites,
+)
 from torchkeel.cli.bench.shared import Family, Option, require_on_cpu
 from torchkeel.cli.common import CommandError, Json
 from torchkeel.env._host import cores
@@ -36,7 +43,7 @@ def measure(harness: Harness, s: Settings) -> Json:
             for name, entries in result.rows.items()
         ],
         "comparisons": [
-            {"row": each.name.split()[0], "group": group, **each._asdict(), **result.summary(each)}
+            {"row": row_of(each), "group": group, **each._asdict(), **result.summary(each)}
             for group, result in harness.results.items()
             for each in result.comparisons
         ],

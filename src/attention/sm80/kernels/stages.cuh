@@ -18,6 +18,15 @@ using KeySweep = AcrossKeys<Program, kTiling.shape(false)>;
 template <class Program, Tiling kTiling>
 using QuerySweep = AcrossQueries<Program, kTiling.shape(true)>;
 
+// A warp's strip of the held rows, and its part of their columns.
+template <int kWidth, Tiling kTiling>
+struct Share {
+  static constexpr int kColumns = kWidth / kTiling.warps_for_strip();
+
+  int first_row = u32(warp_index()) / kTiling.warps_for_strip() * kStripRows;
+  int first_column = u32(warp_index()) % kTiling.warps_for_strip() * kColumns;
+};
+
 // Waits for all the copies that the block has started.
 KEEL_DEVICE void await_block_copies() {
   commit_copies();

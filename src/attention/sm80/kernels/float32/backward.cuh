@@ -79,15 +79,6 @@ KEEL_DEVICE Terms<kColumns> differentiate(const Pairs<Program, kColumns, kTransp
   return terms;
 }
 
-// A warp's strip of the held rows, and its part of their columns.
-template <int kWidth, Tiling kTiling>
-struct Share {
-  static constexpr int kColumns = kWidth / kTiling.warps_for_strip();
-
-  int first_row = u32(warp_index()) / kTiling.warps_for_strip() * kStripRows;
-  int first_column = u32(warp_index()) % kTiling.warps_for_strip() * kColumns;
-};
-
 template <class Operands, Tiling kTiling, Features kFeatures, class Program>
 KEEL_DEVICE void query_gradient(const BackwardArguments& arguments) {
   constexpr int kWidth = Operands::kQkWidth;

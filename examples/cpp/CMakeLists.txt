@@ -1,4 +1,4 @@
-# A project of its own, which finds an installed keel. See docs/install.md.
+# A project of its own, which finds an installed keel. See docs/guides/install.md.
 cmake_minimum_required(VERSION 3.25)
 project(keel_example LANGUAGES CXX)
 

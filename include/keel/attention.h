@@ -16,7 +16,7 @@ namespace keel::attention {
 
 // A score modification and a mask, with the tensors that they read.
 struct Modification {
-  std::string_view program;  // In the format of docs/attention-compiler.md. Empty for none.
+  std::string_view program;  // See docs/internals/attention-compiler.md. Empty for none.
   std::span<const TensorView> captures;
   // The numbers of the floating-point captures that `backward` differentiates by, ascending.
   std::span<const int64_t> trainable{};

@@ -1,4 +1,4 @@
-// Decoding of JPEG files, a batch at a time. docs/jpeg.md says what each back end takes.
+// Decoding of JPEG files, a batch at a time. docs/reference/jpeg.md says what each back end takes.
 //
 // Wrong arguments throw std::invalid_argument. A bad file does not: it gets an error of its own.
 #pragma once

@@ -1,4 +1,4 @@
-// Linear layers whose weights are FP8 and 2:4 sparse. docs/sparse.md gives the packed layout.
+// Linear layers whose weights are FP8 and 2:4 sparse. docs/reference/sparse.md has the layout.
 //
 // Wrong arguments throw std::invalid_argument. Inputs may have any strides. Outputs are allocated
 // by the caller, and are contiguous.

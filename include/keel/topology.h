@@ -1,4 +1,4 @@
-// Which GPUs can reach each other, and by what. See docs/topology.md.
+// Which GPUs can reach each other, and by what. See docs/reference/topology.md.
 //
 // There is nothing to initialise, and every function is safe from many threads. A device is an
 // index as CUDA or HIP counts. One out of range throws std::invalid_argument.

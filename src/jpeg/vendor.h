@@ -1,4 +1,4 @@
-// What the back ends on vendors' libraries share. docs/jpeg-vendors.md describes both.
+// What the back ends on vendors' libraries share. docs/reference/jpeg-vendors.md describes both.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// The sizes of a packed weight. docs/sparse.md gives the layout.
+// The sizes of a packed weight. docs/reference/sparse.md gives the layout.
 #pragma once
 
 #include <cstdint>

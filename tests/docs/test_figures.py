@@ -16,8 +16,8 @@ from torchkeel.bench.race import entry
 pytestmark = pytest.mark.any_torch
 
 ROOT = Path(__file__).parents[2]
-PAGES = "README.md", "docs/benchmarks.md"
-STORED = "docs/benchmarks.json"
+PAGES = "README.md", "docs/benchmarks/results.md"
+STORED = "docs/benchmarks/results.json"
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def whole_run():
 @pytest.fixture
 def rewrite(tmp_path, monkeypatch):
     """Runs the tool on a copy of the docs, and gives its exit status."""
-    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs/benchmarks").mkdir(parents=True)
     for page in (*PAGES, STORED):
         shutil.copy(ROOT / page, tmp_path / page)
 
@@ -65,10 +65,10 @@ def test_every_figure_comes_from_the_report(rewrite, whole_run, tmp_path):
     ratios = re.findall(r"([\d.]+)\N{MULTIPLICATION SIGN}", "".join(after.values()))
     assert set(map(float, ratios)) == {RATIO}
 
-    chart = "".join(ElementTree.parse(tmp_path / "docs/speed.svg").getroot().itertext())
+    chart = "".join(ElementTree.parse(tmp_path / "docs/benchmarks/speed.svg").getroot().itertext())
     assert chart.count(f"{RATIO:.2f}") == after["headline"].count(f"{RATIO:.2f}") > 0
     assert "do not include" not in after["headline"]
-    assert "private" not in (tmp_path / "docs/benchmarks.json").read_text()
+    assert "private" not in (tmp_path / "docs/benchmarks/results.json").read_text()
 
 
 def test_failed_parts_keep_their_figures_and_the_page_says_so(rewrite, whole_run, tmp_path):

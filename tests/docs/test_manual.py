@@ -12,7 +12,7 @@ from PIL import Image
 ROOT = Path(__file__).parents[2]
 PAGES = {
     str(path.relative_to(ROOT)): MarkdownIt("js-default").parse(path.read_text(encoding="utf-8"))
-    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 }
 PICKS_THE_GPU = "torch.cuda.is_available()"
 OPTIONAL_PACKAGES = {"peft", "tensordict", "torchrl", "torchvision", "transformers"}

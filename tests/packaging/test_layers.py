@@ -1,4 +1,4 @@
-"""Each layer includes only those below it, as docs/architecture.md lists them."""
+"""Each layer includes only those below it, as docs/internals/architecture.md lists them."""
 
 import re
 from pathlib import Path

@@ -30,7 +30,7 @@ def main():
     )
     parser.add_argument("--root", type=Path, default=ROOT, help="the checkout to rewrite")
     arguments = parser.parse_args()
-    stored = arguments.root / "docs/benchmarks.json"
+    stored = arguments.root / "docs/benchmarks/results.json"
     try:
         run = read_run(arguments.report, stored if arguments.merge else None)
     except (OSError, ValueError) as error:
@@ -38,7 +38,7 @@ def main():
 
     # A part that did not finish keeps its figures, and the page says which those are.
     reports, kept = runs.Reports(run), []
-    readme, page = arguments.root / "README.md", arguments.root / "docs/benchmarks.md"
+    readme, page = arguments.root / "README.md", arguments.root / "docs/benchmarks/results.md"
 
     def figures(name, old):
         if name == "run":
@@ -56,7 +56,7 @@ def main():
     rewrite(readme, figures)
     rewrite(page, lambda name, old: tables.provenance(reports, kept) if name == "run" else old)
     stored.write_text(json.dumps(run, indent=0) + "\n")
-    headline.draw(reports, arguments.root / "docs/speed.svg")
+    headline.draw(reports, arguments.root / "docs/benchmarks/speed.svg")
     for name in kept:
         print(f"Kept the earlier figures, since this run lacks some: {name}", file=sys.stderr)
     for part, name in reports.failures:

@@ -1,4 +1,4 @@
-"""Each block of docs/benchmarks.md, from the published runs."""
+"""Each block of docs/benchmarks/results.md, from the published runs."""
 
 import functools
 
@@ -11,7 +11,7 @@ def provenance(reports, kept):
     opening = "Unless a later run is named below, these" if later else "These"
     texts = [
         f"{opening} figures come from one run of `torchkeel bench` on {first['date']}, whose "
-        f"report is [benchmarks.json](benchmarks.json). {_machine(first)}"
+        f"report is [results.json](results.json). {_machine(first)}"
     ]
     if kept:
         texts[0] += f" The run lacks these, which come from an earlier one: {'; '.join(kept)}."

@@ -1,4 +1,4 @@
-"""Batched JPEG decoding, with libjpeg-turbo's pixels on every device. See docs/jpeg.md."""
+"""Batched JPEG decoding, with the same pixels on every device. See docs/reference/jpeg.md."""
 
 from ._decode import decode_jpeg
 from ._info import JpegInfo, jpeg_info

@@ -1,4 +1,4 @@
-"""Which GPUs can reach each other, and by what. See docs/topology.md."""
+"""Which GPUs can reach each other, and by what. See docs/reference/topology.md."""
 
 from ._machine import Clique, Device, Link, Topology, discover
 from ._queries import (

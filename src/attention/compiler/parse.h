@@ -1,4 +1,4 @@
-// Reads the text that docs/attention-compiler.md describes.
+// Reads the text that docs/internals/attention-compiler.md describes.
 #pragma once
 
 #include <span>

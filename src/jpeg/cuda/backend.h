@@ -1,4 +1,4 @@
-// Our own GPU decoder. docs/jpeg-cuda.md explains it.
+// Our own GPU decoder. docs/internals/jpeg-cuda.md explains it.
 #pragma once
 
 #include <memory>

@@ -1,4 +1,4 @@
-"""The nodes of a traced graph, and their text in the format of docs/attention-compiler.md."""
+"""The nodes of a traced graph, and their text. See docs/internals/attention-compiler.md."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -32,7 +32,7 @@ from .views import Detached, Indexed, Unsqueezed, Variable, is_contiguous, link,
 _Result = TypeVar("_Result")
 
 _NOT_IN_THE_TABLE = (
-    "it is not among the operations in docs/attention-modifications.md. Write it with those, or "
+    "it is not among the operations in docs/reference/modifications.md. Write it with those, or "
     "compute it before the call and capture the result"
 )
 _NO_VALUE = "one trace serves every position, so it has no single value"

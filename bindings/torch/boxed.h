@@ -7,6 +7,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "base/error.h"
+
 namespace keel::torch_binding {
 
 // Recent versions of torch turn std::invalid_argument into a RuntimeError, so the type travels in
@@ -15,6 +17,8 @@ template <auto kernel>
 void marking_wrong_arguments(StableIValue* stack, uint64_t arguments, uint64_t results) {
   try {
     kernel(stack, arguments, results);
+  } catch (const BadIndex& error) {
+    throw std::runtime_error(std::string("torchkeel: wrong index: ") + error.what());
   } catch (const std::invalid_argument& error) {
     throw std::runtime_error(std::string("torchkeel: wrong argument: ") + error.what());
   }

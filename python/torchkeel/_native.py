@@ -16,7 +16,8 @@ _Result = TypeVar("_Result")
 LIBRARY_PATH = Path(__file__).with_name("libtorchkeel.so")
 _OLDEST_TORCH = (2, 10)
 _OUT_OF_MEMORY = "torchkeel: out of memory"  # Matches src/base/out_of_memory.h.
-_WRONG_ARGUMENT = "torchkeel: wrong argument: "  # Matches bindings/torch/boxed.h.
+# These match bindings/torch/boxed.h.
+_MISTAKES = {"torchkeel: wrong argument: ": ValueError, "torchkeel: wrong index: ": IndexError}
 
 
 class BuildInfo(NamedTuple):
@@ -49,8 +50,9 @@ def call(operator: Callable[..., _Result], *arguments: object) -> _Result:
     except RuntimeError as error:
         if str(error).startswith(_OUT_OF_MEMORY):
             raise torch.OutOfMemoryError(str(error)) from None
-        if str(error).startswith(_WRONG_ARGUMENT):
-            raise ValueError(str(error).removeprefix(_WRONG_ARGUMENT)) from None
+        for mark, kind in _MISTAKES.items():
+            if str(error).startswith(mark):
+                raise kind(str(error).removeprefix(mark)) from None
         raise
 
 

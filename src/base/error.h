@@ -8,7 +8,12 @@
 
 namespace keel {
 
-// The caller's mistake. Python sees a ValueError.
+// The caller's mistake, in an index. Python sees an IndexError.
+struct BadIndex : std::invalid_argument {
+  using std::invalid_argument::invalid_argument;
+};
+
+// Any other mistake of the caller's. Python sees a ValueError.
 template <typename... Args>
 void require(bool holds, fmt::format_string<Args...> message, Args&&... args) {
   if (!holds) throw std::invalid_argument(fmt::format(message, std::forward<Args>(args)...));

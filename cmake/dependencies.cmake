@@ -1,55 +1,46 @@
-# Defines keel::fmt and keel::highway. Neither leaves a library to be found at run time.
-include(FetchContent)
+# Pins each dependency, and defines keel::fmt, keel::highway, keel::libjpeg_turbo and keel::json. None
+# leaves a library to be found at run time. The versions are the ones that Debian gives the tests.
+include(${CMAKE_CURRENT_LIST_DIR}/find_source.cmake)
 
-# Sets `result` to the folder of an unpacked package, which does not exist if apt has none.
-function(keel_fetch_from_apt result kind package oldest)
-  set(folder ${FETCHCONTENT_BASE_DIR}/apt)
-  if(NOT EXISTS ${folder}/${package})
-    message(STATUS "torchkeel: fetching the ${kind} of ${package}")
-    execute_process(COMMAND sh ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/apt_fetch.sh
-                            ${kind} ${package} ${oldest} ${folder}
-                    OUTPUT_VARIABLE log ERROR_VARIABLE log)
-    message(VERBOSE "${log}")
-  endif()
-  set(${result} ${folder}/${package} PARENT_SCOPE)
-endfunction()
-
-# Sets `result` to a folder with a library's source. It is the first of:
-# - FETCHCONTENT_SOURCE_DIR_<NAME>, for builds with no network;
-# - the distribution's source package, since its mirror is often all that a build machine can reach;
-# - the upstream repository.
-function(keel_find_source result name)
-  cmake_parse_arguments(PARSE_ARGV 2 arg "" "APT_PACKAGE;OLDEST;REPOSITORY;REVISION" "")
-  string(TOUPPER FETCHCONTENT_SOURCE_DIR_${name} override)
-  if(NOT ${override} AND NOT EXISTS ${FETCHCONTENT_BASE_DIR}/${name}-src/CMakeLists.txt)
-    keel_fetch_from_apt(folder source ${arg_APT_PACKAGE} ${arg_OLDEST})
-    if(EXISTS ${folder})
-      set(${result} ${folder} PARENT_SCOPE)
-      return()
-    endif()
-  endif()
-  # A SOURCE_SUBDIR that does not exist makes this download without configuring.
-  FetchContent_Declare(${name} GIT_REPOSITORY ${arg_REPOSITORY} GIT_TAG ${arg_REVISION}
-                       SOURCE_SUBDIR download-only)
-  FetchContent_MakeAvailable(${name})
-  set(${result} ${${name}_SOURCE_DIR} PARENT_SCOPE)
-endfunction()
-
-# Distributions ship both only as shared libraries, so they are always built here. As headers alone,
-# fmt would add five seconds to each file that formats.
-keel_find_source(fmt_source fmt APT_PACKAGE fmtlib OLDEST 9
-                 REPOSITORY https://github.com/fmtlib/fmt.git
-                 REVISION 40626af88bd7df9a5fb80be7b25ac85b122d6c21) # 11.2.0
+# Distributions ship fmt and Highway only as shared libraries, so they are always built here. As
+# headers alone, fmt would add five seconds to each file that formats.
+keel_find_source(fmt VERSION 9.1.0 APT_PACKAGE fmtlib
+                 URL https://github.com/fmtlib/fmt/archive/9.1.0.tar.gz
+                 SHA256 5dea48d1fcddc3ec571ce2058e13910a0d4a6bab4cc09a809d8b1dd1c88ae6f2)
 add_library(keel_fmt OBJECT ${fmt_source}/src/format.cc)
 target_include_directories(keel_fmt SYSTEM PUBLIC ${fmt_source}/include)
 add_library(keel::fmt ALIAS keel_fmt)
 
-keel_find_source(highway_source highway APT_PACKAGE highway OLDEST 1.0.3
-                 REPOSITORY https://github.com/google/highway.git
-                 REVISION 457c891775a7397bdb0376bb1031e6e027af1c48) # 1.2.0
+keel_find_source(highway VERSION 1.0.3 APT_PACKAGE highway
+                 URL https://github.com/google/highway/archive/refs/tags/1.0.3.tar.gz
+                 SHA256 566fc77315878473d9a6bd815f7de78c73734acdcb745c3dde8579560ac5440e)
 set(HWY_FORCE_STATIC_LIBS ON CACHE BOOL "")
 foreach(part CONTRIB EXAMPLES INSTALL TESTS)
   set(HWY_ENABLE_${part} OFF CACHE BOOL "")
 endforeach()
 add_subdirectory(${highway_source} highway EXCLUDE_FROM_ALL SYSTEM)
 add_library(keel::highway ALIAS hwy)
+
+keel_find_source(libjpeg_turbo VERSION 3.1.3 APT_PACKAGE libjpeg-turbo
+                 URL https://github.com/libjpeg-turbo/libjpeg-turbo/archive/refs/tags/3.1.3.tar.gz
+                 SHA256 3a13a5ba767dc8264bc40b185e41368a80d5d5f945944d1dbaa4b2fb0099f4e5)
+include(${CMAKE_CURRENT_LIST_DIR}/libjpeg_turbo.cmake)
+
+if(KEEL_BUILD_TORCH)
+  keel_find_source(json VERSION 3.11.2 APT_PACKAGE nlohmann-json3
+                   URL https://github.com/nlohmann/json/archive/v3.11.2.tar.gz
+                   SHA256 d69f9deb6a75e2580465c6c4c5111b89c4dc2fa94e3a85fcd2ffcd9a143d9273)
+  add_library(keel::json INTERFACE IMPORTED)
+  target_include_directories(keel::json INTERFACE ${json_source}/include)
+endif()
+
+if(KEEL_BUILD_TESTS)
+  find_package(GTest 1.12 QUIET CONFIG)  # An installed one will do, since no user gets it.
+endif()
+if(KEEL_BUILD_TESTS AND NOT GTest_FOUND)
+  keel_find_source(googletest VERSION 1.12.1 APT_PACKAGE googletest
+                   URL https://github.com/google/googletest/archive/release-1.12.1.tar.gz
+                   SHA256 81964fe578e9bd7c94dfdb09c8e4d6e6759e19967e397dbea48d1c10e45d0df2)
+  set(INSTALL_GTEST OFF CACHE BOOL "")
+  add_subdirectory(${googletest_source} googletest EXCLUDE_FROM_ALL SYSTEM)
+endif()

@@ -2,15 +2,16 @@
 
 # The licences of what is compiled into the library go wherever it goes.
 function(keel_install_licences folder)
-  foreach(name fmt highway libjpeg_turbo)
-    file(GLOB licences ${${name}_source}/LICENSE* ${${name}_source}/README.ijg)
+  foreach(name fmt highway libjpeg_turbo ${ARGN})
+    file(GLOB licences LIST_DIRECTORIES OFF ${${name}_source}/LICENSE*
+         ${${name}_source}/README.ijg)
     install(FILES ${licences} DESTINATION ${folder}/${name})
   endforeach()
 endfunction()
 
 if(SKBUILD)
   install(TARGETS torchkeel LIBRARY DESTINATION torchkeel)
-  keel_install_licences(${SKBUILD_METADATA_DIR}/licenses)
+  keel_install_licences(${SKBUILD_METADATA_DIR}/licenses json)
   install(FILES ${torch_licence} DESTINATION ${SKBUILD_METADATA_DIR}/licenses/torch)
   return()
 endif()

@@ -2,9 +2,6 @@
 # static library is not position-independent, and only version 3 reads lossless files.
 include(ExternalProject)
 
-keel_find_source(libjpeg_turbo_source libjpeg_turbo APT_PACKAGE libjpeg-turbo OLDEST 3.1
-                 REPOSITORY https://github.com/libjpeg-turbo/libjpeg-turbo.git REVISION 3.1.3)
-
 # Its vector code for x86 is in assembly language.
 set(simd_options -DWITH_SIMD=ON)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

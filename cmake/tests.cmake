@@ -1,11 +1,4 @@
 # keel_tests holds every tests/**/*_test.cpp that no tests/**/targets.cmake gives another binary.
-find_package(GTest 1.12 QUIET CONFIG)
-if(NOT GTest_FOUND)
-  keel_find_source(googletest_source googletest APT_PACKAGE googletest OLDEST 1.12
-                   REPOSITORY https://github.com/google/googletest.git REVISION v1.15.2)
-  add_subdirectory(${googletest_source} googletest EXCLUDE_FROM_ALL SYSTEM)
-endif()
-
 keel_find_python_package(torch)  # The vendors' headers lie beside it.
 
 # A GoogleTest binary that ctest runs. Its sources are left out of keel_tests.

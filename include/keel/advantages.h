@@ -24,7 +24,7 @@ struct Rollout {
   TensorView next_state_value;
   TensorView reward;
   TensorView done;        // bool. Nothing passes from later steps to this one, NaN or not.
-  TensorView terminated;  // bool. The next state is worth nothing, whatever its value is.
+  TensorView terminated;  // bool. Implies `done`, and the next state is worth nothing.
   int time_dim = 0;       // Not negative.
 };
 

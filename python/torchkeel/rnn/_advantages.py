@@ -35,7 +35,8 @@ def gae(
         state_value: The values of the states before the steps.
         next_state_value, reward: In the same shape. Sizes of 1 are broadcast, here and below.
         done: Not zero where an episode ended, for any reason. Later steps do not count.
-        terminated: Not zero where the next state is worth nothing. By default, `done`.
+        terminated: Not zero where the next state is worth nothing, which also ends the episode.
+            By default, `done`.
         time_dim: The dimension of the steps.
     """
     floats = state_value, next_state_value, reward

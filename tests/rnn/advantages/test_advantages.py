@@ -160,6 +160,14 @@ def test_terminated_defaults_to_done(device, function):
 
 
 @both
+def test_a_termination_ends_the_episode_although_done_is_not_set(device, function):
+    arguments = arguments_of(function, device, (20, 20, 1))
+    assert arguments["terminated"][:, :-1].any()
+    truncated = arguments["done"] & ~arguments["terminated"]
+    assert_same(function(**arguments | {"done": truncated}), function(**arguments))
+
+
+@both
 def test_a_truncation_bootstraps_and_takes_nothing_from_the_next_episode(device, function):
     arguments = arguments_of(function, device)
     arguments["done"][:, 3], arguments["terminated"][:, 3] = True, False

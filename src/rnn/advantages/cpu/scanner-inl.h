@@ -144,9 +144,9 @@ class Scanner {
     for (int64_t step = steps_ - 1; step >= 0; --step) {
       for (int64_t lane = 0; lane < lanes; lane += kLanesOf<Real>) {
         const auto at = [&](Role role) HWY_ATTR { return tile(role).row(step) + lane; };
-        const auto goes_on = hn::Eq(load(at(kDone)), hn::Zero(kTag));
-        const Vector discount =
-            hn::IfThenElseZero(hn::Eq(load(at(kTerminated)), hn::Zero(kTag)), gamma);
+        const auto bootstraps = hn::Eq(load(at(kTerminated)), hn::Zero(kTag));
+        const auto goes_on = hn::And(bootstraps, hn::Eq(load(at(kDone)), hn::Zero(kTag)));
+        const Vector discount = hn::IfThenElseZero(bootstraps, gamma);
         const Vector value = load(at(kValue));
         const Vector gain = hn::Sub(load(at(kReward)), value);
         Vector error = plus_weighted(gain, discount, load(at(kNextValue)));

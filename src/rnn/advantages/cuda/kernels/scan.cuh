@@ -103,8 +103,10 @@ class Scanner {
       const auto read = [&](Role role) {
         return static_cast<Real>(element<Stored>(role, lane, step));
       };
-      const bool done = element<device::u8>(kDone, lane, step) != 0 || step == scan_.steps - 1;
-      const Real discount = element<device::u8>(kTerminated, lane, step) != 0 ? 0 : gamma_;
+      const bool terminated = element<device::u8>(kTerminated, lane, step) != 0;
+      const bool done =
+          element<device::u8>(kDone, lane, step) != 0 || terminated || step == scan_.steps - 1;
+      const Real discount = terminated ? 0 : gamma_;
       const Real value = read(kValue);
       const Real gain = read(kReward) - value;
       Real error = plus_weighted(gain, discount, read(kNextValue));

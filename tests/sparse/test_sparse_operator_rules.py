@@ -126,7 +126,7 @@ def operator_calls(device):
     return {
         "quantize_rows": (operands.input.bfloat16().requires_grad_(), E4M3),
         "compress": (weight, True),
-        "decompress": (operands.values, operands.meta, 150),
+        "decompress": (operands.values, operands.meta, weight.size(1)),
         "scaled_linear": (*with_grad(operands), False, torch.float32),
     }
 

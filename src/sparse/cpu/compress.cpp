@@ -131,6 +131,7 @@ void compress(const TensorView& weight, const PackedWeight& packed,
 void decompress(const PackedWeight& packed, const TensorView& weight, const Context& context) {
   const PackedRows source(packed);
   const int64_t columns = weight.sizes[1];
+  source.require_width("decompress", columns);
   parallel_for_parts(context, source.rows(), kTaskRows, [&](Range rows, int /*worker*/) {
     for (int64_t row = rows.first; row < rows.end(); ++row) {
       for (int64_t column = 0; column < columns; column += kSlabColumns) {

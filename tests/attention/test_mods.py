@@ -49,6 +49,10 @@ MASKS = {
         lambda d: mods.packed_documents(on(d, OFFSETS), LENGTH) & mods.causal(),
         lambda b, q, k: START[q] <= k <= q,
     ),
+    "packed without the first offset": (
+        lambda d: mods.packed_documents(on(d, OFFSETS[1:]), LENGTH, mods.prefix_lm(2)),
+        lambda b, q, k: DOCUMENT[q] == DOCUMENT[k] and (k <= q or k < START[q] + 2),
+    ),
     "packed prefixes": (
         lambda d: mods.packed_documents(
             on(d, OFFSETS.int().repeat(2, 1)), LENGTH, mods.prefix_lm(2)
@@ -232,6 +236,7 @@ def test_they_can_be_made_inside_a_compiled_function():
         (lambda: mods.prefix_lm(torch.ones(2)), TypeError, "must hold integers"),
         (lambda: mods.documents([0, 1]), TypeError, "ids must be a tensor, got list"),
         (lambda: mods.document_ids(OFFSETS[:0], 4), ValueError, "must start with 0"),
+        (lambda: mods.document_ids(torch.tensor([0, 4, 2]), 6), ValueError, "must not decrease"),
         (lambda: mods.neighbourhood((4, 4), (5, 3)), ValueError, r"must fit .* got \(5, 3\)"),
         (lambda: mods.neighbourhood(4, (3, 3)), TypeError, "shape must be two ints, got 4"),
         (lambda: mods.soft_cap(0), ValueError, "positive and finite, got 0"),

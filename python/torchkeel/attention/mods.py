@@ -20,6 +20,7 @@ from torchkeel._arguments import (
     require_rank,
     require_tensor,
 )
+from torchkeel._library import needs_dispatch
 
 from . import _formulas
 from ._checks import require_callable
@@ -103,14 +104,18 @@ def documents(ids: Tensor, key_ids: Tensor | None = None) -> Mask:
 def document_ids(offsets: Tensor, length: int) -> Tensor:
     """The int32 id of each of `length` tokens, where document `i` starts at `offsets[..., i]`.
 
-    Tokens past the last offset form one more document. It does not synchronise.
+    Tokens before the first offset form one more document, with the id -1, and so do those past the
+    last. The offsets must not decrease, which is checked only on the CPU: it does not synchronise.
     """
     _check_tensor("document_ids", "offsets", offsets, (1, 2), integer=True)
     if offsets.size(-1) == 0:
         raise ValueError("document_ids: offsets must start with 0, got an empty tensor")
+    is_readable = offsets.is_cpu and not needs_dispatch("document_ids", offsets)
+    if is_readable and (offsets[..., 1:] < offsets[..., :-1]).any():
+        raise ValueError(f"document_ids: offsets must not decrease, got {offsets}")
     tokens = torch.arange(checked_size("document_ids", "length", length), device=offsets.device)
     tokens = tokens.expand(*offsets.shape[:-1], -1).contiguous()
-    return torch.searchsorted(offsets[..., 1:].contiguous(), tokens, right=True, out_int32=True)
+    return torch.searchsorted(offsets.contiguous(), tokens, right=True, out_int32=True) - 1
 
 
 def packed_documents(offsets: Tensor, length: int, within: MaskMod | None = None) -> Mask:
@@ -119,7 +124,8 @@ def packed_documents(offsets: Tensor, length: int, within: MaskMod | None = None
     if within is None:
         return documents(ids)
     require_callable("packed_documents", within)
-    positions = (torch.arange(length, device=ids.device) - offsets.gather(-1, ids.long())).int()
+    starts = torch.nn.functional.pad(offsets, (1, 0)).gather(-1, ids.long() + 1)
+    positions = (torch.arange(length, device=ids.device) - starts).int()
     return documents(ids) & partial(_formulas.at_positions, within, positions)
 
 

@@ -11,7 +11,7 @@ from poison import poison_free_memory
 from reference import indices
 
 from torchkeel.attention import flex_attention
-from torchkeel.bench.tolerance import BASELINE_FACTOR, ULPS, rms, share_of_tolerance
+from torchkeel.testing.tolerance import BASELINE_FACTOR, ULPS, rms, share_of_tolerance
 
 NAMES = ["output", "lse", "grad_query", "grad_key", "grad_value"]
 

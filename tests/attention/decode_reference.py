@@ -7,7 +7,7 @@ from poison import poison_free_memory
 from reference import Shape, random_inputs
 
 from torchkeel.attention import decode
-from torchkeel.bench.attention.oracle import Inputs, Oracle, Results
+from torchkeel.testing.attention.oracle import Inputs, Oracle, Results
 
 LENGTHS = [300, 1, 65, 0]
 

@@ -4,7 +4,7 @@ import torch
 from reference import Shape, assert_matches, random_inputs
 
 from torchkeel.attention import create_block_mask, flex_attention
-from torchkeel.bench.attention.oracle import Oracle, Results
+from torchkeel.testing.attention.oracle import Oracle, Results
 
 
 class Example:

@@ -8,7 +8,7 @@ from poison import poison_free_memory
 from reference import Shape, assert_matches, random_inputs
 
 from torchkeel.attention import AuxRequest, varlen_attn
-from torchkeel.bench.attention.oracle import Inputs, Oracle, Results
+from torchkeel.testing.attention.oracle import Inputs, Oracle, Results
 
 NO_WINDOW, CAUSAL = (-1, -1), (-1, 0)
 WITH_LSE = {"enable_gqa": True, "return_aux": AuxRequest(lse=True)}

@@ -6,9 +6,9 @@ import torch
 from poison import poison_free_memory
 
 from torchkeel.attention import create_block_mask, flex_attention
-from torchkeel.bench.attention.oracle import Inputs, Oracle, Results
-from torchkeel.bench.attention.workloads import score_form
-from torchkeel.bench.tolerance import Mismatch
+from torchkeel.testing.attention.oracle import Inputs, Oracle, Results
+from torchkeel.testing.attention.workloads import score_form
+from torchkeel.testing.tolerance import Mismatch
 
 FORMS = ["block_mask", "mask_mod", "score_form"]
 

@@ -28,9 +28,9 @@ from reference import (
     run,
 )
 
-from torchkeel.bench.attention import workloads
-from torchkeel.bench.attention.oracle import Inputs, Oracle
-from torchkeel.bench.attention.workloads import MASKS, SCORES, alibi, causal, score_form
+from torchkeel.testing.attention import workloads
+from torchkeel.testing.attention.oracle import Inputs, Oracle
+from torchkeel.testing.attention.workloads import MASKS, SCORES, alibi, causal, score_form
 
 
 def variant(device, dtype, head_dim):

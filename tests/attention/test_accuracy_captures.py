@@ -17,8 +17,8 @@ from reference import (
     run,
 )
 
-from torchkeel.bench.attention.oracle import Oracle
-from torchkeel.bench.attention.workloads import causal_documents
+from torchkeel.testing.attention.oracle import Oracle
+from torchkeel.testing.attention.workloads import causal_documents
 
 
 def normal(*size, device):

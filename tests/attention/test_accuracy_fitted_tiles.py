@@ -7,8 +7,8 @@ import torch
 from layouts import heads_interleaved
 from reference import Shape, assert_matches, mask_options, random_inputs, run
 
-from torchkeel.bench.attention.oracle import Inputs, Oracle
-from torchkeel.bench.attention.workloads import checkerboard, strided
+from torchkeel.testing.attention.oracle import Inputs, Oracle
+from torchkeel.testing.attention.workloads import checkerboard, strided
 
 
 def every_third_nearby(b, h, q, k):

@@ -23,8 +23,8 @@ from reference import (
 from torch_settings import deterministic
 
 from torchkeel.attention import AuxRequest, create_block_mask, flex_attention
-from torchkeel.bench.attention.oracle import Inputs, Oracle
-from torchkeel.bench.attention.workloads import alibi, causal, causal_documents
+from torchkeel.testing.attention.oracle import Inputs, Oracle
+from torchkeel.testing.attention.workloads import alibi, causal, causal_documents
 
 
 def inputs_on(device, queries, keys, head_dim=32, value_dim=None, heads=2, key_heads=1, batch=2):

@@ -5,8 +5,8 @@ import torch
 from layouts import spread
 from reference import Shape, assert_accurate, assert_matches, dense_bias, random_inputs, run
 
-from torchkeel.bench.attention.oracle import Inputs, Oracle
-from torchkeel.bench.attention.workloads import alibi, causal
+from torchkeel.testing.attention.oracle import Inputs, Oracle
+from torchkeel.testing.attention.workloads import alibi, causal
 
 pytestmark = pytest.mark.usefixtures("return_gpu_memory")
 

@@ -8,7 +8,7 @@ from layouts import heads_interleaved
 from nests import moved
 from reference import Shape, assert_matches, mask_options, random_inputs, run
 
-from torchkeel.bench.attention.oracle import Inputs, Oracle
+from torchkeel.testing.attention.oracle import Inputs, Oracle
 
 TILE = (64, 128)  # Queries and keys in a tile of the GPU's backward pass.
 

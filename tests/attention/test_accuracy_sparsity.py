@@ -15,8 +15,8 @@ from reference import (
 )
 
 from torchkeel.attention import BlockMask
-from torchkeel.bench.attention.oracle import Oracle
-from torchkeel.bench.attention.workloads import (
+from torchkeel.testing.attention.oracle import Oracle
+from torchkeel.testing.attention.workloads import (
     causal,
     causal_documents,
     checkerboard,

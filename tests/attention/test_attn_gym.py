@@ -11,7 +11,7 @@ from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.nn.attention import flex_attention as torch_flex
 
 from torchkeel.attention import create_block_mask, create_mask, flex_attention
-from torchkeel.bench.attention.oracle import Oracle
+from torchkeel.testing.attention.oracle import Oracle
 
 gym = pytest.importorskip("attn_gym")
 masks, mods = gym.masks, gym.mods

@@ -11,7 +11,7 @@ from reference import Shape, random_inputs
 from torch.utils.checkpoint import checkpoint
 
 from torchkeel.attention import TraceError, _tracer, create_block_mask, flex_attention
-from torchkeel.bench.attention.workloads import causal
+from torchkeel.testing.attention.workloads import causal
 
 B, H, Q, K = 2, 4, 140, 150
 

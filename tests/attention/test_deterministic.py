@@ -10,7 +10,7 @@ from operator_rules import assert_repeats_exactly
 from reference import Shape, random_inputs
 from torch_settings import deterministic, threads
 
-from torchkeel.bench.attention.workloads import causal, window
+from torchkeel.testing.attention.workloads import causal, window
 
 # On the GPU, more work items than multiprocessors, with several key tiles for each query.
 SHAPES = {"cpu": Shape(130, 140, 1, 2, 1, head_dim=16), "cuda": Shape(777, 900, 4, 18, 6)}

@@ -11,7 +11,7 @@ from reference import Shape, default_dtype, random_inputs
 from torch.utils.checkpoint import checkpoint
 
 from torchkeel.attention import explain, flex_attention
-from torchkeel.bench.attention.workloads import alibi, causal
+from torchkeel.testing.attention.workloads import alibi, causal
 
 P = 0.3
 

@@ -19,7 +19,7 @@ from torchkeel.attention import (
     flex_attention,
     varlen_attn,
 )
-from torchkeel.bench.attention.workloads import causal
+from torchkeel.testing.attention.workloads import causal
 
 X = torch.zeros(2, 4, 6, 8)
 TABLE = torch.zeros(6, 6)

@@ -8,7 +8,12 @@ from PIL import Image
 from reference import default_dtype
 
 from torchkeel.attention import AuxRequest, BlockMask, create_block_mask, create_mask, explain, mods
-from torchkeel.bench.attention.workloads import causal, checkerboard, even_heads_causal, score_form
+from torchkeel.testing.attention.workloads import (
+    causal,
+    checkerboard,
+    even_heads_causal,
+    score_form,
+)
 
 
 def explained(queries, keys=None, device="cpu", batch=1, heads=1, **options):

@@ -19,16 +19,16 @@ from reference import (
 from torchkeel import _native
 from torchkeel.attention import explain, flex_attention
 from torchkeel.bench.attention import probes
-from torchkeel.bench.attention.oracle import Oracle
 from torchkeel.bench.attention.settings import Settings
-from torchkeel.bench.attention.workloads import (
+from torchkeel.bench.worker import Worker
+from torchkeel.testing.attention.oracle import Oracle
+from torchkeel.testing.attention.workloads import (
     alibi,
     block_diagonal,
     causal,
     causal_documents,
     window,
 )
-from torchkeel.bench.worker import Worker
 
 REPEATS = 1000
 

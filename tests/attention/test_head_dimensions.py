@@ -6,7 +6,7 @@ from decode_reference import Case
 from packed_reference import CAUSAL, Packed
 from reference import Shape, assert_accurate, random_inputs
 
-from torchkeel.bench.attention.workloads import alibi, causal
+from torchkeel.testing.attention.workloads import alibi, causal
 
 
 def case(head_dim, value_dim=None, dtype=torch.bfloat16, sanitizer=False):

@@ -9,7 +9,7 @@ from reference import Shape, assert_matches, mask_options, random_inputs, run
 from torch_settings import deterministic
 
 from torchkeel.attention import varlen_attn
-from torchkeel.bench.attention.oracle import Inputs, Oracle, Results
+from torchkeel.testing.attention.oracle import Inputs, Oracle, Results
 
 WINDOW = 100
 DOCUMENT = 190

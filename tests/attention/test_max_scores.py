@@ -9,7 +9,7 @@ from reference import Shape, indices, random_inputs
 from torch.nn.attention import flex_attention as torch_flex
 
 from torchkeel.attention import AuxRequest, flex_attention
-from torchkeel.bench.attention.workloads import alibi
+from torchkeel.testing.attention.workloads import alibi
 
 
 def earlier(b, h, q, k):

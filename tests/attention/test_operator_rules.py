@@ -25,7 +25,7 @@ from torch.utils.checkpoint import (
 )
 
 from torchkeel.attention import _tracer, create_block_mask, flex_attention
-from torchkeel.bench.attention.oracle import Inputs, Results
+from torchkeel.testing.attention.oracle import Inputs, Results
 
 operators = torch.ops.torchkeel
 

@@ -7,9 +7,9 @@ import torch
 from reference import Shape, indices, random_inputs
 from torch.nn.functional import scaled_dot_product_attention
 
-from torchkeel.bench.attention.oracle import Oracle, Results
-from torchkeel.bench.attention.workloads import WORKLOADS, alibi, causal, even_heads_causal
-from torchkeel.bench.tolerance import Mismatch
+from torchkeel.testing.attention.oracle import Oracle, Results
+from torchkeel.testing.attention.workloads import WORKLOADS, alibi, causal, even_heads_causal
+from torchkeel.testing.tolerance import Mismatch
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 

@@ -9,7 +9,7 @@ from packed_reference import Packed, Paged
 from reference import Shape, assert_accurate, random_inputs
 from torch_settings import deterministic
 
-from torchkeel.bench.attention import workloads
+from torchkeel.testing.attention import workloads
 
 HEADS = [(1, 1), (2, 2), (4, 2), (3, 1), (12, 2), (8, 1), (16, 1)]
 LENGTHS = [0, 1, 2, 8, 9, 16, 17, 63, 64, 100, 128, 129, 257, 300]

@@ -8,8 +8,8 @@ from random_programs import BATCH, HEADS, LENGTH, random_function
 from reference import Shape, assert_matches, default_dtype, indices, random_inputs, run
 
 from torchkeel.attention import create_block_mask, create_mask, explain, flex_attention
-from torchkeel.bench.attention.oracle import Oracle
-from torchkeel.bench.attention.workloads import score_form
+from torchkeel.testing.attention.oracle import Oracle
+from torchkeel.testing.attention.workloads import score_form
 
 QUERIES, KEYS = LENGTH - 11, LENGTH
 GROUPS = range(4)

@@ -20,9 +20,9 @@ from reference import (
     run,
 )
 
-from torchkeel.bench.attention import workloads
-from torchkeel.bench.attention.oracle import Inputs, Oracle
-from torchkeel.bench.attention.workloads import causal_documents
+from torchkeel.testing.attention import workloads
+from torchkeel.testing.attention.oracle import Inputs, Oracle
+from torchkeel.testing.attention.workloads import causal_documents
 
 pytestmark = pytest.mark.sanitizer
 

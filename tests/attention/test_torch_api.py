@@ -12,8 +12,8 @@ from torch.utils import _pytree as pytree
 
 from torchkeel import attention
 from torchkeel.attention import BlockMask, create_block_mask, create_mask, flex_attention
-from torchkeel.bench.attention.oracle import Oracle
-from torchkeel.bench.attention.workloads import causal
+from torchkeel.testing.attention.oracle import Oracle
+from torchkeel.testing.attention.workloads import causal
 
 METHODS = [
     name

@@ -15,7 +15,7 @@ from torch._dynamo.utils import counters
 
 from torchkeel import _native
 from torchkeel.attention import _dispatch
-from torchkeel.bench.tolerance import BASELINE_FACTOR, ULPS, rms
+from torchkeel.testing.tolerance import BASELINE_FACTOR, ULPS, rms
 
 transformers = pytest.importorskip("transformers")
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from packed_reference import CAUSAL, Packed, Paged
 
-from torchkeel.bench.attention.oracle import Inputs
+from torchkeel.testing.attention.oracle import Inputs
 
 pytestmark = pytest.mark.gpu
 

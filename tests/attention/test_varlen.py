@@ -13,7 +13,7 @@ from packed_reference import CAUSAL, Packed, cumulative
 from torch_settings import deterministic, threads
 
 from torchkeel.attention import AuxRequest, flex_attention, varlen_attn
-from torchkeel.bench.attention.workloads import alibi
+from torchkeel.testing.attention.workloads import alibi
 
 QUERIES = [70, 1, 0, 200, 33, 5, 128]
 KEYS = [90, 130, 4, 150, 33, 0, 257]

@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_settings import deterministic
 
 from torchkeel.attention import varlen_attn
-from torchkeel.bench.attention.workloads import causal
+from torchkeel.testing.attention.workloads import causal
 
 operators = torch.ops.torchkeel
 

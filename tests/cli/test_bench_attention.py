@@ -9,13 +9,14 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 from torchkeel import attention
-from torchkeel.bench.attention import costs, peers, problems, workloads
+from torchkeel.bench.attention import costs, peers, problems
 from torchkeel.bench.attention.problems import Dense, Packed
 from torchkeel.bench.attention.settings import REFERENCE_SETTINGS, Settings
 from torchkeel.bench.attention.suites import SUITES
-from torchkeel.bench.attention.workloads import causal, even_heads_causal
 from torchkeel.bench.race import entry
-from torchkeel.bench.tolerance import Mismatch
+from torchkeel.testing.attention import workloads
+from torchkeel.testing.attention.workloads import causal, even_heads_causal
+from torchkeel.testing.tolerance import Mismatch
 
 SMALL = ["--batch", 2, "--heads", 2, "--length", 200, "--head-dim", 64, "--repeats", 1]
 SETTINGS = Settings("cpu", torch.float32, batch=2, heads=8, length=150, head_dim=16)

@@ -13,9 +13,9 @@ from torchkeel.bench import bandwidth, harness, timing
 from torchkeel.bench.case import Case, Clock, Comparison, Contender, Run, Suite
 from torchkeel.bench.race import entry
 from torchkeel.bench.report import Result
-from torchkeel.bench.tolerance import Mismatch
 from torchkeel.bench.worker import OUT_OF_TIME, Worker, WorkerError
 from torchkeel.cli.bench import tables
+from torchkeel.testing.tolerance import Mismatch
 
 RIVALRY = Comparison("time", "ours", ("first", "second"))
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from torchkeel import rnn
-from torchkeel.bench.rnn import reference
-from torchkeel.bench.rnn.layers import Shape
 from torchkeel.bench.rnn.suites import ROWS, Settings, suites
+from torchkeel.testing.rnn import reference
+from torchkeel.testing.rnn.layers import Shape
 
 SHAPES = tuple(Shape(cell, 40, 9, 8) for cell in ("LSTM", "GRU"))
 

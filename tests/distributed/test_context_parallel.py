@@ -25,8 +25,8 @@ from torchkeel.attention import (
     mods,
 )
 from torchkeel.attention._explanation import Call
-from torchkeel.bench.attention.oracle import Inputs, Oracle, Results
 from torchkeel.distributed import SequenceLayout, _exchange, get_rank_checks, set_rank_checks
+from torchkeel.testing.attention.oracle import Inputs, Oracle, Results
 
 LENGTH, BLOCK = 203, 16
 CAUSAL = mods.causal()

@@ -14,7 +14,7 @@ from torchkeel import cli
 
 PINNED = Path(__file__).with_suffix(".txt")
 HEADING = "# What later releases must keep working. `make pin-api` writes this file.\n"
-PRIVATE = {"bench", "cli", "demo", "libtorchkeel"}  # The first three serve the command.
+PRIVATE = {"bench", "cli", "demo", "testing", "libtorchkeel"}  # For the command and the tests.
 
 
 def module_names(package=torchkeel.__name__, folders=torchkeel.__path__):

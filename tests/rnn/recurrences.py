@@ -5,8 +5,8 @@ import torch
 from poison import poisoned_outputs
 
 from torchkeel import rnn
-from torchkeel.bench.rnn.layers import Runner, Shape, random_inputs
-from torchkeel.bench.rnn.oracle import Oracle
+from torchkeel.testing.rnn.layers import Runner, Shape, random_inputs
+from torchkeel.testing.rnn.oracle import Oracle
 
 MODES = ["ieee", "tf32x3", "tf32"]
 DTYPES = {

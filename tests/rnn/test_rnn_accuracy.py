@@ -18,7 +18,7 @@ from recurrences import (
     shape_of,
 )
 
-from torchkeel.bench.rnn.layers import call, random_inputs
+from torchkeel.testing.rnn.layers import call, random_inputs
 
 every_format = pytest.mark.parametrize(("where", "format_"), DEVICES_AND_FORMATS)
 every_reset_rate = pytest.mark.parametrize(

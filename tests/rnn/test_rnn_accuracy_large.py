@@ -5,8 +5,8 @@ import torch
 from operator_rules import assert_repeats_exactly
 from recurrences import DTYPES, LARGE_BATCH, SMALL_BATCH, check, every_kind, runner, shape_of
 
-from torchkeel.bench.rnn.layers import random_inputs
-from torchkeel.bench.rnn.oracle import Oracle
+from torchkeel.testing.rnn.layers import random_inputs
+from torchkeel.testing.rnn.oracle import Oracle
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("return_gpu_memory")]
 

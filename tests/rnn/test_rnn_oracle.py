@@ -7,10 +7,10 @@ import pytest
 import torch
 from recurrences import DTYPES, every_kind, shape_of
 
-from torchkeel.bench.rnn.layers import Runner, random_inputs
-from torchkeel.bench.rnn.oracle import Oracle
-from torchkeel.bench.rnn.reference import FORMATS, evaluate
-from torchkeel.bench.tolerance import Mismatch
+from torchkeel.testing.rnn.layers import Runner, random_inputs
+from torchkeel.testing.rnn.oracle import Oracle
+from torchkeel.testing.rnn.reference import FORMATS, evaluate
+from torchkeel.testing.tolerance import Mismatch
 
 
 @every_kind

@@ -7,9 +7,9 @@ import pytest
 import torch
 from recurrences import LARGE_BATCH, MODES, SMALL_BATCH, every_kind, run, shape_of
 
-from torchkeel.bench.rnn.layers import Shape, random_inputs
-from torchkeel.bench.rnn.oracle import Oracle
-from torchkeel.bench.rnn.reference import FORMATS, PRODUCTS, evaluate
+from torchkeel.testing.rnn.layers import Shape, random_inputs
+from torchkeel.testing.rnn.oracle import Oracle
+from torchkeel.testing.rnn.reference import FORMATS, PRODUCTS, evaluate
 
 both_tilings = pytest.mark.parametrize("batch", [SMALL_BATCH, LARGE_BATCH])
 

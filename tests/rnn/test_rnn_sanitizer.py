@@ -11,8 +11,8 @@ import pytest
 from nests import moved
 from recurrences import DTYPES, LARGE_BATCH, SMALL_BATCH, runner, shape_of
 
-from torchkeel.bench.rnn.layers import random_inputs
-from torchkeel.bench.rnn.oracle import Oracle
+from torchkeel.testing.rnn.layers import random_inputs
+from torchkeel.testing.rnn.oracle import Oracle
 
 pytestmark = [pytest.mark.sanitizer, pytest.mark.gpu]
 

@@ -9,8 +9,8 @@ from layouts import strided
 from nests import moved
 from torch import Tensor
 
-from torchkeel.bench.sparse.oracle import Operands, Oracle
 from torchkeel.sparse import compress
+from torchkeel.testing.sparse import Operands, Oracle
 
 E4M3, E5M2 = FLOAT8 = torch.float8_e4m3fn, torch.float8_e5m2
 PAIRINGS = list(itertools.product([E4M3, E5M2], repeat=2))

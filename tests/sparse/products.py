@@ -6,9 +6,9 @@ import torch
 from operands import packed
 from poison import poisoned_outputs
 
-from torchkeel.bench.sparse.oracle import Oracle
-from torchkeel.bench.tolerance import Mismatch
 from torchkeel.sparse import scaled_linear
+from torchkeel.testing.sparse import Oracle
+from torchkeel.testing.tolerance import Mismatch
 
 
 def run(arguments, out_dtype, fast_accum):

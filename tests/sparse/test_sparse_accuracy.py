@@ -24,8 +24,8 @@ from products import assert_accurate, assert_equals_exact, assert_exact, noting,
 
 from torchkeel import sparse
 from torchkeel.bench.sparse.contenders import dense_layer
-from torchkeel.bench.sparse.oracle import Operands, Oracle
 from torchkeel.sparse import compress, quantize_rows, scaled_linear
+from torchkeel.testing.sparse import Operands, Oracle
 
 pytestmark = pytest.mark.usefixtures("return_gpu_memory")
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from operands import random_operands, without_signs
 
-from torchkeel.bench.sparse import oracle
-from torchkeel.bench.sparse.oracle import Oracle
-from torchkeel.bench.tolerance import Mismatch
+from torchkeel.testing import sparse as oracle
+from torchkeel.testing.sparse import Oracle
+from torchkeel.testing.tolerance import Mismatch
 
 
 @pytest.fixture

@@ -1,1 +1,1 @@
-"""Benchmarks beside PyTorch's own kernels, and the oracle that checks both sides first."""
+"""Benchmarks beside other libraries' kernels, which check both sides before they time them."""

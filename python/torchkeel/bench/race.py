@@ -9,8 +9,8 @@ import torch
 
 from torchkeel.bench import timing
 from torchkeel.bench.case import Case, Contender, Entries, Json, Run
-from torchkeel.bench.tolerance import Mismatch
 from torchkeel.bench.worker import describe
+from torchkeel.testing.tolerance import Mismatch
 
 
 def entry(**figures: object) -> Json:

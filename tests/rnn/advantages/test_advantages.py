@@ -18,8 +18,8 @@ from operator_rules import (
 from poison import poisoned_outputs
 from torch.utils.checkpoint import checkpoint
 
-from torchkeel.bench.tolerance import BASELINE_FACTOR, ULPS
 from torchkeel.rnn import gae, vtrace
+from torchkeel.testing.tolerance import BASELINE_FACTOR, ULPS
 
 FLOATS = "state_value", "next_state_value", "reward"
 POLICIES = "log_pi", "log_mu"

@@ -1,1 +1,1 @@
-"""The benchmark of attention, and its oracle."""
+"""The benchmark of attention."""

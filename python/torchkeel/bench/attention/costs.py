@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from torchkeel import attention
-from torchkeel.bench.attention import contenders, workloads
+from torchkeel.bench.attention import contenders
 from torchkeel.bench.attention.problems import Dense, Packed
 from torchkeel.bench.attention.settings import Settings
 from torchkeel.bench.case import Json, Run
 from torchkeel.bench.footprint import peak_bytes
 from torchkeel.bench.timing import synchronize
-from torchkeel.bench.tolerance import Mismatch
+from torchkeel.testing.attention import workloads
+from torchkeel.testing.tolerance import Mismatch
 
 BLOCK = 128
 SMALL_CALLS = 100  # Too few to fill the GPU's queue, which would make the host wait.

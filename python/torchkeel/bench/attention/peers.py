@@ -13,8 +13,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from torchkeel.bench.attention.problems import Dense, Packed
 from torchkeel.bench.attention.settings import Settings
-from torchkeel.bench.attention.workloads import MaskMod, Workload
 from torchkeel.bench.case import Contender, Run
+from torchkeel.testing.attention.workloads import MaskMod, Workload
 
 _REFUSAL = "No available kernel|No viable backend|is not supported|Unsupported|cannot be used"
 

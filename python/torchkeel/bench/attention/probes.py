@@ -8,11 +8,11 @@ from torch import Tensor
 
 from torchkeel import _native
 from torchkeel.attention import create_block_mask, flex_attention
-from torchkeel.bench.attention import workloads
 from torchkeel.bench.attention.settings import Settings
 from torchkeel.bench.case import Json, Probe
 from torchkeel.bench.footprint import RETURNS_FREED_MEMORY, peak_bytes
 from torchkeel.bench.timing import synchronize
+from torchkeel.testing.attention import workloads
 
 
 def fresh_environment(empty_folder: str) -> dict[str, str]:

@@ -2,18 +2,20 @@
 
 import functools
 import itertools
+import math
+import random
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchkeel.bench.attention import workloads
-from torchkeel.bench.attention.oracle import Inputs, Oracle, Results, check_learned_gradient
 from torchkeel.bench.attention.settings import Settings
-from torchkeel.bench.attention.workloads import Workload
 from torchkeel.bench.case import Json, Run
-from torchkeel.bench.tolerance import Mismatch, require_finite
+from torchkeel.testing.attention import workloads
+from torchkeel.testing.attention.oracle import Inputs, Oracle, Results, check_learned_gradient
+from torchkeel.testing.attention.workloads import Workload
+from torchkeel.testing.tolerance import Mismatch, require_finite
 
 HEADS_IN_GROUP = 4  # Of packed sequences: query heads for each key head.
 BACKWARD_OPERATIONS = 2.5  # For each of the forward pass's.
@@ -130,7 +132,7 @@ class Dense(Problem):
             samples[0] = Sample(*samples[0][:2], first, first, slice(span - margin, span))
             samples[1] = Sample(*samples[1][:2], last, last, slice(margin))
         pairs = {"no_mask": length**2, "causal": length * (length + 1) // 2}.get(workload)
-        made = workloads.named(workload, *rows, settings.device)
+        made = _workload(workload, *rows, settings.device)
         super().__init__(inputs, made, samples, pairs and batch * heads * pairs)
 
 
@@ -176,3 +178,44 @@ class Packed(Problem):
     def sources(self) -> list[Tensor]:
         """What a copy reads, to compare bandwidths."""
         return [self.inputs.key]
+
+
+@functools.cache
+def _workload(name: str, batch: int, heads: int, length: int, device: str) -> Workload:
+    """Cached, so that what was compiled for a workload's captured tensors is used again."""
+    if name == "packed_documents":
+        mask_mod = workloads.causal_documents(random_documents(batch, length, length // 8, device))
+        return Workload(name, mask_mod=mask_mod, mask_reads_batch=True)
+    if name == "learned_relative_bias":
+        table = torch.randn(heads, 2 * length - 1, generator=torch.Generator().manual_seed(0))
+        table = table.to(device).requires_grad_()
+        return Workload(
+            name, lambda x, b, h, q, k: x + table[h, q - k + (length - 1)], parameters=(table,)
+        )
+    if name == "captured_alibi":
+        slopes = 2.0 ** -torch.arange(1, 1 + heads, device=device)
+        return Workload(name, lambda x, b, h, q, k: x - slopes[h] * (q - k), workloads.causal)
+    others = (
+        Workload("no_mask"),
+        Workload("causal_alibi", workloads.alibi, workloads.causal),
+        Workload("sliding_window", mask_mod=workloads.sliding_window),
+    )
+    known = {w.name: w for w in workloads.WORKLOADS + others}[name.removesuffix("_score")]
+    if known.mask_mod and name.endswith("_score"):
+        return Workload(name, workloads.score_form(known.mask_mod))
+    return known
+
+
+def random_documents(batch: int, length: int, mean_length: int, device: str) -> Tensor:
+    """Each token's document, `[batch, length]`. Any token is as likely to start one as another."""
+    chance = torch.rand(batch, length, generator=torch.Generator().manual_seed(0))
+    return (chance * mean_length < 1).cumsum(1, dtype=torch.int32).to(device)
+
+
+def exponential_lengths(tokens: int, mean: int) -> list[int]:
+    """Seeded lengths of packed sequences. The last one is cut to fit."""
+    generator, lengths = random.Random(0), []
+    while tokens > 0:
+        lengths.append(min(tokens, math.ceil(generator.expovariate(1 / mean))))
+        tokens -= lengths[-1]
+    return lengths

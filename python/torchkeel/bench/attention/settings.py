@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torchkeel.bench.attention.oracle import Inputs
+from torchkeel.testing.attention.oracle import Inputs
 
 
 @dataclass(frozen=True)

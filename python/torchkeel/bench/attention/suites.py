@@ -7,13 +7,14 @@ from dataclasses import replace
 from functools import partial
 
 from torchkeel.bench import bandwidth
-from torchkeel.bench.attention import contenders, costs, peers, workloads
+from torchkeel.bench.attention import contenders, costs, peers
 from torchkeel.bench.attention.contenders import ours
 from torchkeel.bench.attention.peers import CUDNN, FA2, FA4, FLEX, FLEX_FLASH, SDPA, TORCH_VARLEN
-from torchkeel.bench.attention.problems import Dense, Packed
+from torchkeel.bench.attention.problems import Dense, Packed, exponential_lengths, random_documents
 from torchkeel.bench.attention.settings import Settings
 from torchkeel.bench.case import ERROR, Case, Clock, Comparison, Contender, Entries, Suite, union
 from torchkeel.bench.footprint import RETURNS_FREED_MEMORY
+from torchkeel.testing.attention import workloads
 
 PLAIN = ("no_mask", "causal")
 _OTHERS = ("packed_documents", "learned_relative_bias", "causal_alibi")
@@ -143,7 +144,7 @@ def packed(s: Settings) -> Suite:
     cases = (
         Case(f"mean {mean}", partial(Packed, s, lengths), [own], [FA4, TORCH_VARLEN])
         for mean in (200, 2000)
-        for lengths in [workloads.exponential_lengths(tokens, mean)]
+        for lengths in [exponential_lengths(tokens, mean)]
     )
     return _training(f"{tokens:,} packed causal tokens, by their mean length", cases, rates=True)
 
@@ -205,7 +206,7 @@ def decoding(s: Settings) -> Suite:
 @_suite
 def block_mask(s: Settings) -> Suite:
     length = 16 * s.length  # 128k
-    documents = partial(workloads.random_documents, 1, length, s.length // 2, s.device)
+    documents = partial(random_documents, 1, length, s.length // 2, s.device)
     own = ours("ours", costs.block_mask, False)
     peer = FLEX._replace(make=partial(costs.block_mask, True))
     case = Case(f"{length:,}", documents, [own], [peer], Clock.HOST)

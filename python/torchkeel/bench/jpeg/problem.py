@@ -10,7 +10,7 @@ from torch import Tensor
 from torchkeel.bench import timing
 from torchkeel.bench.case import Json, Run
 from torchkeel.bench.jpeg import pictures
-from torchkeel.bench.tolerance import Mismatch
+from torchkeel.testing.tolerance import Mismatch
 
 # Other decoders upsample chroma otherwise, which moves a photograph's mean by a level or two.
 # Swapped channels or unfinished pixels move it by tens.

@@ -1,1 +1,1 @@
-"""The benchmark of the recurrent layers, and the reference that their tests share with it."""
+"""The benchmark of the recurrent layers."""

@@ -6,8 +6,8 @@ from torch import Tensor
 from torchkeel import rnn
 from torchkeel.bench.case import Json, Run
 from torchkeel.bench.rnn.contenders import RESET_RATE
-from torchkeel.bench.rnn.layers import Shape
-from torchkeel.bench.tolerance import BASELINE_FACTOR, ULPS, rms, share_of_tolerance
+from torchkeel.testing.rnn.layers import Shape
+from torchkeel.testing.tolerance import BASELINE_FACTOR, ULPS, rms, share_of_tolerance
 
 GAMMA, LAMBDA = 0.99, 0.95
 

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torchkeel import rnn
 from torchkeel.bench.case import Json, Run
 from torchkeel.bench.footprint import requested_bytes
-from torchkeel.bench.rnn.layers import Runner, Shape, random_inputs
-from torchkeel.bench.rnn.oracle import Oracle
-from torchkeel.bench.rnn.reference import Inputs, Results, State, differentiate, step_loop
+from torchkeel.testing.rnn.layers import Runner, Shape, random_inputs
+from torchkeel.testing.rnn.oracle import Oracle
+from torchkeel.testing.rnn.reference import Inputs, Results, State, differentiate, step_loop
 
 RESET_RATE = 0.03
 

@@ -9,7 +9,7 @@ import torch
 
 from torchkeel.bench.case import Case, Clock, Comparison, Contender, Suite
 from torchkeel.bench.rnn import advantages, contenders
-from torchkeel.bench.rnn.layers import Shape
+from torchkeel.testing.rnn.layers import Shape
 
 CPU_THREADS = 2
 

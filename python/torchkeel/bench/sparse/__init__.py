@@ -1,1 +1,1 @@
-"""The benchmark of sparse linear layers, and its oracle."""
+"""The benchmark of sparse linear layers."""

@@ -15,9 +15,9 @@ from torchkeel import sparse
 from torchkeel.bench import timing
 from torchkeel.bench.case import Call, Clock, Contender, Json, Run
 from torchkeel.bench.sparse import workloads
-from torchkeel.bench.sparse.oracle import Operands, Oracle, dense_fp8
 from torchkeel.bench.sparse.workloads import Settings, Shape
-from torchkeel.bench.tolerance import Mismatch, require_finite
+from torchkeel.testing.sparse import Operands, Oracle, dense_fp8
+from torchkeel.testing.tolerance import Mismatch, require_finite
 
 CALLS_PER_TURN = 32
 CHECKED_TOKENS = 256  # About this many rows of a larger output are compared with float64.

@@ -15,7 +15,7 @@ from torchkeel.bench.footprint import requested_bytes
 from torchkeel.bench.sparse import workloads
 from torchkeel.bench.sparse.contenders import dense_layer
 from torchkeel.bench.sparse.workloads import Settings, Shape
-from torchkeel.bench.tolerance import Mismatch
+from torchkeel.testing.tolerance import Mismatch
 
 
 class Matrix:

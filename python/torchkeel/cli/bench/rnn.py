@@ -4,7 +4,6 @@ import argparse
 import re
 
 from torchkeel.bench.harness import Harness
-from torchkeel.bench.rnn.layers import Shape
 from torchkeel.bench.rnn.suites import (
     CPU_THREADS,
     REFERENCE_SETTINGS,
@@ -16,6 +15,7 @@ from torchkeel.bench.rnn.suites import (
 from torchkeel.cli.bench.shared import Family, Option, require_on_cpu
 from torchkeel.cli.common import CommandError, Json
 from torchkeel.env._host import cores
+from torchkeel.testing.rnn.layers import Shape
 
 MAX_WORKERS = 8  # Each holds a float64 reference of up to 8 GB on the GPU.
 _FORM = "CELL:BATCHxSTEPSxHIDDEN"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchkeel.bench.tolerance import BASELINE_FACTOR, Mismatch, share_of_tolerance
+from torchkeel.testing.tolerance import BASELINE_FACTOR, Mismatch, share_of_tolerance
 
 SHORT_ULP = 2.0**-13  # Hopper adds FP8 products in an accumulator of 14 bits.
 SHORT_RUN = 256  # The most input features that the accurate mode may sum before moving to float32.

@@ -1,8 +1,6 @@
 """The reference modifications. They run unchanged in PyTorch's FlexAttention too."""
 
-import functools
 import math
-import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -84,6 +82,10 @@ def dilated(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
     return (distance & (distance - 1)) == 0
 
 
+def causal_documents(document: Tensor) -> MaskMod:
+    return lambda b, h, q, k: (document[b, q] == document[b, k]) & (k <= q)
+
+
 def score_form(mask_mod: MaskMod) -> ScoreMod:
     """The mask as many people write it: a score modification that returns -inf."""
 
@@ -128,59 +130,3 @@ MASKS = (
 )
 
 WORKLOADS = SCORES + MASKS
-
-
-def random_documents(batch: int, length: int, mean_length: int, device: str) -> Tensor:
-    """Each token's document, `[batch, length]`. Any token is as likely to start one as another."""
-    chance = torch.rand(batch, length, generator=torch.Generator().manual_seed(0))
-    return (chance * mean_length < 1).cumsum(1, dtype=torch.int32).to(device)
-
-
-def causal_documents(document: Tensor) -> MaskMod:
-    return lambda b, h, q, k: (document[b, q] == document[b, k]) & (k <= q)
-
-
-def packed_documents(batch: int, length: int, device: str) -> Workload:
-    document = random_documents(batch, length, length // 8, device)
-    return Workload("packed_documents", mask_mod=causal_documents(document), mask_reads_batch=True)
-
-
-def learned_relative_bias(heads: int, length: int, device: str) -> Workload:
-    table = torch.randn(heads, 2 * length - 1, generator=torch.Generator().manual_seed(0))
-    table = table.to(device).requires_grad_()
-
-    def biased(score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
-        return score + table[h, q - k + (length - 1)]
-
-    return Workload("learned_relative_bias", biased, parameters=(table,))
-
-
-def captured_alibi(heads: int, device: str) -> Workload:
-    slopes = 2.0 ** -torch.arange(1, 1 + heads, device=device)
-    return Workload("captured_alibi", lambda x, b, h, q, k: x - slopes[h] * (q - k), causal)
-
-
-@functools.cache
-def named(name: str, batch: int, heads: int, length: int, device: str) -> Workload:
-    """Cached, so that what was compiled for a workload's captured tensors is used again."""
-    makers: dict[str, Callable[[], Workload]] = {
-        "packed_documents": lambda: packed_documents(batch, length, device),
-        "learned_relative_bias": lambda: learned_relative_bias(heads, length, device),
-        "captured_alibi": lambda: captured_alibi(heads, device),
-    }
-    others = (
-        Workload("no_mask"),
-        Workload("causal_alibi", alibi, causal),
-        Workload("sliding_window", mask_mod=sliding_window),
-        *(Workload(f"{w.name}_score", score_form(w.mask_mod)) for w in MASKS if w.mask_mod),
-    )
-    return makers[name]() if name in makers else {w.name: w for w in WORKLOADS + others}[name]
-
-
-def exponential_lengths(tokens: int, mean: int) -> list[int]:
-    """Seeded lengths of packed sequences. The last one is cut to fit."""
-    generator, lengths = random.Random(0), []
-    while tokens > 0:
-        lengths.append(min(tokens, math.ceil(generator.expovariate(1 / mean))))
-        tokens -= lengths[-1]
-    return lengths

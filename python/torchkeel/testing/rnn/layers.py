@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchkeel.bench.rnn.reference import OUTPUTS, Inputs, Results, State, differentiate
+from torchkeel.testing.rnn.reference import OUTPUTS, Inputs, Results, State, differentiate
 
 
 class Shape(NamedTuple):

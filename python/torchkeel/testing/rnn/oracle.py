@@ -8,8 +8,8 @@ import math
 
 from torch import Tensor
 
-from torchkeel.bench.rnn.reference import FORMATS, PRODUCTS, Inputs, Results, evaluate
-from torchkeel.bench.tolerance import BASELINE_FACTOR, ULPS, Mismatch, rms, share_of_tolerance
+from torchkeel.testing.rnn.reference import FORMATS, PRODUCTS, Inputs, Results, evaluate
+from torchkeel.testing.tolerance import BASELINE_FACTOR, ULPS, Mismatch, rms, share_of_tolerance
 
 # The gap from 1 to the next number, in the operands of each format and in its sums.
 _EPSILONS = {

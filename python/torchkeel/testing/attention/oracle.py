@@ -15,8 +15,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchkeel.bench.attention.workloads import MaskMod, ScoreMod
-from torchkeel.bench.tolerance import (
+from torchkeel.testing.attention.workloads import MaskMod, ScoreMod
+from torchkeel.testing.tolerance import (
     BASELINE_FACTOR,
     ULPS,
     Mismatch,

@@ -1,0 +1,1 @@
+"""Plain references and their tolerances, which the tests and the benchmarks share. Not public."""

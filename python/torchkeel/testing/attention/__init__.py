@@ -1,0 +1,1 @@
+"""The reference of attention, and modifications to try."""

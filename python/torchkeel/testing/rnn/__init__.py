@@ -1,0 +1,1 @@
+"""The reference of the recurrent layers, and inputs for them."""

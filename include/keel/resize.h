@@ -1,4 +1,4 @@
-// From decoded images of any sizes to one batch for a model. See docs/guides/jpeg-training.md.
+// From decoded images of any sizes to one batch for a model. See docs/reference/jpeg.md.
 //
 // Wrong arguments throw std::invalid_argument.
 #pragma once

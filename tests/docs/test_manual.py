@@ -92,5 +92,6 @@ def test_paths_that_a_page_names_exist(page):
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
-def test_the_readme_links_every_page():
-    assert PAGES.keys() - {file for file, _ in links("README.md")} == {"README.md"}
+def test_every_page_is_linked_from_the_readme_or_the_architecture():
+    indices = "README.md", "docs/internals/architecture.md"
+    assert PAGES.keys() - {file for page in indices for file, _ in links(page)} == {"README.md"}

@@ -1,4 +1,4 @@
-"""The cache of compiled GPU kernels. See docs/guides/long-jobs.md."""
+"""The cache of compiled GPU kernels. See docs/reference/kernel-cache.md."""
 
 from ._contents import Entry, clear, entries, folder, share
 from ._filling import FAMILIES, fill, recompile

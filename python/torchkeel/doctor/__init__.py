@@ -1,4 +1,4 @@
-"""Checks of the installation and the machine. See docs/reference/diagnostics.md."""
+"""Checks of the installation and the machine. See docs/reference/cli.md."""
 
 from torchkeel import topology
 from torchkeel.doctor import _families, _gpus, _installation

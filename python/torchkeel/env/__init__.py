@@ -1,4 +1,4 @@
-"""A record of the environment for experiment logs. See docs/reference/diagnostics.md."""
+"""A record of the environment for experiment logs. See docs/reference/cli.md."""
 
 from torchkeel.env._compare import Change, SnapshotError, diff, load
 from torchkeel.env._snapshot import VARIABLES, snapshot

@@ -12,20 +12,34 @@ from ._outcomes import error_of, outcome_of
 
 
 class JpegInfo(NamedTuple):
-    """What a file's header says, and what `decode_jpeg` would do with it."""
+    """What a file's header says, and what `decode_jpeg` would do with it.
 
-    channels: int  # These three are the decoded image's, after any orientation.
+    Attributes:
+        channels: Of the decoded image. So are `height` and `width`, after any EXIF orientation.
+        process: "baseline", "extended", "progressive" or "lossless".
+        arithmetic: Whether the entropy coding is arithmetic instead of Huffman.
+        precision: The number of bits in a sample.
+        color_space: "gray", "YCbCr", "RGB", "CMYK", "YCCK" or "unknown".
+        sampling: Each component's horizontal and vertical factors. `((2, 2), (1, 1), (1, 1))` is
+            4:2:0.
+        scans: The number of scans.
+        orientation: The EXIF orientation, from 1 to 8.
+        backend: The back end that would decode the file.
+        declined: Why the GPU back end would pass the file on to the CPU, or None.
+    """
+
+    channels: int
     height: int
     width: int
-    process: str  # "baseline", "extended", "progressive" or "lossless".
+    process: str
     arithmetic: bool
     precision: int
-    color_space: str  # "gray", "YCbCr", "RGB", "CMYK", "YCCK" or "unknown".
-    sampling: tuple[tuple[int, int], ...]  # Horizontal and vertical, for each component.
+    color_space: str
+    sampling: tuple[tuple[int, int], ...]
     scans: int
-    orientation: int  # EXIF's 1 to 8.
+    orientation: int
     backend: str
-    declined: str | None  # Why the GPU back end would pass the file on to the CPU.
+    declined: str | None
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -36,7 +36,7 @@ _records: ContextVar[tuple[list[Outcome], ...]] = ContextVar("records", default=
 def record_outcomes() -> Iterator[list[Outcome]]:
     """Collects an `Outcome` for each file that this thread decodes inside the block, in order.
 
-    Example:
+    Examples:
         >>> with record_outcomes() as outcomes:
         ...     decode_jpeg(["baseline.jpg", "progressive.jpg"], device="cuda")
         >>> [outcome.backend for outcome in outcomes]

@@ -71,7 +71,7 @@ class Topology:
     devices: list[Device]
     links: list[list[Link]]
     cliques: list[Clique]
-    hidden: list[Device]  # Left out by CUDA_VISIBLE_DEVICES or its kin.
+    hidden: list[Device]  # Left out by CUDA_VISIBLE_DEVICES or a similar variable.
     notes: list[str]  # Why something is missing above.
     faults: list[str]  # What is installed but broken.
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "attention/audit.h"
 #include "attention/cpu/backend.h"
 #include "attention/decode/decode.h"
 #include "attention/validate.h"
@@ -87,7 +88,9 @@ void forward(const Inputs& inputs, const Outputs& outputs, const Context& contex
   validate_outputs(problem, outputs);
   problem.writes_max_scores = outputs.max_scores.has_value();
   const Backend& backend = backend_for(problem);
+  const std::optional<Problem> audit = plan_audit(problem);
   (suits_decoding(problem) ? forward_by_decoding : backend.forward)(problem, outputs, context);
+  if (audit) run_audit(*audit, &outputs, context);
 }
 
 void backward(const Inputs& inputs, const Outputs& saved, const Gradients& gradients,
@@ -104,15 +107,17 @@ void backward(const Inputs& inputs, const Outputs& saved, const Gradients& gradi
 void classify_blocks(const Modification& mask, int64_t queries, int64_t keys,
                      const BlockMask& blocks, const Context& context) {
   const MaskProblem problem = validate_mask(mask, queries, keys, blocks);
+  const std::optional<Problem> audit = plan_audit(problem);
   if (blocks.states.device.kind == Device::Kind::kCpu) {
     cpu::classify_blocks(problem, context);
-    return;
-  }
+  } else {
 #if KEEL_WITH_CUDA
-  cuda::classify_blocks(problem, context);
+    cuda::classify_blocks(problem, context);
 #else
-  reject_without_cuda("create_block_mask", blocks.states.device);
+    reject_without_cuda("create_block_mask", blocks.states.device);
 #endif
+  }
+  if (audit) run_audit(*audit, nullptr, context);
 }
 
 Explanation explain(const Inputs& inputs) {

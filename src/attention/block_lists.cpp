@@ -5,6 +5,7 @@
 #include "base/argument.h"
 #include "base/backend.h"
 #include "base/error.h"
+#include "base/fault.h"
 #include "base/parallel.h"
 #include "keel/attention.h"
 #include "keel/attention_block_lists.h"
@@ -37,13 +38,16 @@ ListArguments validate_list(const BlockList& list, BlockState state, const Tenso
 }
 
 void read_on_cpu(const BlockListArguments& lists, const Context& context) {
+  const auto report = [](device::FaultKind kind, int64_t value, int64_t size) {
+    throw_fault({device::Operator::kBlockMask, kind, value, static_cast<unsigned>(size)});
+  };
   const int64_t rows_per_task = ceil_div(kBlocksPerTask, lists.columns);
   parallel_for(context, ceil_div(lists.rows, rows_per_task), [&](int64_t task, int /*worker*/) {
     const int64_t end = std::min<int64_t>((task + 1) * rows_per_task, lists.rows);
     for (int64_t row = task * rows_per_task; row < end; ++row) {
       std::fill_n(lists.states + row * lists.columns, lists.columns, 0);
-      lists.mark(lists.partial, row, 0, 1);
-      lists.mark(lists.full, row, 0, 1);
+      lists.mark(lists.partial, row, 0, 1, report);
+      lists.mark(lists.full, row, 0, 1, report);
     }
   });
 }

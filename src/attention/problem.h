@@ -52,13 +52,27 @@ struct Problem {
   int64_t sequences() const {
     return inputs.packing ? inputs.packing->query_starts.sizes[0] - 1 : shape.batch;
   }
+  // The queries that the modification may be asked about are below this. In decoding, they have
+  // the last positions of a sequence of any length.
+  int64_t positions() const { return keys.lengths && !is_packed() ? shape.keys : shape.queries; }
   // Of all packed sequences together. With pages, `shape.keys` is the capacity of each.
   int64_t key_slots() const { return shape.keys * (keys.page_table ? sequences() : 1); }
+
+  // Where the mask is the same for all, an audit looks only at the first.
+  int64_t audited_sequences() const {
+    return is_packed() || keys.lengths || masks_by(kOnBatch, 0) ? sequences() : 1;
+  }
+  int64_t audited_heads() const { return masks_by(kOnHead, 1) ? shape.heads : 1; }
+
+  bool masks_by(Dependence leaf, int dim_of_blocks) const {
+    return (program->graph.dependence[program->keep] & leaf) != 0 ||
+           (inputs.block_mask && inputs.block_mask->states.sizes[dim_of_blocks] > 1);
+  }
 };
 
 // A call of classify_blocks. The program is compiled without a block mask.
 struct MaskProblem {
-  std::span<const TensorView> captures;
+  Modification mask;
   int64_t queries = 0;
   int64_t keys = 0;
   BlockMask blocks;

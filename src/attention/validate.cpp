@@ -150,7 +150,7 @@ std::shared_ptr<const Program> compile_checked(std::string_view op,
   signature.index_bits = longest <= kLongestNarrowExtent ? 24 : 31;
   std::shared_ptr<const Program> program = compile(modification.program, signature);
 
-  // An index is clamped into its tensor, which an empty one does not allow.
+  // The kernels load even where the value is discarded, which an empty tensor does not allow.
   const bool has_pairs = std::min(extents) > 0;
   for (int number = 0; has_pairs && number < count; ++number) {
     const Argument argument = capture(number);
@@ -304,7 +304,7 @@ MaskProblem validate_mask(const Modification& mask, int64_t queries, int64_t key
           queries, keys);
   validate_blocks(kBlockMaskCreation, blocks, queries, keys).is_contiguous();
   const TensorView& states = blocks.states;
-  return {.captures = mask.captures,
+  return {.mask = mask,
           .queries = queries,
           .keys = keys,
           .blocks = blocks,

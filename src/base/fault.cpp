@@ -23,13 +23,23 @@ std::string_view public_name(Operator op) {
       return "decode";
     case Operator::kCacheAppend:
       return "PagedCache.append";
+    case Operator::kBlockMaskCreation:
+      return "create_block_mask";
+    case Operator::kBlockMask:
+      return "BlockMask";
+    case Operator::kDocumentIds:
+      return "document_ids";
+    case Operator::kScaledLinear:
+      return "scaled_linear";
+    case Operator::kDecompress:
+      return "decompress";
   }
   fail("torchkeel: a fault names the unknown operator {}", static_cast<int>(op));
 }
 
 // The value follows each of these.
-std::string_view requirement_of(FaultKind kind) {
-  switch (kind) {
+std::string requirement_of(const device::Fault& fault) {
+  switch (fault.kind) {
     case FaultKind::kQueryBoundary:
       return "cu_seq_q must start at 0, never decrease and stay within the queries, got";
     case FaultKind::kKeyBoundary:
@@ -47,18 +57,39 @@ std::string_view requirement_of(FaultKind kind) {
       return "each new token must have a reserved page, got too few pages for sequence";
     case FaultKind::kSharedPage:
       return "a new token must not be written to a page that sequences share, got page";
+    case FaultKind::kIndex:
+      return fmt::format("an index in a modification must be in [-{0}, {0}), got", fault.size);
+    case FaultKind::kDivisor:
+      return "an integer divisor must not be zero, got";
+    case FaultKind::kBlockCount:
+      return fmt::format("a row's count of blocks must be in [0, {}), got", fault.size);
+    case FaultKind::kBlockColumn:
+      return fmt::format("a listed block must be in [-1, {}), got", fault.size);
+    case FaultKind::kSelection:
+      return fmt::format("an index must be in [-{0}, {0}), got", fault.size);
+    case FaultKind::kOffsetStep:
+      return "offsets must not decrease, got a step of";
+    case FaultKind::kWidth:
+      return fmt::format("the weight must have {} input features, got a value in column",
+                         fault.size);
     case FaultKind::kNone:
       break;
   }
-  fail("torchkeel: a fault has the unknown kind {}", static_cast<int>(kind));
+  fail("torchkeel: a fault has the unknown kind {}", static_cast<int>(fault.kind));
 }
 
 }  // namespace
 
 std::string describe(const device::Fault& fault) {
-  return fmt::format("{}: {} {}", public_name(fault.op), requirement_of(fault.kind), fault.value);
+  return fmt::format("{}: {} {}", public_name(fault.op), requirement_of(fault), fault.value);
 }
 
-void throw_fault(const device::Fault& fault) { throw std::invalid_argument(describe(fault)); }
+void throw_fault(const device::Fault& fault, std::string_view remark) {
+  const std::string message = describe(fault).append(remark);
+  if (fault.kind == FaultKind::kIndex || fault.kind == FaultKind::kSelection) {
+    throw BadIndex(message);
+  }
+  throw std::invalid_argument(message);
+}
 
 }  // namespace keel

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 #include "device/fault.h"
 
@@ -10,7 +11,8 @@ namespace keel {
 // Names the operator, the requirement and the value.
 std::string describe(const device::Fault& fault);
 
-// Throws std::invalid_argument. A CPU back end calls it where a kernel calls device::report.
-[[noreturn]] void throw_fault(const device::Fault& fault);
+// Throws std::invalid_argument, with `remark` after the description. A CPU back end calls it where
+// a kernel calls device::report.
+[[noreturn]] void throw_fault(const device::Fault& fault, std::string_view remark = "");
 
 }  // namespace keel

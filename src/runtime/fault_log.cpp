@@ -8,7 +8,6 @@
 #include <mutex>
 #include <new>
 #include <optional>
-#include <stdexcept>
 
 #include "base/fault.h"
 #include "runtime/driver.h"
@@ -51,10 +50,12 @@ std::optional<Fault> take_fault(FaultRecord& record) {
   const std::atomic_ref code(record.code);
   for (unsigned seen = code.load(); seen != 0;) {
     const long long value = std::atomic_ref(record.value).load();
+    const unsigned size = std::atomic_ref(record.size).load();
     if (code.compare_exchange_weak(seen, 0)) {
       return Fault{.op = static_cast<device::Operator>(seen / 256),
                    .kind = static_cast<device::FaultKind>(seen % 256),
-                   .value = value};
+                   .value = value,
+                   .size = size};
     }
   }
   return std::nullopt;
@@ -71,9 +72,10 @@ void throw_recorded_fault(int device) {
   FaultRecord* record = existing_record(device);
   if (record == nullptr) return;
   if (const std::optional<Fault> fault = take_fault(*record)) {
-    throw std::invalid_argument(fmt::format(
-        "{}. An earlier call on cuda:{} caused this error, and its results are not valid",
-        describe(*fault), device));
+    throw_fault(
+        *fault,
+        fmt::format(". An earlier call on cuda:{} caused this error, and its results are not valid",
+                    device));
   }
 }
 

@@ -29,18 +29,27 @@ struct Backend {
   decltype(&cpu::compress) compress;
   decltype(&cpu::decompress) decompress;
   decltype(&cpu::scaled_linear) scaled_linear;
+  decltype(&cpu::check_width) check_last_values;
+
+  // The packed shapes fit up to 32 widths, so only the values show that `columns` is too few.
+  void check_width(device::Operator op, const PackedWeight& packed, int64_t columns,
+                   const Context& context) const {
+    if (packed.values.numel() == 0 || columns == 2 * values_per_row(columns)) return;
+    check_last_values(op, packed, columns, context);
+  }
 };
 
 Backend backend_for(std::string_view op, Device device, [[maybe_unused]] int64_t rows,
                     [[maybe_unused]] int64_t columns) {
   if (device.kind == Device::Kind::kCpu) {
-    return {cpu::quantize_rows, cpu::compress, cpu::decompress, cpu::scaled_linear};
+    return {cpu::quantize_rows, cpu::compress, cpu::decompress, cpu::scaled_linear,
+            cpu::check_width};
   }
 #if KEEL_WITH_CUDA
   const runtime::DeviceInfo& gpu = runtime::device_info(device.index);
   require_backend(op, "GPU", cuda::why_not(rows, columns, gpu));
   return {cuda::quantize_rows, cuda::compress, cuda::decompress,
-          gpu.is_hopper() ? sm90::scaled_linear : sm80::scaled_linear};
+          gpu.is_hopper() ? sm90::scaled_linear : sm80::scaled_linear, cuda::check_width};
 #else
   reject_without_cuda(op, device);
 #endif
@@ -114,7 +123,9 @@ void decompress(const PackedWeight& packed, const TensorView& weight, const Cont
   const Device device = packed.values.device;
   const int64_t rows = validate_packed(kOp, packed, columns, device);
   result.has_dtype(packed.values.dtype).has_shape({rows, columns}).is_on(device).is_contiguous();
-  backend_for(kOp, device, rows, columns).decompress(packed, weight, context);
+  const Backend backend = backend_for(kOp, device, rows, columns);
+  backend.decompress(packed, weight, context);
+  backend.check_width(device::Operator::kDecompress, packed, columns, context);
 }
 
 void scaled_linear(const Linear& linear, const TensorView& output, const Context& context) {
@@ -145,8 +156,9 @@ void scaled_linear(const Linear& linear, const TensorView& output, const Context
       .has_shape({tokens, out_features})
       .is_on(device)
       .is_contiguous();
-  backend_for(kOp, device, std::max(tokens, out_features), in_features)
-      .scaled_linear(linear, output, context);
+  const Backend backend = backend_for(kOp, device, std::max(tokens, out_features), in_features);
+  backend.scaled_linear(linear, output, context);
+  backend.check_width(device::Operator::kScaledLinear, linear.weight, in_features, context);
 }
 
 }  // namespace keel::sparse

@@ -6,14 +6,14 @@ import torch
 import torchkeel
 
 
-def results_despite_fault(device, message, call):
+def results_despite_fault(device, message, call, error=ValueError):
     """Checks the error. Returns what the call gave on a GPU, and None on the CPU."""
     if torch.device(device).type == "cpu":
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(error, match=message):
             call()
         return None
     results = call()
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(error, match=message):
         torchkeel.check()
     torchkeel.check()  # Raising has cleared it.
     return results

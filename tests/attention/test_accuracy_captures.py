@@ -25,10 +25,6 @@ def normal(*size, device):
     return torch.randn(size, generator=torch.Generator().manual_seed(sum(size))).to(device)
 
 
-def wrapped_then_clamped(index, size):
-    return torch.where(index < 0, index + size, index).clamp(0, size - 1)
-
-
 @pytest.mark.parametrize("form", FORMS)
 def test_packed_documents_are_accurate(device, form):
     for length in 1, 130, 520:
@@ -121,25 +117,23 @@ def test_table_of_relative_positions_is_accurate(device):
         assert_accurate(random_inputs(Shape(queries, keys), device), relative)
 
 
-def test_index_outside_a_bias_wraps_if_negative_and_is_then_clamped(device):
-    table = surrounded(normal(3, 50, device=device))
-    far = torch.tensor([0, 7, -7, 50, -51, 2**31, -(2**31), 2**32 + 5, 2**63 - 1, -(2**63)])
-    far = far.to(device)
+def test_negative_index_counts_from_the_end_of_a_bias(device):
+    table = surrounded(normal(3, 170, device=device))
+    far = torch.tensor([0, 7, -7, 169, -170], device=device)
 
-    def reading(load):
-        return lambda score, b, h, q, k: (
-            score + load(5 * h - 2 * b - 2, q - k) + load(q - 100, far[(q + k) % 10])
-        )
+    def score_mod(score, b, h, q, k):
+        return score + table[3 * h - 2 * b - 1, q - k] + table[q % 6 - 3, far[(q + k) % 5]]
 
-    inputs = random_inputs(Shape(150, 170), device)
-    clamped = reading(lambda i, j: table[wrapped_then_clamped(i, 3), wrapped_then_clamped(j, 50)])
-    assert_matches(Oracle(inputs, clamped), run(inputs, reading(lambda i, j: table[i, j])))
+    assert_accurate(random_inputs(Shape(150, 170), device), score_mod)
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_document_ids_shorter_than_the_sequence_repeat_their_last(device, form):
+def test_document_ids_may_end_where_the_padding_starts(device, form):
     ids = surrounded(document_ids(1, 200, device), poison=-1)
-    extended = torch.cat([ids, ids[:, -1:].expand(1, 200)], dim=1).expand(2, 400)
-    inputs = random_inputs(Shape(400, 400, heads=1), device)
-    results = run(inputs, **mask_options(form, causal_documents(ids), inputs))
-    assert_matches(Oracle(inputs, mask_mod=causal_documents(extended)), results)
+    inputs = random_inputs(Shape(400, 400, batch=1, heads=1), device)
+
+    def unpadded(ids):
+        return lambda b, h, q, k: causal_documents(ids)(b, h, q, k) & (q < 200)
+
+    results = run(inputs, **mask_options(form, unpadded(ids), inputs))
+    assert_matches(Oracle(inputs, mask_mod=unpadded(ids.repeat(1, 2))), results)

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from example import Example
+from faults import results_despite_fault
 from torch.nn.attention import flex_attention as torch_flex
 
 from torchkeel.attention import (
@@ -117,8 +118,19 @@ def test_indices_may_be_too_narrow_to_count_the_blocks(dtype):
 
 
 def test_a_listed_block_that_does_not_exist_holds_no_pairs():
-    mask = BlockMask.from_kv_blocks(torch.tensor([9]), torch.tensor([[-1, 1, 3]]))
+    mask = BlockMask.from_kv_blocks(torch.tensor([3]), torch.tensor([[-1, 1, 3]]))
     assert mask.to_dense().tolist() == [[0, 1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("count", "column", "message"),
+    [(3, 1, "count of blocks"), (-1, 1, "count of blocks"), (2, 9, "got 9"), (2, -2, "got -2")],
+)
+def test_a_wrong_count_or_block_is_an_error(device, count, column, message):
+    counts, columns = (torch.tensor(x, device=device) for x in ([count], [[0, column]]))
+    results_despite_fault(
+        device, f"BlockMask: .*{message}", lambda: BlockMask.from_kv_blocks(counts, columns).states
+    )
 
 
 def test_torchs_block_mask_is_accepted(device):

@@ -118,10 +118,14 @@ def test_padding_of_the_last_tiles_adds_nothing(device, queries, keys):
     check(inputs_on(device, queries, keys), biases, parameters)
 
 
-def test_an_index_outside_the_capture_trains_the_element_that_it_read(device):
+def test_an_index_outside_the_capture_that_is_discarded_trains_nothing(device):
     inputs, table = inputs_on(device), normal(20, device)
-    results = differentiate(fused(lambda t: lambda s, b, h, q, k: s + t[k]), inputs, [table])
-    assert_matches(results, inputs, lambda t: lambda s, b, h, q, k: s + t[k.clamp(max=19)], [table])
+
+    def bias(index):
+        return lambda t: lambda s, b, h, q, k: s + torch.where(k < 20, t[index(k)], 0)
+
+    results = differentiate(fused(bias(lambda k: k)), inputs, [table])
+    assert_matches(results, inputs, bias(lambda k: k.clamp(max=19)), [table])
 
 
 def test_minus_infinity_in_a_bias_gets_a_zero_gradient(device):

@@ -96,12 +96,15 @@ def test_documents_are_accurate(device, form, block_size):
     )
 
 
-def test_bias_smaller_than_the_lengths_is_clamped(device):
+def test_bias_smaller_than_the_lengths_is_not_read_past_its_end(device):
     bias = torch.randn(1, 1, 50, 30, generator=torch.Generator().manual_seed(0))
-    score_mod = dense_bias(bias.to(device))
+    on_device = dense_bias(bias.to(device))
+
+    def score_mod(score, b, h, q, k):
+        return torch.where((q < 50) & (k < 30), on_device(score, 0, 0, q, k), score)
 
     def clamped(score, b, h, q, k):
-        return score + bias[0, 0, q.clamp(max=49), k.clamp(max=29)]
+        return score + bias[0, 0, q.clamp(max=49), k.clamp(max=29)] * (q < 50) * (k < 30)
 
     check(device, Shape(130, 140), lambda _: {"score_mod": score_mod}, {"score_mod": clamped})
 

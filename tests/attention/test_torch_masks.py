@@ -119,7 +119,11 @@ def test_a_compiled_call_follows_the_lists(kind):
 def test_the_kernel_and_torchs_operators_read_lists_alike(device, dtype):
     generator = torch.Generator().manual_seed(0)
     shapes = [(2, 3, 90), (2, 3, 90, 200), (2, 3, 90), (2, 3, 7, 90)]
-    parts = [torch.randint(-9, 310, shape, generator=generator, dtype=dtype) for shape in shapes]
+    ranges = [(0, 201), (-1, 301), (0, 8), (-1, 301)]
+    parts = [
+        torch.randint(*ends, shape, generator=generator, dtype=dtype)
+        for ends, shape in zip(ranges, shapes, strict=True)
+    ]
     lists = BlockLists(*[part.to(device) for part in (*parts[:3], parts[3].mT)])
     assert torch.equal(states_of(lists, 300), _scattered(lists, 300))
 

@@ -237,10 +237,10 @@ def test_create_mask_takes_a_module_that_modifies_the_score():
     assert torch.equal(create_mask(Causal(), 1, 1, 3, 3, "cpu")[0, 0], wanted)
 
 
-def test_a_traced_index_outside_a_tensor_is_clamped(device):
+def test_a_negative_traced_index_counts_from_the_end(device):
     table = torch.tensor([10, 20, 30], device=device)
-    wanted = torch.tensor([[10, 10, 10, 20, 30, 10, 20, 30, 30, 30]])
-    assert_tables({"clamped": (lambda q, k: table[k - 5], wanted)}, device)
+    wanted = torch.tensor([[10, 20, 30, 10, 20, 30]])
+    assert_tables({"wrapped": (lambda q, k: table[k - 3], wanted)}, device)
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ import torch
 from layouts import transposed
 from operands import E4M3, E5M2, small_case
 
+import torchkeel
 from torchkeel import _native
 from torchkeel.sparse import compress, decompress, quantize_rows, scaled_linear
 
@@ -107,19 +108,19 @@ def test_a_wrong_type_is_named(operands, call, message):
 
 
 @pytest.mark.parametrize("column", [129, 131, 132, 138, 159])
-def test_a_width_that_would_drop_a_value_is_refused_on_the_cpu(column):
-    weight = torch.zeros(3, 160)
+def test_a_width_that_would_drop_a_value_is_refused(device, column):
+    weight = torch.zeros(3, 160, device=device)
     weight[2, column] = 1
-    packed, scale = compress(weight.to(E4M3)), torch.ones(3)
+    packed, scale = compress(weight.to(E4M3)), torch.ones(3, device=device)
 
     def product(width):
-        return scaled_linear(torch.ones(3, width).to(E4M3), scale, *packed, scale)
+        return scaled_linear(weight.new_ones(3, width).to(E4M3), scale, *packed, scale)
 
     assert product(column + 1).tolist() == [[0, 0, 1]] * 3
     assert decompress(*packed, column + 1).float().equal(weight[:, : column + 1])
     for call in product, lambda width: decompress(*packed, width):
-        with pytest.raises(ValueError, match=f"got a value in column {column} of row 2"):
-            call(column)
+        with pytest.raises(ValueError, match=f"got a value in column {column}"):
+            torchkeel.check(call(column).device)
 
 
 def test_the_core_refuses_results_that_it_cannot_fill(operands):

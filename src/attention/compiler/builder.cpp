@@ -69,7 +69,8 @@ Expr Builder::add(const Node& node) {
     if (operand.op == Op::kConst) constants.push_back(Scalar::of_constant(operand));
     ranges.push_back(entries_[id].range);
   }
-  if (node.op != Op::kLoad && !constants.empty() && constants.size() == node.operands.size()) {
+  const bool may_fault = node.op == Op::kLoad || node.op == Op::kInside;
+  if (!may_fault && !constants.empty() && constants.size() == node.operands.size()) {
     return constant(evaluate(node.op, node.type, constants));
   }
   const IntRange range = infer_range(node, ranges, signature_);
@@ -130,11 +131,15 @@ Program Builder::finish(const Roots& roots) const {
                              roots.any_kept.id(),
                              roots.all_kept.id(),
                              roots.periodic.any_kept.id(),
-                             roots.periodic.all_kept.id()};
+                             roots.periodic.all_kept.id(),
+                             roots.culprit.value.id(),
+                             roots.culprit.size.id()};
   for (const auto& [load, slope, elements, element_slope] : roots.trainable_loads) {
     needed.insert(needed.end(), {slope.id(), element_slope.id()});
     needed.insert(needed.end(), load.node().operands.begin(), load.node().operands.end());
   }
+  for (const auto& [value, size] : roots.hazards)
+    needed.insert(needed.end(), {value.id(), size.id()});
   for (const NodeId id : whole.reachable(needed)) {
     if (is_bound(whole[id].op)) needed.push_back(bounded_[whole[id].index]);
   }
@@ -159,6 +164,10 @@ Program Builder::finish(const Roots& roots) const {
   program.periodic = {.period = roots.period,
                       .any_kept = renamed[roots.periodic.any_kept.id()],
                       .all_kept = renamed[roots.periodic.all_kept.id()]};
+  program.culprit = {renamed[roots.culprit.value.id()], renamed[roots.culprit.size.id()]};
+  for (const auto& [value, size] : roots.hazards) {
+    program.hazards.push_back({renamed[value.id()], renamed[size.id()]});
+  }
   for (const auto& [load, slope, elements, element_slope] : roots.trainable_loads) {
     const int capture = load.node().index;
     const auto earlier = std::span(signature_.captures).first(capture);

@@ -69,6 +69,14 @@ struct TileTests {
   Expr all_kept;
 };
 
+// As Hazard.
+struct Risk {
+  Expr value;
+  Expr size;
+
+  bool operator==(const Risk&) const = default;
+};
+
 // The values that a Program names.
 struct Roots {
   Expr keep;
@@ -79,6 +87,8 @@ struct Roots {
   std::vector<LoadSlope> trainable_loads{};
   int period = 1;
   TileTests periodic{any_kept, all_kept};
+  std::vector<Risk> hazards{};
+  Risk culprit{keep, keep};
 };
 
 class Builder {

@@ -199,16 +199,16 @@ Expr derivative_by(Expr variable, std::span<const Expr> values) {
 // the same for the whole row.
 void add_slopes_within(Expr sum, std::span<const Expr> values, std::vector<LoadSlope>& slopes) {
   Builder& builder = sum.builder();
-  const Expr slope = without_detach(derivative_by(sum, values));
+  const Expr slope = without_marks(derivative_by(sum, values));
   const Expr term = sum.operand(1);
   if (slope.is(0) || !term.depends_on(kOnElement)) return;
   std::vector<Expr> body = builder.reachable({term});
   std::erase_if(body, [](Expr value) { return !value.depends_on(kOnElement); });
   for (const Expr load : body) {
     if (!builder.is_trainable_load(load.node())) continue;
-    const Expr element_slope = without_detach(cast(Type::kFloat, derivative_by(load, body)));
+    const Expr element_slope = without_marks(cast(Type::kFloat, derivative_by(load, body)));
     if (element_slope.is(0)) continue;
-    slopes.push_back({.load = without_detach(load),
+    slopes.push_back({.load = without_marks(load),
                       .slope = slope,
                       .elements = static_cast<int>(sum.operand(0).node().integer),
                       .element_slope = element_slope});
@@ -229,8 +229,8 @@ std::vector<LoadSlope> derivatives_by_loads(Expr value) {
   std::vector<LoadSlope> slopes;
   for (const Expr load : values) {
     if (!builder.is_trainable_load(load.node()) || load.depends_on(kOnElement)) continue;
-    const Expr slope = without_detach(derivative_by(load, values));
-    if (!slope.is(0)) slopes.push_back({without_detach(load), slope});
+    const Expr slope = without_marks(derivative_by(load, values));
+    if (!slope.is(0)) slopes.push_back({without_marks(load), slope});
   }
   for (const Expr sum : values) {
     if (sum.op() == Op::kSum && !is_flat(sum) && sum.is_active())
@@ -239,13 +239,14 @@ std::vector<LoadSlope> derivatives_by_loads(Expr value) {
   return slopes;
 }
 
-Expr without_detach(Expr value) {
+Expr without_marks(Expr value) {
+  if (value.node().operands.empty()) return value;
   Builder& builder = value.builder();
   std::unordered_map<NodeId, NodeId> copies;
   for (const Expr original : builder.reachable({value})) {
     Node node = original.node();
     for (NodeId& operand : node.operands) operand = copies.at(operand);
-    if (node.op == Op::kDetach) {
+    if (node.op == Op::kDetach || node.op == Op::kInside) {
       copies[original.id()] = node.operands[0];
     } else {
       const bool is_same = node.operands == original.node().operands;

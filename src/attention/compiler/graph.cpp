@@ -13,7 +13,7 @@ constexpr auto kOpNames = std::to_array<std::string_view>({
     "const", "score", "batch", "head", "query", "key", "distance", "block_state", "size",
     "lower", "upper", "element", "load", "cast", "select", "sum", "greatest",
     "neg", "abs", "add", "sub", "mul", "min", "max", "floor_div", "mod", "pow",
-    "not", "and", "or", "xor", "shift_left", "shift_right",
+    "not", "and", "or", "xor", "shift_left", "shift_right", "inside",
     "less", "less_equal", "equal", "not_equal",
     "div", "fmod", "atan2",
     "floor", "ceil", "trunc", "round", "round_to_float16", "round_to_bfloat16",

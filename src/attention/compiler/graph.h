@@ -36,7 +36,7 @@ enum class Op : uint8_t {
   kElement,     // Each place in a row of `integer` elements, which is at least 2.
 
   // An element of capture `index`, with one int operand for each dimension. A negative index counts
-  // from the end, and one that is still outside is clamped.
+  // from the end, and one that is still outside is clamped. hazards.h makes that an error.
   kLoad,
 
   kCast,    // From any other type. Real to int truncates and saturates, and NaN gives 0.
@@ -55,6 +55,10 @@ enum class Op : uint8_t {
 
   // Int. A count outside [0, 63] shifts every bit out; the right shift is arithmetic.
   kShiftLeft, kShiftRight,
+
+  // (int, int size). The first, which is a fault unless it is an index into so many elements. Gone
+  // after `compile`.
+  kInside,
 
   // Two ints, two floats or two doubles, giving a bool.
   kLess, kLessEqual, kEqual, kNotEqual,

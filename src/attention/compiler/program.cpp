@@ -9,6 +9,7 @@
 
 #include "attention/compiler/builder.h"
 #include "attention/compiler/derivative.h"
+#include "attention/compiler/hazards.h"
 #include "attention/compiler/mask.h"
 #include "attention/compiler/parse.h"
 #include "attention/compiler/period.h"
@@ -46,6 +47,21 @@ Expr under_block_mask(Expr mask) {
   return is_at_least(BlockState::kPartial) & (is_at_least(BlockState::kFull) | mask);
 }
 
+Program build_audit(Expr keep, Expr score, std::span<const Risk> hazards) {
+  Builder& builder = keep.builder();
+  std::vector<Risk> suspects;
+  for (const int number : builder.signature().suspects) suspects.push_back(hazards[number]);
+  const Fault fault = fault_of(keep, score, suspects);
+  const TileTests tiles = analyse_tiles(fault.occurs);
+  const Expr unused = zero_like(score);
+  return builder.finish({.keep = fault.occurs,
+                         .score = unused,
+                         .slope = unused,
+                         .any_kept = tiles.any_kept,
+                         .all_kept = tiles.all_kept,
+                         .culprit = fault.culprit});
+}
+
 Program build_program(std::string_view text, const Signature& signature) {
   require(signature.index_bits == 24 || signature.index_bits == 31,
           "flex_attention: indices must have 24 or 31 bits, got {}", signature.index_bits);
@@ -55,18 +71,26 @@ Program build_program(std::string_view text, const Signature& signature) {
 
   const Expr mask = values[source.mask];
   const MaskedValue score = extract_mask(values[source.score]);
-  const Expr keep =
-      without_detach((signature.has_block_mask ? under_block_mask(mask) : mask) & score.keep);
+  const Expr marked_keep = (signature.has_block_mask ? under_block_mask(mask) : mask) & score.keep;
+  std::vector<Risk> hazards = hazards_of(marked_keep, score.value);
+  if (!signature.suspects.empty()) return build_audit(marked_keep, score.value, hazards);
+
+  for (auto& [value, size] : hazards) {
+    value = without_marks(value);
+    size = without_marks(size);
+  }
+  const Expr keep = without_marks(marked_keep);
   const TileTests tiles = analyse_tiles(keep);
   const int period = period_of(keep);
   return builder.finish({.keep = keep,
-                         .score = without_detach(score.value),
-                         .slope = without_detach(derivative(score.value)),
+                         .score = without_marks(score.value),
+                         .slope = without_marks(derivative(score.value)),
                          .any_kept = tiles.any_kept,
                          .all_kept = tiles.all_kept,
                          .trainable_loads = derivatives_by_loads(score.value),
                          .period = period,
-                         .periodic = period == 1 ? tiles : analyse_tiles(keep, period)});
+                         .periodic = period == 1 ? tiles : analyse_tiles(keep, period),
+                         .hazards = std::move(hazards)});
 }
 
 struct SharedCache {

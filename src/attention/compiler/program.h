@@ -27,6 +27,8 @@ struct Signature {
   // Batch, head, query and key indices are below 2^index_bits, which is 24 or 31. With 24, so are
   // the sizes of the captures.
   int index_bits = 24;
+  // With any of these numbers of Program::hazards, the program is the audit that looks for them.
+  std::vector<int> suspects{};
 
   bool operator==(const Signature&) const = default;
 };
@@ -35,7 +37,15 @@ struct IntRange {
   int64_t lower = 0;
   int64_t upper = 0;
 
+  static constexpr IntRange just(int64_t value) { return {value, value}; }
+  constexpr bool contains(int64_t value) const { return lower <= value && value <= upper; }
   bool operator==(const IntRange&) const = default;
+};
+
+// Ints: an index and the size of its dimension, or a divisor and device::kNoSize. See hazards.h.
+struct Hazard {
+  NodeId value = 0;
+  NodeId size = 0;
 };
 
 // A load through which the modified score has a derivative by a trainable capture. Each kept pair
@@ -74,6 +84,9 @@ struct Program {
   NodeId slope = 0;
 
   std::vector<TrainableLoad> trainable_loads;
+
+  std::vector<Hazard> hazards;  // Of `keep` and `score`.
+  Hazard culprit;  // In an audit, `keep` says that a pair has a fault, and this is the cause.
 
   // Bools about a tile of one batch and head, made of kLower and kUpper leaves and of values that
   // are constant over it. If `any_kept` is false no pair is kept; if `all_kept` is true all are.

@@ -76,8 +76,9 @@ void classify(const MaskProblem& problem, const ClassifyOptions& options, const 
   if (states.numel() == 0 || problem.queries == 0 || problem.keys == 0) return;
 
   const Kernels& kernels = best_kernels();
-  const MaskRoutines routines(
-      *problem.program, {.captures = problem.captures, .block_mask = options.block_mask}, kernels);
+  const MaskRoutines routines(*problem.program,
+                              {.captures = problem.mask.captures, .block_mask = options.block_mask},
+                              kernels);
   const Grid grid{problem.queries, problem.keys, problem.blocks.query_block,
                   problem.blocks.key_block};
   const int64_t heads = states.sizes[1];

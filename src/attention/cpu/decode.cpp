@@ -32,11 +32,6 @@ struct Bundle {
   int64_t queries = 0;
 };
 
-// That of a sequence's first query. It is negative if there are fewer keys than queries.
-int64_t first_position(const Problem& problem, const Sequence& sequence) {
-  return problem.keys.lengths ? sequence.keys - sequence.queries : 0;
-}
-
 // A negative position would index a captured tensor from its end.
 void check_positions(const Problem& problem, std::span<const Sequence> sequences) {
   const Program& program = *problem.program;
@@ -46,7 +41,7 @@ void check_positions(const Problem& problem, std::span<const Sequence> sequences
   }
   const int64_t first_with_keys = Band(problem.window, 0).first_query();
   for (const Sequence& sequence : sequences) {
-    const int64_t position = std::max(first_position(problem, sequence), first_with_keys);
+    const int64_t position = std::max(sequence.first_position(problem), first_with_keys);
     if (sequence.keys > 0 && position < 0) {
       throw_fault({problem.op, device::FaultKind::kPosition, position});
     }
@@ -120,7 +115,7 @@ class DecodeWorker {
 
   void start_bundle(const Bundle& bundle) {
     bundle_ = bundle;
-    const int64_t position = first_position(problem_, sequence()) + bundle.first_query;
+    const int64_t position = sequence().first_position(problem_) + bundle.first_query;
     padding_ = std::clamp<int64_t>(band_.first_query() - position, 0, bundle.queries);
     tile_ = {.batch = bundle.batch,
              .head = bundle.first_head,
@@ -138,7 +133,7 @@ class DecodeWorker {
   void list_visits() {
     const bool per_head =
         (program_.graph.dependence[program_.keep] & (kOnHead | kOnBlockState)) != 0;
-    const int64_t positions = first_position(problem_, sequence()) + sequence().queries;
+    const int64_t positions = sequence().first_position(problem_) + sequence().queries;
     const Grid grid{positions, sequence().keys};
     // Only a modification that reads no position meets a negative one, so any row stands for it.
     const auto row_of = [](int64_t position) { return std::max<int64_t>(position, 0) / kTile; };

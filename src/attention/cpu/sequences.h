@@ -26,6 +26,11 @@ struct Sequence {
   int64_t keys = 0;
   int64_t key_slots = 0;  // The keys, and the unused rows after them.
 
+  // That of the first query. In decoding it is negative if there are fewer keys than queries.
+  int64_t first_position(const Problem& problem) const {
+    return problem.keys.lengths && !problem.is_packed() ? keys - queries : 0;
+  }
+
   // A tile's rows of a tensor like the query.
   TensorRows query_rows(const TensorView& tensor, const Tile& tile) const;
 

@@ -151,13 +151,33 @@ struct Saved {
   const float* lse_residual;
 };
 
+// Below this, rounding a multiple of a score moves a weight by far less than 16 bits resolve.
+inline constexpr float kLargeScore = 512;
+
 // What the backward pass needs to know about a query.
 struct alignas(16) Statistics {
-  float lse;  // +inf for a query with no keys, which makes its weights zero.
-  // For the LSE's residual. In float32 it multiplies the weights, and in 16 bits it is added to
+  // What is first taken off each score, which is exact near the greatest. For a modified score it
+  // is the LSE, or +inf with no keys. For a bare product it is zero unless the LSE is large.
+  float pivot;
+  // For the rest of the LSE. In float32 it multiplies the weights, and in 16 bits it is added to
   // their exponent of two.
   float correction;
-  float delta;  // output . d_output - d_lse
+  float delta;               // output . d_output - d_lse
+  int strip_has_pivots = 0;  // Only for bare products.
+};
+
+inline constexpr TileShape kAuditTiles{{kSupportQueries}, {kWidestTile}};
+
+struct AuditArguments {
+  IndexTensor lengths;  // Only in decoding.
+  // Of the results. The program may have fewer batches and heads, and its queries are positions.
+  int batch;
+  int heads;
+  int queries;
+  Matrices output;
+  int element_bytes;
+  Totals totals;  // Null if there are no results.
+  CallArguments call;
 };
 
 struct CopyArguments {

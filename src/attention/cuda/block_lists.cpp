@@ -14,7 +14,8 @@ jit::Source block_lists_source(std::monostate /*variant*/, const runtime::Device
                             "kSupportThreads", "BlockListArguments", "read_lists", device);
 }
 
-void read_block_lists(const BlockListArguments& lists, int device, const Context& context) {
+void read_block_lists(BlockListArguments lists, int device, const Context& context) {
+  lists.faults = runtime::fault_log(device, device::Operator::kBlockMask);
   constexpr long long kMostBlocks = 1 << 16;  // They loop over any further rows.
   const runtime::LaunchShape shape{
       .blocks = static_cast<unsigned>(std::min(lists.rows, kMostBlocks)),

@@ -13,6 +13,6 @@ namespace keel::attention::cuda {
 jit::Source block_lists_source(std::monostate /*variant*/, const runtime::DeviceInfo& device);
 
 // There is at least one row.
-void read_block_lists(const BlockListArguments& lists, int device, const Context& context);
+void read_block_lists(BlockListArguments lists, int device, const Context& context);
 
 }  // namespace keel::attention::cuda

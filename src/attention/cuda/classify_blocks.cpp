@@ -20,7 +20,8 @@ void classify_blocks(const MaskProblem& problem, const Context& context) {
                     .heads = states.sizes[1],
                     .queries = problem.queries,
                     .keys = problem.keys};
-  const ProgramArguments arguments = launcher.bind_program(shape, problem.captures, problem.blocks);
+  const ProgramArguments arguments =
+      launcher.bind_program(shape, problem.mask.captures, problem.blocks);
   // A warp takes up to 32 blocks at a time, but only once there are enough warps to fill the GPU.
   constexpr int64_t kEnoughWarps = 1 << 15;
   const int64_t warps = std::max(std::min(states.numel(), kEnoughWarps), states.numel() / 32);

@@ -117,7 +117,7 @@ void launch_decode(const DecodeProblem& problem, const Outputs& outputs,
   };
   Shape pairs = problem.shape;
   pairs.batch = problem.sequences();
-  if (!problem.is_packed()) pairs.queries = problem.positions();
+  pairs.queries = problem.positions();
   const TensorView value = cache(inputs.value);
   DecodeArguments arguments{.query = by_sequence(inputs.query, problem),
                             .key = strided(cache(inputs.key)),

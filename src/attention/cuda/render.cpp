@@ -303,7 +303,12 @@ constexpr std::string_view kTemplate = R"({tables}struct Rendered {{
 
   KEEL_DEVICE static bool may_keep(const Region& at) {{
 {may_keep}  }}
-}};
+{culprit}}};
+)";
+
+constexpr std::string_view kCulpritTemplate = R"(
+  KEEL_DEVICE static Culprit culprit(const LonePair& at) {{
+{}  }}
 )";
 
 }  // namespace
@@ -326,20 +331,26 @@ std::string render(const Program& program, const Layout& layout, const Variant& 
   const std::array tile_tests =
       variant.period == 1 ? std::array{program.any_kept, program.all_kept}
                           : std::array{program.periodic.any_kept, program.periodic.all_kept};
-  return fmt::format(
-      kTemplate, fmt::arg("tables", tables), fmt::arg("trains_on_scores", trains_on_scores),
-      fmt::arg("trained_loads", fmt::join(loads, ", ")), fmt::arg("unmodified", variant.unmodified),
-      fmt::arg("packed", variant.packed), fmt::arg("paged", variant.paged),
-      fmt::arg("masks_by_head", masks_by(program, kOnHead)), fmt::arg("period", variant.period),
-      fmt::arg("constant_slope", constant_slope),
-      fmt::arg("blocks", spell(kBlocksNames, variant.blocks)),
-      fmt::arg("value_tables", names_of(layout.value_tables)),
-      fmt::arg("bound_tables", names_of(layout.bound_tables)),
-      fmt::arg("score", renderer.body(Site::kPair, program.score)),
-      fmt::arg("slope", renderer.body(Site::kPair, program.slope)),
-      fmt::arg("keep", renderer.body(Site::kPair, program.keep)),
-      fmt::arg("cover", renderer.body(Site::kRegion, tile_tests)),
-      fmt::arg("may_keep", renderer.body(Site::kRegion, program.any_kept)));
+  const auto [index, size] = program.culprit;
+  const std::string culprit =
+      variant.pass == Pass::kAudit
+          ? fmt::format(kCulpritTemplate, renderer.body(Site::kPair, std::array{index, size}))
+          : "";
+  return fmt::format(kTemplate, fmt::arg("culprit", culprit), fmt::arg("tables", tables),
+                     fmt::arg("trains_on_scores", trains_on_scores),
+                     fmt::arg("trained_loads", fmt::join(loads, ", ")),
+                     fmt::arg("unmodified", variant.unmodified), fmt::arg("packed", variant.packed),
+                     fmt::arg("paged", variant.paged),
+                     fmt::arg("masks_by_head", masks_by(program, kOnHead)),
+                     fmt::arg("period", variant.period), fmt::arg("constant_slope", constant_slope),
+                     fmt::arg("blocks", spell(kBlocksNames, variant.blocks)),
+                     fmt::arg("value_tables", names_of(layout.value_tables)),
+                     fmt::arg("bound_tables", names_of(layout.bound_tables)),
+                     fmt::arg("score", renderer.body(Site::kPair, program.score)),
+                     fmt::arg("slope", renderer.body(Site::kPair, program.slope)),
+                     fmt::arg("keep", renderer.body(Site::kPair, program.keep)),
+                     fmt::arg("cover", renderer.body(Site::kRegion, tile_tests)),
+                     fmt::arg("may_keep", renderer.body(Site::kRegion, program.any_kept)));
 }
 
 }  // namespace keel::attention::cuda

@@ -20,14 +20,14 @@ Layout layout_for(const Program& program, const Variant& variant) {
     }
   }
   layout.sums_exactly = variant.sums_exactly;
-  layout.is_searched = has_tiles;
+  layout.is_searched = has_tiles || variant.pass == Pass::kAudit;
   return layout;
 }
 
 const char* kernel_name(Pass pass) {
-  constexpr std::array kNames{"keel_attention_forward", "keel_attention_backward",
-                              "keel_attention_classify", "keel_attention_decode",
-                              "keel_attention_plain_decode"};
+  constexpr std::array kNames{"keel_attention_forward",      "keel_attention_backward",
+                              "keel_attention_classify",     "keel_attention_decode",
+                              "keel_attention_plain_decode", "keel_attention_audit"};
   return kNames.at(static_cast<size_t>(pass));
 }
 

@@ -1,5 +1,6 @@
 #include "attention/decode/decode.h"
 
+#include "attention/audit.h"
 #include "attention/cpu/decode.h"
 #include "attention/decode/problem.h"
 #include "base/backend.h"
@@ -40,7 +41,9 @@ void decode(const DecodeInputs& inputs, const DecodeOutputs& outputs, const Cont
   Outputs results;
   results.output = outputs.output;
   results.lse = outputs.lse;
+  const std::optional<Problem> audit = plan_audit(problem);
   run(problem, results, context);
+  if (audit) run_audit(*audit, &results, context);
 }
 
 bool suits_decoding(const Problem& problem) {

@@ -23,9 +23,6 @@ inline bool suits_decoding_kernels(const Problem& problem) {
 // the queries' positions start at zero.
 struct DecodeProblem : Problem {
   int64_t splits = 0;
-
-  // The queries that the modification may be asked about are below this.
-  int64_t positions() const { return keys.lengths ? shape.keys : shape.queries; }
 };
 
 // Also compiles the modification.

@@ -85,10 +85,11 @@ struct alignas(16) TileStatistics {
     return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;
   }
 
-  float lse[kBackwardTileQueries];
+  float pivot[kBackwardTileQueries];
   float correction[kBackwardTileQueries];
   float delta[kBackwardTileQueries];
   Visitors visitors;
+  unsigned has_pivots;  // A byte for each strip.
 };
 
 // Scratch memory that the kernels of the backward pass hand to each other.

@@ -1,6 +1,7 @@
 // Sparse linear layers on the CPU. The arguments have been validated, and may be empty.
 #pragma once
 
+#include "device/fault.h"
 #include "keel/sparse.h"
 
 namespace keel::sparse::cpu {
@@ -10,6 +11,9 @@ void quantize_rows(const TensorView& input, const TensorView& quantized, const T
 
 void compress(const TensorView& weight, const PackedWeight& packed,
               const std::optional<TensorView>& fault, const Context& context);
+
+void check_width(device::Operator op, const PackedWeight& packed, int64_t columns,
+                 const Context& context);
 
 void decompress(const PackedWeight& packed, const TensorView& weight, const Context& context);
 

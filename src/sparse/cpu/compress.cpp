@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/cpu/work.h"
+#include "base/fault.h"
 #include "sparse/cpu/backend.h"
 #include "sparse/cpu/packed_rows.h"
 
@@ -128,10 +129,22 @@ void compress(const TensorView& weight, const PackedWeight& packed,
   if (fault) *static_cast<int64_t*>(fault->data) = first == kNone ? kNoFault : first;
 }
 
+void check_width(device::Operator op, const PackedWeight& packed, int64_t columns,
+                 const Context& /*context*/) {
+  const PackedRows weight(packed);
+  for (int64_t row = 0; row < weight.rows(); ++row) {
+    for (int64_t index = columns / 4 * 2; index < weight.kept(); ++index) {
+      const int64_t column = weight.column_of(row, index);
+      if ((weight.values(row)[index] & 0x7f) != 0 && column >= columns) {
+        throw_fault({op, device::FaultKind::kWidth, column, static_cast<unsigned>(columns)});
+      }
+    }
+  }
+}
+
 void decompress(const PackedWeight& packed, const TensorView& weight, const Context& context) {
   const PackedRows source(packed);
   const int64_t columns = weight.sizes[1];
-  source.require_width("decompress", columns);
   parallel_for_parts(context, source.rows(), kTaskRows, [&](Range rows, int /*worker*/) {
     for (int64_t row = rows.first; row < rows.end(); ++row) {
       for (int64_t column = 0; column < columns; column += kSlabColumns) {

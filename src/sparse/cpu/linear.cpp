@@ -36,9 +36,7 @@ class Product {
         context_(context),
         weight_(linear.weight),
         weight_scale_(as_floats(linear.weight_scale)),
-        bias_(linear.bias ? as_floats(*linear.bias) : std::vector<float>(weight_.rows(), -0.0F)) {
-    weight_.require_width("scaled_linear", linear.input.sizes[1]);
-  }
+        bias_(linear.bias ? as_floats(*linear.bias) : std::vector<float>(weight_.rows(), -0.0F)) {}
 
   void run_few(int tokens) const {
     const int64_t columns = 2 * weight_.kept();

@@ -2,10 +2,8 @@
 #pragma once
 
 #include <cstdint>
-#include <string_view>
 #include <vector>
 
-#include "base/error.h"
 #include "keel/sparse.h"
 #include "sparse/packing.h"
 
@@ -45,19 +43,6 @@ class PackedRows {
     return meta_ + meta_offset(rows_, row, slab);
   }
 
-  // The packed shapes fit up to 32 widths, so only the values show that `columns` is too few.
-  void require_width(std::string_view op, int64_t columns) const {
-    for (int64_t row = 0; row < rows_; ++row) {
-      for (int64_t index = columns / 4 * 2; index < kept_; ++index) {
-        const bool is_zero = (values(row)[index] & 0x7f) == 0;
-        require(is_zero || column_of(row, index) < columns,
-                "{}: the weight must have {} input features, got a value in column {} of row {}",
-                op, columns, column_of(row, index), row);
-      }
-    }
-  }
-
- private:
   int64_t column_of(int64_t row, int64_t index) const {
     const int64_t start = index / 2 * 4;  // Of the value's group of four.
     const int byte = meta(row, start / kSlabColumns)[start % kSlabColumns / 8];
@@ -65,6 +50,7 @@ class PackedRows {
     return start + (index % 2 == 0 ? nibble & 3 : nibble >> 2);
   }
 
+ private:
   static const uint8_t* copy(const TensorView& matrix, std::vector<uint8_t>& storage) {
     const auto* data = static_cast<const uint8_t*>(matrix.data);
     storage.reserve(matrix.numel());

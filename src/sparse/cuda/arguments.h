@@ -2,6 +2,8 @@
 // standard header.
 #pragma once
 
+#include "device/fault.h"
+
 namespace keel::sparse::cuda {
 
 inline constexpr int kStepColumns = 128;  // The positions are stored step by step,
@@ -43,6 +45,13 @@ struct PackingArguments {
   int rows;
   int columns;
   bool aligned;  // The weight's rows are whole 16-byte chunks.
+};
+
+struct WidthArguments {
+  Matrix values, meta;
+  int rows;
+  int columns;
+  device::FaultLog faults;
 };
 
 struct CopyArguments {

@@ -79,4 +79,16 @@ void decompress(const PackedWeight& packed, const TensorView& weight, const Cont
   launch_packing(Packing::kDecompress, weight, aligned(packed, stream), nullptr, stream);
 }
 
+void check_width(device::Operator op, const PackedWeight& packed, int64_t columns,
+                 const Context& context) {
+  const runtime::CallStream stream(packed.values.device.index, context);
+  const WidthArguments arguments{.values = matrix(packed.values),
+                                 .meta = matrix(packed.meta),
+                                 .rows = static_cast<int>(packed.values.sizes[0]),
+                                 .columns = static_cast<int>(columns),
+                                 .faults = runtime::fault_log(stream.device, op)};
+  const auto blocks = static_cast<unsigned>(ceil_div(arguments.rows, kPackingThreads));
+  jit::launch<packing_source>(Packing::kCheckWidth, {blocks, kPackingThreads}, stream, &arguments);
+}
+
 }  // namespace keel::sparse::cuda

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "device/fault.h"
 #include "keel/sparse.h"
 #include "runtime/device_info.h"
 
@@ -19,5 +20,8 @@ void compress(const TensorView& weight, const PackedWeight& packed,
               const std::optional<TensorView>& fault, const Context& context);
 
 void decompress(const PackedWeight& packed, const TensorView& weight, const Context& context);
+
+void check_width(device::Operator op, const PackedWeight& packed, int64_t columns,
+                 const Context& context);
 
 }  // namespace keel::sparse::cuda

@@ -22,6 +22,7 @@ jit::Source packing_source(Packing job, const runtime::DeviceInfo& device) {
                               "kPackingThreads", arguments, function, device);
   };
   if (job == Packing::kCopy) return source("copy_rows", "CopyArguments");
+  if (job == Packing::kCheckWidth) return source("check_width", "WidthArguments");
   return source(job == Packing::kCompress ? "compress" : "decompress", "PackingArguments");
 }
 

@@ -20,7 +20,7 @@ struct QuantizeVariant {
 
 jit::Source quantize_source(const QuantizeVariant& variant, const runtime::DeviceInfo& device);
 
-enum class Packing { kCompress, kDecompress, kCopy };
+enum class Packing { kCompress, kDecompress, kCheckWidth, kCopy };
 
 jit::Source packing_source(Packing job, const runtime::DeviceInfo& device);
 

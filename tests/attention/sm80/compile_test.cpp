@@ -8,6 +8,7 @@
 #include "attention/cuda/work_list.h"
 #include "attention/sm80/plan.h"
 #include "attention/sm80/source.h"
+#include "bounds/cuda/backend.h"
 #include "jit/no_spills.h"
 #include "jit/sampling.h"
 
@@ -109,6 +110,7 @@ TEST_F(AmpereKernels, TheSmallKernelsCompileWithoutSpills) {
     jit::expect_no_spills(cuda::listing_source({}, card));
     jit::expect_no_spills(cuda::round_source({}, card));
     jit::expect_no_spills(cuda::block_lists_source({}, card));
+    jit::expect_no_spills(bounds::cuda::source({}, card));
   }
 }
 

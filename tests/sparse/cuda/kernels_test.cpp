@@ -108,7 +108,8 @@ TEST(SparseSharedKernels, PackingCompilesWithoutSpills) {
   const auto check = [](Packing job, const runtime::DeviceInfo& card) {
     jit::expect_no_spills(packing_source(job, card));
   };
-  const std::array jobs{Packing::kCompress, Packing::kDecompress, Packing::kCopy};
+  const std::array jobs{Packing::kCompress, Packing::kDecompress, Packing::kCheckWidth,
+                        Packing::kCopy};
   jit::spread_over_cards(jobs, check);
   for (const Packing job : jobs) check(job, cards::kH100);
 }

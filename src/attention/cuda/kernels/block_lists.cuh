@@ -3,22 +3,25 @@
 
 #include "attention/block_list_arguments.h"
 #include "attention/cuda/arguments.h"
-#include "device/types.cuh"
+#include "device/fault.cuh"
 
 namespace keel::attention::cuda {
 
 using namespace device;
 
 KEEL_DEVICE void read_lists(const BlockListArguments& lists) {
+  const auto record = [&](FaultKind kind, i64 value, i64 size) {
+    report(lists.faults, kind, value, size);
+  };
   for (i64 row = blockIdx.x; row < lists.rows; row += gridDim.x) {
     for (i64 column = threadIdx.x; column < lists.columns; column += kSupportThreads) {
       lists.states[row * lists.columns + column] = 0;
     }
     // Each step overwrites what other threads wrote in the one before.
     __syncthreads();
-    lists.mark(lists.partial, row, threadIdx.x, kSupportThreads);
+    lists.mark(lists.partial, row, threadIdx.x, kSupportThreads, record);
     __syncthreads();
-    lists.mark(lists.full, row, threadIdx.x, kSupportThreads);
+    lists.mark(lists.full, row, threadIdx.x, kSupportThreads, record);
   }
 }
 

@@ -10,6 +10,7 @@
 //   ValueTables, BoundTables, TrainedLoads
 //   float score(pair, float score), float slope(pair, float score), bool keep(pair)
 //   Coverage cover(Region), and bool may_keep(Region) for tiles of any period
+//   Culprit culprit(pair), only in an audit
 //
 // Kernels call these for one pair at a time in unrolled loops. The compiler then shares whatever
 // depends only on a row, a column or a diagonal of the thread's elements.
@@ -22,6 +23,11 @@ namespace keel::attention::cuda {
 struct Coverage {
   bool any_kept;
   bool all_kept;
+};
+
+struct Culprit {
+  i64 index;
+  i64 size;
 };
 
 // What each of TrainedLoads derives from. capture_gradients.cuh says what else they have.

@@ -1,6 +1,7 @@
 // A softmax over tiles that arrive one at a time, for the two rows that a thread holds.
 #pragma once
 
+#include "attention/cuda/arguments.h"
 #include "device/tile.cuh"
 
 namespace keel::attention::cuda {
@@ -11,7 +12,8 @@ using namespace device;
 // exceed 2^kHeadroom, so that after the first few tiles the output seldom needs rescaling.
 //
 // With `kUnmodified`, scores are raw products, and one fused multiply-add scales and shifts them.
-// Modified scores can be huge (-1e9 is a popular mask), so they are shifted first, which is exact.
+// That rounds the shift, so large ones are shifted first, which is exact. Modified scores always
+// are, since -1e9 is a popular mask.
 template <bool kUnmodified>
 class OnlineSoftmax {
   static constexpr float kHeadroom = 8;  // Well inside float16's range.
@@ -41,7 +43,7 @@ class OnlineSoftmax {
 
   // The two halves of `weigh`.
   template <int kColumns>
-  KEEL_DEVICE Rescale observe(const Accumulator<kColumns>& scores) {
+  KEEL_DEVICE Rescale observe(Accumulator<kColumns>& scores) {
     // Two chains for each row halve the wait for one maximum after another.
     float peaks[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
@@ -49,16 +51,28 @@ class OnlineSoftmax {
     const float peak[2] = {fmaxf(peaks[0], peaks[1]), fmaxf(peaks[2], peaks[3])};
 #pragma unroll
     for (int row = 0; row < 2; ++row) greatest_[row] = fmaxf(greatest_[row], peak[row]);
-    return raise_references(peak);
+    const float growth = fmaxf(peak[0] - reference_[0], peak[1] - reference_[1]);
+    Rescale rescale{__any_sync(kAllLanes, growth * to_base2_ > kHeadroom || is_large_) != 0,
+                    {1, 1}};
+    if (rescale.needed) {
+      raise_references(peak, rescale.factors);
+      if (is_large_) {
+#pragma unroll
+        for (int i = 0; i < scores.kSize; ++i) scores[i] -= pivot(scores.which_row(i));
+      }
+    }
+    return rescale;
   }
 
   template <int kColumns>
   KEEL_DEVICE void exponentiate(Accumulator<kColumns>& scores) {
-    const float shift[2] = {this->shift(0), this->shift(1)};
+    const float factor = is_large_ ? 0 : to_base2_;
+    const float shift[2] = {pivot(0) * factor, pivot(1) * factor};
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
       const int row = scores.which_row(i);
-      scores[i] = fast_exp2(exponent(scores[i], shift[row]));
+      scores[i] = fast_exp2(kUnmodified ? fmaf(scores[i], to_base2_, -shift[row])
+                                        : __fsub_rn(scores[i], pivot(row)) * kLog2E);
       sum_[row] += scores[i];
     }
   }
@@ -66,43 +80,30 @@ class OnlineSoftmax {
   KEEL_DEVICE Total total(int row) const {
     const float sum = sum_lanes<4>(sum_[row]);
     if (sum == 0) return {0, -kInfinity, 0};
-    const float reference = kUnmodified ? shift(row) * kLn2 : shift(row);
-    const float log_sum = __log2f(sum) * kLn2;
-    const float lse = __fadd_rn(reference, log_sum);
-    return {__fdividef(1, sum), lse, __fsub_rn(reference, lse) + log_sum};
+    const float reference = __fmul_rn(pivot(row), scale_);
+    const float rest = fmaf(__log2f(sum), kLn2, fmaf(pivot(row), scale_, -reference));
+    const float lse = __fadd_rn(reference, rest);
+    return {__fdividef(1, sum), lse, __fsub_rn(reference, lse) + rest};
   }
 
   // The greatest modified score. Kernels that never ask pay nothing for it.
   KEEL_DEVICE float greatest(int row) const { return scale_ * max_lanes<4>(greatest_[row]); }
 
  private:
-  KEEL_DEVICE Rescale raise_references(const float (&peak)[2]) {
-    const float growth = fmaxf(peak[0] - reference_[0], peak[1] - reference_[1]);
-    Rescale rescale{__any_sync(kAllLanes, growth * to_base2_ > kHeadroom) != 0, {1, 1}};
-    if (rescale.needed) {
+  KEEL_DEVICE void raise_references(const float (&peak)[2], float (&factors)[2]) {
 #pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        const float before = scaled(reference_[row]);
-        reference_[row] = max_lanes<4>(fmaxf(reference_[row], peak[row]));
-        const float drop = before - shift(row);
-        rescale.factors[row] = fast_exp2(kUnmodified ? drop : drop * kLog2E);
-        sum_[row] *= rescale.factors[row];
-      }
+    for (int row = 0; row < 2; ++row) {
+      const float before = reference_[row];
+      reference_[row] = max_lanes<4>(fmaxf(before, peak[row]));
+      factors[row] = fast_exp2((before - pivot(row)) * to_base2_);
+      sum_[row] *= factors[row];
     }
-    return rescale;
-  }
-
-  KEEL_DEVICE float scaled(float score) const {
-    return kUnmodified ? __fmul_rn(score, to_base2_) : score;
+    is_large_ = kUnmodified && fmaxf(fabsf(pivot(0)), fabsf(pivot(1))) * scale_ > kLargeScore;
   }
 
   // A row with no score yet must not compute -inf - -inf.
-  KEEL_DEVICE float shift(int row) const {
-    return reference_[row] == -kInfinity ? 0 : scaled(reference_[row]);
-  }
-
-  KEEL_DEVICE float exponent(float score, float shift) const {
-    return kUnmodified ? fmaf(score, to_base2_, -shift) : __fsub_rn(score, shift) * kLog2E;
+  KEEL_DEVICE float pivot(int row) const {
+    return reference_[row] == -kInfinity ? 0 : reference_[row];
   }
 
   float scale_;
@@ -110,6 +111,7 @@ class OnlineSoftmax {
   float greatest_[2] = {-kInfinity, -kInfinity};
   float reference_[2] = {-kInfinity, -kInfinity};
   float sum_[2] = {0, 0};  // Of this thread's columns only.
+  bool is_large_ = false;
 };
 
 }  // namespace keel::attention::cuda

@@ -101,11 +101,24 @@ KEEL_DEVICE void store_totals(const Totals& totals, const ProgramArguments& prog
   if (kMayFindMaxScores && totals.max_scores != nullptr) totals.max_scores[index] = max_score;
 }
 
+// For bare products, which are scaled and shifted in one step. Their whole LSE is in the correction
+// unless it is so large that rounding it there would show.
+KEEL_DEVICE Statistics statistics_of_products(float lse, float residual, float scale) {
+  const auto excess = [&](float pivot) { return fmaf(-pivot, scale, lse) + residual; };
+  float pivot = 0;
+  if (fabsf(lse) > kLargeScore) {
+    pivot = __fdividef(lse, scale);
+    pivot += __fdividef(excess(pivot), scale);
+  }
+  return {pivot, -excess(pivot) * kLog2E};
+}
+
 // The Statistics of a strip of 16-bit queries, which takes every `kStep`-th row. Eight lanes read a
 // row, a line of the cache at a time. Calls `write(row, statistics)` in one lane for each row.
 template <class Element, int kWidth, class Program, class Write>
-KEEL_DEVICE void summarise_strip(const Saved& saved, const ProgramArguments& program,
-                                 const Rows& strip, Write write) {
+KEEL_DEVICE void summarise_strip(const Saved& saved, const CallArguments& call, const Rows& strip,
+                                 Write write) {
+  const ProgramArguments& program = call.program;
   constexpr int kLanesPerRow = kPanelColumns / kChunkColumns;
   constexpr int kRowsAtOnce = kWarpSize / kLanesPerRow;
   constexpr int kPasses = kStripRows / kRowsAtOnce;
@@ -116,7 +129,7 @@ KEEL_DEVICE void summarise_strip(const Saved& saved, const ProgramArguments& pro
   const Rows own = strip.moved(row_in(chunk) * Program::kPeriod);
   const bool is_read = chunk < kPasses && own.count > 0;
   const float lse = is_read ? saved.lse[index_of(program, own)] : -kInfinity;
-  const float residual = is_read ? saved.lse_residual[index_of(program, own)] * kLog2E : 0;
+  const float residual = is_read ? saved.lse_residual[index_of(program, own)] : 0;
 
   float delta = 0;
 #pragma unroll(kWidth <= 64 ? 4 : kWidth <= 128 ? 2 : 1)  // More loads would cost occupancy.
@@ -136,22 +149,25 @@ KEEL_DEVICE void summarise_strip(const Saved& saved, const ProgramArguments& pro
     dot = sum_lanes<kLanesPerRow>(dot);
     if (chunk == pass) delta = dot;
   }
-  if (chunk >= kPasses) return;
 
-  // An unmodified score is scaled and shifted in one step, so its whole LSE is in the correction.
-  Statistics statistics{kInfinity, Program::kUnmodified ? -kInfinity : 0, 0};
+  Statistics statistics = Program::kUnmodified ? Statistics{0, -kInfinity} : Statistics{kInfinity};
   if (lse != -kInfinity) {
     if (saved.d_lse.data != nullptr) delta -= *start_of<float>(saved.d_lse, own);
-    statistics = {lse, Program::kUnmodified ? -fmaf(lse, kLog2E, residual) : -residual, delta};
+    statistics = Program::kUnmodified ? statistics_of_products(lse, residual, call.scale)
+                                      : Statistics{lse, -residual * kLog2E};
+    statistics.delta = delta;
   }
-  write(row_in(chunk), statistics);
+  statistics.strip_has_pivots =
+      Program::kUnmodified && __any_sync(kAllLanes, statistics.pivot != 0);
+  if (chunk < kPasses) write(row_in(chunk), statistics);
 }
 
-// A pair's weight from its Statistics. `score` is the bare product if the program is unmodified.
+// A pair's weight from its Statistics. If the program is unmodified, `score` is the bare product,
+// from which the caller has taken the pivot.
 template <class Program>
-KEEL_DEVICE float recomputed_weight(float score, float scale, float lse, float correction) {
+KEEL_DEVICE float recomputed_weight(float score, float scale, float pivot, float correction) {
   return fast_exp2(Program::kUnmodified ? fmaf(score, scale * kLog2E, correction)
-                                        : fmaf(__fsub_rn(score, lse), kLog2E, correction));
+                                        : fmaf(__fsub_rn(score, pivot), kLog2E, correction));
 }
 
 }  // namespace keel::attention::cuda

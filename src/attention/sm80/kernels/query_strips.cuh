@@ -40,7 +40,7 @@ KEEL_DEVICE void prepare(const BackwardArguments& arguments) {
   const SupportStrip<Program::kPacked> strip(arguments.call);
   if (strip.rows.count <= 0) return;
   summarise_strip<typename Operands::Element, Operands::kValueWidth, Program>(
-      arguments.saved, program, strip.rows, [&](int row, const Statistics& statistics) {
+      arguments.saved, arguments.call, strip.rows, [&](int row, const Statistics& statistics) {
         if (row < strip.rows.count) {
           arguments.statistics[index_of(program, strip.rows) + row] = statistics;
         }

@@ -20,6 +20,7 @@ class ScoreGradients {
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) weights_[strip] = products[strip];
     pairs.modify(weights_);
+    if constexpr (Program::kUnmodified) subtract_pivots();
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       if constexpr (kDrops) survivors_[strip] = pairs.strip(strip).survivors();
@@ -32,8 +33,8 @@ class ScoreGradients {
 #pragma unroll
     for (int i = 0; i < Values::kSize; ++i) {
       const Statistics query = statistics_of_(strip, i);
-      weights[i] =
-          recomputed_weight<Program>(weights_[strip][i], call_.scale, query.lse, query.correction);
+      weights[i] = recomputed_weight<Program>(weights_[strip][i], call_.scale, query.pivot,
+                                              query.correction);
       // Unless captures need it, the product's register is free from here on.
       weights_[strip][i] = Program::kTrainsOnScores ? weights[i] : sloped(strip, i, weights[i]);
     }
@@ -61,6 +62,20 @@ class ScoreGradients {
   }
 
  private:
+  KEEL_DEVICE void subtract_pivots() {
+    int has_pivots = 0;
+#pragma unroll
+    for (int i = 0; i < (kTransposed ? Values::kSize : 1); i += kStripRows / 2) {
+      has_pivots |= statistics_of_(0, i).strip_has_pivots;
+    }
+    if (has_pivots == 0) return;
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+#pragma unroll
+      for (int i = 0; i < Values::kSize; ++i) weights_[strip][i] -= statistics_of_(strip, i).pivot;
+    }
+  }
+
   // A score of -inf has no gradient, whatever its slope.
   KEEL_DEVICE float sloped(int strip, int i, float value) const {
     if constexpr (Program::kConstantSlope) return value;

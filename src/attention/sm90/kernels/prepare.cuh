@@ -32,11 +32,12 @@ KEEL_DEVICE void prepare_backward(const SupportArguments& arguments) {
 
   TileStatistics& statistics = scratch.statistics();
   summarise_strip<typename Operands::Element, Operands::kValueWidth * kTiling.parts, Program>(
-      arguments.saved, program, rows, [&](int row, const Statistics& own) {
+      arguments.saved, arguments.call, rows, [&](int row, const Statistics& own) {
         const int place = TileStatistics::place_of(strip * kStripRows + row, Program::kUnmodified);
-        statistics.lse[place] = own.lse;
+        statistics.pivot[place] = own.pivot;
         statistics.correction[place] = own.correction;
         statistics.delta[place] = own.delta;
+        if (row == 0) reinterpret_cast<u8*>(&statistics.has_pivots)[strip] = own.strip_has_pivots;
       });
 
   const Visitors visitors = count_visitors(program, sweep);

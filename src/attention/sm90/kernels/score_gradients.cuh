@@ -30,7 +30,8 @@ class ScoreGradients {
         notes_(notes),
         statistics_(statistics),
         flags_(flags),
-        first_key_(first_key) {
+        first_key_(first_key),
+        has_pivots_(Program::kUnmodified && warp_uniform(statistics.has_pivots) != 0) {
     if constexpr (kDrops) {
       const auto first = corner();
       survivors_ = kept_by_dropout<kBackwardTileQueries, true>(
@@ -54,12 +55,13 @@ class ScoreGradients {
   // Returns the weights that the values were summed with, and leaves in `scores` what `chain`
   // needs.
   KEEL_DEVICE Operand weigh(Scores& scores, const OfQueries& corrections) const {
+    if (has_pivots_) subtract_pivots(scores);
     const auto first = corner();
-    const OfQueries lses = read(statistics_.lse);
+    const OfQueries pivots = read(statistics_.pivot);
     Scores weights;
 #pragma unroll
     for (int i = 0; i < Scores::kSize; ++i) {
-      weights[i] = weight_of(pair(first, i), scores[i], lses[i], corrections[i]);
+      weights[i] = weight_of(pair(first, i), scores[i], pivots[i], corrections[i]);
       if constexpr (!kSavesScores) scores[i] = sloped(weights[i], pair(first, i), scores[i]);
     }
     if constexpr (kDrops) drop(weights, survivors_);
@@ -78,13 +80,13 @@ class ScoreGradients {
                             const OfQueries& deltas) const {
     if constexpr (kDrops) drop(d_weights, survivors_, arguments_.call.dropout.rule.scale);
     const auto first = corner();
-    const OfQueries lses = read(statistics_.lse);
+    const OfQueries pivots = read(statistics_.pivot);
     const OfQueries corrections = this->corrections();
     Scores& gradients = d_weights;
 #pragma unroll
     for (int i = 0; i < Scores::kSize; ++i) {
       const float weight = kSavesScores
-                               ? weight_of(pair(first, i), weighed[i], lses[i], corrections[i])
+                               ? weight_of(pair(first, i), weighed[i], pivots[i], corrections[i])
                                : weighed[i];
       gradients[i] = weight * (d_weights[i] - deltas[i]);
     }
@@ -130,6 +132,12 @@ class ScoreGradients {
     return own;
   }
 
+  KEEL_DEVICE void subtract_pivots(Scores& products) const {
+    const OfQueries pivots = read(statistics_.pivot);
+#pragma unroll
+    for (int i = 0; i < Scores::kSize; ++i) products[i] -= pivots[i];
+  }
+
   KEEL_DEVICE Pair<Program> corner() const {
     return Pair<Program>::at(arguments_.call.program, notes_, Scores::first_column(),
                              first_key_ + Scores::first_row());
@@ -139,12 +147,12 @@ class ScoreGradients {
     return first.moved(Scores::column_offset(i), Scores::row_offset(i));
   }
 
-  KEEL_DEVICE float weight_of(const Pair<Program>& pair, float product, float lse,
+  KEEL_DEVICE float weight_of(const Pair<Program>& pair, float product, float pivot,
                               float correction) const {
     const float scale = arguments_.call.scale;
     // As in the forward pass, a modified score is rounded before anything is taken off it.
     const float score = Program::kUnmodified ? product : Program::score(pair, product * scale);
-    return recomputed_weight<Program>(score, scale, lse, correction);
+    return recomputed_weight<Program>(score, scale, pivot, correction);
   }
 
   // A score of -inf has no gradient, whatever its slope.
@@ -180,6 +188,7 @@ class ScoreGradients {
   const TileStatistics& statistics_;
   u32 flags_;
   int first_key_;
+  bool has_pivots_;
   u32 survivors_ = 0;
 };
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "device/arithmetic.cuh"
+#include "device/fault.cuh"
 #include "device/warp.cuh"
 #include "sparse/cuda/arguments.h"
 
@@ -131,6 +132,29 @@ KEEL_DEVICE void decompress(const PackingArguments& arguments) {
 #pragma unroll
     for (int j = 0; j < 16; ++j) {
       if (column + j < arguments.columns) to[j] = u8(groups[i + j / 4] >> j % 4 * 8);
+    }
+  }
+}
+
+// A thread looks for values past the last column among the last 16 of a row, in any layout.
+KEEL_DEVICE void check_width(const WidthArguments& arguments) {
+  const int row = blockIdx.x * kPackingThreads + threadIdx.x;
+  if (row >= arguments.rows) return;
+  const int meta_rows = ceil_div(arguments.rows, kSlabRows) * kSlabRows;
+  const int meta_columns = ceil_div(arguments.columns, kStepColumns) * kChunkBytes;
+  for (int start = arguments.columns / 4 * 4; start < ceil_div(arguments.columns, 32) * 32;
+       start += 4) {
+    const i64 place =
+        (i64{start / kStepColumns} * meta_rows + row) * kChunkBytes + start % kStepColumns / 8;
+    const u32 nibble =
+        *byte_at(arguments.meta, place / meta_columns, place % meta_columns) >> start % 8 & 15;
+    const u32 positions[2] = {nibble % 4, nibble == 0 ? 1 : nibble / 4};
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const bool is_zero = (*byte_at(arguments.values, row, start / 2 + i) & 0x7f) == 0;
+      if (const int column = start + positions[i]; !is_zero && column >= arguments.columns) {
+        report(arguments.faults, FaultKind::kWidth, column, arguments.columns);
+      }
     }
   }
 }

@@ -59,7 +59,7 @@ KEEL_DEVICE Terms<kColumns> differentiate(const Pairs<Program, kColumns, kTransp
 #pragma unroll
   for (int i = 0; i < weights.kSize; ++i) {
     const Statistics query = statistics_of(i);
-    weights[i] = expf(__fsub_rn(weights[i], query.lse)) * query.correction;
+    weights[i] = expf(__fsub_rn(weights[i], query.pivot)) * query.correction;
   }
   Terms<kColumns> terms{weights};
   if constexpr (kDrops) {

@@ -1,0 +1,228 @@
+"""An index outside a captured tensor, or a zero divisor, is an error unless it is discarded."""
+
+import math
+import random
+
+import pytest
+import torch
+from faults import results_despite_fault
+from operator_rules import captured_after_warm_up
+from reference import Shape, assert_accurate, dense_bias, random_inputs, run
+
+import torchkeel
+from torchkeel.attention import create_block_mask, decode, flex_attention, mods, varlen_attn
+
+SHAPE = Shape(150, 256, batch=3, heads=4, key_heads=2, head_dim=64)
+
+
+def outside(size, index):
+    return rf"must be in \[-{size}, {size}\), got {index}\b"
+
+
+def attend(device, *arguments, **options):
+    inputs = random_inputs(SHAPE, device)[:3]
+    return flex_attention(*inputs, *arguments, enable_gqa=True, return_lse=True, **options)
+
+
+def assert_spoils(rows, results, wanted):
+    """The CPU has no results. `rows` is true for each row of the output that has a fault."""
+    for found, right in zip(results or (), wanted, strict=False):
+        spoiled = rows.to(found.device).expand(found.shape[: rows.dim()])
+        assert found[spoiled].isnan().all()
+        assert torch.equal(found[~spoiled], right[~spoiled])
+
+
+PROVEN = {
+    "keys": (lambda t: lambda s, b, h, q, k: s + t[k], 128, 255),
+    "one short": (lambda t: lambda s, b, h, q, k: s + t[q], 149, 149),
+    "heads": (mods.alibi, 3, 3),
+    "batch": (lambda t: lambda s, b, h, q, k: s * t[b], 2, 2),
+    "negative": (lambda t: lambda s, b, h, q, k: s + t[q - k], 200, -255),
+    "causal": (lambda t: lambda s, b, h, q, k: torch.where(k <= q, s + t[k], -math.inf), 99, 149),
+}
+
+
+@pytest.mark.parametrize("name", PROVEN)
+def test_an_index_that_the_sizes_prove_wrong_raises_at_the_call(device, name):
+    score_mod, size, index = PROVEN[name]
+    with pytest.raises(IndexError, match=f"flex_attention: .*{outside(size, index)}$"):
+        attend(device, score_mod(torch.ones(size, device=device)))
+
+
+@pytest.mark.parametrize(("shape", "size"), [((2, 256), 2), ((3, 200), 200), ((255,), 255)])
+def test_documents_made_for_another_batch_or_length_are_refused(device, shape, size):
+    mask = mods.documents(torch.zeros(shape, dtype=torch.int32, device=device))
+    with pytest.raises(IndexError, match=outside(size, r"\d+")):
+        attend(device, mask_mod=mask)
+    with pytest.raises(IndexError, match=f"create_block_mask: .*{outside(size, '[0-9]+')}"):
+        create_block_mask(mask & mods.causal(), 3, None, 256, 256, device)
+
+
+def test_a_divisor_that_a_position_makes_zero_raises_at_the_call(device):
+    for quotient in lambda q, k: q // k, lambda q, k: 7 % (q - k), lambda q, k: q.fmod(k):
+        with pytest.raises(ValueError, match="an integer divisor must not be zero"):
+            attend(device, lambda s, b, h, q, k, quotient=quotient: s + quotient(q, k))
+
+
+@pytest.mark.sanitizer
+def test_values_that_are_discarded_are_no_fault(device):
+    table = torch.randn(100, generator=torch.Generator().manual_seed(0)).to(device)
+    inputs = random_inputs(SHAPE, device)
+
+    def check(score_mod, mask_mod):
+        def reading(load):
+            return {
+                "score_mod": lambda s, b, h, q, k: score_mod(load, s, q, k),
+                "mask_mod": lambda b, h, q, k: mask_mod(load, q, k),
+            }
+
+        wanted = assert_accurate(inputs, **reading(lambda i: table[i.clamp(max=99)]))
+        found = run(inputs, **reading(lambda i: table[i]))
+        torchkeel.check()
+        torch.testing.assert_close(found[:2], wanted[:2])
+
+    check(lambda t, s, q, k: s + t(k), lambda t, q, k: k < 100)
+    check(lambda t, s, q, k: torch.where(k < 100, s + t(k), s), lambda t, q, k: q >= 0)
+    check(lambda t, s, q, k: s + t(k) + torch.where(k > 99, -math.inf, 0), lambda t, q, k: q >= 0)
+    check(lambda t, s, q, k: s, lambda t, q, k: (k >= 100) | (t(k) > 0))
+    check(lambda t, s, q, k: s, lambda t, q, k: (t(k) > 0) & (k < 100))
+
+    attend(device, lambda s, b, h, q, k: torch.where(k == 0, s, s + q // k))
+    blocks = create_block_mask(lambda b, h, q, k: k < 100, None, None, 150, 256, device)
+    attend(device, lambda s, b, h, q, k: s + table[k], blocks)
+    torchkeel.check()
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("index", [50, -51, 2**31, 2**32 + 5, 2**63 - 1, -(2**63)])
+def test_an_index_from_a_tensor_spoils_just_the_rows_that_use_it(device, index):
+    table, ids = torch.randn(50, device=device), torch.arange(256, device=device).repeat(3, 1) % 50
+    options = {"score_mod": lambda s, b, h, q, k: s + table[ids[b, k]], "mask_mod": mods.causal()}
+    wanted = attend(device, **options)
+    ids[2, 200] = index  # No query sees this key.
+    torch.testing.assert_close(attend(device, **options), wanted, rtol=0, atol=0)
+    ids[1, 70] = index
+    results = results_despite_fault(
+        device, outside(50, index), lambda: attend(device, **options), IndexError
+    )
+    rows = (torch.arange(3) == 1).view(3, 1, 1) & (torch.arange(150) >= 70)
+    assert_spoils(rows, results, wanted)
+
+
+def test_a_fault_at_any_one_pair_is_found(device):
+    choose = random.Random(0).randrange
+    table, ids = torch.randn(9, device=device), torch.ones(4, 150, 256, device=device).int()
+
+    def score_mod(s, b, h, q, k):
+        return s + table[ids[h, q, k]] + 5 // ids[h, q, k]
+
+    wanted = attend(device, score_mod)
+    for value, error, message in [(9, IndexError, outside(9, 9)), (0, ValueError, "divisor")] * 4:
+        h, q, k = choose(4), choose(150), choose(256)
+        ids[h, q, k] = value
+        results = results_despite_fault(device, message, lambda: attend(device, score_mod), error)
+        rows = torch.zeros(1, 4, 150, dtype=torch.bool)
+        rows[0, h, q] = True
+        assert_spoils(rows, results, wanted)
+        ids[h, q, k] = 1
+
+
+def test_an_index_inside_a_sum_over_a_row_is_checked(device):
+    table, ids = torch.randn(9, device=device), torch.zeros(256, 40, device=device).long()
+
+    def call():
+        return attend(device, lambda s, b, h, q, k: s + table[ids[k]].sum())
+
+    call()
+    ids[130, 17] = 11
+    results_despite_fault(device, outside(9, 11), call, IndexError)
+
+
+def test_an_index_from_the_score_must_be_clamped(device):
+    table = torch.randn(9, device=device)
+    attend(device, lambda s, b, h, q, k: s + table[s.long().clamp(0, 8)])
+    with pytest.raises(ValueError, match="depends on the score must be clamped"):
+        attend(device, lambda s, b, h, q, k: s + table[s.long()])
+
+
+@pytest.mark.sanitizer
+def test_a_block_mask_reports_the_index_of_its_function(device):
+    table, ids = torch.ones(5, device=device).bool(), torch.zeros(300, device=device).long()
+    ids[290] = 5
+
+    def create():
+        return create_block_mask(lambda b, h, q, k: table[ids[k]], None, None, 40, 300, device)
+
+    results_despite_fault(device, f"create_block_mask: .*{outside(5, 5)}", create, IndexError)
+
+
+@pytest.mark.sanitizer
+def test_only_a_packed_sequence_that_is_longer_than_a_bias_has_a_fault(device):
+    query, key, value = (x[0].transpose(0, 1) for x in random_inputs(Shape(400, 400), device)[:3])
+    bias = torch.randn(3, 2, 200, 200, device=device)
+
+    def call(boundaries, length):
+        cu_seq = torch.tensor(boundaries, device=device)
+        score_mod = dense_bias(bias[..., :length, :length])
+        return [varlen_attn(query, key, value, cu_seq, window_size=(-1, 0), score_mod=score_mod)]
+
+    wanted = call([0, 130, 290, 390], 200)
+    torch.testing.assert_close(call([0, 130, 290, 390], 160), wanted, rtol=0, atol=0)
+    results = results_despite_fault(
+        device, "varlen_attn: .*-140, 140", lambda: call([0, 130, 290, 390], 140), IndexError
+    )
+    assert_spoils((torch.arange(400) >= 270) & (torch.arange(400) < 290), results, wanted)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("queries", [1, 3, 70])
+def test_decoding_checks_the_positions_that_sequences_have(device, queries):
+    query, key, value = random_inputs(Shape(queries, 512, batch=3), device)[:3]
+    lengths, table = torch.tensor([300, 2, 301], device=device), torch.randn(512, device=device)
+
+    def call(size):
+        def score_mod(s, b, h, q, k):
+            return s + table[:size][q] * table[:size][k]
+
+        return decode(query, key, value, lengths, score_mod, return_lse=True)
+
+    wanted = call(512)
+    torch.testing.assert_close(call(301), wanted, rtol=0, atol=0)
+    results = results_despite_fault(device, outside(300, 300), lambda: call(300), IndexError)
+    rows = torch.zeros(3, 1, queries, dtype=torch.bool)
+    rows[2, 0, -1] = True
+    assert_spoils(rows, results, wanted)
+
+
+def test_a_key_of_an_evicted_page_has_no_fault(device):
+    query = random_inputs(Shape(1, 1, batch=1), device).query
+    key, value = random_inputs(Shape(1, 64, batch=3), device)[1:3]
+    table, ids = torch.randn(4, device=device), torch.zeros(192, device=device).long()
+    ids[70] = 4
+
+    def call(pages):
+        lengths, pages = torch.tensor([192], device=device), torch.tensor([pages], device=device)
+        return decode(
+            query, key, value, lengths, lambda s, b, h, q, k: s + table[ids[k]], page_table=pages
+        )
+
+    assert call([2, -1, 0]).isfinite().all()
+    torchkeel.check()
+    results_despite_fault(device, outside(4, 4), lambda: call([2, 1, 0]), IndexError)
+
+
+@pytest.mark.gpu
+def test_a_replayed_graph_records_the_fault_of_its_new_values():
+    inputs = random_inputs(SHAPE, "cuda")[:3]
+    table, offset = torch.randn(300, device="cuda"), torch.tensor(44, device="cuda")
+    graph, output = captured_after_warm_up(
+        lambda: flex_attention(
+            *inputs, lambda s, b, h, q, k: s + table[k + offset], enable_gqa=True
+        )
+    )
+    graph.replay()
+    torchkeel.check()
+    assert output.isfinite().all()
+    offset += 1
+    results_despite_fault("cuda", outside(300, 300), graph.replay, IndexError)
+    assert output.isnan().all()

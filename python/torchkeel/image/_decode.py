@@ -96,9 +96,9 @@ def decode_jpeg(
         backend: "auto", "cpu", "cuda", "nvjpeg" or "rocjpeg". The CPU decodes the files that
             another declines; `record_outcomes` and the logger `torchkeel.image` say which and why.
         on_error: "raise", or "none" for None in place of each bad file.
-        max_pixels: A file with more is refused before anything is allocated. None is no limit.
-        max_scans: The same for the scans of a file, each of which may pass over the whole image.
-        partial: Whether a file that is cut off or damaged gives what it still holds, and no error.
+        max_pixels: A larger image is refused before anything is allocated. None means no limit.
+        max_scans: The same limit for the number of scans, each of which may cover the whole image.
+        partial: Returns what a truncated or damaged file still holds, instead of raising an error.
 
     Returns:
         An image, or a list of them in the order of the files.

@@ -29,11 +29,11 @@ def device_count() -> int:
 
 
 def can_access_peer(device: DeviceLike, peer: DeviceLike, *, verify: bool = False) -> bool:
-    """Whether `device` can read and write the memory of `peer`. `why_not_peer` explains a no.
+    """Whether `device` can read and write the memory of `peer`. If not, `why_not_peer` says why.
 
     Args:
-        verify: Also copy a pattern both ways and compare it. A pair that fails is a no from then
-            on, with or without `verify`.
+        verify: Also copy a pattern both ways and compare it. A pair that fails is reported as
+            inaccessible from then on, with or without `verify`.
     """
     return why_not_peer(device, peer, verify=verify) is None
 
@@ -45,7 +45,7 @@ def why_not_peer(device: DeviceLike, peer: DeviceLike, *, verify: bool = False) 
 
 
 def peer_obstacles(*, verify: bool = False) -> list[list[str | None]]:
-    """`why_not_peer` of every `[device][peer]`. It verifies sooner than a call for each pair."""
+    """`why_not_peer` for every `[device][peer]`. Verifying is faster than pair by pair."""
     matrix: list[list[str | None]] = _json(_native.ops._peer_matrix, bool(verify))
     return matrix
 

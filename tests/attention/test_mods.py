@@ -41,6 +41,10 @@ MASKS = {
         lambda d: mods.prefix_lm(on(d, PER_SEQUENCE)),
         lambda b, q, k: k <= q or k < PER_SEQUENCE[b],
     ),
+    "padding": (
+        lambda d: mods.key_padding(torch.arange(LENGTH, device=d) >= on(d, PER_SEQUENCE)[:, None]),
+        lambda b, q, k: k >= PER_SEQUENCE[b],
+    ),
     "documents": (
         lambda d: mods.documents(on(d, [DOCUMENT, START]), on(d, DOCUMENT)),
         lambda b, q, k: [DOCUMENT, START][b][q] == DOCUMENT[k],
@@ -233,6 +237,7 @@ def test_they_can_be_made_inside_a_compiled_function():
         (lambda: mods.sliding_window(2**63), ValueError, rf"size must be less .* got {2**63}"),
         (lambda: mods.prefix_lm(2**64 - 1), ValueError, "prefix_lm: length must be less than"),
         (lambda: mods.sinks(1.5), TypeError, "sinks: count must be an int, got 1.5"),
+        (lambda: mods.key_padding(torch.ones(2)), TypeError, "must hold bools"),
         (lambda: mods.prefix_lm(torch.ones(2)), TypeError, "must hold integers"),
         (lambda: mods.documents([0, 1]), TypeError, "ids must be a tensor, got list"),
         (lambda: mods.document_ids(OFFSETS[:0], 4), ValueError, "must start with 0"),

@@ -14,11 +14,13 @@ from reference import default_dtype
 from torch._dynamo.utils import counters
 
 from torchkeel import _native
-from torchkeel.attention import _dispatch
+from torchkeel.attention import _dispatch, create_block_mask, flex_attention, mods
 from torchkeel.testing.tolerance import BASELINE_FACTOR, ULPS, rms
 
 transformers = pytest.importorskip("transformers")
 
+from torchkeel.integrations import _transformers_packing as packing  # noqa: E402
+from torchkeel.integrations import _transformers_paging as paging  # noqa: E402
 from torchkeel.integrations import transformers as integration  # noqa: E402
 
 integration.register()
@@ -247,6 +249,99 @@ def test_a_packed_batch_compiles_as_one_graph(device):
     assert_packs_as_separate(model, [20, 1, 9], "position_ids", forward=compiled)
 
 
+def packed_attention(positions, **options):
+    config = small_model("llama", "cpu", num_hidden_layers=0).config
+    attend = transformers.AttentionInterface()["torchkeel"]
+    layer = torch.nn.Module()
+
+    def run(states):
+        mask = transformers.masking_utils.create_causal_mask(
+            config, states[:, 0], None, None, position_ids=positions, **options
+        )
+        return attend(layer, states, states, states, mask)[0]
+
+    return run
+
+
+def assert_nan_stays_in(tokens, run, states):
+    def results(states):
+        output = run(states.requires_grad_())
+        return output.transpose(1, 2), *torch.autograd.grad(output, states, output.detach())
+
+    is_spoilt = torch.zeros_like(states, dtype=torch.bool)
+    is_spoilt[0, :, tokens] = True
+    spoilt = results(states.masked_fill(is_spoilt, math.nan))
+    for actual, clean in zip(spoilt, results(states), strict=True):
+        assert torch.equal(actual.isnan(), is_spoilt)
+        torch.testing.assert_close(actual[~is_spoilt], clean[~is_spoilt])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("overlay", [None, "and_mask_function", "or_mask_function"])
+def test_nan_stays_in_a_sequence_that_only_positions_mark(device, overlay, compiled):
+    states = torch.randn(2, 2, 40, 16).to(device)
+    positions = packing_marks([9, 21, 10, 1, 39], "position_ids", device, 2)["position_ids"]
+    options = {overlay: lambda b, h, q, k: (q - k) % 3 == 0} if overlay else {}
+    run = packed_attention(positions, **options)
+    assert_nan_stays_in(slice(9, 30), compiled_whole(run, "aot_eager") if compiled else run, states)
+
+
+def test_a_graph_with_more_sequences_than_places_parts_the_longest(device):
+    lengths = [1] * 200 + [30, 20] + [1, 2] * 50
+    states = torch.randn(1, 1, sum(lengths), 16).to(device)
+    run = packed_attention(packing_marks(lengths, "position_ids", device)["position_ids"])
+    compiled = compiled_whole(run, "eager")
+    torch.testing.assert_close(compiled(states), run(states))
+    assert_nan_stays_in(slice(200, 230), compiled, states)
+
+
+def test_packed_rows_of_other_lengths_compile_nothing_more():
+    torch.compiler.reset()
+    counters.clear()
+    compiled = torch.compile(packing.cuts_of, backend="eager", fullgraph=True, dynamic=True)
+    for length in (300, 1001):
+        cu_seq, _ = compiled(torch.arange(length)[None] // 200)
+        assert cu_seq.unique().tolist() == [*range(0, length, 200), length]
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_parts_the_sequences_that_it_is_replayed_with():
+    states = torch.randn(1, 2, 40, 16, device="cuda", dtype=torch.bfloat16)
+    positions = torch.arange(40, device="cuda")[None]
+    run, graph = packed_attention(positions), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = run(states)
+    positions %= 25
+    states[:, :, 25:] = math.nan
+    graph.replay()
+    torch.testing.assert_close(output[:, :25], run(states)[:, :25])
+
+
+def test_packed_sequences_obey_a_block_masks_states_and_keep_their_nan(device):
+    attend, layer = transformers.AttentionInterface()["torchkeel"], torch.nn.Module()
+    states, cu_seq = torch.randn(1, 2, 40, 16).to(device), torch.tensor([0, 9, 30, 40])
+    blocks = create_block_mask(mods.causal(), None, None, 40, 40, device, 8)
+    blocks.states[..., 2, :4] = torch.tensor([1, 0, 2, 2])  # Not what the function implies.
+
+    def run(states):
+        return attend(layer, states, states, states, blocks, cu_seq_lens_q=cu_seq)[0]
+
+    documents = mods.packed_documents(cu_seq.to(device), 40)
+    wanted = flex_attention(states, states, states, None, blocks, mask_mod=documents)
+    torch.testing.assert_close(run(states), wanted.transpose(1, 2))
+    assert_nan_stays_in(slice(9, 30), run, states)
+
+
+def test_keys_may_have_boundaries_of_their_own():
+    attend, states = transformers.AttentionInterface()["torchkeel"], torch.randn(1, 1, 9, 8)
+    marks = {"cu_seq_lens_q": torch.tensor([0, 3, 9]), "cu_seq_lens_k": torch.tensor([0, 5, 9])}
+    keep = (torch.arange(9)[:, None] + torch.arange(9)) % 3 > 0
+    output, _ = attend(torch.nn.Module(), states, states, states, keep, **marks)
+    keep &= (torch.arange(9)[:, None] < 3) == (torch.arange(9) < 5)
+    torch.testing.assert_close(output, attend(torch.nn.Module(), states, states, states, keep)[0])
+
+
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("marked_by", ["position_ids", "cu_seq_lens"])
@@ -301,6 +396,73 @@ def test_a_tower_that_packs_its_own_images_is_obeyed():
 
     states = torch.randn(1, 1, 2, 8)
     torch.testing.assert_close(Layer()(states, torch.tensor([0, 1, 2])), states.transpose(1, 2))
+
+
+def test_qwens_vision_tower_makes_one_call_for_all_its_windows(device, varlen_calls):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 32, "num_heads": 2}
+    sizes |= {"depth": 2, "fullatt_block_indexes": [1], "patch_size": 2, "window_size": 8}
+    config = transformers.Qwen2_5_VLConfig(vision_config=sizes).vision_config
+    config.initializer_range, config._attn_implementation = 0.2, "torchkeel"
+    tower = transformers.models.qwen2_5_vl.modeling_qwen2_5_vl
+    torch.manual_seed(0)
+    model = tower.Qwen2_5_VisionTransformerPretrainedModel(config).to(device, default_dtype(device))
+    grids, patches = torch.tensor([[1, 12, 8], [2, 6, 6]]).to(device), torch.randn(168, 24)
+
+    def run(model):
+        output = model(patches.to(device, model.dtype), grids)
+        return logits_and_gradients(model, output.pooler_output)
+
+    assert_matches_eager(run(model), model, run)
+    assert [call.args[3].unique().numel() - 1 for call in varlen_calls] == [6 + 2 * 4, 3]
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_padded"), [("llama", False), ("llama", True), ("gemma2", True), ("gpt_oss", False)]
+)
+def test_continuous_batching_gives_the_probabilities_of_eager_attention(device, kind, is_padded):
+    tokens = random_tokens("cpu")
+    # Two share pages, one needs several steps, and the last waits for a place.
+    prompts = [tokens[0, :40], tokens[0, :37], tokens[1], tokens[2, :1], tokens[2, :15]]
+    sizes = {"max_batch_tokens": 64, "max_requests_per_batch": 4, "num_blocks": 128}
+    page = (
+        "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
+    )
+    if is_padded and device == "cpu":  # As CUDA graphs have it.
+        sizes["decode_compile_config"] = transformers.CompileConfig(backend="eager", mode=None)
+    batching = transformers.ContinuousBatchingConfig(
+        **sizes, **{page: 16}, return_logprobs=True, use_cuda_graph=None if is_padded else False
+    )
+    generation = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1)
+    model = small_model(kind, device)
+    with (
+        mock.patch.object(paging, "varlen_attn", wraps=paging.varlen_attn) as spy,
+        mock.patch("torch.compile", lambda function, **options: function),
+    ):
+        outputs = model.generate_batch([x.tolist() for x in prompts], generation, batching).values()
+    assert [len(output.generated_tokens) for output in outputs] == [5] * 5
+    assert any(x.kwargs["block_table"] is not None for x in spy.call_args_list) == (kind == "llama")
+
+    @torch.no_grad()
+    def run(model):
+        found = []
+        for output in outputs:
+            text = torch.tensor(output.prompt_ids + output.generated_tokens, device=device)
+            chances = model(text[None]).logits[0, -6:-1].double().log_softmax(1)
+            found += [chances.gather(1, text[-5:, None])[:, 0]]
+        return {"logprobs": torch.stack(found)}
+
+    results = {"logprobs": torch.tensor([output.logprobs for output in outputs], device=device)}
+    assert_matches_eager(results, model, run)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_a_step_of_generation_has_a_mask_only_for_padding(kind):
+    model, tokens = small_model(kind, "cpu"), random_tokens("cpu", length=30)
+    for side in ("none", "left"):
+        with mock.patch.object(integration, "flex_attention", wraps=flex_attention) as spy:
+            model.generate(tokens, attention_mask=padding_mask("cpu", side, 30), max_new_tokens=2)
+        masks = [call.kwargs["mask_mod"] for call in spy.call_args_list[2:]]
+        assert [mask is None for mask in masks] == [side == "none"] * 2
 
 
 def generate(model, prompt_length, steps, **options):

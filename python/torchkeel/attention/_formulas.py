@@ -52,6 +52,10 @@ def documents(ids: Tensor, key_ids: Tensor, b: Tensor, h: Tensor, q: Tensor, k: 
     return _row_at(ids, b, q) == _row_at(key_ids, b, k)
 
 
+def key_padding(is_token: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    return _row_at(is_token, b, k)
+
+
 def at_positions(
     mask_mod: MaskMod, positions: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor
 ) -> Tensor:

@@ -35,6 +35,7 @@ __all__ = [
     "chain",
     "document_ids",
     "documents",
+    "key_padding",
     "neighbourhood",
     "packed_documents",
     "prefix_lm",
@@ -91,6 +92,14 @@ def sinks(count: int) -> Mask:
 def prefix_lm(length: int | Tensor) -> Mask:
     """Causal, but every query sees the first `length` keys: an int, or one for each sequence."""
     return Mask(partial(_formulas.prefix_lm, _per_sequence("prefix_lm", "length", length)))
+
+
+def key_padding(is_token: Tensor) -> Mask:
+    """The keys at which `is_token`, a bool tensor of `[keys]` or `[batch, keys]`, is true."""
+    _check_tensor("key_padding", "is_token", is_token, (1, 2))
+    if is_token.dtype != torch.bool:
+        raise TypeError(f"key_padding: is_token must hold bools, got {is_token.dtype}")
+    return Mask(partial(_formulas.key_padding, is_token))
 
 
 def documents(ids: Tensor, key_ids: Tensor | None = None) -> Mask:

@@ -1,6 +1,5 @@
 """A model's mask as a formula, which transformers carries from `make_mask` to each layer."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -8,7 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
 
+from torchkeel.attention import mods, noop_mask
 from torchkeel.attention._tracer import MaskMod
+
+from . import _transformers_packing as packing
+from ._transformers_terms import Terms, take_apart
 
 NAME = "torchkeel"
 PREFIX = f'attn_implementation="{NAME}"'
@@ -27,42 +30,67 @@ class TorchkeelMask(BlockMask):
     def __init__(
         self,
         shape: tuple[int, int, int, int],
-        pattern: MaskMod,
-        offsets: Tensor | None = None,
+        terms: Terms,
         is_token: Tensor | None = None,
+        shift: Tensor | None = None,
         cu_seq: Tensor | None = None,
+        cuts_suffice: bool = False,
     ) -> None:
         self._shape = shape
-        self.pattern = pattern  # Of positions in the whole sequence.
-        self.offsets = offsets  # The positions of the first query and the first key.
+        self._terms = terms
         self.is_token = is_token  # [batch, keys], false for padding.
-        self.cu_seq = cu_seq  # The runs of the pattern's first sequence ids, with rows end to end.
+        self.shift = shift  # How far the first query lies after the first key.
+        self.cu_seq = cu_seq  # Where the last sequence ids cut the rows, which lie end to end.
+        self._cuts_suffice = cuts_suffice  # Whether that leaves those ids nothing to hide.
+        self.keeps = self._formula()  # None if it keeps every pair.
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
         return self._shape
 
-    def keeps(self, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
-        if self.offsets is None:
-            kept = self.pattern(b, h, q, k)
-        else:
-            kept = self.pattern(b, h, q + self.offsets[0], k + self.offsets[1])
-        return kept if self.is_token is None else kept & self.is_token[b, k]
+    def _formula(self) -> MaskMod | None:
+        """Of ready-made masks where it can be, since the layers need not trace those."""
+        window, sequence_ids, others = self._terms
+        parts: list[MaskMod] = []
+        if window != (-1, -1):
+            within = _window_mask(*window)
+            parts.append(within if self.shift is None else mods.shift_mask(within, self.shift))
+        parts += [*map(mods.documents, sequence_ids), *others]
+        if self.is_token is not None:
+            parts.append(mods.key_padding(self.is_token))
+        if not parts:
+            return None
+        formula = parts.pop()
+        for part in parts:
+            formula = mods.Mask(part) & formula
+        return formula
+
+    def terms(self, is_cut: bool) -> Terms:
+        """What packed sequences have to obey, whose boundaries are `cu_seq` if `is_cut`."""
+        if self.shift is not None:
+            return Terms(others=() if self.keeps is None else (self.keeps,))
+        window, ids, others = self._terms
+        padding = () if self.is_token is None else (mods.key_padding(self.is_token),)
+        return Terms(window, ids[:-1] if is_cut and self._cuts_suffice else ids, others + padding)
 
     def for_batch(self, batch: int) -> "TorchkeelMask":
         """A mask of one row serves a whole batch, as a tensor would."""
-        if self._shape[0] != 1 or batch == 1:
+        keeps = self.keeps
+        if self._shape[0] != 1 or batch == 1 or keeps is None:
             return self
-        shape = (batch, *self._shape[1:])
-        return TorchkeelMask(shape, lambda b, h, q, k: self.keeps(b * 0, h, q, k))
+        terms = Terms(others=(lambda b, h, q, k: keeps(b * 0, h, q, k),))
+        cu_seq = None if self.cu_seq is None else packing.repeated(self.cu_seq, batch)
+        return TorchkeelMask((batch, *self._shape[1:]), terms, cu_seq=cu_seq)
 
     def to(self, device: Any = None, dtype: object = None, **unused: Any) -> "TorchkeelMask":
         """For a model whose layers are on several devices. A formula has no dtype to change."""
         if device is None or isinstance(device, torch.dtype):
             return self
-        tensors = self.offsets, self.is_token, self.cu_seq
+        window, sequence_ids, others = self._terms
+        terms = Terms(window, tuple(ids.to(device) for ids in sequence_ids), others)
+        tensors = self.is_token, self.shift, self.cu_seq
         moved = [x if x is None else x.to(device) for x in tensors]
-        return TorchkeelMask(self._shape, self.pattern, *moved)
+        return TorchkeelMask(self._shape, terms, moved[0], moved[1], moved[2], self._cuts_suffice)
 
     @classmethod
     def __torch_function__(
@@ -109,29 +137,61 @@ def make_mask(
     attention_mask: Tensor | None = None,
     device: torch.device | str = "cpu",
     config: Any = None,
-    use_vmap: bool = False,
+    allow_is_causal_skip: bool = False,
     **unused: Any,
 ) -> TorchkeelMask:
     if config is not None and config.model_type in _DROP_THE_MASK:
         raise NotImplementedError(
             f"{PREFIX}: {config.model_type} models need a mask that is a tensor. {ADVICE}"
         )
-    if use_vmap:
-        # The model has added a term of its own, whose sequence ids need not come in runs. Wrapping
-        # the function keeps it from being taken apart.
-        mask_function = functools.partial(mask_function)
-    offsets = None
-    if isinstance(q_offset, Tensor) or q_offset != 0 or kv_offset != 0:
-        # In a tensor, so that one kernel serves every step. In a copy, because a static cache
-        # advances its own before attention runs. In int32, which the compiler knows cannot wrap.
-        offsets = torch.full((2,), kv_offset, dtype=torch.int32, device=device)
-        offsets[0].fill_(q_offset)
-    if attention_mask is not None:
-        # Cropped to the keys that the cache holds. Its empty places count as padding.
-        missing = kv_offset + kv_length - attention_mask.size(-1)
-        attention_mask = nn.functional.pad(attention_mask, (-kv_offset, missing)).bool()
     shape = (batch_size, 1, q_length, kv_length)
-    return TorchkeelMask(shape, mask_function, offsets, attention_mask)
+    terms = take_apart(mask_function)
+    is_token = None if attention_mask is None else _of_keys(attention_mask, kv_offset, kv_length)
+    if allow_is_causal_skip and q_length == 1 and not packing.is_in_graph(device):
+        # A step of generation is bound by the host, so it pays to find what hides nothing.
+        if terms.is_window() and not isinstance(q_offset, Tensor):
+            left, right = terms.window
+            before, after = q_offset - kv_offset, kv_offset + kv_length - 1 - q_offset
+            if not (0 <= left < before or 0 <= right < after):
+                terms = Terms()
+        if is_token is not None and is_token.all():
+            is_token = None
+
+    if not isinstance(q_offset, Tensor) and q_offset == 0 and kv_offset == 0:
+        ids = terms.sequence_ids[-1] if terms.sequence_ids else None
+        if ids is None or not ids.shape == (batch_size, q_length) == (batch_size, kv_length):
+            return TorchkeelMask(shape, terms, is_token)
+        return TorchkeelMask(shape, terms, is_token, None, *packing.cuts_of(ids))
+    if not terms.is_window():
+        first_query, first_key = _number(q_offset, device), _number(kv_offset, device)
+
+        def at_offsets(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+            return mask_function(b, h, q + first_query, k + first_key)
+
+        return TorchkeelMask(shape, Terms(others=(at_offsets,)), is_token)
+    shift = None if terms.window == (-1, -1) else _number(q_offset - kv_offset, device)
+    return TorchkeelMask(shape, terms, is_token, shift)
+
+
+def _of_keys(attention_mask: Tensor, first: int, count: int) -> Tensor:
+    """Cropped to the keys that the cache holds. Its empty places count as padding."""
+    missing = first + count - attention_mask.size(-1)
+    if torch.compiler.is_compiling() or first or missing:
+        attention_mask = nn.functional.pad(attention_mask, (-first, missing))
+    return attention_mask.bool()
+
+
+def _number(value: int | Tensor, device: torch.device | str) -> Tensor:
+    """A tensor, so that one kernel serves every step. A copy, because a static cache advances its
+    own before attention runs. In int32, which the compiler knows cannot wrap.
+    """
+    return torch.empty((), dtype=torch.int32, device=device).fill_(value)
+
+
+def _window_mask(left: int, right: int) -> MaskMod:
+    if right == 0:
+        return mods.causal() if left < 0 else mods.sliding_window(left + 1)
+    return lambda b, h, q, k: q - k <= left  # No mask of transformers has another right side.
 
 
 def _concatenate(tensors: Sequence[Any], dim: int = 0) -> TorchkeelMask:
@@ -143,7 +203,8 @@ def _concatenate(tensors: Sequence[Any], dim: int = 0) -> TorchkeelMask:
     batch, heads, queries, split = first.shape
 
     def keeps(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
-        in_first = first.keeps(b, h, q, k.clamp(max=split - 1))
-        return torch.where(k < split, in_first, second.keeps(b, h, q, (k - split).clamp(min=0)))
+        in_first = (first.keeps or noop_mask)(b, h, q, k.clamp(max=split - 1))
+        in_second = (second.keeps or noop_mask)(b, h, q, (k - split).clamp(min=0))
+        return torch.where(k < split, in_first, in_second)
 
-    return TorchkeelMask((batch, heads, queries, split + second.shape[3]), keeps)
+    return TorchkeelMask((batch, heads, queries, split + second.shape[3]), Terms(others=(keeps,)))

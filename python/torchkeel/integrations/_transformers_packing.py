@@ -1,74 +1,25 @@
 """From transformers' two ways of marking packed sequences to the arguments of `varlen_attn`."""
 
-import functools
 import inspect
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchkeel.attention._tracer import MaskMod
+from torchkeel.attention import and_masks, mods, noop_mask
+from torchkeel.attention._attention import prepare
+from torchkeel.attention._block_lists import FULL, PARTIAL
+from torchkeel.attention._tracer import MaskMod, ScoreMod
 
-from ._transformers_mask import TorchkeelMask
+from ._transformers_terms import Terms
 
 # These mark the configuration of a vision or audio tower, some of which have a `vocab_size` too.
 _KEYS_OF_TOWERS = ("vision_config", "audio_config", "encoder_config")
 _SIZES_OF_MEDIA = ("image_size", "num_channels", "num_mel_bins", "conv_dim", "input_feat_size")
-
-_DYNAMO_READS_CLOSURES = torch.__version__ >= "2.16"
-
-
-class Terms(NamedTuple):
-    """A mask taken apart. It keeps the pairs that all three keep."""
-
-    window: tuple[int, int] = (-1, -1)  # As `varlen_attn` takes it.
-    sequence_ids: tuple[Tensor, ...] = ()  # Each [batch, tokens], with a run for each sequence.
-    others: tuple[MaskMod, ...] = ()
-
-
-def terms_of(mask: TorchkeelMask) -> Terms:
-    is_opaque = torch.compiler.is_dynamo_compiling() and not _DYNAMO_READS_CLOSURES
-    if is_opaque or mask.offsets is not None:
-        return Terms(others=(mask.keeps,))
-    terms, is_token = _take_apart(mask.pattern), mask.is_token
-    if is_token is None:
-        return terms
-    return _both(terms, Terms(others=(lambda b, h, q, k: is_token[b, k],)))
-
-
-def _take_apart(function: Any) -> Terms:
-    """transformers gives a mask only as nested closures. An unknown one stays as it is."""
-    if not inspect.isfunction(function) or function.__module__ != "transformers.masking_utils":
-        return Terms(others=(function,))
-    values = [cell.cell_contents for cell in function.__closure__ or ()]
-    captured = dict(zip(function.__code__.co_freevars, values, strict=True))
-    maker = function.__qualname__.partition(".")[0]
-
-    if maker == "causal_mask_function":
-        return Terms(window=(-1, 0))
-    if maker == "bidirectional_mask_function":
-        return Terms()
-    if maker == "sliding_window_overlay" and captured.get("sliding_window", 0) > 0:
-        return Terms(window=(captured["sliding_window"] - 1, -1))
-    if maker == "packed_sequence_mask_function" and "packed_sequence_mask" in captured:
-        return Terms(sequence_ids=(captured["packed_sequence_mask"],))
-    if maker == "and_masks" and "mask_functions" in captured:
-        return functools.reduce(_both, map(_take_apart, captured["mask_functions"]), Terms())
-    if maker == "remap_positions_for_packed_sequence" and "mask_function" in captured:
-        # Positions rise by one within a packed sequence, so a window stays the same.
-        terms = _take_apart(captured["mask_function"])
-        if not terms.sequence_ids and not terms.others:
-            return terms
-    return Terms(others=(function,))
-
-
-def _both(one: Terms, other: Terms) -> Terms:
-    left, right = (
-        max(a, b) if a < 0 or b < 0 else min(a, b)
-        for a, b in zip(one.window, other.window, strict=True)
-    )
-    return Terms((left, right), one.sequence_ids + other.sequence_ids, one.others + other.others)
+# A graph has room for so many sequences, and one more for each `_TOKENS_PER_PLACE` tokens. A place
+# takes a tile of the backward pass's scratch memory, even if it is empty.
+_FEWEST_PLACES = 128
+_TOKENS_PER_PLACE = 64
 
 
 def is_described_by_boundaries(layer: nn.Module) -> bool:
@@ -83,31 +34,64 @@ def is_described_by_boundaries(layer: nn.Module) -> bool:
 def _is_of_a_tower(config: Any) -> bool:
     if getattr(config, "is_encoder_decoder", False):  # Its decoder of text shares it.
         return False
-    return (
-        not hasattr(config, "vocab_size")
-        or getattr(config, "base_config_key", None) in _KEYS_OF_TOWERS
-        or any(hasattr(config, size) for size in _SIZES_OF_MEDIA)
+    return not hasattr(config, "vocab_size") or is_of_media(config)
+
+
+def is_of_media(config: Any) -> bool:
+    return getattr(config, "base_config_key", None) in _KEYS_OF_TOWERS or any(
+        hasattr(config, size) for size in _SIZES_OF_MEDIA
     )
 
 
-def with_boundaries(mask: TorchkeelMask) -> TorchkeelMask:
-    """Finds the sequences that `position_ids` mark, once for all layers.
+def is_in_graph(device: torch.device | str) -> bool:
+    """Whether the host cannot read a tensor, because a graph is being compiled or captured."""
+    if torch.compiler.is_compiling():
+        return True
+    return torch.device(device).type == "cuda" and torch.cuda.is_current_stream_capturing()
 
-    Counting them waits for the GPU, as transformers has just done to see whether there are any. A
-    graph cannot wait, so there they stay a part of the mask.
+
+def cuts_of(ids: Tensor) -> tuple[Tensor, bool]:
+    """Where sequences start, with the rows end to end, and whether that says all that `ids` do.
+
+    The ids that transformers makes from `position_ids` come in runs. A model's own need not, so a
+    row is cut only where no id lies on both sides.
     """
-    if torch.compiler.is_compiling() or not (sequence_ids := terms_of(mask).sequence_ids):
-        return mask
-    ids = sequence_ids[0]
-    is_captured = ids.is_cuda and torch.cuda.is_current_stream_capturing()
-    if mask.shape[2] == mask.shape[3] == ids.size(1) and not is_captured:
-        is_first = (ids.diff(prepend=ids[:, :1] - 1) != 0).flatten()
-        mask.cu_seq = nn.functional.pad(is_first, (0, 1), value=True).nonzero()[:, 0].int()
-    return mask
+    is_cut = ids.cummax(1).values[:, :-1] < ids.flip(1).cummin(1).values.flip(1)[:, 1:]
+    is_first = nn.functional.pad(is_cut, (1, 0), value=True)
+    if is_in_graph(ids.device):
+        return _fixed_boundaries(is_first), False
+    # This waits for the GPU, as transformers has just done to see whether there are sequences.
+    cu_seq = nn.functional.pad(is_first.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
+    return cu_seq, torch.equal(is_cut, ids.diff() != 0)
 
 
-def boundaries_with_rows(cu_seq: Tensor, batch: int, length: int) -> Tensor:
+def _fixed_boundaries(is_first: Tensor) -> Tensor:
+    """As many as the shape allows, padded with the end. If there are more sequences than that, the
+    shortest neighbours, such as tokens of padding, share a place and only the mask parts them.
+    """
+    batch, length = is_first.shape
+    total = batch * length
+    places = batch + _FEWEST_PLACES + total // _TOKENS_PER_PLACE
+    is_first = is_first.flatten()
+    tokens, numbers = torch.arange(total, device=is_first.device), is_first.cumsum(0)
+    lengths = torch.searchsorted(numbers, numbers, right=True) - torch.searchsorted(
+        numbers, numbers
+    )
+    worth = torch.where(is_first, torch.maximum(lengths, lengths.roll(1)), 0)
+    worth, starts = worth.masked_fill(tokens % length == 0, total + 1).sort(descending=True)
+    starts = starts.masked_fill(worth == 0, total)[:places].sort().values
+    return torch.cat([starts, starts.new_full((1,), total)]).int()
+
+
+def repeated(cu_seq: Tensor, batch: int) -> Tensor:
+    """The boundaries of `batch` rows that are all like the one of `cu_seq`."""
+    firsts = torch.arange(batch, dtype=cu_seq.dtype, device=cu_seq.device) * cu_seq[-1]
+    return torch.cat([cu_seq[:1], (firsts[:, None] + cu_seq[1:]).flatten()])
+
+
+def boundaries_with_rows(cu_seq: Tensor, states: Tensor) -> Tensor:
     """Also ends a sequence where each row ends. Tokens after the last boundary then form one."""
+    cu_seq, (batch, _, length, _) = cu_seq.to(states.device), states.shape
     rows = torch.arange(1, batch + 1, dtype=cu_seq.dtype, device=cu_seq.device)
     joined = torch.cat([cu_seq, rows * length])
     if batch == 1:
@@ -116,22 +100,45 @@ def boundaries_with_rows(cu_seq: Tensor, batch: int, length: int) -> Tensor:
     return torch.where((cu_seq.diff() >= 0).all(), joined.sort().values, joined)
 
 
-def in_rows(cu_seq: Tensor, batch: int, length: int) -> Callable[..., tuple[Tensor, ...]]:
-    """Turns the indices of `varlen_attn`, which count within a sequence, into the model's."""
-    starts = cu_seq[:-1].int()
-    rows = (starts // length).clamp(max=batch - 1)  # Empty sequences may start at the very end.
-    columns = starts - rows * length
+def modifications(
+    terms: Terms,
+    score_mod: ScoreMod | None,
+    cu_seq_q: Tensor,
+    cu_seq_k: Tensor,
+    batch: int,
+    length: int,
+) -> dict[str, Any]:
+    """For `varlen_attn`, whose indices count within a sequence. The model's count within a row."""
+    masks: list[MaskMod] = [*terms.others, *map(mods.documents, terms.sequence_ids)]
+    if not masks and score_mod is None:
+        return {}
+    rows = (cu_seq_q[:-1].int() // length).clamp(max=batch - 1)  # Empty ones may start at the end.
+    queries = cu_seq_q[:-1].int() - rows * length
+    keys = queries if cu_seq_k is cu_seq_q else cu_seq_k[:-1].int() - rows * length
+    keeps = and_masks(*masks)
 
-    def indices(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> tuple[Tensor, ...]:
-        return rows[b].long(), h, q + columns[b], k + columns[b]
+    def in_row(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> tuple[Tensor, ...]:
+        return rows[b].long(), h, q + queries[b], k + keys[b]
 
-    return indices
+    found: dict[str, Any] = {}
+    if masks:
+        found["mask_mod"] = lambda b, h, q, k: keeps(*in_row(b, h, q, k))
+    if score_mod is not None:
+        found["score_mod"] = lambda score, b, h, q, k: score_mod(score, *in_row(b, h, q, k))
+    return found
 
 
-def ids_of(cu_seq: Tensor, batch: int, length: int) -> Tensor:
-    tokens = torch.arange(batch * length, dtype=cu_seq.dtype, device=cu_seq.device)
-    return torch.bucketize(tokens, cu_seq, right=True, out_int32=True).view(batch, length)
+def as_function(block_mask: Any, query: Tensor, key: Tensor, value: Tensor) -> MaskMod:
+    """What a block mask keeps, since `varlen_attn` takes none."""
+    traced, arguments = prepare(query, key, value, None, block_mask, None, None, True)
+    partly, (states, query_block, key_block) = traced.mask or noop_mask, arguments[4:]
+    if states is None:
+        return partly
+    states = states.expand(*query.shape[:2], -1, -1)
 
+    def keeps(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        state = states[b, h, q // query_block, k // key_block]
+        kept: Tensor = (state == FULL) | ((state == PARTIAL) & partly(b, h, q, k))
+        return kept
 
-def same_sequence(sequence_ids: Tensor) -> MaskMod:
-    return lambda b, h, q, k: sequence_ids[b, q] == sequence_ids[b, k]
+    return keeps

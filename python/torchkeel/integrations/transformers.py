@@ -11,31 +11,30 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from torchkeel.attention import AuxRequest, and_masks, flex_attention, mods, varlen_attn
-from torchkeel.attention._formulas import causal
+from torchkeel.attention import AuxRequest, flex_attention, mods, varlen_attn
 from torchkeel.attention._tracer import MaskMod, ScoreMod
 
 from . import _transformers_packing as packing
+from . import _transformers_paging as paging
 from ._quantizer import register_sparse_format
 from ._transformers_mask import ADVICE, NAME, PREFIX, TorchkeelMask, make_mask
-from ._transformers_tables import fill_tables_on_use
+from ._transformers_models import adapt_models_on_use
+from ._transformers_terms import Terms
 
 __all__ = ["register"]
 
-# With these a model selects keys, or pages its cache. To ignore one would give wrong results.
-_UNSUPPORTED = ("indices", "block_indices", "sinks", "cache")
+# With these a model selects keys. To ignore one would give wrong results.
+_UNSUPPORTED = ("indices", "block_indices", "sinks")
+_CAUSAL = mods.causal()
 
 
 def register() -> None:
     """Lets models be loaded with, or switched to, `attn_implementation="torchkeel"`."""
     AttentionInterface.register(NAME, _attend)
-    AttentionMaskInterface.register(NAME, _make_mask)
-    fill_tables_on_use()
+    AttentionMaskInterface.register(NAME, make_mask)
+    adapt_models_on_use()
+    paging.allow_continuous_batching()
     register_sparse_format()
-
-
-def _make_mask(*args: Any, **kwargs: Any) -> TorchkeelMask:
-    return packing.with_boundaries(make_mask(*args, **kwargs))
 
 
 def _attend(
@@ -50,7 +49,8 @@ def _attend(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
-    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_q: Any = None,
+    cu_seq_lens_k: Any = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """The output as `[batch, queries, heads, value_dim]`, and None for the weights."""
@@ -60,82 +60,85 @@ def _attend(
                 f"{PREFIX}: {type(module).__name__} passes `{name}`, which is not supported. "
                 f"{ADVICE}"
             )
-    shape = (*query.shape[:3], key.size(2))
+    batch, heads, queries, _ = query.shape
+    shape = batch, heads, queries, key.size(2)
     biases = [] if position_bias is None else [_reader("position_bias", position_bias, shape)]
-    mask: MaskMod | None = None
-    terms = packing.Terms()  # The same mask, in the form for packed sequences.
-    block_mask = None
+    wants_lse = s_aux is not None
+    if dropout == 0:  # With dynamic shapes, torch.compile would make even this a symbol.
+        dropout = 0.0
+    if "write_index" in options:
+        if biases:
+            raise NotImplementedError(f"{PREFIX}: continuous batching takes no position bias")
+        inputs = query, key, value, cu_seq_lens_q, cu_seq_lens_k
+        results = paging.attend(module, *inputs, scaling, _score_mod(softcap), wants_lse, options)
+        return _finish(_in_rows(results, batch, queries, wants_lse), s_aux)
+
+    mask = block_mask = None
+    cu_seq: Any = None
     if isinstance(attention_mask, TorchkeelMask):
         _require_lengths(attention_mask, shape)
-        attention_mask = attention_mask.for_batch(shape[0])
-        mask = attention_mask.keeps
-        if cu_seq_lens_q is not None or attention_mask.cu_seq is not None:
-            terms = packing.terms_of(attention_mask)
+        attention_mask = attention_mask.for_batch(batch)
+        mask, cu_seq = attention_mask.keeps, attention_mask.cu_seq
     elif isinstance(attention_mask, Tensor):
         read = _reader("attention_mask", attention_mask[..., : shape[3]], shape)
         if attention_mask.is_floating_point():
             biases.append(read)
         else:
-            mask, terms = read, packing.Terms(others=(read,))
+            mask = read
     elif attention_mask is not None:
         block_mask = attention_mask
-    elif shape[2] > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
-        mask, terms = causal, packing.Terms(window=(-1, 0))  # As transformers has it for SDPA.
+    elif queries > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        mask = _CAUSAL  # As transformers has it for SDPA.
 
-    cu_seq = None
-    if cu_seq_lens_q is not None and packing.is_described_by_boundaries(module):
-        _require_self_attention(shape)
-        cu_seq = packing.boundaries_with_rows(cu_seq_lens_q.to(query.device), shape[0], shape[2])
-    elif isinstance(attention_mask, TorchkeelMask) and attention_mask.cu_seq is not None:
-        cu_seq = attention_mask.cu_seq.to(query.device)
-        terms = terms._replace(sequence_ids=terms.sequence_ids[1:])
-
-    inputs, score_mod = (query, key, value), _score_mod(softcap, biases)
-    common: dict[str, Any] = {"scale": scaling, "enable_gqa": True, "dropout_p": dropout}
-    wants_lse = s_aux is not None
-    if cu_seq is not None and block_mask is None:
-        results = _attend_packed(inputs, cu_seq, terms, score_mod, wants_lse, common)
-    else:
-        if cu_seq is not None:  # Only `flex_attention` takes a block mask.
-            mask = packing.same_sequence(packing.ids_of(cu_seq, shape[0], shape[2]))
+    score_mod = _score_mod(softcap, *biases)
+    is_marked = cu_seq_lens_q is not None and packing.is_described_by_boundaries(module)
+    if cu_seq is None and not is_marked:
         results = flex_attention(
-            *inputs, score_mod, block_mask, return_lse=wants_lse, mask_mod=mask, **common
+            *(query, key, value, score_mod, block_mask, scaling, True, wants_lse),
+            mask_mod=mask,
+            dropout_p=dropout,
         )
-    output = results if s_aux is None else mods.apply_sinks(results[0], results[1], s_aux.flatten())
-    return output.transpose(1, 2).contiguous(), None
+        return _finish(results, s_aux)
 
-
-def _attend_packed(
-    inputs: tuple[Tensor, Tensor, Tensor],
-    cu_seq: Tensor,
-    terms: packing.Terms,
-    score_mod: ScoreMod | None,
-    wants_lse: bool,
-    options: dict[str, Any],
-) -> Any:
-    """`varlen_attn` with the layouts and the indices of `flex_attention`."""
-    batch, _, length, _ = inputs[0].shape
-    masks = [*terms.others, *map(packing.same_sequence, terms.sequence_ids)]
-    indices = packing.in_rows(cu_seq, batch, length) if masks or score_mod else None
-    if indices and masks:
-        keeps = and_masks(*masks)
-        options = {**options, "mask_mod": lambda b, h, q, k: keeps(*indices(b, h, q, k))}
-    if indices and score_mod:
-        modify = score_mod
-        options = {**options, "score_mod": lambda s, b, h, q, k: modify(s, *indices(b, h, q, k))}
-
-    query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in inputs)
-    aux = AuxRequest(lse=True) if wants_lse else None
+    _require_self_attention(shape)
+    if isinstance(attention_mask, TorchkeelMask):
+        terms = attention_mask.terms(is_cut=not is_marked)
+    elif block_mask is not None:
+        terms = Terms(others=(packing.as_function(block_mask, query, key, value),))
+    else:
+        terms = Terms((-1, 0)) if mask is _CAUSAL else Terms(others=(mask,) if mask else ())
+    cu_seq_k = cu_seq
+    if is_marked:
+        cu_seq = cu_seq_k = packing.boundaries_with_rows(cu_seq_lens_q, query)
+        if cu_seq_lens_k is not None and cu_seq_lens_k is not cu_seq_lens_q:
+            cu_seq_k = packing.boundaries_with_rows(cu_seq_lens_k, key)
+    query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
     results = varlen_attn(
-        query, key, value, cu_seq, return_aux=aux, window_size=terms.window, **options
+        *(query, key, value, cu_seq, cu_seq_k),
+        **packing.modifications(terms, score_mod, cu_seq, cu_seq_k, batch, queries),
+        return_aux=AuxRequest(lse=True) if wants_lse else None,
+        scale=scaling,
+        window_size=terms.window,
+        enable_gqa=True,
+        dropout_p=dropout,
     )
-    output = (results[0] if wants_lse else results).unflatten(0, (batch, length)).transpose(1, 2)
-    if not wants_lse:
+    return _finish(_in_rows(results, batch, queries, wants_lse), s_aux)
+
+
+def _in_rows(results: Any, batch: int, length: int, has_lse: bool) -> Any:
+    """The results of `varlen_attn` in the layouts of `flex_attention`."""
+    output = (results[0] if has_lse else results).unflatten(0, (batch, length)).transpose(1, 2)
+    if not has_lse:
         return output
     return output, results[1].unflatten(1, (batch, length)).transpose(0, 1)
 
 
-def _score_mod(softcap: float | None, biases: list[MaskMod]) -> ScoreMod | None:
+def _finish(results: Any, sinks: Tensor | None) -> tuple[Tensor, None]:
+    output = results if sinks is None else mods.apply_sinks(results[0], results[1], sinks.flatten())
+    return output.transpose(1, 2).contiguous(), None
+
+
+def _score_mod(softcap: float | None, *biases: MaskMod) -> ScoreMod | None:
     def modify(score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
         if softcap is not None:
             score = softcap * torch.tanh(score / softcap)

@@ -3,9 +3,9 @@
 import argparse
 import functools
 
-from torchkeel.cli.bench import attention, everything, jpeg, rnn, shared, sparse
+from torchkeel.cli.bench import attention, everything, jpeg, models, rnn, shared, sparse
 
-FAMILIES = {"attention": attention, "sparse": sparse, "jpeg": jpeg, "rnn": rnn}
+FAMILIES = {"attention": attention, "sparse": sparse, "jpeg": jpeg, "rnn": rnn, "models": models}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

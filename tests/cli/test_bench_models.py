@@ -1,0 +1,37 @@
+import pytest
+
+pytest.importorskip("transformers")
+
+from torchkeel.bench.models import Settings, suites
+from torchkeel.integrations import transformers as integration
+
+pytestmark = pytest.mark.any_torch
+
+SMALL = {"layers": 1, "heads": 1, "vocabulary": 64, "tokens": 64, "new_tokens": 2}
+
+
+@pytest.mark.usefixtures("same_process")
+def test_every_model_is_checked_and_timed_beside_sdpa(tables_and_json, device):
+    options = [x for name, size in SMALL.items() for x in (f"--{name.replace('_', '-')}", size)]
+    options += ["--images", 1, "--repeats", 1, "--device", device]
+    out, report = tables_and_json("bench", "models", *options)
+
+    assert [row["suite"] for row in report["rows"]] == ["train"] * 4 + ["generate"] * 2
+    for row in report["rows"]:
+        times = {name: entry["milliseconds"] for name, entry in row["contenders"].items()}
+        ratio = min(times[name] for name in times if name.startswith("sdpa")) / times["ours"]
+        assert row["speedup"]["sdpa"] == pytest.approx(ratio)
+        assert f"{ratio:.2f}x" in out
+        assert all(0 < entry["share_of_tolerance"] <= 1 for entry in row["contenders"].values())
+    assert report["rows"][-1]["speedup"]["sparse"] == times["ours"] / times["sparse"]
+
+
+@pytest.mark.parametrize("suite", ["train", "generate"])
+def test_attention_that_ignores_its_mask_earns_no_ratio(measured, monkeypatch, suite):
+    attend = integration.flex_attention
+    monkeypatch.setattr(integration, "flex_attention", lambda *x, **_: attend(*x))
+    found = suites(Settings("cpu", images=(), **SMALL))[suite]
+    result = measured(found._replace(cases=found.cases[1:2]))
+    ((name, entries),) = result.rows.items()
+    assert entries["ours"]["problem"].startswith("wrong")
+    assert result.speedup(name)["sdpa"] is None

@@ -1,32 +1,25 @@
-// Attention's private operators. They fill tensors that the public ones, in
-// python/torchkeel/attention/_operators.py, allocate. Each takes its own arguments first, and then
-// the inputs that all of them share.
+// Attention's private operators, under the public ones in python/torchkeel/attention/_operators.py.
+// They allocate their results and rearrange tensors, since either would cost Python microseconds.
 #include "keel/attention.h"
-
-#include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <numeric>
 #include <optional>
+#include <span>
 #include <string>
-#include <string_view>
 #include <tuple>
 #include <utility>
 #include <vector>
 
 #include "base/arithmetic.h"
-#include "boxed.h"
+#include "base/view.h"
 #include "convert.h"
+#include "operators.h"
 
 namespace keel::torch_binding {
 namespace {
-
-using attention::Inputs;
-
-// varlen_attn's tensors are rearranged here, since each view in Python would add host time to both
-// passes.
 
 TensorView in_batch_of_one(TensorView tensor) {
   const int kept = std::min(tensor.rank, kMaxRank - 1);
@@ -38,47 +31,79 @@ TensorView in_batch_of_one(TensorView tensor) {
   return tensor;
 }
 
-TensorView heads_first(TensorView tensor) {
-  std::swap(tensor.sizes[1], tensor.sizes[2]);
-  std::swap(tensor.strides[1], tensor.strides[2]);
-  return tensor;
+// Keeps the order of `tensor`'s dimensions in memory, if its rows are contiguous. The fake kernels
+// say the same, with `empty_in_layout_of`.
+Tensor allocate_like(const Tensor& tensor, int64_t last_size, const char* purpose) {
+  TensorView layout = view(tensor);
+  const int last = std::max(layout.rank, 1) - 1;
+  std::array<int, kMaxRank> order{};
+  std::iota(order.begin(), order.end(), 0);
+  if (layout.strides[last] == 1 && std::ranges::count(strides_of(layout), 0) == 0) {
+    std::ranges::sort(std::span(order).first(last), {},
+                      [&](int dim) { return std::pair(-layout.strides[dim], dim); });
+  }
+  layout.sizes[last] = last_size;
+  int64_t elements = 1;
+  for (int place = last; place >= 0; --place) {
+    layout.strides[order[place]] = elements;
+    elements = checked_product({elements, std::max<int64_t>(layout.sizes[order[place]], 1)});
+  }
+  return allocate(layout, purpose);
 }
 
-// A tensor like the query or the output. Packed ones arrive as [tokens, heads, dimension].
-TensorView rows(const Inputs& inputs, const Tensor& tensor) {
-  return inputs.packing ? heads_first(in_batch_of_one(view(tensor))) : view(tensor);
-}
+// The core's inputs, and how the caller lays out its tensors.
+struct Call {
+  const Tensor& query;
+  const Tensor& key;
+  const Tensor& value;
+  bool tokens_first = false;  // [batch, tokens, heads, dimension]
+  bool deterministic = false;
+  attention::Inputs inputs{};
 
-// A tensor like the LSE. Packed ones arrive as [heads, tokens].
-TensorView statistic(const Inputs& inputs, const Tensor& tensor) {
-  return inputs.packing ? in_batch_of_one(view(tensor)) : view(tensor);
-}
+  Tensor allocate_output() const { return allocate_like(query, inputs.value.sizes[3], "output"); }
 
-std::optional<TensorView> statistic(const Inputs& inputs, const MaybeTensor& tensor) {
-  return tensor ? std::optional(statistic(inputs, *tensor)) : std::nullopt;
-}
+  // The sizes of a statistic: [batch, heads, queries].
+  std::span<const int64_t> row_sizes() const { return std::span(inputs.query.sizes).first(3); }
 
-constexpr std::string_view kInputsSchema =
-    "str program, Tensor[] captures, Tensor query, Tensor key, Tensor value, float scale, "
-    "Tensor? block_states, int query_block, int key_block, Tensor? dropout_seed, float dropout_p, "
-    "Tensor? query_starts=None, Tensor? key_starts=None, Tensor? key_lengths=None, "
-    "Tensor? page_table=None, int window_left=-1, int window_right=-1";
+  Tensor allocate_statistic() const {
+    const auto sizes = row_sizes().subspan(inputs.packing ? 1 : 0);
+    return allocate(contiguous_layout(DType::kFloat32, inputs.query.device, sizes), "LSE");
+  }
 
-// `call` takes the arguments of `kernel` after its first, and then those of kInputsSchema.
+  // A tensor like the query or the output. Packed ones arrive as [tokens, heads, dimension].
+  TensorView rows(const Tensor& tensor) const {
+    if (inputs.packing) return heads_first(in_batch_of_one(view(tensor)));
+    return tokens_first ? heads_first(view(tensor)) : view(tensor);
+  }
+
+  // A tensor like the LSE. Packed ones arrive as [heads, tokens].
+  TensorView statistic(const Tensor& tensor) const {
+    return inputs.packing ? in_batch_of_one(view(tensor)) : view(tensor);
+  }
+
+  std::optional<TensorView> statistic(const MaybeTensor& tensor) const {
+    return tensor ? std::optional(statistic(*tensor)) : std::nullopt;
+  }
+};
+
+// `run` takes the arguments of `kernel` after its first, then a traced program with its captures,
+// and then the fields of `Inputs` in _operators.py.
 template <auto kernel>
 struct WithInputs;
 
-template <typename Result, typename... Own, Result (*kernel)(Inputs&, Own...)>
+template <typename Result, typename... Own, Result (*kernel)(Call&, Own...)>
 struct WithInputs<kernel> {
-  static Result call(Own... own, const std::string& program, const std::vector<Tensor>& captures,
-                     const Tensor& query, const Tensor& key, const Tensor& value, double scale,
-                     const MaybeTensor& block_states, int64_t query_block, int64_t key_block,
-                     const MaybeTensor& dropout_seed, double dropout_p,
-                     const MaybeTensor& query_starts, const MaybeTensor& key_starts,
-                     const MaybeTensor& key_lengths, const MaybeTensor& page_table,
-                     int64_t window_left, int64_t window_right) {
+  static Result run(Own... own, const std::string& program, const std::vector<Tensor>& captures,
+                    const Tensor& query, const Tensor& key, const Tensor& value, double scale,
+                    const MaybeTensor& block_states, int64_t query_block, int64_t key_block,
+                    const MaybeTensor& dropout_seed, double dropout_p,
+                    const MaybeTensor& query_starts, const MaybeTensor& key_starts,
+                    const MaybeTensor& key_lengths, const MaybeTensor& page_table,
+                    int64_t window_left, int64_t window_right, bool tokens_first,
+                    bool deterministic) {
     const std::vector<TensorView> captured = views(captures);
-    Inputs inputs;
+    Call call{query, key, value, tokens_first, deterministic};
+    attention::Inputs& inputs = call.inputs;
     inputs.scale = static_cast<float>(scale);
     inputs.modification = {program, captured};
     if (block_states) inputs.block_mask = {view(*block_states), query_block, key_block};
@@ -90,11 +115,11 @@ struct WithInputs<kernel> {
                         view(page_table),
                         {window_left, window_right}};
     }
-    inputs.query = rows(inputs, query);
+    inputs.query = call.rows(query);
     // A pool arrives as [pages, page_size, key_heads, dimension].
-    inputs.key = page_table ? heads_first(view(key)) : rows(inputs, key);
-    inputs.value = page_table ? heads_first(view(value)) : rows(inputs, value);
-    return kernel(inputs, own...);
+    inputs.key = page_table ? heads_first(view(key)) : call.rows(key);
+    inputs.value = page_table ? heads_first(view(value)) : call.rows(value);
+    return kernel(call, own...);
   }
 };
 
@@ -104,64 +129,68 @@ attention::ExpectedBackward expected_backward(bool expects_backward, bool determ
                        : attention::ExpectedBackward::kDefault;
 }
 
-void forward(Inputs& inputs, const Tensor& output, const Tensor& lse, const Tensor& lse_residual,
-             const MaybeTensor& max_scores, const std::vector<int64_t>& trainable,
-             bool deterministic, bool expects_backward) {
-  inputs.modification.trainable = trainable;
-  inputs.expected_backward = expected_backward(expects_backward, deterministic);
-  const attention::Outputs outputs{rows(inputs, output), statistic(inputs, lse),
-                                   statistic(inputs, lse_residual), statistic(inputs, max_scores)};
-  attention::forward(inputs, outputs, CallScope(inputs.query.device).context());
+// The output, the LSE, its residual, and the greatest scores if they are wanted.
+std::tuple<Tensor, Tensor, Tensor, MaybeTensor> forward(Call& call, bool wants_max_scores,
+                                                        const std::vector<int64_t>& trainable,
+                                                        bool expects_backward) {
+  call.inputs.modification.trainable = trainable;
+  call.inputs.expected_backward = expected_backward(expects_backward, call.deterministic);
+  std::tuple results{call.allocate_output(), call.allocate_statistic(), call.allocate_statistic(),
+                     wants_max_scores ? call.allocate_statistic() : MaybeTensor()};
+  const auto& [output, lse, lse_residual, max_scores] = results;
+  const attention::Outputs outputs{call.rows(output), call.statistic(lse),
+                                   call.statistic(lse_residual), call.statistic(max_scores)};
+  attention::forward(call.inputs, outputs, CallScope(call.inputs.query.device).context());
+  return results;
 }
 
 // For a caller who wants only the output. The rows' statistics go to scratch space.
-void forward_for_output(Inputs& inputs, const Tensor& output) {
-  const TensorView result = rows(inputs, output);
-  const int64_t batch = result.sizes[0];
-  const int64_t heads = result.sizes[1];
-  const int64_t queries = result.sizes[2];
-  CallScope scope(result.device);
-  void* scratch = scope.allocate(checked_product({2, batch, heads, queries, sizeof(float)}));
-  const auto in_scratch = [&](int64_t number) {
-    return TensorView{.data = static_cast<float*>(scratch) + number * batch * heads * queries,
-                      .dtype = DType::kFloat32,
-                      .device = result.device,
-                      .rank = 3,
-                      .sizes = {batch, heads, queries},
-                      .strides = {heads * queries, queries, 1}};
-  };
-  attention::forward(inputs, {result, in_scratch(0), in_scratch(1)}, scope.context());
+Tensor forward_for_output(Call& call) {
+  Tensor output = call.allocate_output();
+  CallScope scope(call.inputs.query.device);
+  const attention::Outputs outputs{call.rows(output),
+                                   scope.scratch(DType::kFloat32, call.row_sizes()),
+                                   scope.scratch(DType::kFloat32, call.row_sizes())};
+  attention::forward(call.inputs, outputs, scope.context());
+  return output;
 }
 
-void backward(Inputs& inputs, const Tensor& grad_query, const Tensor& grad_key,
-              const Tensor& grad_value, const std::vector<Tensor>& grad_captures,
-              const Tensor& output, const Tensor& lse, const Tensor& lse_residual,
-              const Tensor& grad_output, const MaybeTensor& grad_lse,
-              const std::vector<int64_t>& trainable, bool deterministic) {
+// The gradients of the query, the key and the value. It adds to `grad_captures`.
+std::tuple<Tensor, Tensor, Tensor> backward(Call& call, const Tensor& output, const Tensor& lse,
+                                            const Tensor& lse_residual, const Tensor& grad_output,
+                                            const MaybeTensor& grad_lse,
+                                            const std::vector<int64_t>& trainable,
+                                            const std::vector<Tensor>& grad_captures) {
+  attention::Inputs& inputs = call.inputs;
   inputs.modification.trainable = trainable;
+  std::tuple results{allocate_like(call.query, inputs.query.sizes[3], "gradients"),
+                     allocate_like(call.key, inputs.key.sizes[3], "gradients"),
+                     allocate_like(call.value, inputs.value.sizes[3], "gradients")};
+  const auto& [grad_query, grad_key, grad_value] = results;
   const std::vector<TensorView> capture_gradients = views(grad_captures);
-  const attention::Outputs saved{rows(inputs, output), statistic(inputs, lse),
-                                 statistic(inputs, lse_residual)};
+  const attention::Outputs saved{call.rows(output), call.statistic(lse),
+                                 call.statistic(lse_residual)};
   const attention::Gradients gradients{
-      .output = rows(inputs, grad_output),
-      .lse = statistic(inputs, grad_lse),
-      .query = rows(inputs, grad_query),
-      .key = rows(inputs, grad_key),
-      .value = rows(inputs, grad_value),
+      .output = call.rows(grad_output),
+      .lse = call.statistic(grad_lse),
+      .query = call.rows(grad_query),
+      .key = call.rows(grad_key),
+      .value = call.rows(grad_value),
       .captures = capture_gradients,
-      .deterministic = deterministic,
+      .deterministic = call.deterministic,
   };
   attention::backward(inputs, saved, gradients, CallScope(inputs.query.device).context());
+  return results;
 }
 
-std::tuple<std::string, std::string, bool> explain(Inputs& inputs) {
-  attention::Explanation explanation = attention::explain(inputs);
+std::tuple<std::string, std::string, bool> explain(Call& call) {
+  attention::Explanation explanation = attention::explain(call.inputs);
   return {std::move(explanation.backend), std::move(explanation.program), explanation.decodes};
 }
 
 void classify_blocks(const std::string& program, const std::vector<Tensor>& captures,
                      int64_t queries, int64_t keys, int64_t query_block, int64_t key_block,
-                     const Tensor& states) {
+                     Tensor& states) {
   const std::vector<TensorView> captured = views(captures);
   attention::classify_blocks({program, captured}, queries, keys,
                              {view(states), query_block, key_block}, CallScope(states).context());
@@ -169,31 +198,10 @@ void classify_blocks(const std::string& program, const std::vector<Tensor>& capt
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(torchkeel, library) {
-  const auto define = [&](const std::string& start, const char* results = "()") {
-    library.def((start + std::string(kInputsSchema) + ") -> " + results).c_str());
-  };
-  define(
-      "_flex_attention_into(Tensor(a!) output, Tensor(b!) lse, Tensor(c!) lse_residual, "
-      "Tensor(d!)? max_scores, int[] trainable, bool deterministic, bool expects_backward, ");
-  define("_flex_attention_output_into(Tensor(a!) output, ");
-  define(
-      "_flex_attention_backward_into(Tensor(a!) grad_query, Tensor(b!) grad_key, "
-      "Tensor(c!) grad_value, Tensor(d!)[] grad_captures, Tensor output, Tensor lse, "
-      "Tensor lse_residual, Tensor grad_output, Tensor? grad_lse, int[] trainable, "
-      "bool deterministic, ");
-  define("_explain_attention(", "(str, str, bool)");
-  library.def(
-      "_classify_blocks_into(str program, Tensor[] captures, int queries, int keys, "
-      "int query_block, int key_block, Tensor(a!) states) -> ()");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(torchkeel, CompositeExplicitAutograd, library) {
-  library.impl("_flex_attention_into", KEEL_BOX(&WithInputs<forward>::call));
-  library.impl("_flex_attention_output_into", KEEL_BOX(&WithInputs<forward_for_output>::call));
-  library.impl("_flex_attention_backward_into", KEEL_BOX(&WithInputs<backward>::call));
-  library.impl("_explain_attention", KEEL_BOX(&WithInputs<explain>::call));
-  library.impl("_classify_blocks_into", KEEL_BOX(&classify_blocks));
-}
+KEEL_REGISTER(as_operator<WithInputs<forward>::run>("_flex_attention"),
+              as_operator<WithInputs<forward_for_output>::run>("_flex_attention_output"),
+              as_operator<WithInputs<backward>::run>("_flex_attention_backward"),
+              as_operator<WithInputs<explain>::run>("_explain_attention"),
+              as_operator<classify_blocks>("_classify_blocks_into"))
 
 }  // namespace keel::torch_binding

@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "base/arithmetic.h"
+#include "base/dtype.h"
 #include "base/error.h"
 #include "base/out_of_memory.h"
 #include "base/shared_library.h"
@@ -24,26 +25,40 @@ namespace {
 
 using torch::headeronly::ScalarType;
 
-DType dtype_of(const Tensor& tensor) {
-  // Tensor::scalar_type() has an error of its own for dtypes newer than the target version.
-  int32_t code = 0;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
-  if (code == aoti_torch_dtype_bfloat16()) return DType::kBFloat16;
-  if (code == aoti_torch_dtype_float32()) return DType::kFloat32;
-  if (code == aoti_torch_dtype_float16()) return DType::kFloat16;
-  if (code == aoti_torch_dtype_float64()) return DType::kFloat64;
-  if (code == aoti_torch_dtype_bool()) return DType::kBool;
-  if (code == aoti_torch_dtype_uint8()) return DType::kUInt8;
-  if (code == aoti_torch_dtype_int8()) return DType::kInt8;
-  if (code == aoti_torch_dtype_int16()) return DType::kInt16;
-  if (code == aoti_torch_dtype_int32()) return DType::kInt32;
-  if (code == aoti_torch_dtype_int64()) return DType::kInt64;
-  if (code == aoti_torch_dtype_float8_e4m3fn()) return DType::kFloat8E4M3;
-  if (code == aoti_torch_dtype_float8_e5m2()) return DType::kFloat8E5M2;
+// torch's code for each dtype, with the most usual first.
+const auto kDTypes = std::to_array<std::pair<DType, int32_t>>({
+    {DType::kBFloat16, aoti_torch_dtype_bfloat16()},
+    {DType::kFloat32, aoti_torch_dtype_float32()},
+    {DType::kFloat16, aoti_torch_dtype_float16()},
+    {DType::kFloat64, aoti_torch_dtype_float64()},
+    {DType::kBool, aoti_torch_dtype_bool()},
+    {DType::kUInt8, aoti_torch_dtype_uint8()},
+    {DType::kInt8, aoti_torch_dtype_int8()},
+    {DType::kInt16, aoti_torch_dtype_int16()},
+    {DType::kInt32, aoti_torch_dtype_int32()},
+    {DType::kInt64, aoti_torch_dtype_int64()},
+    {DType::kFloat8E4M3, aoti_torch_dtype_float8_e4m3fn()},
+    {DType::kFloat8E5M2, aoti_torch_dtype_float8_e5m2()},
+});
+
+DType dtype_with_code(int32_t code) {
+  const auto* known = std::ranges::find(kDTypes, code, &std::pair<DType, int32_t>::second);
+  if (known != kDTypes.end()) return known->first;
   throw std::invalid_argument(fmt::format(
       "torchkeel: a tensor's dtype must be bool, uint8, a signed integer, float8_e4m3fn, "
       "float8_e5m2, float16, bfloat16, float32 or float64, got {}",
       torch::headeronly::toString(static_cast<ScalarType>(code))));
+}
+
+int32_t code_of(DType dtype) {
+  return std::ranges::find(kDTypes, dtype, &std::pair<DType, int32_t>::first)->second;
+}
+
+DType dtype_in(const Tensor& tensor) {
+  // Tensor::scalar_type() has an error of its own for dtypes newer than the target version.
+  int32_t code = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  return dtype_with_code(code);
 }
 
 Device device_of(const Tensor& tensor) {
@@ -86,6 +101,10 @@ std::string_view last_shim_error() {
   return what != nullptr ? what() : "";
 }
 
+int64_t bytes_in(const TensorView& layout) {
+  return checked_product({layout.numel(), size_of(layout.dtype)});
+}
+
 // torch's OpenMP threads do not survive fork, and a child that waits for them hangs.
 std::atomic<bool> in_forked_child = false;
 const int kForkWatch = pthread_atfork(nullptr, nullptr, [] { in_forked_child = true; });
@@ -98,6 +117,8 @@ void run_on_torch_threads(int count, const std::function<void(int)>& work) {
 
 }  // namespace
 
+DType dtype_of(ScalarType type) { return dtype_with_code(static_cast<int32_t>(type)); }
+
 TensorView view(const Tensor& tensor) {
   require(tensor.defined(), "torchkeel: expected a tensor, got None");
   require(is_strided(tensor), "torchkeel: a tensor must be dense, got a sparse or opaque layout");
@@ -106,7 +127,7 @@ TensorView view(const Tensor& tensor) {
           rank);
 
   TensorView result;
-  result.dtype = dtype_of(tensor);
+  result.dtype = dtype_in(tensor);
   result.device = device_of(tensor);
   result.data = tensor.data_ptr();
   result.rank = static_cast<int>(rank);
@@ -126,21 +147,37 @@ std::vector<TensorView> views(const std::vector<Tensor>& tensors) {
   return result;
 }
 
-Tensor allocate_bytes(std::span<const int64_t> sizes, Device device, const char* purpose) {
-  TensorView layout;
-  layout.rank = static_cast<int>(sizes.size());
+TensorView heads_first(TensorView tensor) {
+  std::swap(tensor.sizes[1], tensor.sizes[2]);
+  std::swap(tensor.strides[1], tensor.strides[2]);
+  return tensor;
+}
+
+TensorView contiguous_layout(DType dtype, Device device, std::span<const int64_t> sizes) {
+  TensorView layout{.dtype = dtype, .device = device, .rank = static_cast<int>(sizes.size())};
   std::ranges::copy(sizes, layout.sizes.begin());
-  const int64_t bytes = set_contiguous_strides(layout);
-  const bool on_gpu = device.kind == Device::Kind::kCuda;
+  set_contiguous_strides(layout);
+  return layout;
+}
+
+Tensor allocate(const TensorView& layout, const char* purpose) {
+  const bool on_gpu = layout.device.kind == Device::Kind::kCuda;
   AtenTensorHandle handle = nullptr;
   if (aoti_torch_empty_strided(
-          std::ssize(sizes), sizes.data(), layout.strides.data(), aoti_torch_dtype_uint8(),
-          on_gpu ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), device.index,
-          &handle) != TORCH_SUCCESS) {
-    const std::string place = on_gpu ? fmt::format("cuda:{}", device.index) : "the CPU";
-    fail_to_allocate(fmt::format("{} bytes of {} on {}", bytes, purpose, place), last_shim_error());
+          layout.rank, layout.sizes.data(), layout.strides.data(), code_of(layout.dtype),
+          on_gpu ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(),
+          layout.device.index, &handle) != TORCH_SUCCESS) {
+    const std::string place = on_gpu ? fmt::format("cuda:{}", layout.device.index) : "the CPU";
+    const std::string_view cause = last_shim_error();
+    // Programs that search for a batch size know the error by these words.
+    fail_to_allocate(fmt::format("{} bytes of {} on {}", bytes_in(layout), purpose, place),
+                     cause.empty() && on_gpu ? "CUDA out of memory." : cause);
   }
   return Tensor(handle);
+}
+
+Tensor allocate_bytes(std::span<const int64_t> sizes, Device device, const char* purpose) {
+  return allocate(contiguous_layout(DType::kUInt8, device, sizes), purpose);
 }
 
 CallScope::CallScope(const Tensor& tensor) : CallScope(device_of(tensor)) {}
@@ -148,13 +185,19 @@ CallScope::CallScope(const Tensor& tensor) : CallScope(device_of(tensor)) {}
 CallScope::CallScope(Device device) : device_(device) {
   if (device_.kind == Device::Kind::kCuda) {
     context_.stream = current_stream(device_.index);
-    context_.allocate = [this](size_t bytes) { return allocate(bytes); };
+    context_.allocate = [this](size_t bytes) { return take(bytes); };
   }
   context_.threads = static_cast<int>(torch::stable::get_num_threads());
   if (kForkWatch == 0 && !in_forked_child) context_.run_workers = run_on_torch_threads;
 }
 
-void* CallScope::allocate(size_t bytes) {
+TensorView CallScope::scratch(DType dtype, std::span<const int64_t> sizes) {
+  TensorView result = contiguous_layout(dtype, device_, sizes);
+  result.data = take(bytes_in(result));
+  return result;
+}
+
+void* CallScope::take(size_t bytes) {
   const auto allocate_block = [&](size_t size) {
     const std::array sizes{static_cast<int64_t>(size)};
     const Tensor& block = scratch_.emplace_back(allocate_bytes(sizes, device_, "scratch space"));

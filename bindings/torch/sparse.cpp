@@ -2,32 +2,32 @@
 // python/torchkeel/sparse/_operators.py, allocate.
 #include "keel/sparse.h"
 
-#include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/tensor.h>
+#include <array>
 
-#include "boxed.h"
+#include "base/error.h"
+#include "base/view.h"
 #include "convert.h"
+#include "operators.h"
 
 namespace keel::torch_binding {
 namespace {
 
-void quantize_rows(const Tensor& input, const Tensor& quantized, const Tensor& scale) {
+void quantize_rows(const Tensor& input, Tensor& quantized, Tensor& scale) {
   sparse::quantize_rows(view(input), view(quantized), view(scale), CallScope(input).context());
 }
 
-void compress(const Tensor& weight, const Tensor& values, const Tensor& meta,
-              const MaybeTensor& fault) {
+void compress(const Tensor& weight, Tensor& values, Tensor& meta, MaybeTensor& fault) {
   sparse::compress(view(weight), {view(values), view(meta)}, view(fault),
                    CallScope(weight).context());
 }
 
-void decompress(const Tensor& values, const Tensor& meta, const Tensor& weight) {
+void decompress(const Tensor& values, const Tensor& meta, Tensor& weight) {
   sparse::decompress({view(values), view(meta)}, view(weight), CallScope(values).context());
 }
 
 void scaled_linear(const Tensor& input, const Tensor& input_scale, const Tensor& values,
                    const Tensor& meta, const Tensor& weight_scale, const MaybeTensor& bias,
-                   bool fast_accum, const Tensor& output) {
+                   bool fast_accum, Tensor& output) {
   const sparse::Linear linear{.input = view(input),
                               .input_scale = view(input_scale),
                               .weight = {view(values), view(meta)},
@@ -37,23 +37,48 @@ void scaled_linear(const Tensor& input, const Tensor& input_scale, const Tensor&
   sparse::scaled_linear(linear, view(output), CallScope(input).context());
 }
 
+// [..., columns] as [rows, columns]. It is a matrix already, or else contiguous.
+TensorView as_matrix(TensorView tensor) {
+  if (tensor.rank == 2) return tensor;
+  int64_t rows = 1;
+  for (int dim = 0; dim + 1 < tensor.rank; ++dim) rows *= tensor.sizes[dim];
+  tensor.sizes = {rows, tensor.sizes[tensor.rank - 1]};
+  tensor.rank = 2;
+  set_contiguous_strides(tensor);
+  return tensor;
+}
+
+// `quantize_rows` and `scaled_linear` in one call, with the quantised rows in scratch space.
+// `values` are the weight's bytes.
+Tensor quantized_linear(const Tensor& input, const Tensor& values, bool is_e5m2, const Tensor& meta,
+                        const Tensor& weight_scale, const MaybeTensor& bias, bool fast_accum,
+                        torch::headeronly::ScalarType dtype) {
+  TensorView layout = view(input);
+  require(layout.rank > 0, "SparseLinear: the input must have at least 1 dimension, got shape []");
+  const TensorView rows = as_matrix(layout);
+  TensorView weight = view(values);
+  weight.dtype = is_e5m2 ? DType::kFloat8E5M2 : DType::kFloat8E4M3;
+  layout.sizes[layout.rank - 1] = weight.sizes[0];
+  Tensor output =
+      allocate(contiguous_layout(dtype_of(dtype), layout.device, sizes_of(layout)), "output");
+  CallScope scope(rows.device);
+  const sparse::Linear linear{
+      .input = scope.scratch(DType::kFloat8E4M3, sizes_of(rows)),
+      .input_scale = scope.scratch(DType::kFloat32, std::array{rows.sizes[0]}),
+      .weight = {weight, view(meta)},
+      .weight_scale = view(weight_scale),
+      .bias = view(bias),
+      .fast_accum = fast_accum};
+  sparse::quantize_rows(rows, linear.input, linear.input_scale, scope.context());
+  sparse::scaled_linear(linear, as_matrix(view(output)), scope.context());
+  return output;
+}
+
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(torchkeel, library) {
-  library.def("_quantize_rows_into(Tensor input, Tensor(a!) quantized, Tensor(b!) scale) -> ()");
-  library.def(
-      "_compress_into(Tensor weight, Tensor(a!) values, Tensor(b!) meta, Tensor(c!)? fault) -> ()");
-  library.def("_decompress_into(Tensor values, Tensor meta, Tensor(a!) weight) -> ()");
-  library.def(
-      "_scaled_linear_into(Tensor input, Tensor input_scale, Tensor values, Tensor meta, "
-      "Tensor weight_scale, Tensor? bias, bool fast_accum, Tensor(a!) output) -> ()");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(torchkeel, CompositeExplicitAutograd, library) {
-  library.impl("_quantize_rows_into", KEEL_BOX(&quantize_rows));
-  library.impl("_compress_into", KEEL_BOX(&compress));
-  library.impl("_decompress_into", KEEL_BOX(&decompress));
-  library.impl("_scaled_linear_into", KEEL_BOX(&scaled_linear));
-}
+KEEL_REGISTER(as_operator<quantize_rows>("_quantize_rows_into"),
+              as_operator<compress>("_compress_into"), as_operator<decompress>("_decompress_into"),
+              as_operator<scaled_linear>("_scaled_linear_into"),
+              as_operator<quantized_linear>("_quantized_linear"))
 
 }  // namespace keel::torch_binding

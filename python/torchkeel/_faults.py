@@ -3,6 +3,7 @@
 import torch
 
 from torchkeel import _native
+from torchkeel._internals import has_cuda_context
 from torchkeel._library import never_traced
 
 
@@ -25,5 +26,5 @@ def check(device: torch.device | str | int | None = None) -> None:
     if index >= (count := torch.cuda.device_count()):
         raise ValueError(f"check: a GPU's index must be in [0, {count}), got {index}")
     # Asking torch for the current stream of an unused GPU would create its context.
-    if torch._C._cuda_hasPrimaryContext(index):
+    if has_cuda_context(index):
         _native.call(_native.ops._check_gpu, index)

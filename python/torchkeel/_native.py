@@ -11,12 +11,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from torchkeel._internals import without_overrides
+
 _Result = TypeVar("_Result")
 
 LIBRARY_PATH = Path(__file__).with_name("libtorchkeel.so")
 _OLDEST_TORCH = (2, 10)
 _OUT_OF_MEMORY = "torchkeel: out of memory"  # Matches src/base/out_of_memory.h.
-# These match bindings/torch/boxed.h.
+# These match bindings/torch/operators.h.
 _MISTAKES = {"torchkeel: wrong argument: ": ValueError, "torchkeel: wrong index: ": IndexError}
 
 
@@ -39,6 +41,11 @@ def jit_statistics() -> JitStatistics:
     if not build_info().with_cuda:
         return JitStatistics(compiles=0, disk_hits=0)
     return JitStatistics(*ops._jit_statistics())
+
+
+def kernel(name: str) -> Callable[..., Any]:
+    """A private operator for `call`, by the shortest way. It takes only plain tensors."""
+    return without_overrides(getattr(ops, name).default)
 
 
 def call(operator: Callable[..., _Result], *arguments: object) -> _Result:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torchkeel import _native
 from torchkeel.attention import create_mask, explain, flex_attention, mods
-from torchkeel.attention._tracer import families
+from torchkeel.attention._tracer import families, memo
 
 X = torch.randn(1, 2, 20, 8, generator=torch.Generator().manual_seed(0))
 
@@ -34,6 +34,7 @@ def gain_and_window(gain, window, table, layer):
 def no_earlier_calls(monkeypatch):
     monkeypatch.setattr(families, "_families", {})
     monkeypatch.setattr(families, "_kept_constant", set())
+    monkeypatch.setattr(memo, "_traces", {})
 
 
 def program_for(**modifications):

@@ -495,13 +495,13 @@ def test_generation_matches_eager_and_longer_texts_compile_nothing(
     device, kind, cache, monkeypatch
 ):
     programs = set()
-    attend = _dispatch.OPERATORS["attend"]
+    attend = _dispatch.attend_directly
 
     def recording(program, *arguments):
         programs.add(program)
         return attend(program, *arguments)
 
-    monkeypatch.setitem(_dispatch.OPERATORS, "attend", recording)
+    monkeypatch.setattr(_dispatch, "attend_directly", recording)
     model = small_model(kind, device)
     options = {"cache_implementation": cache, "disable_compile": True}
     generate(model, WINDOW - 3, steps=6, **options)  # It outgrows the window.

@@ -69,7 +69,13 @@ def decode_images(device, size):
     return lambda: (image.decode_resized(files, 32, device=device),)
 
 
-FAMILIES = [attend, generate, multiply, recur, estimate_advantages, decode_images]
+def infer(device, size):
+    call = torch.no_grad()(sparse.SparseLinear(1024, 1024, device=device))
+    x = torch.randn(8 * size, 1024, device=device)
+    return lambda: (call(x),)
+
+
+FAMILIES = [attend, generate, multiply, infer, recur, estimate_advantages, decode_images]
 
 
 @contextlib.contextmanager
@@ -87,12 +93,13 @@ def failing(operator):
 @pytest.mark.parametrize(
     ("family", "operator"),
     [
-        (attend, "_flex_attention_into"),
-        (attend, "_flex_attention_backward_into"),
-        (generate, "_decode_attention_into"),
+        (attend, "_flex_attention"),
+        (attend, "_flex_attention_backward"),
+        (generate, "_decode_attention"),
         (multiply, "_quantize_rows_into"),
         (multiply, "_scaled_linear_into"),
         (multiply, "_decompress_into"),
+        (infer, "_quantized_linear"),
         (recur, "_rnn_into"),
         (recur, "_rnn_backward_into"),
         (estimate_advantages, "_gae_into"),

@@ -8,18 +8,20 @@ from torch import Tensor
 
 from torchkeel import _native
 from torchkeel._arguments import require_tensor, wrong_dtype
-from torchkeel._library import WIDE_FLOATS, autocast_dtype, has_dtensor
+from torchkeel._library import WIDE_FLOATS, autocast_dtype, has_dtensor, needs_dispatch
 
 from ._block_mask import BlockMask
 from ._checks import (
     checked_scale,
+    name_fault,
     on_another_device,
     require_mods,
     require_probability,
     unequal_heads,
 )
-from ._dispatch import call_traced
+from ._dispatch import attend, attend_plain
 from ._explanation import Call, Explanation
+from ._operators import completed
 from ._tracer import MaskMod, Mods, ScoreMod, trace
 
 FlexKernelOptions = dict[str, Any]  # They tune torch's kernels, so any key is taken and ignored.
@@ -27,11 +29,11 @@ FlexKernelOptions = dict[str, Any]  # They tune torch's kernels, so any key is t
 _ENDLESS_BLOCK = 2**30
 
 
-class _Constant(float):
+class Constant(float):
     """Dynamo leaves it alone. It would make a plain float symbolic, and then trace all again."""
 
 
-NO_DROPOUT = _Constant(0.0)
+NO_DROPOUT = Constant(0.0)
 
 
 class AuxRequest(NamedTuple):
@@ -86,23 +88,30 @@ def flex_attention(
         The output, `[batch, heads, queries, value_dim]`, or a pair of it and the LSE or the
         `AuxOutput`. A row with no kept pair has a zero output and an LSE of -inf.
     """
-    if dropout_p is NO_DROPOUT:
+    inputs = query, key, value, score_mod, block_mask, mask_mod, scale, enable_gqa
+    if type(dropout_p) is Constant:
         dropout_p = 0.0
-    if not type(query) is type(key) is type(value) is Tensor and has_dtensor(query, key, value):
+    is_usual = return_aux is None and not return_lse and type(dropout_p) is float
+    if is_usual and not needs_dispatch(None, query, key, value) and not dropout_p:
+        try:
+            return attend_plain("flex_attention", *_arranged(*inputs), 1)[0]
+        except Exception:
+            name_fault(_check, query, key, value, score_mod, mask_mod)
+            raise
+    if has_dtensor(query, key, value):
         from torchkeel.distributed._sharded_attention import sharded_attention
 
-        inputs = query, key, value, score_mod, block_mask, mask_mod, scale, enable_gqa
         results = sharded_attention(inputs, return_lse, return_aux, dropout_p)
     else:
         check_options(return_lse, return_aux, dropout_p)
-        mods, arguments = prepare(
-            query, key, value, score_mod, block_mask, mask_mod, scale, enable_gqa
-        )
-        # The kernels read the seed from memory, so each replay of a CUDA graph gets a new one.
-        seed = torch.randint(2**32, (2,), device=query.device) if dropout_p > 0 else None
-        wants_max = return_aux is not None and bool(return_aux.max_scores)
-        arguments += seed, float(dropout_p), wants_max, return_aux is None and not return_lse
-        results = call_traced("attend", mods, query.device, arguments)
+        mods, arguments = prepare(*inputs)
+        if dropout_p > 0:
+            arguments += dropout_seed(query), float(dropout_p)
+        if return_aux is None:
+            count = 2 if return_lse else 1
+        else:
+            count = 3 if return_aux.max_scores else 2
+        results = attend("flex_attention", mods, arguments, count)
     if return_aux is not None:
         output, lse, *max_scores = results
         return output, AuxOutput(lse if return_aux.lse else None, *max_scores)
@@ -129,12 +138,17 @@ def explain(
     mods, arguments = prepare(query, key, value, score_mod, block_mask, mask_mod, scale, enable_gqa)
     traced = trace(mods, query.device)
     seed = query.new_empty(2, dtype=torch.int64) if dropout_p > 0 else None
-    arguments = *arguments, seed, float(dropout_p)
+    arguments = completed((*arguments, seed, float(dropout_p)))
     backend, program, decodes = _native.call(_native.ops._explain_attention, *traced, *arguments)
     shape = query.size(0), query.size(1), query.size(2), key.size(2)
     call = Call(*traced, shape, arguments[4], arguments[5:7])
     wants_max = return_aux is not None and return_aux.max_scores
     return Explanation(backend, program, call, decodes and not wants_max)
+
+
+def dropout_seed(query: Tensor) -> Tensor:
+    """The kernels read it from memory, so each replay of a CUDA graph gets a new one."""
+    return torch.randint(2**32, (2,), device=query.device)
 
 
 def check_options(return_lse: bool, return_aux: AuxRequest | None, dropout_p: float) -> None:
@@ -147,7 +161,15 @@ def check_options(return_lse: bool, return_aux: AuxRequest | None, dropout_p: fl
         raise ValueError("flex_attention: pass return_lse or return_aux, got both")
 
 
-def prepare(
+def prepare(*inputs: Any) -> tuple[Mods, tuple[Any, ...]]:
+    """What to trace, and the first fields of `Inputs`. It takes the arguments of `_arranged`."""
+    query, key, value, score_mod, _, mask_mod, *_ = inputs
+    _check(query, key, value, score_mod, mask_mod)
+    mods, arguments = _arranged(*inputs)
+    return Mods(*mods), arguments
+
+
+def _arranged(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -156,29 +178,24 @@ def prepare(
     mask_mod: MaskMod | None,
     scale: float | None,
     enable_gqa: bool,
-) -> tuple[Mods, tuple[Any, ...]]:
-    """What to trace, and the operator's arguments after the program and its captures."""
-    require_mods("flex_attention", score_mod, mask_mod)
-    batch, heads, queries, head_dim = _checked_shape("query", query)
-    key_batch, key_heads, keys, _ = _checked_shape("key", key)
-    value_batch = _checked_shape("value", value)[0]
-    device = query.device
-    if key.device != device or value.device != device:
-        name, tensor = ("key", key) if key.device != device else ("value", value)
-        raise on_another_device("flex_attention", name, tensor, device)
+) -> tuple[tuple[Any, Any, Any], tuple[Any, ...]]:
+    batch, heads, queries, head_dim = query.shape
+    key_batch, key_heads, keys, _ = key.shape
     if not enable_gqa and heads != key_heads:
         raise unequal_heads("flex_attention", heads, key_heads)
-    if dtype := autocast_dtype(query):
+    dtype = autocast_dtype(query)
+    if dtype and not query.dtype is key.dtype is value.dtype is dtype:
+        _check(query, key, value, score_mod, mask_mod)  # The cast would hide a wrong dtype.
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    if key_batch == 1 and value_batch == 1 and batch != 1:
+    if key_batch == 1 and batch != 1 and value.size(0) == 1:
         key, value = key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)
 
     scale = checked_scale("flex_attention", scale, head_dim)
     if block_mask is None:
-        return Mods(score_mod, mask_mod, None), (query, key, value, scale, None, 0, 0)
+        return (score_mod, mask_mod, None), (query, key, value, scale, None, 0, 0)
 
     blocks = block_mask if isinstance(block_mask, BlockMask) else _from_torch(block_mask)
-    mods = Mods(score_mod, blocks.mask_mod, mask_mod)
+    mods = score_mod, blocks.mask_mod, mask_mod
     mask_queries, mask_keys = blocks.seq_lengths
     query_block, key_block = blocks.BLOCK_SIZE
     if query_block == key_block == _ENDLESS_BLOCK and mask_queries == mask_keys == 1:
@@ -189,23 +206,24 @@ def prepare(
             f"got {queries} and {keys}. Make a new one, or pass mask_mod= instead"
         )
     states = blocks._four_dimensions()
-    if states.device != device:
-        raise on_another_device("flex_attention", "block_mask", states, device)
+    if states.device != query.device:
+        raise on_another_device("flex_attention", "block_mask", states, query.device)
     return mods, (query, key, value, scale, states, query_block, key_block)
 
 
-def _checked_shape(name: str, tensor: Tensor) -> torch.Size:
-    """Checks what C++ cannot see, and what allocation relies on."""
-    require_tensor("flex_attention", name, tensor)
-    shape = tensor.shape
-    if len(shape) != 4:
-        raise ValueError(
-            f"flex_attention: {name} must be [batch, heads, length, dimension], "
-            f"got shape {tuple(shape)}"
-        )
-    if tensor.dtype not in WIDE_FLOATS:
-        raise wrong_dtype("flex_attention", name, tensor.dtype, WIDE_FLOATS)
-    return shape
+def _check(query: Tensor, key: Tensor, value: Tensor, score_mod: Any, mask_mod: Any) -> None:
+    require_mods("flex_attention", score_mod, mask_mod)
+    for name, tensor in ("query", query), ("key", key), ("value", value):
+        require_tensor("flex_attention", name, tensor)
+        if tensor.dim() != 4:
+            raise ValueError(
+                f"flex_attention: {name} must be [batch, heads, length, dimension], "
+                f"got shape {tuple(tensor.shape)}"
+            )
+        if tensor.dtype not in WIDE_FLOATS:
+            raise wrong_dtype("flex_attention", name, tensor.dtype, WIDE_FLOATS)
+        if tensor.device != query.device:
+            raise on_another_device("flex_attention", name, tensor, query.device)
 
 
 def _from_torch(block_mask: Any) -> BlockMask:

@@ -1,51 +1,83 @@
 """Attention's derivative, registered with its operator, and a shortcut for plain eager calls."""
 
-import operator
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from operator import itemgetter
+from typing import Any, NoReturn, get_type_hints
 
 import torch
 from torch import Tensor
 
-from torchkeel._library import is_observed, refuse_transformed
+from torchkeel import _native
+from torchkeel._internals import any_requires_grad, is_batched_gradient, plain_apply
+from torchkeel._library import needs_dispatch
 
 from . import _operators
-from ._operators import PACKING_TENSORS, ForwardCall
+from ._operators import Fields, ForwardResults, Inputs, completed
 
-_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+_OUTPUT_ALONE = _native.kernel("_flex_attention_output")
+
+# Autograd saves the tensors among the inputs, and the context keeps the rest.
+_KINDS = [*get_type_hints(Inputs).values()]
+_OPTIONAL = [place for place, kind in enumerate(_KINDS) if kind == Tensor | None]
+_SETTINGS = [place for place in range(3, len(_KINDS)) if place not in _OPTIONAL]
+_optional_tensors, _settings = itemgetter(*_OPTIONAL), itemgetter(*_SETTINGS)
+_joined = itemgetter(*map([0, 1, 2, *_OPTIONAL, *_SETTINGS].index, range(len(_KINDS))))
 
 
-def attend(*arguments: Any) -> Sequence[Tensor]:
-    """The output, the LSE and, if asked for, the greatest scores of `flex_attention`.
-
-    It takes the operator's arguments, and then whether the output alone will do.
-    """
-    inputs, output_suffices = arguments[:-1], arguments[-1]
-    captures = inputs[1]
-    tensors = *inputs[2:5], *captures
-    refuse_transformed("flex_attention", *tensors)
-    if is_observed(*tensors):
-        output, lse, saved = _operators.flex_attention(*inputs)
-    elif torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, tensors)):
-        call, trainable = ForwardCall.of(inputs), filter(_REQUIRES_GRAD, captures)
-        results: Sequence[Tensor] = _Shortcut.apply(call, *tensors[:3], *trainable)
-        return results
-    elif output_suffices:
-        return (_operators.run_for_output(inputs),)
-    else:
-        output, lse, saved = _operators.run_forward(ForwardCall.of(inputs))
+def attend_traced(
+    program: str, captures: list[Tensor], count: int, *inputs: Any
+) -> Sequence[Tensor]:
+    """At least `count` of the output, the LSE and the greatest scores."""
+    if not needs_dispatch("flex_attention", *inputs[:3], *captures):
+        return attend_directly(program, captures, inputs, count)
+    output, lse, saved = _operators.dispatch_forward(
+        program, captures, completed(inputs), count > 2
+    )
     return output, lse, *saved[1:]
+
+
+def attend_directly(
+    program: str, captures: list[Tensor], inputs: tuple[Any, ...], count: int
+) -> Sequence[Tensor]:
+    """The same, if nothing but autograd has to see the call."""
+    query, key, value = inputs[:3]
+    inputs = completed(inputs)
+    if torch.is_grad_enabled() and (
+        query.requires_grad
+        or key.requires_grad
+        or value.requires_grad
+        or (captures and any_requires_grad(*captures))
+    ):
+        trainable = _trainable(captures) if captures else []
+        call, trained = (
+            (program, captures, inputs, count, trainable),
+            map(captures.__getitem__, trainable),
+        )
+        results: Sequence[Tensor] = _apply(call, query, key, value, *trained)
+        return results
+    if count == 1:
+        return (_native.call(_OUTPUT_ALONE, program, captures, *inputs),)
+    output, lse, saved = _operators.run_forward(program, captures, inputs, count > 2)
+    return output, lse, *saved[1:]
+
+
+def _trainable(captures: list[Tensor]) -> list[int]:
+    return [number for number, tensor in enumerate(captures) if tensor.requires_grad]
 
 
 class _Shortcut(torch.autograd.Function):
     """The operator without the dispatcher, whose handling of lists costs more than a small call."""
 
     @staticmethod
-    def forward(ctx: Any, call: ForwardCall, *differentiable: Tensor) -> tuple[Tensor, ...]:
-        expects_backward = any(ctx.needs_input_grad)
-        output, lse, saved = _operators.run_forward(call, expects_backward)
-        if expects_backward:
-            _save(ctx, call, (output, lse, saved))
+    def forward(ctx: Any, call: tuple[Any, ...], *differentiable: Tensor) -> tuple[Tensor, ...]:
+        program, captures, inputs, count, trainable = call
+        results = _operators.run_forward(program, captures, inputs, count > 2, trainable)
+        _save(ctx, program, captures, inputs, trainable, results)
+        output, lse, saved = results
+        if count == 1:
+            return (output,)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*saved[1:])
         return output, lse, *saved[1:]
 
     @staticmethod
@@ -53,20 +85,28 @@ class _Shortcut(torch.autograd.Function):
         return None, *_differentiate(ctx, *gradients[:2])
 
 
-def _set_up(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, list[Tensor]]) -> None:
-    _save(ctx, ForwardCall.of(inputs), output)
+_apply = plain_apply(_Shortcut)
 
 
-def _save(ctx: Any, call: ForwardCall, output: tuple[Tensor, Tensor, list[Tensor]]) -> None:
-    result, lse, saved = output
-    ctx.program, ctx.dropout_p, ctx.trainable = call.program, call.dropout_p, call.trainable()
-    ctx.scale, ctx.block_size = call.scale, (call.query_block, call.key_block)
-    packing, ctx.window = call.packing[:PACKING_TENSORS], call.packing[PACKING_TENSORS:]
-    ctx.capture_count = len(call.captures)
-    ctx.mark_non_differentiable(*saved)
+def _set_up(ctx: Any, inputs: tuple[Any, ...], output: ForwardResults) -> None:
+    program, captures, fields, _ = _operators.forward_arguments(*inputs)
+    _save(ctx, program, captures, fields, _trainable(captures), output)
     ctx.set_materialize_grads(False)
-    read = map(saveable, (call.block_states, call.dropout_seed, *call.captures, *packing))
-    ctx.save_for_backward(call.query, call.key, call.value, result, lse, saved[0], *read)
+    ctx.mark_non_differentiable(*output[2])
+
+
+def _save(
+    ctx: Any,
+    program: str,
+    captures: list[Tensor],
+    inputs: Fields,
+    trainable: list[int],
+    results: ForwardResults,
+) -> None:
+    output, lse, saved = results
+    ctx.call = program, trainable, _settings(inputs)
+    read = [x if x is None else saveable(x) for x in (*_optional_tensors(inputs), *captures)]
+    ctx.save_for_backward(output, lse, saved[0], *inputs[:3], *read)
 
 
 def saveable(tensor: Tensor | None) -> Tensor | None:
@@ -74,31 +114,32 @@ def saveable(tensor: Tensor | None) -> Tensor | None:
     return tensor.clone() if tensor is not None and tensor.is_inference() else tensor
 
 
-def _differentiate(ctx: Any, grad_output: Tensor | None, grad_lse: Tensor | None) -> list[Tensor]:
+def _differentiate(
+    ctx: Any, grad_output: Tensor | None, grad_lse: Tensor | None = None
+) -> list[Tensor]:
     """The gradients of the query, the key, the value and the trainable captures."""
-    query, key, value, output, lse, residual, states, seed, *rest = ctx.saved_tensors
-    captures, packing = rest[: ctx.capture_count], rest[ctx.capture_count :]
-    upstream = [gradient for gradient in (grad_output, grad_lse) if gradient is not None]
-    refuse_transformed("flex_attention", *upstream)
-    if any(map(torch._C._functorch.is_legacy_batchedtensor, upstream)):
-        raise NotImplementedError("flex_attention: batched gradients are not implemented")
+    program, trainable, settings = ctx.call
+    output, lse, residual, *tensors = ctx.saved_tensors
+    first_capture = 3 + len(_OPTIONAL)
+    inputs, captures = _joined((*tensors[:first_capture], *settings)), tensors[first_capture:]
+    for gradient in grad_output, grad_lse:
+        if gradient is not None and is_batched_gradient(gradient):
+            raise NotImplementedError("flex_attention: batched gradients are not implemented")
     if grad_output is None:
         grad_output = torch.zeros_like(output)
     # With grad mode on, the operator is what refuses a second derivative.
-    dispatched = torch.is_grad_enabled() or is_observed(grad_output, query, key, value, *captures)
-    backward = _operators.flex_attention_backward if dispatched else _operators.run_backward
-    inputs = ctx.program, captures, query, key, value, ctx.scale, states, *ctx.block_size
-    options = seed, ctx.dropout_p, ctx.trainable or None, *packing, *ctx.window
+    if needs_dispatch("flex_attention", grad_output, grad_lse, *tensors) or torch.is_grad_enabled():
+        backward = _operators.dispatch_backward
+    else:
+        backward = _operators.run_backward
+    upstream = output, lse, [residual], grad_output, grad_lse
     # Autograd rounds each float32 gradient to the dtype of its capture.
-    gradients: list[Tensor] = backward(
-        *inputs, output, lse, [residual], grad_output, grad_lse, *options
-    )
-    return gradients
+    return backward(program, captures, inputs, upstream, trainable)
 
 
 def _differentiate_operator(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
     query, key, value, *trained = _differentiate(ctx, *gradients[:2])
-    by_number = dict(zip(ctx.trainable, trained, strict=True))
+    by_number = dict(zip(ctx.call[1], trained, strict=True))
     _, captures, _, _, _, *constants = ctx.needs_input_grad
     by_capture = [by_number.get(number) for number in range(len(captures))]
     return None, by_capture, query, key, value, *[None] * len(constants)

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from torchkeel import _native
-from torchkeel._library import are_transforms_active, is_observed
+from torchkeel._library import needs_dispatch
 
 # keel::attention::BlockState.
 EMPTY, PARTIAL, FULL = 0, 1, 2
 
-_READ_INTO = _native.ops._read_block_lists_into.default
+_READ_INTO = _native.kernel("_read_block_lists_into")
 
 
 class BlockLists(NamedTuple):
@@ -69,8 +69,7 @@ def require_list(blocks: object) -> None:
 
 def states_of(lists: BlockLists, columns: int) -> Tensor:
     """The lists may be in any order. A listed block that does not exist holds no pairs."""
-    given = [part for part in lists if part is not None]
-    if torch.compiler.is_compiling() or are_transforms_active() or is_observed(*given):
+    if torch.compiler.is_compiling() or needs_dispatch(None, *lists):
         return _scattered(lists, columns)
     states = lists.counts.new_empty((*lists.counts.shape, columns), dtype=torch.uint8)
     _native.call(_READ_INTO, *map(_readable, lists), states)

@@ -1,11 +1,24 @@
 """Checks of the arguments that several of attention's functions take."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from torchkeel._library import needs_grad
+
+
+def name_fault(check: Callable[..., None], *arguments: Any) -> None:
+    """After a plain call has failed, raises what `check` finds, which is in the caller's terms.
+
+    Such a call leaves its checks to C++, since they would take Python longer than the launch.
+    """
+    try:
+        check(*arguments)
+    except Exception as error:
+        raise error from None
 
 
 def require_mods(op: str, score_mod: object, mask_mod: object) -> None:
@@ -50,7 +63,7 @@ def require_probability(op: str, dropout_p: float) -> None:
 
 def refuse_gradients(refusal: str, *operands: Tensor, captures: Sequence[Tensor] = ()) -> None:
     """For a call that has no backward pass. `operands` are the query, the key and the value."""
-    if not torch.is_grad_enabled():
+    if not needs_grad(*operands, *captures):
         return
     names = ("query", "key", "value")[: len(operands)] + ("a captured tensor",) * len(captures)
     for name, tensor in zip(names, (*operands, *captures), strict=True):

@@ -1,5 +1,6 @@
 """`decode`: attention for the last few tokens of each sequence, against a cache."""
 
+import functools
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +10,23 @@ from torch import Tensor
 
 from torchkeel import _native
 from torchkeel._arguments import require_tensors, wrong_rank
-from torchkeel._library import autocast_dtype, define, needs_dispatch, register_as_constant
+from torchkeel._library import (
+    autocast_dtype,
+    define,
+    needs_dispatch,
+    register_as_constant,
+    require_one_device,
+)
 
-from ._checks import checked_scale, on_another_device, refuse_gradients, require_mods
-from ._dispatch import OPERATORS, call_traced
-from ._tracer import MaskMod, Mods, ScoreMod
+from ._checks import (
+    checked_scale,
+    name_fault,
+    on_another_device,
+    refuse_gradients,
+    require_mods,
+)
+from ._dispatch import OPERATORS, call_traced, rename
+from ._tracer import MaskMod, Mods, ScoreMod, trace
 
 _NO_GRADIENTS = "decode: there are no gradients"
 
@@ -56,26 +69,70 @@ def decode(
         The output, `[batch, heads, queries, value_dim]`, or a pair of it and the LSE. A query with
         no keys has a zero output and an LSE of -inf. There are no gradients.
     """
-    _check_types(query, key, value, lengths, page_table)
-    refuse_gradients(_NO_GRADIENTS, query, key, value)
-    require_mods("decode", score_mod, mask_mod)
+    tensors = query, key, value, lengths, page_table
+    is_plain = not needs_dispatch(None, *tensors)
+    if not is_plain:
+        _check(*tensors, score_mod, mask_mod)
+    try:
+        if type(splits) is not int:
+            splits = _checked_splits(splits)
+        scale = checked_scale("decode", scale, query.shape[3])
+        # The cache sets the dtype, since casting it would cost more than the attention.
+        if autocast_dtype(query) and query.dtype is not key.dtype:
+            tensors = query.to(key.dtype), key, value, lengths, page_table
+        arguments = *tensors, scale, splits, bool(causal), False, 2 if return_lse else 1
+        attend = _attend_plain if is_plain else attend_to_cache
+        results = attend("decode", (score_mod, mask_mod, None), *arguments)
+    except Exception:
+        if is_plain:
+            name_fault(_check, *tensors, score_mod, mask_mod)
+        raise
+    return (results[0], results[1]) if return_lse else results[0]
+
+
+def attend_to_cache(caller: str, mods: Sequence[Any], *arguments: Any) -> Sequence[Tensor]:
+    """Takes the operator's arguments after the captures, and then how many results are needed."""
+    if not needs_dispatch(None, *arguments[:5]):
+        return _attend_plain(caller, mods, *arguments)
+    refuse_gradients(_NO_GRADIENTS, *arguments[:3])
+    results: Sequence[Tensor] = call_traced(
+        "decode", Mods(*mods), arguments[0].device, arguments, caller
+    )
+    return results
+
+
+def _attend_plain(caller: str, mods: Sequence[Any], *arguments: Any) -> Sequence[Tensor]:
+    try:
+        if torch.is_grad_enabled():
+            refuse_gradients(_NO_GRADIENTS, *arguments[:3])
+        program, captures = trace(mods, arguments[0].device)
+        if captures:
+            return _dispatch(program, captures, *arguments)
+        results: Sequence[Tensor] = _native.call(
+            _DECODE, arguments[-1] > 1, program, captures, *arguments[:-1]
+        )
+        return results
+    except Exception as error:
+        rename(error, caller)
+        raise
+
+
+def _checked_splits(splits: Any) -> int:
     if not isinstance(splits, (int, numbers.Integral)):
         raise TypeError(f"decode: splits must be an int, got {type(splits).__name__}")
-    scale = checked_scale("decode", scale, query.size(3))
-    # The cache sets the dtype, since casting it would cost more than the attention.
-    if autocast_dtype(query):
-        query = query.to(key.dtype)
-
-    mods = Mods(score_mod, mask_mod)
-    arguments = query, key, value, lengths, page_table, scale, int(splits), bool(causal)
-    output, lse = call_traced("decode", mods, query.device, arguments, "decode")
-    return (output, lse) if return_lse else output
+    return int(splits)
 
 
-def _check_types(
-    query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, page_table: Tensor | None
+def _check(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    lengths: Tensor,
+    page_table: Tensor | None,
+    score_mod: Any,
+    mask_mod: Any,
 ) -> None:
-    """Checks what C++ cannot see, and what allocation relies on."""
+    require_mods("decode", score_mod, mask_mod)
     names = ("query", "key", "value", "lengths", "page_table")
     tensors = [query, key, value, lengths] + ([] if page_table is None else [page_table])
     require_tensors("decode", names, *tensors)
@@ -87,33 +144,39 @@ def _check_types(
             raise wrong_rank("decode", name, tensor, (4,))
 
 
-def _allocate(
-    program: str, captures: list[Tensor], query: Tensor, key: Tensor, value: Tensor, *rest: Any
-) -> tuple[Tensor, Tensor]:
-    rows = query.shape[:3]
-    return query.new_empty((*rows, value.size(3))), query.new_empty(rows, dtype=torch.float32)
+def _completed(*inputs: Any) -> tuple[Any, ...]:
+    """The dispatcher omits `causal` and `tokens_first` where they have their default."""
+    return (*inputs, False, False)[:_INPUTS]
 
 
-def _run(*inputs: Any) -> tuple[Tensor, Tensor]:
-    results = _allocate(*inputs)
-    _native.call(_native.ops._decode_attention_into.default, *results, *inputs)
-    return results
+def _allocate(*inputs: Any) -> tuple[Tensor, Tensor]:
+    _, _, query, key, value, lengths, page_table, *_, tokens_first = _completed(*inputs)
+    require_one_device("decode", query, key, value, lengths, page_table)
+    batch, first, second, _ = query.shape
+    rows = (batch, second, first) if tokens_first else (batch, first, second)
+    output = query.new_empty((batch, first, second, value.size(3)))
+    return output, query.new_empty(rows, dtype=torch.float32)
 
 
-_operator = define(
-    "decode_attention",
+def _run(*inputs: Any) -> Any:
+    return _native.call(_DECODE, True, *_completed(*inputs))
+
+
+_SCHEMA = (
     "(str program, Tensor[] captures, Tensor query, Tensor key, Tensor value, Tensor lengths, "
-    "Tensor? page_table, float scale, int splits, bool causal=False)"
-    " -> (Tensor output, Tensor lse)",
-    _allocate,
-    _run,
+    "Tensor? page_table, float scale, int splits, bool causal=False, bool tokens_first=False)"
 )
+_INPUTS = _SCHEMA.count(",") + 1
+_DECODE = _native.kernel("_decode_attention")
+_operator = define("decode_attention", f"{_SCHEMA} -> (Tensor output, Tensor lse)", _allocate, _run)
 
 
 def _dispatch(program: str, captures: list[Tensor], *arguments: Any) -> Sequence[Tensor]:
+    inputs, count = arguments[:-1], arguments[-1]
     refuse_gradients(_NO_GRADIENTS, captures=captures)
-    run = _operator if needs_dispatch("decode", *arguments[:4], *captures) else _run
-    results: Sequence[Tensor] = run(program, captures, *arguments)
+    is_seen = needs_dispatch("decode", *inputs[:5], *captures)
+    run = _operator if is_seen else functools.partial(_native.call, _DECODE, count > 1)
+    results: Sequence[Tensor] = run(program, captures, *inputs)
     return results
 
 

@@ -7,19 +7,20 @@ import torch
 from torch import Tensor
 
 from torchkeel._arguments import LARGEST_INT, require_tensor, wrong_dtype
-from torchkeel._library import WIDE_FLOATS, autocast_dtype
+from torchkeel._library import WIDE_FLOATS, autocast_dtype, needs_dispatch
 
-from ._attention import NO_DROPOUT
-from ._autograd import attend
+from ._attention import NO_DROPOUT, Constant, dropout_seed
+from ._autograd import attend_traced
 from ._checks import (
     checked_scale,
+    name_fault,
     on_another_device,
     refuse_gradients,
     require_mods,
     require_probability,
     unequal_heads,
 )
-from ._dispatch import OPERATORS, call_traced
+from ._dispatch import OPERATORS, attend_plain, call_traced
 from ._tracer import MaskMod, Mods, ScoreMod
 
 _OP = "varlen_attn"
@@ -77,45 +78,68 @@ def varlen_attn(
         The output, `[queries, heads, value_dim]`, or a pair of it and the LSE. Queries after the
         last sequence get zeros.
     """
-    if dropout_p is NO_DROPOUT:
-        dropout_p = 0.0
     is_paged = block_table is not None
-    _check_operands(query, key, value, is_paged, enable_gqa)
-    if is_paged:
-        refuse_gradients(_NO_GRADIENTS, query, key, value)
-    device = query.device
-    _check_indices(device, cu_seq_q, cu_seq_k, seqused_k, block_table)
-    require_mods(_OP, score_mod, mask_mod)
-    require_probability(_OP, dropout_p)
-    wants_lse = _wants_lse(return_aux)
-    if dtype := autocast_dtype(query):
-        # A pool sets the dtype, since casting it would cost more than the attention.
-        dtype = key.dtype if is_paged else dtype
-        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-
-    # The kernels read the seed from memory, so each replay of a CUDA graph gets a new one.
-    seed = torch.randint(2**32, (2,), device=device) if dropout_p > 0 else None
-    scale = checked_scale(_OP, scale, query.size(2))
-    dense = query, key, value, scale, None, 0, 0, seed, float(dropout_p), False
     packing = cu_seq_q, cu_seq_q if cu_seq_k is None else cu_seq_k, seqused_k, block_table
-    arguments = *dense, *packing, *_checked_window(window_size), not wants_lse
-    name = "attend_to_pages" if is_paged else "attend"
-    results = call_traced(name, Mods(score_mod, mask_mod), device, arguments, _OP)
-    return (results[0], results[1]) if wants_lse else results[0]
+    checked = query, key, value, packing, score_mod, mask_mod
+    is_plain = cu_seq_q is not None and not needs_dispatch(None, query, key, value, *packing)
+    if not is_plain:
+        _check(*checked)
+    try:
+        _, heads, head_dim = query.shape
+        if not enable_gqa and heads != key.shape[-2]:
+            raise unequal_heads(_OP, heads, key.shape[-2])
+        if is_paged:
+            refuse_gradients(_NO_GRADIENTS, query, key, value)
+        count = 2 if return_aux is not None and _wants_lse(return_aux) else 1
+        dtype = autocast_dtype(query)
+        if dtype and not query.dtype is key.dtype is value.dtype is dtype:
+            _check(*checked)  # The cast would hide a wrong dtype.
+            # A pool sets the dtype, since casting it would cost more than the attention.
+            dtype = key.dtype if is_paged else dtype
+            query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+
+        dense = query, key, value, checked_scale(_OP, scale, head_dim), None, 0, 0
+        dropout = (None, 0.0) if type(dropout_p) is Constant else _dropout(query, dropout_p)
+        inputs = dense + dropout + packing + _checked_window(window_size)
+        if is_plain and (not is_paged or (score_mod is None and mask_mod is None)):
+            results = attend_plain(_OP, (score_mod, mask_mod, None), inputs, count)
+        else:
+            name, mods = "attend_to_pages" if is_paged else "attend", Mods(score_mod, mask_mod)
+            results = call_traced(name, mods, query.device, (count, *inputs), _OP)
+    except Exception:
+        if is_plain:
+            name_fault(_check, *checked)
+        raise
+    return (results[0], results[1]) if count == 2 else results[0]
+
+
+def _dropout(query: Tensor, dropout_p: float) -> tuple[Tensor | None, float]:
+    require_probability(_OP, dropout_p)
+    return dropout_seed(query) if dropout_p > 0 else None, float(dropout_p)
 
 
 def _attend_to_pages(program: str, captures: list[Tensor], *arguments: Any) -> Any:
     refuse_gradients(_NO_GRADIENTS, captures=captures)
-    return attend(program, captures, *arguments)
+    return attend_traced(program, captures, *arguments)
 
 
 OPERATORS["attend_to_pages"] = _attend_to_pages
 
 
-def _check_operands(
-    query: Tensor, key: Tensor, value: Tensor, is_paged: bool, enable_gqa: bool
+def _check(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    packing: tuple[Any, ...],
+    score_mod: Any,
+    mask_mod: Any,
 ) -> None:
-    """Checks what C++ cannot see, and what allocation relies on."""
+    _check_operands(query, key, value, is_paged=packing[-1] is not None)
+    _check_indices(query.device, packing)
+    require_mods(_OP, score_mod, mask_mod)
+
+
+def _check_operands(query: Tensor, key: Tensor, value: Tensor, is_paged: bool) -> None:
     for name, tensor in ("query", query), ("key", key), ("value", value):
         require_tensor(_OP, name, tensor)
         is_pool = is_paged and name != "query"
@@ -128,11 +152,9 @@ def _check_operands(
             raise wrong_dtype(_OP, name, tensor.dtype, WIDE_FLOATS)
         if tensor.device != query.device:
             raise on_another_device(_OP, name, tensor, query.device)
-    if not enable_gqa and query.size(1) != key.size(-2):
-        raise unequal_heads(_OP, query.size(1), key.size(-2))
 
 
-def _check_indices(device: torch.device, *tensors: Any) -> None:
+def _check_indices(device: torch.device, tensors: tuple[Any, ...]) -> None:
     names = "cu_seq_q", "cu_seq_k", "seqused_k", "block_table"
     for name, tensor in zip(names, tensors, strict=True):
         if tensor is not None or name == "cu_seq_q":
@@ -151,9 +173,10 @@ def _wants_lse(return_aux: Any) -> bool:
     return bool(return_aux.lse)
 
 
-def _checked_window(window_size: Any) -> list[Any]:
+def _checked_window(window_size: Any) -> tuple[Any, Any]:
     """Its two sides, as ints that an operator takes."""
-    is_pair = isinstance(window_size, (tuple, list)) and len(window_size) == 2
-    if not is_pair or not all(isinstance(side, _INTS) and side >= -1 for side in window_size):
-        raise ValueError(f"{_OP}: window_size must be two ints of at least -1, got {window_size!r}")
-    return [min(side, LARGEST_INT) for side in window_size]
+    if isinstance(window_size, (tuple, list)) and len(window_size) == 2:
+        left, right = window_size
+        if isinstance(left, _INTS) and isinstance(right, _INTS) and left >= -1 and right >= -1:
+            return min(left, LARGEST_INT), min(right, LARGEST_INT)
+    raise ValueError(f"{_OP}: window_size must be two ints of at least -1, got {window_size!r}")

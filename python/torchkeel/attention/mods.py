@@ -24,7 +24,7 @@ from torchkeel._library import needs_dispatch
 
 from . import _formulas
 from ._checks import require_callable
-from ._tracer import MaskMod, ScoreMod
+from ._tracer import MaskMod, ScoreMod, register_constant_module, register_wrapper
 
 __all__ = [
     "Mask",
@@ -71,6 +71,10 @@ class Mask:
 
     __rand__ = __and__
     __ror__ = __or__
+
+
+register_wrapper(Mask)
+register_constant_module(_formulas.__name__)
 
 
 def causal() -> Mask:

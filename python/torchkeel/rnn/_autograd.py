@@ -5,43 +5,28 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from torchkeel._library import are_transforms_active, is_observed, needs_grad, refuse_transformed
+from torchkeel._internals import is_zero_tensor
+from torchkeel._library import needs_dispatch, needs_grad
 
 from . import _operators
 from ._operators import DIFFERENTIABLE, LAYER, TENSORS
 
-_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _NO_GRADIENTS = (None,) * 6  # For `resets` and the options.
 
 
 def run_layer(tensors: Sequence[Any], *options: Any) -> Sequence[Any]:
     """The operator `rnn`, less `for_backward` and `gates`."""
-    if is_plain(tensors):
+    if not needs_dispatch(options[0], *tensors):
         return run_plain(tensors, *options)
-    given = [tensor for tensor in tensors if tensor is not None]
-    if not is_dynamo_compiling():
-        refuse_transformed(options[0], *given)
-    for_backward = needs_grad(*given)
-    results: Sequence[Any] = _operators.rnn(*tensors, *options, for_backward)
+    results: Sequence[Any] = _operators.rnn(*tensors, *options, needs_grad(*tensors))
     return results[:4]
-
-
-def is_plain(tensors: Sequence[Any]) -> bool:
-    """Whether nothing but autograd has to see a call."""
-    return (
-        not is_dynamo_compiling()
-        and _PLAIN_TYPES.issuperset(map(type, tensors))
-        and not is_observed(tensors[0])
-        and not are_transforms_active()
-    )
 
 
 def run_plain(
     tensors: Sequence[Any], cell: str, precision: str, reverse: bool, all_states: bool
 ) -> Sequence[Any]:
-    for_backward = torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+    for_backward = needs_grad(*tensors)
     run = _Shortcut.apply if for_backward else _operators.run_forward
     results: Sequence[Any] = run(*tensors, cell, precision, reverse, all_states, for_backward)
     return results[:4]
@@ -80,11 +65,9 @@ def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, .
     if gates is None:  # A graph that was traced for inference is being trained.
         output, cells, _, _, gates = _operators.rnn(*layer, True, True)
     # Derivatives such as sgn's are zeros with no memory behind them.
-    upstream = tuple(None if x is None or x._is_zerotensor() else x for x in upstream)
+    upstream = tuple(None if x is None or is_zero_tensor(x) else x for x in upstream)
     # With grad mode on, the operator is what refuses a second derivative.
-    dispatched = torch.is_grad_enabled() or is_observed(
-        output, *[gradient for gradient in upstream if gradient is not None]
-    )
+    dispatched = torch.is_grad_enabled() or needs_dispatch(None, output, *upstream)
     backward = _operators.rnn_backward if dispatched else _operators.run_backward
     wanted = ctx.needs_input_grad[:DIFFERENTIABLE]
     return *backward(*layer, output, cells, gates, *upstream[:4], wanted), *_NO_GRADIENTS

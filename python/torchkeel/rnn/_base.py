@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
-from torchkeel._library import autocast_dtype
+from torchkeel._internals import has_autocast
+from torchkeel._library import autocast_dtype, needs_dispatch
 
 from ._autocast import cast
-from ._autograd import is_plain, run_layer, run_plain
+from ._autograd import run_layer, run_plain
 from ._checks import check_call
 from ._flags import as_flags
 from ._packed import run_packed
@@ -69,10 +70,10 @@ class Recurrent(nn.RNNBase):
             hx = hx, None
         elif type(hx) is not tuple or len(hx) != 2 or hx[0] is None or hx[1] is None:
             return None
-        if is_dynamo_compiling() or torch._C._is_any_autocast_enabled() or input.dim() != 3:
+        if is_dynamo_compiling() or has_autocast() or input.dim() != 3:
             return None
         tensors = input, *self._weights(self._all_weights[0]), *hx, None, None, resets
-        if not is_plain(tensors):
+        if needs_dispatch(None, *tensors):
             return None
         output, _, h_n, c_n = run_plain(
             tensors, self.mode, self._precision_for(input), False, False

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkeel._library import define
-from torchkeel._native import call, ops
+from torchkeel._library import define, require_one_device
+from torchkeel._native import call, kernel
 
 _LAYER = (
     "Tensor input, Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih, Tensor? bias_hh, "
@@ -23,8 +23,8 @@ DIFFERENTIABLE, TENSORS, LAYER = 10, 11, 14
 
 Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
-_rnn_into = ops._rnn_into.default
-_rnn_backward_into = ops._rnn_backward_into.default
+_rnn_into = kernel("_rnn_into")
+_rnn_backward_into = kernel("_rnn_backward_into")
 
 
 def _contiguous(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -50,11 +50,7 @@ def _allocate_results(*arguments: Any) -> Results:
 
 
 def _fake_forward(*arguments: Any) -> Results:
-    # One meta tensor routes a call here, and the others would get uninitialised results.
-    devices = {tensor.device for tensor in arguments[:TENSORS] if tensor is not None}
-    if len(devices) > 1:
-        names = " and ".join(sorted(map(str, devices)))
-        raise ValueError(f"{arguments[TENSORS]}: tensors must be on one device, got {names}")
+    require_one_device(arguments[TENSORS], *arguments[:TENSORS])
     return _allocate_results(*arguments)
 
 

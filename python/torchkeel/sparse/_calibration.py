@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from torchkeel._library import version_of
+from torchkeel._internals import version_of
 
 from ._batches import calls_of
 from ._dense import weight_of

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchkeel._arguments import require_rank, require_tensor, require_tensors, wrong_dtype
-from torchkeel._library import WIDE_FLOATS, needs_dispatch
+from torchkeel._library import WIDE_FLOATS, needs_dispatch, needs_grad
 
 from . import _operators
 
@@ -101,16 +101,12 @@ def scaled_linear(
     if weight_scale.dim() != 1:
         weight_scale = _as_vector("weight_scale", weight_scale, values.shape[:1])
 
-    if needs_dispatch("scaled_linear", *tensors) or _needs_grad(tensors):
+    if needs_dispatch("scaled_linear", *tensors) or needs_grad(*tensors):
         run = _operators.scaled_linear
     else:
         run = _operators.run_scaled_linear
     output: Tensor = run(rows, input_scale, values, meta, weight_scale, bias, fast_accum, out_dtype)
     return output if is_matrix else output.view(*input.shape[:-1], values.shape[0])
-
-
-def _needs_grad(tensors: tuple[Tensor, ...]) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
 
 
 def _as_matrix(op: str, name: str, tensor: Tensor) -> Tensor:

@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from torchkeel._arguments import wrong_dtype
+from torchkeel._library import needs_dispatch, needs_grad
+from torchkeel._native import call, kernel
 
 from ._dense import bias_of, is_conv1d, is_dense, quantizable, require_finite, weight_of
 from ._functions import FP8_DTYPES, compress, quantize_rows
@@ -16,6 +19,8 @@ from ._product import StraightThrough, dequantized, output_dtype, product
 from ._pruning import prune_magnitude
 
 PACKED_NAMES = ("values", "meta", "weight_scale")
+
+_QUANTIZED_LINEAR = kernel("_quantized_linear")
 
 
 class SparseLinear(nn.Module):
@@ -139,19 +144,41 @@ class SparseLinear(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         if input.ndim == 0 or input.shape[-1] != self.in_features:
             raise wrong_width(input, self.in_features)
+        if (output := self._run_directly(input)) is not None:
+            return output
         # Reshaped out here: a view made inside an autograd.Function cannot be changed in place.
         is_matrix = input.ndim == 2
         rows = input if is_matrix else input.reshape(-1, self.in_features)
         dtype, bias = output_dtype(input), self.bias
         arguments = (rows, bias, self.values, self.meta, self.weight_scale, dtype, self.fast_accum)
         # An autograd.Function costs about as much as a small product does.
-        if torch.is_grad_enabled() and (
-            input.requires_grad or (bias is not None and bias.requires_grad)
-        ):
-            output: Tensor = StraightThrough.apply(*arguments)
+        if needs_grad(input, bias):
+            output = StraightThrough.apply(*arguments)
         else:
             output = product(*arguments)
         return output if is_matrix else output.view(*input.shape[:-1], self.out_features)
+
+    def _run_directly(self, input: Tensor) -> Tensor | None:
+        """Runs a plain call that needs no gradient, and leaves its checks to C++.
+
+        A step of generation takes a GPU less time than the general path takes Python.
+        """
+        if is_dynamo_compiling() or input.layout is not torch.strided:
+            return None
+        buffers, parameters = self._buffers, self._parameters  # Module.__getattr__ is slow.
+        try:
+            values: Any = buffers["values"]
+            operands = buffers["meta"], buffers["weight_scale"], parameters["bias"]
+        except KeyError:  # A parametrisation, for one, has taken its place.
+            return None
+        if needs_dispatch(None, input, values, *operands) or needs_grad(input, *operands):
+            return None
+        is_e5m2, dtype = self._weight_dtype is torch.float8_e5m2, output_dtype(input)
+        rows = input if input.ndim == 2 else input.contiguous()
+        output: Tensor = call(
+            _QUANTIZED_LINEAR, rows, values, is_e5m2, *operands, self.fast_accum, dtype
+        )
+        return output
 
     def extra_repr(self) -> str:
         return (

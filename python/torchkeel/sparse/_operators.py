@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from torchkeel._library import define, register_as_constant
-from torchkeel._native import call, ops
+from torchkeel._native import call, kernel, ops
 
 _NO_FAULT = -1  # Matches include/keel/sparse.h.
 
-_quantize_rows_into = ops._quantize_rows_into.default
-_scaled_linear_into = ops._scaled_linear_into.default
+_quantize_rows_into = kernel("_quantize_rows_into")
+_scaled_linear_into = kernel("_scaled_linear_into")
 
 
 def _allocate_quantized(input: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

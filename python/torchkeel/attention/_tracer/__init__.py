@@ -1,25 +1,38 @@
 """Runs a `score_mod` and masks on stand-ins, to get a program and the tensors that it reads.
 
-Every call traces afresh: a function's closure can change, and C++ caches by the program's text.
+A trace is repeated unless memo.py can prove that it would be the same. C++ caches by the text.
 """
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from . import memo
 from .arrays import Array, elements
 from .errors import TraceError, UnlocatedError, located
 from .families import generalised
+from .fingerprint import register_constant_module, register_wrapper
 from .nodes import Graph
 from .program import Expr, Program
 from .promotion import cast
 from .proxy import Traced, lower
 
-__all__ = ["MaskMod", "Mods", "ScoreMod", "TraceError", "Traced", "finish", "leaves", "trace"]
+__all__ = [
+    "MaskMod",
+    "Mods",
+    "ScoreMod",
+    "TraceError",
+    "Traced",
+    "finish",
+    "leaves",
+    "register_constant_module",
+    "register_wrapper",
+    "trace",
+]
 
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -31,11 +44,25 @@ class Mods(NamedTuple):
     extra_mask: MaskMod | None = None  # Holds in every block.
 
 
-def trace(mods: Mods, device: torch.device) -> tuple[str, list[Tensor]]:
+def trace(mods: Sequence[Any], device: torch.device) -> tuple[str, list[Tensor]]:
     score_mod, mask_mod, extra_mask_mod = mods
     if score_mod is None and mask_mod is None and extra_mask_mod is None:
         return "", []
-    program = Program(device)
+    if torch.compiler.is_compiling():  # An exported program keeps the numbers that it was made for.
+        graph, captures = _run(mods, Program(device))
+        return graph.text(), captures
+    fingerprint = memo.fingerprint_of(mods, device)
+    if fingerprint is not None and (known := memo.recall(fingerprint, device)):
+        return known
+    graph, captures = _run(mods, program := Program(device))
+    text, numbers = generalised(mods, graph, len(captures))
+    if fingerprint is not None:
+        memo.remember(mods, fingerprint, program, text, captures, numbers)
+    return text, captures if numbers is None else captures + numbers(device)
+
+
+def _run(mods: Sequence[Any], program: Program) -> tuple[Graph, list[Tensor]]:
+    score_mod, mask_mod, extra_mask_mod = mods
     score, b, h, q, k = program.leaves()
     # Each function gets its own stand-ins, which it may change in place.
     stand_in: Any = Traced
@@ -57,11 +84,7 @@ def trace(mods: Mods, device: torch.device) -> tuple[str, list[Tensor]]:
         _require_parameters(mask_mod, "mask_mod", "b, h, q, k")
         _require_parameters(extra_mask_mod, "mask_mod", "b, h, q, k")
         raise
-    graph, captures = finish(program, modified, keep, extra_keep)
-    if torch.compiler.is_compiling():  # An exported program keeps the numbers that it was made for.
-        return graph.text(), captures
-    text, numbers = generalised(mods, graph, len(captures), device)
-    return text, captures + numbers
+    return finish(program, modified, keep, extra_keep)
 
 
 def _require_parameters(mod: Callable[..., Any] | None, name: str, parameters: str) -> None:

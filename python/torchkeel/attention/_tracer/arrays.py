@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .program import KIND, Expr, Program, value_on_host
+from .program import KIND, Expr, Program
 from .promotion import cast
 
 # Each element costs code in the kernel and time for every pair of tokens.
@@ -161,9 +161,10 @@ def capture(program: Program, tensor: Tensor) -> Value:
         )
     program.effects.read(tensor)
     if tensor.dim() > 0:
+        program.reads_sizes = True
         return _View(program, tensor, [None] * tensor.dim())
     # `torch.tensor(-inf)` is a common way to write the constant that lets tiles be skipped.
-    if tensor.is_floating_point() and value_on_host(tensor) == -math.inf:
+    if tensor.is_floating_point() and program.effects.value_on_host(tensor) == -math.inf:
         return program.constant(-math.inf, KIND[tensor.dtype]).labelled(tensor.dtype)
     return program.load(tensor, ())
 

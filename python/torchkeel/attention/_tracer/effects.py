@@ -12,15 +12,15 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from torchkeel._library import version_of
+from torchkeel._internals import share_memory, version_of
 
 from .errors import TraceError, located, unsupported
+from .nodes import Number
 
 RANDOM_NUMBERS = (
     "one trace serves every position, so all would share one random number. Draw a tensor before "
     "the call and index it, or pass dropout_p"
 )
-_share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def is_idle_dropout(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -40,15 +40,22 @@ class Effects(TorchDispatchMode):  # type: ignore[no-untyped-call]
         self._superseded: list[Tensor] = []
         self._complaint = ""
         self.assignee: Tensor | None = None  # The left side of a `+=` that is under way.
+        self.has_computed = False  # Whether the trace depends on what a real tensor holds.
 
     def read(self, tensor: Tensor) -> None:
         for superseded in self._superseded:
-            if _share_memory(tensor, superseded):
+            if share_memory(tensor, superseded):
                 raise unsupported(
                     "a read of a tensor that `+=` or the like has changed under another name",
                     "a real tensor cannot hold a traced value. Write `x = x + y`",
                 )
         self._read.append((tensor, version_of(tensor)))
+
+    def value_on_host(self, scalar: Tensor) -> Number | None:
+        if type(scalar) is not Tensor or not scalar.is_cpu or scalar.requires_grad:
+            return None
+        self.has_computed = True
+        return scalar.item()
 
     def supersede(self, tensor: Tensor) -> None:
         """A traced value has taken the place of `tensor`, whose own value is out of date."""
@@ -73,6 +80,7 @@ class Effects(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def _dispatch(
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        self.has_computed = True
         name, kwargs = operator.overloadpacket.__name__, kwargs or {}
         is_random = torch.Tag.nondeterministic_seeded in operator.tags
         if is_random and not is_idle_dropout(name, args, kwargs):
@@ -80,7 +88,7 @@ class Effects(TorchDispatchMode):  # type: ignore[no-untyped-call]
         # Versions miss a change through `.data`, and any change in inference mode.
         for written in _written_by(operator, args, kwargs):
             for tensor, _ in self._read:
-                if _share_memory(written, tensor):
+                if share_memory(written, tensor):
                     # Raised here, it would only make Python turn `x *= 2` into `x = x * 2`.
                     self._complaint = located(_changed(tensor))
         return operator(*args, **kwargs)

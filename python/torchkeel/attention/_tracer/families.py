@@ -8,9 +8,10 @@ A trace runs as the first variant that fits it, and no variant is ever changed o
 traces get equal captures whatever was called in between, which activation checkpointing relies on.
 """
 
+import functools
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ _SMALL = 2**24
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 Numbers = dict[int, Any]  # The value of each constant that could be loaded, by its node.
+LoadedNumbers = Callable[[torch.device], list[Tensor]]  # Makes the captures that hold them.
 
 
 class _Variant:
@@ -86,13 +88,13 @@ _kept_constant: set[tuple[Any, str]] = set()  # The traces that run as they are 
 
 
 def generalised(
-    mods: Sequence[Any], graph: Graph, captures: int, device: torch.device
-) -> tuple[str, list[Tensor]]:
+    mods: Sequence[Any], graph: Graph, captures: int
+) -> tuple[str, LoadedNumbers | None]:
     """The program to run for the `graph` that `mods` gave, and its further captures."""
     functions = tuple([getattr(mod, "__code__", None) or type(mod) for mod in mods])
     text = graph.text()
     if (functions, text) in _kept_constant:
-        return text, []
+        return text, None
     numbers = {place: node.value for place, node in enumerate(graph.nodes) if _is_number(node)}
     shape = [node.kind if place in numbers else node.line for place, node in enumerate(graph.nodes)]
     key = functions, graph.score, graph.mask, *shape
@@ -104,7 +106,9 @@ def generalised(
             variant = _families.setdefault(key, _Family()).variant(graph, numbers, captures)
             if variant.text == text:
                 _kept_constant.add((functions, text))
-    return variant.text, variant.captures(numbers, device)
+    return variant.text, None if variant.text == text else functools.partial(
+        variant.captures, numbers
+    )
 
 
 def _is_number(node: Node) -> bool:

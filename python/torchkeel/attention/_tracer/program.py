@@ -32,7 +32,15 @@ _LEAVES = [Node("score", "float"), *[Node(x, "int") for x in ("batch", "head", "
 class Program:
     """The nodes and the captured tensors of one trace."""
 
-    __slots__ = ("captures", "device", "effects", "grad_enabled", "nodes", "used_without_grad")
+    __slots__ = (
+        "captures",
+        "device",
+        "effects",
+        "grad_enabled",
+        "nodes",
+        "reads_sizes",
+        "used_without_grad",
+    )
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -40,6 +48,7 @@ class Program:
         self.nodes = _LEAVES.copy()
         self.captures: list[Tensor] = []
         self.effects = Effects()
+        self.reads_sizes = False  # Those of a capture.
         self.used_without_grad: set[int | str] = set()  # As `gradient_sources` names them.
 
     def leaves(self) -> tuple[Expr, ...]:
@@ -85,7 +94,7 @@ class Program:
         """That of a constant or of a 0-dim CPU tensor, which the host can read without waiting."""
         node = self.nodes[value.node]
         if node.operation == "load" and not node.operands:
-            return value_on_host(self.captures[node.capture])
+            return self.effects.value_on_host(self.captures[node.capture])
         return node.value if node.operation == "const" else None
 
     def gradient_sources(self, root: Expr) -> set[int | str]:
@@ -114,11 +123,6 @@ class Program:
                 return number
         self.captures.append(tensor)
         return len(self.captures) - 1
-
-
-def value_on_host(scalar: Tensor) -> Number | None:
-    is_readable = type(scalar) is Tensor and scalar.is_cpu and not scalar.requires_grad
-    return scalar.item() if is_readable else None
 
 
 class Expr:

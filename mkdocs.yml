@@ -46,6 +46,8 @@ nav:
   - Guides:
       - guides/install.md
       - guides/attention.md
+      - guides/flash-attn.md
+      - guides/sdpa.md
       - guides/generation.md
       - guides/transformers.md
       - guides/sparse-models.md
@@ -77,6 +79,7 @@ nav:
       - reference/glossary.md
   - Python API:
       - api/attention.md
+      - api/flash-attn.md
       - api/sparse.md
       - api/image.md
       - api/rnn.md

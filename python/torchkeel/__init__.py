@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torchkeel import distributed as distributed
     from torchkeel import doctor as doctor
     from torchkeel import env as env
+    from torchkeel import flash_attn as flash_attn
     from torchkeel import image as image
     from torchkeel import rnn as rnn
     from torchkeel import sparse as sparse
@@ -28,6 +29,7 @@ _FAMILIES = (
     "distributed",
     "doctor",
     "env",
+    "flash_attn",
     "image",
     "rnn",
     "sparse",

@@ -9,6 +9,8 @@ from ._decode import decode
 from ._explanation import Explanation
 from ._masks import and_masks, create_block_mask, create_mask, or_masks
 from ._paged_cache import PagedCache
+from ._sdpa import scaled_dot_product_attention
+from ._sdpa_switch import use_for_sdpa
 from ._tracer import TraceError
 from ._varlen import varlen_attn
 
@@ -33,6 +35,8 @@ __all__ = [
     "mods",
     "noop_mask",
     "or_masks",
+    "scaled_dot_product_attention",
+    "use_for_sdpa",
     "varlen_attn",
 ]
 

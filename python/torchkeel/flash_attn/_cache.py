@@ -1,0 +1,289 @@
+"""`flash_attn_with_kvcache`: rotate, append, attend.
+
+A cache without a block table is a pool too, in which each row is one page.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchkeel._arguments import checked_size, require_tensors
+from torchkeel._library import needs_grad
+from torchkeel.attention import _formulas
+from torchkeel.attention._append import append_to_cache
+from torchkeel.attention._checks import checked_scale
+from torchkeel.attention._decode import attend_to_cache
+from torchkeel.attention._tracer import Mods
+
+from . import _packed
+from ._checks import (
+    DENSE,
+    PACKED,
+    PAGED,
+    require_indices,
+    require_operand,
+    sequence_count,
+    wrong_layout,
+)
+from ._forward_only import forward_only
+from ._modifications import modifications, needs_shift
+from ._options import NO_WINDOW, UNBOUNDED, Options
+from ._rotation import angles_of, rotated
+
+_MOST_DECODED_QUERIES = 8  # As in src/attention. Tiles of many rows serve more queries better.
+_MOST_SPLITS = 1024
+_INT32 = torch.iinfo(torch.int32)
+_WRONG_PAGE = -2  # The kernels report it as a fault, whereas -1 means "evicted".
+
+
+class Cache(NamedTuple):
+    """As the user gives it."""
+
+    k: Tensor
+    v: Tensor
+    seqlens: int | Tensor | None
+    batch_idx: Tensor | None
+    leftpad: Tensor | None
+    block_table: Tensor | None
+
+
+class NewTokens(NamedTuple):
+    k: Any
+    v: Any
+    cu_seqlens: Tensor | None
+
+
+class Rotary(NamedTuple):
+    cos: Any
+    sin: Any
+    interleaved: bool
+    seqlens: Tensor | None  # The new tokens' first positions, if they are not the cache's lengths.
+
+
+class _Pool(NamedTuple):
+    """As the kernels take it. Without a table, sequence `b` is all of page `b`."""
+
+    k: Tensor
+    v: Tensor
+    lengths: Tensor
+    table: Tensor | None
+
+    def page_table(self) -> Tensor:
+        if self.table is not None:
+            return self.table
+        pages = torch.arange(self.lengths.size(0), dtype=torch.int32, device=self.k.device)
+        return pages.unsqueeze(1)
+
+
+def attend(
+    options: Options,
+    q: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cache: Cache,
+    new: NewTokens,
+    rotary: Rotary,
+    splits: int,
+) -> Any:
+    op = options.op
+    require_operand(op, "q", q, DENSE if cu_seqlens_q is None else PACKED, q)
+    batch = q.size(0)
+    if cu_seqlens_q is not None:
+        batch = sequence_count(op, "cu_seqlens_q", cu_seqlens_q, q.device)
+    pool = _checked_pool(op, cache, q, batch)
+    q = options.for_cache(q, cache.k)
+    _require_fit(op, q, cache)
+    options.require_fit(q, cache.v, batch)
+    scale = checked_scale(op, options.scale, q.size(-1))
+    splits = min(checked_size(op, "num_splits", splits), _MOST_SPLITS)
+
+    appends = new.k is not None or new.v is not None
+    rotates = rotary.cos is not None or rotary.sin is not None
+    if appends:
+        new = _checked_tokens(options, new, q, cache, batch)
+    elif rotates:
+        raise ValueError(f"{op}: rotary_cos and rotary_sin need new keys k and values v, got None")
+    if rotates:
+        require_tensors(op, ("rotary_cos", "rotary_sin"), rotary.cos, rotary.sin)
+
+    def run() -> Any:
+        query, tokens, keys = q, new, pool
+        if rotates:
+            query, tokens = _rotate(options, q, cu_seqlens_q, new, rotary, pool.lengths)
+        if appends:
+            keys = _append(pool, tokens)
+        if cache.leftpad is not None:
+            keys = _without_left_padding(keys, cache.leftpad)
+        if cu_seqlens_q is not None:
+            return options.returned(_prefill(options, query, cu_seqlens_q, keys, scale))
+        if _suits_decoding(options, q.size(1)):
+            return options.returned(_decode(options, query, keys, scale, splits))
+        return options.returned(_prefill_evenly(options, query, keys, scale))
+
+    read = q, cache.k, cache.v, new.k, new.v, rotary.cos, rotary.sin, options.slopes, options.sinks
+    return forward_only(op, run, *read) if needs_grad(*read) else run()
+
+
+def _checked_pool(op: str, cache: Cache, q: Tensor, batch: int) -> _Pool:
+    k, v, seqlens, batch_idx, leftpad, table = cache
+    device = q.device
+    require_operand(op, "k_cache", k, DENSE if table is None else PAGED, q)
+    require_operand(op, "v_cache", v, DENSE if table is None else PAGED, q)
+    capacity = k.size(1)
+    if leftpad is not None:
+        require_indices(op, "cache_leftpad", leftpad, device, batch)
+    if table is not None:
+        if batch_idx is not None or leftpad is not None:
+            raise ValueError(f"{op}: block_table takes neither cache_batch_idx nor cache_leftpad")
+        require_indices(op, "block_table", table, device, batch, "pages of a sequence")
+        capacity *= table.size(1)
+    elif batch_idx is not None:
+        require_indices(op, "cache_batch_idx", batch_idx, device, batch)
+        table = batch_idx.unsqueeze(1)
+    elif k.size(0) < batch:
+        raise ValueError(
+            f"{op}: k_cache must have a row for each of {batch} sequences, got {k.size(0)}"
+        )
+
+    if isinstance(seqlens, Tensor):
+        require_indices(op, "cache_seqlens", seqlens, device, batch)
+        return _Pool(k, v, seqlens, table)
+    length = capacity if seqlens is None else checked_size(op, "cache_seqlens", seqlens)
+    if length > capacity:
+        raise ValueError(f"{op}: cache_seqlens must be at most {capacity}, got {length}")
+    return _Pool(k, v, torch.full((batch,), length, dtype=torch.int32, device=device), table)
+
+
+def _require_fit(op: str, q: Tensor, cache: Cache) -> None:
+    """The kernels check this too, but only after the cache has been written."""
+    pages, page_size, key_heads, head_dim = cache.k.shape
+    if cache.v.shape[:3] != cache.k.shape[:3]:
+        raise wrong_layout(op, "v_cache", cache.v, (pages, page_size, key_heads, "value_dim"))
+    if q.size(-1) != head_dim or key_heads == 0 or q.size(-2) % key_heads != 0:
+        raise ValueError(
+            f"{op}: q must have a multiple of {key_heads} heads of dimension {head_dim}, "
+            f"like k_cache, got shape {list(q.shape)}"
+        )
+    if not q.dtype == cache.k.dtype == cache.v.dtype:
+        raise ValueError(
+            f"{op}: q, k_cache and v_cache must have one dtype, "
+            f"got {q.dtype}, {cache.k.dtype} and {cache.v.dtype}"
+        )
+
+
+def _checked_tokens(
+    options: Options, new: NewTokens, q: Tensor, cache: Cache, batch: int
+) -> NewTokens:
+    op, is_packed = options.op, new.cu_seqlens is not None
+    if cache.seqlens is None:
+        raise ValueError(f"{op}: appending k and v needs cache_seqlens, got None")
+    if is_packed:
+        require_indices(op, "cu_seqlens_k_new", new.cu_seqlens, q.device, batch + 1)
+    tokens = []
+    for name, tensor, pool in ("k", new.k, cache.k), ("v", new.v, cache.v):
+        require_operand(op, name, tensor, PACKED if is_packed else DENSE, q)
+        rows = [new.k.size(0)] if is_packed else [batch, new.k.size(1)]
+        if list(tensor.shape) != [*rows, *pool.shape[2:]]:
+            raise wrong_layout(op, name, tensor, (*rows, *pool.shape[2:]))
+        tokens.append(options.for_cache(tensor, pool))
+        if tokens[-1].dtype != pool.dtype:
+            raise ValueError(
+                f"{op}: {name} must be {pool.dtype}, like the cache, got {tensor.dtype}"
+            )
+    return NewTokens(tokens[0], tokens[1], new.cu_seqlens)
+
+
+def _rotate(
+    options: Options,
+    q: Tensor,
+    cu_seqlens_q: Tensor | None,
+    new: NewTokens,
+    rotary: Rotary,
+    lengths: Tensor,
+) -> tuple[Tensor, NewTokens]:
+    tables = rotary.cos, rotary.sin, lengths if rotary.seqlens is None else rotary.seqlens
+    query_angles = key_angles = angles_of(options.op, new.k, *tables, new.cu_seqlens)
+    # flash-attn puts all the queries at the first new position unless their order matters.
+    advances = options.window != NO_WINDOW or options.chunk != 0
+    are_alike = cu_seqlens_q is None and new.cu_seqlens is None and q.size(1) == new.k.size(1)
+    if not (are_alike and (advances or q.size(1) == 1)):
+        query_angles = angles_of(options.op, q, *tables, cu_seqlens_q, advances)
+    k = rotated(new.k, key_angles, rotary.interleaved)
+    return rotated(q, query_angles, rotary.interleaved), NewTokens(k, new.v, new.cu_seqlens)
+
+
+def _append(pool: _Pool, new: NewTokens) -> _Pool:
+    """The operator advances the lengths, which flash-attn leaves to the caller: it gets a copy."""
+    lengths = _as_int32(pool.lengths)
+    lengths = lengths.clone() if lengths is pool.lengths else lengths
+    k, v = (new.k, new.v) if new.cu_seqlens is not None else (x.transpose(1, 2) for x in new[:2])
+    none_is_shared = lengths.new_zeros((), dtype=torch.bool).expand(pool.k.size(0))
+    pages = pool.k.transpose(1, 2), pool.v.transpose(1, 2)
+    table = _as_int32(pool.page_table())
+    append_to_cache(k, v, new.cu_seqlens, None, *pages, lengths, table, none_is_shared)
+    return _Pool(pool.k, pool.v, lengths, pool.table)
+
+
+def _as_int32(indices: Tensor) -> Tensor:
+    """A value that is out of range stays so, instead of wrapping into it."""
+    return indices if indices.dtype == torch.int32 else indices.clamp(_INT32.min, _INT32.max).int()
+
+
+def _without_left_padding(pool: _Pool, leftpad: Tensor) -> _Pool:
+    """Pages of one token can start anywhere. A mask would let a NaN in the padding through."""
+    rows, capacity = pool.k.shape[:2]
+    row = pool.page_table().long()
+    positions = leftpad.unsqueeze(1) + torch.arange(capacity, device=leftpad.device)
+    exists = (positions >= 0) & (positions < capacity) & (row >= 0) & (row < rows)
+    table = torch.where(exists, row * capacity + positions, _WRONG_PAGE)
+    k, v = (x.flatten(0, 1).unsqueeze(1) for x in pool[:2])
+    return _Pool(k, v, pool.lengths - leftpad, table)
+
+
+def _suits_decoding(options: Options, queries: int) -> bool:
+    """Without causality, `decode` refuses to show a modification a query before the first key."""
+    if queries == 1 or options.window[1] == 0:
+        return queries <= _MOST_DECODED_QUERIES
+    has_mods = options.score_mod is not None or options.mask_mod is not None
+    reads_positions = has_mods or needs_shift(options, options.window)
+    return queries <= _MOST_DECODED_QUERIES and not reads_positions
+
+
+def _decode(
+    options: Options, q: Tensor, pool: _Pool, scale: float, splits: int
+) -> Sequence[Tensor]:
+    batch, queries, _, _ = q.shape
+    k, v, lengths, table = pool
+    if table is None and k.size(0) != batch:
+        k, v = k[:batch], v[:batch]
+    mods = modifications(options, (options.window[0], UNBOUNDED), None)
+    causal = queries == 1 or options.window[1] == 0
+    arguments = q, k, v, lengths, table, scale, splits, causal, True
+    return attend_to_cache(options.op, mods, *arguments, options.result_count())
+
+
+def _prefill_evenly(options: Options, q: Tensor, pool: _Pool, scale: float) -> Sequence[Tensor]:
+    rows = q.shape[:2]
+    starts = torch.arange(rows[0] + 1, device=q.device) * rows[1]
+    output, *statistics = _prefill(options, q.flatten(0, 1), starts, pool, scale)
+    by_sequence = [torch.unflatten(x, 1, rows).transpose(0, 1).contiguous() for x in statistics[:1]]
+    return torch.unflatten(output, 0, rows), *by_sequence
+
+
+def _prefill(
+    options: Options, q: Tensor, starts: Tensor, pool: _Pool, scale: float
+) -> Sequence[Tensor]:
+    sequences = _packed.Sequences(starts, None, None, pool.lengths, pool.page_table())
+    score_mod, mask_mod, _ = modifications(options, NO_WINDOW, None)
+    # As in `decode`, the user's modifications too see a query's position in the cache.
+    if score_mod is not None or mask_mod is not None:
+        shift = _packed.shifts(sequences)
+        score_mod = (
+            None if score_mod is None else partial(_formulas.shifted_score, score_mod, shift)
+        )
+        mask_mod = None if mask_mod is None else partial(_formulas.shifted_mask, mask_mod, shift)
+    return _packed.run(
+        options, q, pool.k, pool.v, sequences, Mods(score_mod, mask_mod), scale, None
+    )

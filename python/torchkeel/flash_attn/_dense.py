@@ -1,0 +1,70 @@
+"""Attention within a batch whose sequences have one length."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchkeel._internals import has_autocast
+from torchkeel._library import needs_dispatch
+from torchkeel.attention import _dispatch
+from torchkeel.attention._attention import dropout_seed
+from torchkeel.attention._checks import checked_scale, name_fault
+
+from ._checks import DENSE, autocast, require_operands
+from ._modifications import CAUSAL, PLAIN, modifications, needs_shift
+from ._options import NO_WINDOW, UNBOUNDED, Options
+from ._probabilities import signed_probabilities
+
+_NOT_PACKED = None, None, None, None, UNBOUNDED, UNBOUNDED
+
+
+def attend(options: Options, q: Tensor, k: Tensor, v: Tensor) -> Any:
+    op = options.op
+    if options.is_plain and not has_autocast() and not needs_dispatch(None, q, k, v):
+        try:
+            inputs, mods = _arranged(options, q, k, v)
+            return _dispatch.attend_plain(op, mods, inputs, 1)[0].contiguous()
+        except Exception:
+            name_fault(require_operands, op, q, k, v, DENSE, DENSE)
+            raise
+
+    require_operands(op, q, k, v, DENSE, DENSE)
+    q, k, v = autocast(q, k, v)
+    options.require_fit(q, v, q.size(0))
+    q, k = options.with_qv(q, k, v)
+    seed = dropout_seed(q) if options.dropout_p > 0 else None
+    inputs, mods = _arranged(options, q, k, v, seed)
+    results = _dispatch.attend(op, mods, inputs, options.result_count())
+    probabilities = None
+    if options.wants_probabilities and seed is not None:
+        probabilities = signed_probabilities(options, q, k, inputs[3], seed)
+    return options.returned(results, probabilities)
+
+
+def _arranged(
+    options: Options, q: Tensor, k: Tensor, v: Tensor, seed: Tensor | None = None
+) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The operator's inputs, and its modifications."""
+    _, queries, _, head_dim = q.shape
+    scale = checked_scale(options.op, options.scale, head_dim)
+    dense = q, k, v, scale, None, 0, 0, seed, options.dropout_p
+    inputs = *dense, *_NOT_PACKED, True, options.deterministic
+
+    keys, window = k.shape[1], options.window
+    if options.is_plain and window == NO_WINDOW:
+        return inputs, PLAIN
+    if options.is_plain and window == (UNBOUNDED, 0) and queries == keys:
+        return inputs, CAUSAL
+    if not torch.compiler.is_compiling():  # There each comparison would be a guard on a length.
+        window = _sides_that_hide_keys(window, queries, keys)
+    shift = None
+    if needs_shift(options, window) and queries != keys:
+        shift = torch.full((), keys - queries, dtype=torch.int32, device=q.device)
+    return inputs, modifications(options, window, shift)
+
+
+def _sides_that_hide_keys(window: tuple[int, int], queries: int, keys: int) -> tuple[int, int]:
+    """Programs often give the length for "no window", and a single query is causal as it is."""
+    left, right = window
+    return left if left < keys - 1 else UNBOUNDED, right if right < queries - 1 else UNBOUNDED

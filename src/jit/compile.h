@@ -15,10 +15,12 @@ struct Source {
 
 struct Binary {
   std::vector<char> cubin;
-  std::string log;  // NVRTC's warnings and ptxas's resource report.
+  std::string log;    // NVRTC's warnings and ptxas's resource report.
+  std::string ptx{};  // Empty if it comes from the cache.
 };
 
 // Reads the disk cache, or compiles and writes to it. A compile error throws, with the log.
+// TORCHKEEL_LINE_INFO=1 adds line information, and kept_files.h has the other switch for debugging.
 Binary compile(const Source& source);
 
 struct Statistics {

@@ -26,6 +26,8 @@ struct Nvrtc {
   KEEL_BIND(compile_program, nvrtcCompileProgram);
   KEEL_BIND(log_size, nvrtcGetProgramLogSize);
   KEEL_BIND(get_log, nvrtcGetProgramLog);
+  KEEL_BIND(ptx_size, nvrtcGetPTXSize);
+  KEEL_BIND(get_ptx, nvrtcGetPTX);
   KEEL_BIND(cubin_size, nvrtcGetCUBINSize);
   KEEL_BIND(get_cubin, nvrtcGetCUBIN);
 
@@ -99,23 +101,19 @@ void require_support(const Source& source) {
       api.library.path().string());
 }
 
-std::string log_of(nvrtcProgram program) {
-  const Nvrtc& api = nvrtc();
+// One of a compile's outputs, by NVRTC's pair of functions for it.
+std::vector<char> bytes_of(nvrtcProgram program, auto get_size, auto get_bytes) {
   size_t size = 0;
-  api.check(api.log_size(program, &size));
-  std::string log(size, '\0');
-  api.check(api.get_log(program, log.data()));
-  std::erase(log, '\0');
-  return log;
+  nvrtc().check(get_size(program, &size));
+  std::vector<char> bytes(size);
+  nvrtc().check(get_bytes(program, bytes.data()));
+  return bytes;
 }
 
-std::vector<char> cubin_of(nvrtcProgram program) {
-  const Nvrtc& api = nvrtc();
-  size_t size = 0;
-  api.check(api.cubin_size(program, &size));
-  std::vector<char> cubin(size);
-  api.check(api.get_cubin(program, cubin.data()));
-  return cubin;
+std::string text_of(nvrtcProgram program, auto get_size, auto get_text) {
+  std::vector<char> text = bytes_of(program, get_size, get_text);
+  std::erase(text, '\0');
+  return {text.begin(), text.end()};
 }
 
 }  // namespace
@@ -158,11 +156,14 @@ Binary run_nvrtc(const Source& source, const std::vector<std::string>& options,
   for (const std::string& option : options) arguments.push_back(option.c_str());
   const nvrtcResult result =
       api.compile_program(program, static_cast<int>(arguments.size()), arguments.data());
+  std::string log = text_of(program, api.log_size, api.get_log);
   if (result != NVRTC_SUCCESS) {
     fail("torchkeel: {} could not compile {} for {}: {}\n{}", nvrtc_identity(), source.name,
-         source.architecture, api.error_string(result), log_of(program));
+         source.architecture, api.error_string(result), log);
   }
-  return {.cubin = cubin_of(program), .log = log_of(program)};
+  return {.cubin = bytes_of(program, api.cubin_size, api.get_cubin),
+          .log = std::move(log),
+          .ptx = text_of(program, api.ptx_size, api.get_ptx)};
 }
 
 }  // namespace keel::jit

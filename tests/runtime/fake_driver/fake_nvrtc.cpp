@@ -86,3 +86,9 @@ nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* cubin) {
   std::copy_n(program->source.c_str(), program->source.size() + 1, cubin);
   return NVRTC_SUCCESS;
 }
+
+nvrtcResult nvrtcGetPTXSize(nvrtcProgram program, size_t* size) {
+  return nvrtcGetCUBINSize(program, size);
+}
+
+nvrtcResult nvrtcGetPTX(nvrtcProgram program, char* ptx) { return nvrtcGetCUBIN(program, ptx); }

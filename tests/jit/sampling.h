@@ -6,8 +6,7 @@
 
 #include <cstdlib>
 #include <iterator>
-#include <ranges>
-#include <utility>
+#include <string_view>
 #include <vector>
 
 #include "jit/cards.h"
@@ -25,17 +24,26 @@ auto sample(const Cases& cases) {
   return wants_every_kernel() ? chosen : decltype(chosen){chosen.front()};
 }
 
-// Calls `check(variant, card)` for a sample of the variants on the cards besides Hopper.
+// Calls `check(variant, card)` for every variant, on the cards besides Hopper in turn. With at
+// least four variants, each card comes up. For every kernel, it calls each variant on each card.
+template <class Variants, class Check>
+void deal_to_cards(const Variants& variants, Check check, size_t first_card = 0) {
+  const auto& others = cards::kBesidesHopper;
+  size_t turn = first_card;
+  for (const auto& variant : variants) {
+    for (size_t count = wants_every_kernel() ? others.size() : 1; count > 0; --count) {
+      const runtime::DeviceInfo& card = others[turn++ % others.size()];
+      SCOPED_TRACE(card.name);
+      check(variant, card);
+    }
+  }
+}
+
+// The same for a sample of the variants. A test's name picks its card, so that tests differ in it.
 template <class Variants, class Check>
 void spread_over_cards(const Variants& variants, Check check) {
-  std::vector<std::pair<std::ranges::range_value_t<Variants>, runtime::DeviceInfo>> pairs;
-  for (const auto& variant : variants) {
-    for (const runtime::DeviceInfo& card : cards::kBesidesHopper) pairs.emplace_back(variant, card);
-  }
-  for (const auto& [variant, card] : sample(pairs)) {
-    SCOPED_TRACE(card.name);
-    check(variant, card);
-  }
+  const std::string_view test = testing::UnitTest::GetInstance()->current_test_info()->name();
+  deal_to_cards(sample(variants), check, test.size());
 }
 
 // Unlike expect_no_spills, this allows spills.

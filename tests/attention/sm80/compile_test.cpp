@@ -1,6 +1,7 @@
 // Compiles the mma.sync kernels with NVRTC, which needs no GPU.
 #include <gtest/gtest.h>
 
+#include <array>
 #include <vector>
 
 #include "attention/cuda/block_lists.h"
@@ -28,12 +29,13 @@ class AmpereKernels : public testing::Test, public KernelTracer {
                                       card);
   }
 
-  static std::vector<Call> both_passes(DType dtype, const std::vector<int>& widths) {
-    std::vector<Call> calls;
-    for (const Pass pass : {Pass::kBackward, Pass::kForward}) {
-      for (const int width : widths) calls.push_back({pass, dtype, width});
+  // The backward pass has the most to fit in, so the forward one is left to `make test-kernels`.
+  void expect_each_width_compiles(DType dtype, const std::vector<int>& widths) const {
+    for (const Pass pass : jit::sample(std::array{Pass::kBackward, Pass::kForward})) {
+      jit::deal_to_cards(widths, [&](int width, const auto& card) {
+        jit::expect_compiles(source(s, k <= q, {pass, dtype, width}, card));
+      });
     }
-    return calls;
   }
 
   void expect_all_compile(Value score, Value mask, const std::vector<Call>& calls) const {
@@ -46,13 +48,17 @@ class AmpereKernels : public testing::Test, public KernelTracer {
   Value documents = causal_documents();
 };
 
-TEST_F(AmpereKernels, WidthsCompile) {
-  expect_all_compile(s, k <= q,
-                     both_passes(DType::kBFloat16, {96, 32, 64, 128, 192, 256, 384, 512}));
+TEST_F(AmpereKernels, EachWidthCompilesOnSomeCard) {
+  expect_each_width_compiles(DType::kBFloat16, {96, 32, 64, 128, 192, 256, 384, 512});
 }
 
-TEST_F(AmpereKernels, Float32Compiles) {
-  expect_all_compile(s, k <= q, both_passes(DType::kFloat32, {32, 256, 384, 512}));
+TEST_F(AmpereKernels, EachWidthOfFloat32CompilesOnSomeCard) {
+  expect_each_width_compiles(DType::kFloat32, {32, 256, 384, 512});
+}
+
+// No other test has sm_86, which has the A100's instructions and the RTX 4090's shared memory.
+TEST_F(AmpereKernels, AForwardPassCompilesForTheRtx3090) {
+  jit::expect_compiles(source(s, k <= q, {}, cards::kRtx3090));
 }
 
 TEST_F(AmpereKernels, FeaturesCompile) {

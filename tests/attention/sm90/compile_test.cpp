@@ -66,9 +66,13 @@ TEST_F(Kernels, EachRowOfTheTablesIsCleanAtItsWidestUnderACausalMask) {
   expect_whole_call_clean(k <= q, {.head_dim = 192, .value_dim = 128});
 }
 
-TEST_F(Kernels, OtherWidthsAreClean) {
-  for (const int width : jit::sample(std::array{16, 32, 48, 112, 160, 192, 224, 320, 448})) {
-    expect_whole_call_clean(always, {.head_dim = width});
+TEST_F(Kernels, EachOtherWidthIsClean) {
+  for (const int width : {16, 32, 48, 112, 160, 192, 224, 320, 448}) {
+    if (jit::wants_every_kernel()) {
+      expect_whole_call_clean(always, {.head_dim = width});
+    } else {
+      expect_no_spills(source(s, always, {.pass = Pass::kBackward, .head_dim = width}));
+    }
   }
 }
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import pytest
 import torch
@@ -30,6 +31,8 @@ def test_sound_installation_passes_and_names_each_back_end(tables_and_json):
     findings = report["findings"]
     summaries = {row["subject"]: row["summary"] for row in findings}
     assert {"torch", "driver", "NVRTC", "CPU", "kernel cache", "topology"} <= summaries.keys()
+    for library in "fmt", "Highway", "libjpeg-turbo", "nlohmann/json", "torch":
+        assert re.search(rf"{library} [1-9]\d?\.\d\d?\.\d\b", summaries["built with"])
     for family in "attention", "sparse", "image", "rnn":
         assert summaries[family].startswith("back end cpu")
         assert "No GPU back end ran: " in summaries[family]

@@ -13,6 +13,7 @@ def examine() -> list[Finding]:
     return [
         *guarded("torch", _installation.check_torch, machine),
         *guarded("torchkeel", _installation.check_build, machine),
+        *guarded("built with", _installation.check_built_in_versions),
         *guarded("driver", _gpus.check_driver, machine),
         *guarded("NVRTC", _installation.check_nvrtc, machine),
         *guarded("optional", _installation.check_optional_libraries),

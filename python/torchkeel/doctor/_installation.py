@@ -53,6 +53,10 @@ def check_build(machine: Topology) -> Iterator[Finding]:
         yield Finding("torchkeel", "warning", f"{summary}, so it cannot use the GPU", remedy)
 
 
+def check_built_in_versions() -> Iterator[Finding]:
+    yield Finding("built with", "ok", _text_of(_native.ops._built_in_versions))
+
+
 def check_nvrtc(machine: Topology) -> Iterator[Finding]:
     if not _native.build_info().with_cuda:
         yield Finding("NVRTC", "ok", "not needed by this build")

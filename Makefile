@@ -21,7 +21,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # Tests use the installed package. One thread a worker, so that workers do not fight for the cores.
 PYTEST_WORKERS ?= $(JOBS)
-PYTEST := -m pytest --numprocesses $(PYTEST_WORKERS) --dist worksteal --timeout 600 --quiet
+PYTEST_OPTIONS := --numprocesses $(PYTEST_WORKERS) --dist worksteal --timeout 600 --quiet
+PYTEST := -m pytest $(PYTEST_OPTIONS)
 PYTEST_ENV := env --unset PYTHONPATH OMP_NUM_THREADS=1 \
 	TORCHKEEL_ROCJPEG_DOUBLE=$(BUILD)/rocjpeg_double/librocjpeg.so.1 \
 	TORCHKEEL_TOPOLOGY_DOUBLES=$(BUILD)/topology_doubles
@@ -41,12 +42,13 @@ ASAN_ENV := ASAN_OPTIONS=intercept_tls_get_addr=0
 CXX_FOLDERS := include src bindings tests examples
 
 .PHONY: demo test test-all lint format install setup test-cpp test-kernels test-python test-speed test-oldest-torch \
-	test-cpu-only wheel check-release pin-api fuzz clean
+	test-cpu-only test-gpu docs wheel check-release pin-api fuzz clean
 
 demo: install
 	$(VENV)/bin/torchkeel demo
 
 test: test-python test-speed test-cpp
+	@$(VENV)/bin/python tools/gpu_tests.py status
 
 # With what is too slow for every change.
 test-all: test-kernels test test-cpu-only test-oldest-torch
@@ -66,6 +68,11 @@ test-speed: install
 test-python: install $(VENV)/.has-test
 	$(PYTEST_ENV) $(VENV)/bin/python $(PYTEST)
 
+# Writes tests/gpu_record.json. With TORCHKEEL_BACKEND set, it adds a run of that back end.
+GPU_TESTS ?=
+test-gpu: install $(VENV)/.has-test
+	$(PYTEST_ENV) $(VENV)/bin/python tools/gpu_tests.py run $(PYTEST_OPTIONS) $(GPU_TESTS)
+
 # The very wheel that was built against the newest torch.
 test-oldest-torch: install $(OLDEST_VENV)/.has-oldest-torch
 	$(call install_wheel,$(OLDEST_VENV))
@@ -80,6 +87,10 @@ lint: install $(VENV)/.has-lint
 	ruff check
 	mypy
 	nice python .ci/tidy.py $(BUILD) --jobs $(JOBS)
+
+# The manual as a site, in build/site. A broken link fails it.
+docs: $(VENV)/.has-docs
+	mkdocs build --strict
 
 # Needs CMake, and clang with libFuzzer, but no torch. The corpus grows from run to run.
 FUZZ_SECONDS ?= 60
@@ -120,7 +131,7 @@ check-release: wheel
 pin-api: install $(VENV)/.has-test
 	env --unset PYTHONPATH $(VENV)/bin/python tests/packaging/public_api.py
 
-setup: $(VENV)/.has-build $(VENV)/.has-test $(VENV)/.has-lint
+setup: $(VENV)/.has-build $(VENV)/.has-test $(VENV)/.has-lint $(VENV)/.has-docs
 
 clean:
 	rm -rf build dist python/torchkeel/*.so

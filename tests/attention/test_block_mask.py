@@ -18,8 +18,8 @@ from torchkeel.attention import (
     noop_mask,
     or_masks,
 )
-from torchkeel.bench.footprint import peak_bytes
 from torchkeel.testing.attention.workloads import causal
+from torchkeel.testing.footprint import peak_bytes
 
 LISTS = ["kv_num_blocks", "kv_indices", "q_num_blocks", "q_indices"]
 LISTS += [f"full_{name}" for name in LISTS]

@@ -11,7 +11,7 @@ from operator_rules import captured_after_warm_up, compiled_once
 from packed_reference import CAUSAL, Packed, Paged, cumulative
 
 from torchkeel.attention import varlen_attn
-from torchkeel.bench.footprint import peak_bytes
+from torchkeel.testing.footprint import peak_bytes
 
 QUERIES = [150, 1, 0, 9, 70, 3]
 KEYS = [290, 130, 4, 257, 33, 0]

@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 from torchkeel import attention
-from torchkeel.bench.attention import costs, peers, problems
+from torchkeel.bench.attention import peers, problems
 from torchkeel.bench.attention.problems import Dense, Packed
 from torchkeel.bench.attention.settings import REFERENCE_SETTINGS, Settings
 from torchkeel.bench.attention.suites import SUITES
@@ -234,7 +234,7 @@ def test_host_time_is_beside_compiled_flexs(run_small, monkeypatch):
         return lambda *x, kernel_options: attention.flex_attention(*x, **mods)
 
     monkeypatch.setattr(peers, "compiled_flex", eager)
-    monkeypatch.setattr(costs, "SMALL_CALLS", 2)
+    monkeypatch.setattr("torchkeel.bench.attention.suites.SMALL_CALLS", 2)
     assert list(run_small("--suite", "host-time")["probes"]["host-time"]["microseconds"]) == [
         "ours",
         "peer",

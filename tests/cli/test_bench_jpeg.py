@@ -9,9 +9,10 @@ from PIL import Image
 
 from torchkeel.bench.case import Contender
 from torchkeel.bench.jpeg import contenders, pictures, suites
-from torchkeel.bench.jpeg.problem import Load, Problem
-from torchkeel.bench.jpeg.settings import CASES
+from torchkeel.bench.jpeg.contenders import Load, Problem
+from torchkeel.cli.bench.jpeg import CASES
 from torchkeel.image import decode_jpeg
+from torchkeel.testing.jpeg import generate, without_subsampling
 
 pytest.importorskip("torchvision")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torchvision")
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torchvision"
 def folder(tmp_path):
     for seed, name in enumerate(["photos/a.jpg", "photos/deep/b.JPEG", "large/c.jpg", "d.jpg"]):
         (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_bytes(pictures.generate(80 + seed, 72, seed))
+        (tmp_path / name).write_bytes(generate(80 + seed, 72, seed))
     return tmp_path
 
 
@@ -43,7 +44,7 @@ def test_every_case_is_checked_and_timed(torchkeel, folder, device):
 
 
 def small_load():
-    return Load([pictures.generate(64, 64, 0)], 2, 2, torch.get_num_threads())
+    return Load([generate(64, 64, 0)], 2, 2, torch.get_num_threads())
 
 
 def test_ratio_is_the_peers_time_over_ours_on_the_same_device(measured):
@@ -107,19 +108,19 @@ def test_wrong_pixels_are_not_timed(measured, spoil, is_exact, is_wrong):
 
 def test_any_folder_is_sorted_by_size_and_bad_files_are_skipped(monkeypatch, tmp_path):
     monkeypatch.setattr(pictures, "LARGE_PIXELS", 1000)
-    small, large = pictures.generate(20, 20, 0), pictures.generate(40, 40, 0)
+    small, large = generate(20, 20, 0), generate(40, 40, 0)
     for name, file in {"a": small, "b": large, "c": small[:-50], "d": b"junk"}.items():
         (tmp_path / f"{name}.jpg").write_bytes(file)
     (tmp_path / "folder.jpg").mkdir()
     notes = []
-    found = pictures.Pictures(tmp_path, 256, notes.append)
-    assert (found.photos, found.large(8)) == ([small], [large])
+    found = [pictures.find(kind, 8, tmp_path, notes.append) for kind in ("photos", "large")]
+    assert found == [[small], [large]]
     assert notes == ["photos: skipped 3 files that are not sound 8-bit JPEG"]
 
 
 def test_files_saved_again_keep_their_tables_and_have_full_chroma():
-    file = pictures.generate(32, 32, 0)
-    before, after = (Image.open(io.BytesIO(f)) for f in (file, pictures.without_subsampling(file)))
+    file = generate(32, 32, 0)
+    before, after = (Image.open(io.BytesIO(f)) for f in (file, without_subsampling(file)))
     assert after.quantization == before.quantization
     assert (before.layer[0][1:3], after.layer[0][1:3]) == ((2, 2), (1, 1))
 

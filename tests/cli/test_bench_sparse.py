@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from torchkeel import sparse
-from torchkeel.bench.sparse import contenders, workloads
-from torchkeel.bench.sparse.suites import suites
-from torchkeel.bench.sparse.workloads import REFERENCE_SETTINGS, Shape
+from torchkeel.bench import bandwidth
+from torchkeel.bench.sparse import contenders
+from torchkeel.bench.sparse.suites import REFERENCE_SETTINGS, SUITES, Shape, suites
 
 SHAPE = Shape(128, 256)
 SETTINGS = dataclasses.replace(REFERENCE_SETTINGS["cpu"], dtype=torch.bfloat16, repeats=1)
@@ -22,7 +22,7 @@ def gpu_suite(*tokens):
     settings = dataclasses.replace(REFERENCE_SETTINGS["cuda"], shapes=(SHAPE,), tokens=tokens)
     suite = suites(settings)["batches"]
     cases = [
-        case._replace(inputs=partial(contenders.Problem, SHAPE, count, SETTINGS))
+        case._replace(inputs=partial(contenders.Problem, SHAPE, count, SETTINGS.dtype, "cpu"))
         for case, count in zip(suite.cases, tokens, strict=True)
     ]
     return suite._replace(cases=cases)
@@ -48,7 +48,7 @@ def gpu_contenders(monkeypatch):
     )
     monkeypatch.setitem(sys.modules, "torchao.ops", torchao)
     monkeypatch.setattr("torchkeel.bench.harness.is_installed", lambda peer: True)
-    monkeypatch.setattr(workloads, "MAX_COPIES", 1)
+    monkeypatch.setattr(bandwidth, "MAX_COPIES", 1)
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
     monkeypatch.setattr(torch, "_cslt_compress", torch.clone)
     monkeypatch.setattr(torch, "_cslt_sparse_mm", sparse_mm)
@@ -56,7 +56,7 @@ def gpu_contenders(monkeypatch):
 
 def test_one_run_gives_tables_and_json(tables_and_json, device):
     options = ["--shape", "128x256", "--tokens", 1, 16, 600, "--bandwidth-size", 256]
-    options += ["--suite", *workloads.SUITES, "--repeats", 1]
+    options += ["--suite", *SUITES, "--repeats", 1]
     out, report = tables_and_json("bench", "sparse", "--device", device, *options)
 
     groups = report["groups"]
@@ -71,10 +71,10 @@ def test_one_run_gives_tables_and_json(tables_and_json, device):
             assert row["speedup"][peer] == ratio
             assert f"{ratio:.2f}x" in out
 
-    bandwidth, memory = report["probes"].values()
+    packing, memory = report["probes"].values()
     moved = {
         name: rate["bytes_per_second"] * rate["microseconds"] / 1e6
-        for name, rate in bandwidth["operations"].items()
+        for name, rate in packing["operations"].items()
     }
     dense = 256**2 * REFERENCE_SETTINGS[device].dtype.itemsize
     assert moved == pytest.approx(
@@ -114,7 +114,7 @@ def test_failing_peer_and_wrong_output_lose_only_their_own_ratios(measured, monk
 
 
 def test_without_peers_only_ours_run(measured, monkeypatch):
-    monkeypatch.setattr(workloads, "MAX_COPIES", 1)
+    monkeypatch.setattr(bandwidth, "MAX_COPIES", 1)
     suite = suites(dataclasses.replace(SETTINGS, shapes=(Shape(37, 75),), tokens=(3,)))["batches"]
     (entries,) = measured(suite, peers=False).rows.values()
     assert [(name, entry["problem"]) for name, entry in entries.items()] == [("layer", None)]
@@ -127,7 +127,7 @@ def test_wrong_packing_is_not_timed(measured, monkeypatch, operation):
         return values.view(torch.uint8).roll(1, 0).view(values.dtype), rest
 
     right = getattr(sparse, operation)
-    monkeypatch.setattr(workloads, "MAX_COPIES", 1)
+    monkeypatch.setattr(bandwidth, "MAX_COPIES", 1)
     monkeypatch.setattr(sparse, operation, spoiled)
     settings = dataclasses.replace(SETTINGS, suites=("bandwidth",), bandwidth_size=64)
     entry = measured(suites(settings)["bandwidth"]).rows["64x64"][operation]
@@ -136,5 +136,5 @@ def test_wrong_packing_is_not_timed(measured, monkeypatch, operation):
 
 
 def test_rotated_weights_overflow_the_cache(monkeypatch):
-    monkeypatch.setattr(workloads, "_last_cache_bytes", lambda device: 1000)
-    assert len(workloads.rotation(object, 400, "cpu")) * 400 >= 3 * 1000
+    monkeypatch.setattr(bandwidth, "_last_cache_bytes", lambda device: 1000)
+    assert len(bandwidth.rotation(object, 400, "cpu")) * 400 >= 3 * 1000

@@ -5,9 +5,9 @@ import math
 from unittest import mock
 
 from torchkeel.bench import harness, race, report
-from torchkeel.bench.jpeg import pictures
 from torchkeel.cli import common, make_parser
 from torchkeel.cli.bench import everything, shared
+from torchkeel.testing import jpeg
 from torchkeel.topology import Transfer
 
 RATIO = 3  # Of the fastest peer.
@@ -59,7 +59,7 @@ def made_up_family(*words, device="cuda"):
         mock.patch.object(harness, "Worker", MadeUpWorker),
         mock.patch.object(harness, "is_installed", return_value=True),
         mock.patch.object(shared, "start", return_value=start),
-        mock.patch.object(pictures, "generate", return_value=pictures.generate(16, 16, 0)),
+        mock.patch.object(jpeg, "generate", return_value=jpeg.generate(16, 16, 0)),
         mock.patch.object(common, "emit") as emit,
         mock.patch("torchkeel.cli.bench.attention.explain", return_value=mock.Mock(backend="sm90")),
         mock.patch("torchkeel.bench.attention.settings.Settings.random_inputs", return_value=[]),

@@ -16,8 +16,8 @@ from samples import as_tensor, libjpeg, noise, photo, save
 from torch.utils.data import DataLoader
 from torch_settings import threads
 
-from torchkeel.bench.footprint import resident_bytes
 from torchkeel.image import JpegError, decode_jpeg, decode_resized, record_outcomes
+from torchkeel.testing.footprint import resident_bytes
 
 KIB, MIB = 2**10, 2**20
 

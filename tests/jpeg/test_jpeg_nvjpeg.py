@@ -12,8 +12,8 @@ from poison import poison_free_memory
 from samples import MODES, SAMPLINGS, exif, photo, with_segment, without_segments
 
 from torchkeel import _native
-from torchkeel.bench.footprint import resident_bytes
 from torchkeel.image import _nvjpeg, decode_jpeg, jpeg_info, record_outcomes
+from torchkeel.testing.footprint import resident_bytes
 
 pytestmark = pytest.mark.skipif(not _native.build_info().with_cuda, reason="built without CUDA")
 

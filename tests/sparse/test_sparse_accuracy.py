@@ -23,9 +23,8 @@ from poison import NAN_BYTE
 from products import assert_accurate, assert_equals_exact, assert_exact, noting, run
 
 from torchkeel import sparse
-from torchkeel.bench.sparse.contenders import dense_layer
 from torchkeel.sparse import compress, quantize_rows, scaled_linear
-from torchkeel.testing.sparse import Operands, Oracle
+from torchkeel.testing.sparse import Operands, Oracle, dense_layer
 
 pytestmark = pytest.mark.usefixtures("return_gpu_memory")
 

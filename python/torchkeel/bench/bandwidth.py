@@ -1,16 +1,35 @@
-"""The bytes that calls move in a second, beside those of a copy."""
+"""The bytes that calls move in a second, beside those of a copy, with no help from caches."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from torchkeel.bench.case import Call, Contender, Entries, Json, Run, union
 
+_Copy = TypeVar("_Copy")
+
+CACHE_OVERFLOW = 3  # Rotated tensors together fill the last cache this many times.
+MAX_COPIES = 64  # Only tensors far smaller than a language model's weights would need more.
 LAPS = 4  # Of a contender's calls in one graph, which hide the cost of launching it.
 COLUMNS = {"µs": "{microseconds:,.1f}", "GB/s": "{gb_per_s:,.0f}", "of copy": "{share_of_copy:.0%}"}
+
+
+def rotation(make_copy: Callable[[], _Copy], bytes_each: int, device: str) -> list[_Copy]:
+    """So many copies that each has left the cache before its next use."""
+    count = math.ceil(CACHE_OVERFLOW * _last_cache_bytes(device) / bytes_each)
+    return [make_copy() for _ in range(min(count, MAX_COPIES))]
+
+
+def _last_cache_bytes(device: str) -> int:
+    if device == "cuda":
+        return int(torch.cuda.get_device_properties(device).L2_cache_size)
+    files = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return max((int(file.read_text().rstrip("K\n")) * 2**10 for file in files), default=2**26)
 
 
 def moving(tensors: Sequence[Tensor], calls: Sequence[Call], check: Callable[[Any], Json]) -> Run:

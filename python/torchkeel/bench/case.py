@@ -113,7 +113,7 @@ class Suite(NamedTuple):
 class Probe(NamedTuple):
     """A measurement that is not a contest."""
 
-    measure: Callable[[Any], Json]  # Given the family's settings.
+    measure: Callable[..., Json]
     text: str  # A format for the result.
 
 

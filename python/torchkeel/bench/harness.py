@@ -10,10 +10,9 @@ import math
 import os
 import re
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.pool import ThreadPool
-from queue import SimpleQueue
 
 import torch
 
@@ -59,9 +58,9 @@ class Harness(contextlib.AbstractContextManager["Harness"]):
         for name, suite in suites.items():
             self.results[name] = Result(suite, {k: suite.row(x) for k, x in heats[name].items()})
 
-    def probe(self, name: str, probe: Probe, settings: object, worker: Worker) -> None:
+    def probe(self, name: str, probe: Probe, worker: Worker, *arguments: object) -> None:
         try:
-            found = worker.call(probe.measure, settings)
+            found = worker.call(probe.measure, *arguments)
             self.probes[name] = {**found, "text": probe.text.format(**found)}
         except WorkerError as error:
             self.probes[name] = {"problem": str(error)}
@@ -93,33 +92,26 @@ class Harness(contextlib.AbstractContextManager["Harness"]):
         own = {i: self.hire(case.environment) for i, case in enumerate(cases) if case.environment}
         while len(self.pool) < min(workers, len(cases) - len(own)):
             self.pool.append(self.hire())
-        if (count := len(self.pool) + len(own)) <= 1:
+        if len(self.pool) + len(own) <= 1:
             return {i: (own.get(i) or self.pool[0], {}) for i in range(len(cases))}
-        idle: SimpleQueue[Worker] = SimpleQueue()
-        for worker in self.pool:
-            idle.put(worker)
 
-        def prepare(i: int) -> None:
-            worker = own.get(i) or idle.get()
-            try:
-                entries = worker.call(race.prepare, cases[i], self.device)
-            except WorkerError as error:
-                entries = _casualties(cases[i], {}, str(error))
-            finally:
-                if i not in own:
-                    idle.put(worker)
-            final = {k: x for k, x in entries.items() if not _OUT_OF_MEMORY.search(str(x))}
-            prepared[i] = worker, final
-
-        def urgency(i: int) -> tuple[bool, int]:
-            return i in own, sum(peer.compile_seconds for peer in cases[i].peers)
+        def prepare(worker: Worker, places: Iterable[int]) -> None:
+            for i in places:
+                try:
+                    entries = worker.call(race.prepare, cases[i], self.device)
+                except WorkerError as error:
+                    entries = _casualties(cases[i], {}, str(error))
+                final = {k: x for k, x in entries.items() if not _OUT_OF_MEMORY.search(str(x))}
+                prepared[i] = worker, final
+                if len(prepared) % len(jobs) == 0 or len(prepared) == len(cases):
+                    self.log(f"Prepared {len(prepared)} of {len(cases)} cases")
 
         prepared: dict[int, tuple[Worker, Entries]] = {}
-        order = sorted(range(len(cases)), key=urgency, reverse=True)
-        with ThreadPool(count) as threads:
-            for done, _ in enumerate(threads.imap_unordered(prepare, order), 1):
-                if done % count == 0 or done == len(cases):
-                    self.log(f"Prepared {done} of {len(cases)} cases")
+        seconds = {i: sum(x.compile_seconds for x in case.peers) for i, case in enumerate(cases)}
+        queue = iter(sorted(seconds.keys() - own, key=lambda i: -seconds[i]))  # The pool shares it.
+        jobs = [*((own[i], [i]) for i in own), *((worker, queue) for worker in self.pool)]
+        with ThreadPool(len(jobs)) as threads:
+            threads.starmap(prepare, jobs)
         return prepared
 
     def _race(self, case: Case, repeats: int, worker: Worker, entries: Entries) -> Entries:

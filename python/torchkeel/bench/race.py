@@ -1,11 +1,8 @@
 """What a worker does with one case: it compiles the contenders, checks them and times them."""
 
 import contextlib
-import functools
 import re
-from collections.abc import Callable, Iterator
-
-import torch
+from collections.abc import Iterator
 
 from torchkeel.bench import timing
 from torchkeel.bench.case import Case, Contender, Entries, Json, Run
@@ -23,19 +20,6 @@ def remaining(case: Case, entries: Entries) -> list[Contender]:
     return [contender for contender in case.contenders if contender.name not in out]
 
 
-def _releasing_memory(function: Callable[..., Entries]) -> Callable[..., Entries]:
-    """So that other workers have the GPU's memory once the function's tensors are gone."""
-
-    @functools.wraps(function)
-    def wrapped(*arguments: object) -> Entries:
-        entries = function(*arguments)
-        torch.cuda.empty_cache()
-        return entries
-
-    return wrapped
-
-
-@_releasing_memory
 def prepare(case: Case, device: str) -> Entries:
     """Compiles and loads, as many processes may at once. Gives the entries that it can so far."""
     inputs = case.inputs()
@@ -51,7 +35,6 @@ def prepare(case: Case, device: str) -> Entries:
     return entries
 
 
-@_releasing_memory
 def race(case: Case, device: str, repeats: int, entries: Entries) -> Entries:
     """Completes the entries. It needs the machine to itself."""
     inputs, heat, runs = case.inputs(), timing.Heat(device, case.clock), {}

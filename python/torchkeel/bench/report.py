@@ -32,6 +32,9 @@ class Result(NamedTuple):
         entries = self.rows[row]
         return {x.name: x.ratio(entries) for x in self.comparisons if entries.keys() & x.peers}
 
+    def row(self, name: str) -> Json:
+        return {"contenders": self.rows[name], "speedup": self.speedup(name)}
+
     def summary(self, comparison: Comparison) -> Json:
         """With a ratio missing there is no mean and no minimum, which might flatter us."""
         ratios = {row: comparison.ratio(entries) for row, entries in self.rows.items()}

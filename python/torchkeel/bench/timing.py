@@ -11,6 +11,7 @@ import torch
 from torchkeel.bench.case import Call, Clock, Json, Run
 
 WARM_UP_ROUNDS = 2
+_capture_stream = functools.cache(torch.cuda.Stream)
 
 
 class Heat:
@@ -85,11 +86,6 @@ def _medians(turns: list[list[Any]], calls: int) -> Json:
     phases = [statistics.median(phase) / calls for phase in zip(*spans, strict=True)]
     apart = {"forward_ms": phases[0], "backward_ms": phases[1]} if len(phases) > 1 else {}
     return {"milliseconds": sum(phases), "microseconds": sum(phases) * 1e3, **apart}
-
-
-@functools.cache
-def _capture_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
 
 def _record_event() -> torch.cuda.Event:

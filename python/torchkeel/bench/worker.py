@@ -12,6 +12,8 @@ from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from typing import TypeVar, cast
 
+import torch
+
 _Result = TypeVar("_Result")
 
 OUT_OF_TIME = "the time limit was reached"
@@ -75,7 +77,9 @@ def serve(descriptor: int) -> None:
         while True:
             function, arguments = connection.recv()
             try:
-                connection.send((function(*arguments), None))
+                result = function(*arguments)
+                torch.cuda.empty_cache()  # For the other workers.
+                connection.send((result, None))
             except Exception as error:
                 connection.send((None, describe(error)))
 

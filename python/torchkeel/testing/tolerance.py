@@ -50,3 +50,11 @@ def require_finite(name: str, actual: Tensor) -> None:
     """For a result of which only a part is compared with the exact one."""
     if not actual.isfinite().all():
         raise Mismatch(f"{name} is not finite")
+
+
+def share_beside_baseline(
+    name: str, actual: Tensor, exact: Tensor, baseline: Tensor, ulp: Tensor
+) -> float:
+    """The rule itself, where the baseline's largest error counts for every element."""
+    tolerance = BASELINE_FACTOR * distance(baseline, exact).max() + ULPS * ulp
+    return share_of_tolerance(name, actual, exact, tolerance)

@@ -43,9 +43,9 @@ def packed(problem: Packed) -> Run:
     return problem.run(lambda q, k, v: attention.varlen_attn(q, k, v, *packing, **_CAUSAL))
 
 
-def unpaged(problem: Packed) -> Run:
-    run = packed(problem)
-    return run._replace(calls=[*run.calls] * bandwidth.LAPS)
+def repeated(times: int, make: Callable[[Any], Run], problem: Dense | Packed) -> Run:
+    run = make(problem)
+    return run._replace(calls=[*run.calls] * times)
 
 
 def paged(page_size: int, problem: Packed) -> Run:

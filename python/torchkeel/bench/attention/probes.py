@@ -1,18 +1,70 @@
-"""Measurements other than speed: the first call, recompiles and memory."""
+"""What attention costs besides its kernels' time: masks, small calls, compiling and memory."""
 
+import functools
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchkeel import _native
 from torchkeel.attention import create_block_mask, flex_attention
+from torchkeel.bench.attention import contenders
+from torchkeel.bench.attention.problems import Dense, Packed
 from torchkeel.bench.attention.settings import Settings
-from torchkeel.bench.case import Json, Probe
-from torchkeel.bench.footprint import RETURNS_FREED_MEMORY, peak_bytes
+from torchkeel.bench.case import Json, Probe, Run
 from torchkeel.bench.timing import synchronize
 from torchkeel.testing.attention import workloads
+from torchkeel.testing.footprint import RETURNS_FREED_MEMORY, peak_bytes
+from torchkeel.testing.tolerance import Mismatch
+
+BLOCK = 128
+PACKED_LENGTH = 256
+
+
+def block_mask(by_torch: bool, document: Tensor) -> Run:
+    """Makes the causal block mask of each token's `document`."""
+    create = _compiled_create_block_mask() if by_torch else create_block_mask
+    length, device = document.size(1), document.device.type
+    mask_mod = workloads.causal_documents(document)
+
+    def make() -> Any:
+        mask = create(mask_mod, 1, None, length, length, device)
+        synchronize(device)
+        return mask
+
+    def check(mask: Any) -> Json:
+        # Documents are in order, so two blocks share one only if their nearest tokens do.
+        firsts = torch.arange(0, length, BLOCK, device=device)
+        lasts = (firsts + BLOCK - 1).clamp(max=length - 1)
+        kept = (document[0, firsts, None] <= document[0, lasts]).tril()
+        if not mask.to_dense()[0, 0].bool().equal(kept):
+            raise Mismatch("the block mask keeps the wrong blocks")
+        return {"shape": {"length": length}}
+
+    return Run([make], check, figures=lambda _: {"peak_bytes": peak_bytes(make, device)})
+
+
+@functools.cache
+def _compiled_create_block_mask() -> Any:
+    from torch.nn.attention import flex_attention
+
+    return torch.compile(flex_attention.create_block_mask, dynamic=False)
+
+
+def at_scale(workload: str, factor: int, settings: Settings) -> Run:
+    """One long sequence, or many short ones packed, of `factor` times the settings' length."""
+    tokens = factor * settings.length
+    if workload == "packed":
+        lengths = [min(PACKED_LENGTH, tokens - at) for at in range(0, tokens, PACKED_LENGTH)]
+        run = contenders.packed(Packed(settings, lengths, group=1))
+    else:
+        run = contenders.with_mask_mod(Dense(replace(settings, length=tokens), workload))
+    return run._replace(
+        figures=lambda _: {"tokens": tokens, "peak_bytes": peak_bytes(run.once, settings.device)}
+    )
 
 
 def fresh_environment(empty_folder: str) -> dict[str, str]:
@@ -24,13 +76,10 @@ def fresh_environment(empty_folder: str) -> dict[str, str]:
 def cold_start(settings: Settings) -> Json:
     """The first forward and backward pass of a process, then those of a second modification."""
 
-    def capped_alibi(score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
-        return workloads.alibi(30 * torch.tanh(score / 30), b, h, q, k)
+    def seconds(capped: Callable[[Tensor], Tensor], bias: workloads.ScoreMod) -> float:
+        def score_mod(score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+            return bias(capped(score), b, h, q, k)
 
-    def capped_log(score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
-        return workloads.log_distance(50 * torch.tanh(score / 50), b, h, q, k)
-
-    def seconds(score_mod: workloads.ScoreMod) -> float:
         synchronize(settings.device)
         start = time.perf_counter()
         flex_attention(query, key, value, score_mod, mask_mod=workloads.causal).sum().backward()
@@ -38,8 +87,9 @@ def cold_start(settings: Settings) -> Json:
         return time.perf_counter() - start
 
     query, key, value = settings.random_inputs()[:3]
-    times = {"seconds": seconds(capped_alibi), "next_seconds": seconds(capped_log)}
-    return {**times, **_native.jit_statistics()._asdict()}
+    first = seconds(lambda score: 30 * torch.tanh(score / 30), workloads.alibi)
+    second = seconds(lambda score: 50 * torch.tanh(score / 50), workloads.log_distance)
+    return {"seconds": first, "next_seconds": second, **_native.jit_statistics()._asdict()}
 
 
 def compiles(settings: Settings) -> Json:
@@ -71,14 +121,9 @@ def memory(settings: Settings) -> Json:
     """Peak bytes of a causal pass each way, beyond the inputs, the output and the gradients."""
     lengths = [settings.length, 2 * settings.length]
     _extra_bytes(replace(settings, length=256))  # What is loaded once is not the call's.
-    return {
-        "lengths": lengths,
-        "extra_bytes": [_extra_bytes(replace(settings, length=length)) for length in lengths],
-        "score_matrix_bytes": [
-            settings.batch * settings.heads * length**2 * settings.dtype.itemsize
-            for length in lengths
-        ],
-    }
+    extra = [_extra_bytes(replace(settings, length=length)) for length in lengths]
+    scores = [settings.batch * settings.heads * n**2 * settings.dtype.itemsize for n in lengths]
+    return {"lengths": lengths, "extra_bytes": extra, "score_matrix_bytes": scores}
 
 
 def _extra_bytes(settings: Settings) -> int:

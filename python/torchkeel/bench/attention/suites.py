@@ -7,18 +7,19 @@ from dataclasses import replace
 from functools import partial
 
 from torchkeel.bench import bandwidth
-from torchkeel.bench.attention import contenders, costs, peers
+from torchkeel.bench.attention import contenders, peers, probes
 from torchkeel.bench.attention.contenders import ours
 from torchkeel.bench.attention.peers import CUDNN, FA2, FA4, FLEX, FLEX_FLASH, SDPA, TORCH_VARLEN
-from torchkeel.bench.attention.problems import Dense, Packed, exponential_lengths, random_documents
+from torchkeel.bench.attention.problems import Dense, Packed
 from torchkeel.bench.attention.settings import Settings
 from torchkeel.bench.case import ERROR, Case, Clock, Comparison, Contender, Entries, Suite, union
-from torchkeel.bench.footprint import RETURNS_FREED_MEMORY
 from torchkeel.testing.attention import workloads
+from torchkeel.testing.footprint import RETURNS_FREED_MEMORY
 
 PLAIN = ("no_mask", "causal")
 _OTHERS = ("packed_documents", "learned_relative_bias", "causal_alibi")
 WORKLOAD_NAMES = ("no_mask", *(workload.name for workload in workloads.WORKLOADS), *_OTHERS)
+SMALL_CALLS = 100  # Too few to fill the GPU's queue, which would make the host wait.
 PAGE_SIZES = (16, 256)
 PHASES = {"forward": "forward_ms", "backward": "backward_ms", "total": "milliseconds"}
 
@@ -144,7 +145,7 @@ def packed(s: Settings) -> Suite:
     cases = (
         Case(f"mean {mean}", partial(Packed, s, lengths), [own], [FA4, TORCH_VARLEN])
         for mean in (200, 2000)
-        for lengths in [exponential_lengths(tokens, mean)]
+        for lengths in [workloads.exponential_lengths(tokens, mean)]
     )
     return _training(f"{tokens:,} packed causal tokens, by their mean length", cases, rates=True)
 
@@ -164,9 +165,9 @@ def paged(s: Settings) -> Suite:
     keys, chunk = _part(s.length, 2, max(PAGE_SIZES)), _part(s.length, 16)  # 4096 and 512
     prompts = partial(Packed, s, [keys] * 2 * s.batch, keys)
     mixed = partial(Packed, s, [chunk] + [1] * (8 * s.batch - 1), keys)
-    cases = []
+    cases, unpaged = [], ours("unpaged", contenders.repeated, bandwidth.LAPS, contenders.packed)
     for size in PAGE_SIZES:
-        own, unpaged = ours("ours", contenders.paged, size), ours("unpaged", contenders.unpaged)
+        own = ours("ours", contenders.paged, size)
         two_calls = ours("two calls", contenders.prefill_then_decode, size)
         cases.append(Case(f"prefill, pages of {size}", prompts, [own, unpaged], clock=Clock.GRAPH))
         cases.append(Case(f"mixed, pages of {size}", mixed, [own, two_calls], clock=Clock.GRAPH))
@@ -184,8 +185,8 @@ def scaling(s: Settings) -> Suite:
     cases, environment = [], RETURNS_FREED_MEMORY if s.device == "cpu" else None
     for name in "packed", "sliding_window":
         # The larger would not fit beside the other cases, and needs no other kernels.
-        larger = ours("tenfold", costs.at_scale, name, 10)._replace(prepare=id)
-        smaller = ours("ours", costs.at_scale, name, 1)
+        larger = ours("tenfold", probes.at_scale, name, 10)._replace(prepare=id)
+        smaller = ours("ours", probes.at_scale, name, 1)
         cases.append(Case(name, partial(replace, s), [smaller, larger], environment=environment))
     measures = {"time": "milliseconds", "memory": "peak_bytes"}
     comparisons = [Comparison(name, "ours", ("tenfold",), x) for name, x in measures.items()]
@@ -206,17 +207,18 @@ def decoding(s: Settings) -> Suite:
 @_suite
 def block_mask(s: Settings) -> Suite:
     length = 16 * s.length  # 128k
-    documents = partial(random_documents, 1, length, s.length // 2, s.device)
-    own = ours("ours", costs.block_mask, False)
-    peer = FLEX._replace(make=partial(costs.block_mask, True))
+    documents = partial(workloads.random_documents, 1, length, s.length // 2, s.device)
+    own = ours("ours", probes.block_mask, False)
+    peer = FLEX._replace(make=partial(probes.block_mask, True))
     case = Case(f"{length:,}", documents, [own], [peer], Clock.HOST)
     return Suite("A document mask", [case], {"ms": "{milliseconds:.2f}"} | _MEMORY, _AGAINST_FLEX)
 
 
 @_suite
 def host_time(s: Settings) -> Suite:
-    small = replace(s, batch=1, heads=4, length=costs.BLOCK, head_dim=64)
-    own, peer = (x._replace(make=partial(costs.small_calls, x.make)) for x in (_BLOCK_MASK, FLEX))
+    small = replace(s, batch=1, heads=4, length=probes.BLOCK, head_dim=64)
+    many = partial(contenders.repeated, SMALL_CALLS)
+    own, peer = (x._replace(make=partial(many, x.make)) for x in (_BLOCK_MASK, FLEX))
     inputs = partial(Dense, small, "captured_alibi", trains=False)
     case = Case("small", inputs, [own], [peer], Clock.HOST)
     return Suite("The host's time in a call", [case], {"µs": "{microseconds:.1f}"}, _AGAINST_FLEX)

@@ -3,16 +3,80 @@
 import collections
 import functools
 import importlib
+import itertools
+import math
 import warnings
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from torchkeel.bench import timing
 from torchkeel.bench.case import Contender, Json, Run
-from torchkeel.bench.jpeg import pictures
-from torchkeel.bench.jpeg.problem import Problem
 from torchkeel.image import decode_jpeg, record_outcomes
+from torchkeel.testing import jpeg
+from torchkeel.testing.tolerance import Mismatch
+
+
+class Load(NamedTuple):
+    files: list[bytes]  # Distinct. They are repeated to make up the images.
+    images: int
+    batch: int  # Images in a call.
+    threads: int
+
+    @property
+    def mean_bytes(self) -> int:
+        return sum(map(len, self.files)) // len(self.files)
+
+
+class Problem:
+    def __init__(self, load: Load) -> None:
+        torch.set_num_threads(load.threads)
+        self.load = load
+        # Every image has bytes of its own, so that no cache knows of the repeats.
+        self.files = [
+            torch.frombuffer(bytearray(load.files[index % len(load.files)]), dtype=torch.uint8)
+            for index in range(load.images)
+        ]
+        self._expected = [jpeg.reference(file) for file in load.files]
+
+    def run(
+        self,
+        decode: Callable[[list[Any]], Sequence[Any]],
+        device: str,
+        is_exact: bool = False,  # Whether it promises libjpeg-turbo's pixels.
+        files: list[Any] | None = None,  # In the decoder's own form.
+        as_tensor: Callable[[Any], Tensor] = torch.as_tensor,
+    ) -> Run:
+        files, size = files or self.files, self.load.batch
+        batches = [files[start : start + size] for start in range(0, len(files), size)]
+
+        def turn() -> list[Any]:
+            images: list[Any] = []
+            for batch in batches:
+                images += decode(batch)
+                timing.synchronize(device)
+            return images
+
+        def check(images: list[Any]) -> Json:
+            if len(images) != len(files):
+                raise Mismatch(f"{len(images)} images for {len(files)} files")
+            expected = itertools.cycle([image.to(device) for image in self._expected])
+            worst = [
+                jpeg.worst_difference(f"image {index}", as_tensor(image), next(expected), is_exact)
+                for index, image in enumerate(images)
+            ]
+            return {"equal_images": worst.count(0), "worst_difference": max(worst)}
+
+        return Run([turn], check, figures=self.rates)
+
+    def rates(self, entry: Json) -> Json:
+        """A turn makes a call for each batch."""
+        calls = math.ceil(self.load.images / self.load.batch)
+        per_call = {unit: entry[unit] / calls for unit in ("milliseconds", "microseconds")}
+        return {**per_call, "images_per_second": self.load.images / entry["milliseconds"] * 1e3}
 
 
 def _ours(device: str, backend: str, problem: Problem) -> Run:
@@ -34,7 +98,7 @@ def _ours(device: str, backend: str, problem: Problem) -> Run:
 def _nvjpeg(problem: Problem) -> Run:
     try:
         with record_outcomes() as outcomes:
-            decode_jpeg([pictures.generate(64, 64, seed=0)], "RGB", "cuda", backend="nvjpeg")
+            decode_jpeg([jpeg.generate(64, 64, seed=0)], "RGB", "cuda", backend="nvjpeg")
     except (RuntimeError, ValueError) as error:
         raise NotImplementedError(error) from None
     if outcomes[0].declined:

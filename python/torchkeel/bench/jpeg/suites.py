@@ -1,13 +1,12 @@
 """The cases of `torchkeel bench jpeg`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
 from torchkeel.bench.case import Case, Clock, Comparison, Suite
-from torchkeel.bench.jpeg import pictures
-from torchkeel.bench.jpeg.contenders import CPU, GPU, GPU_PEERS, LIST, NVJPEG, THREADS
-from torchkeel.bench.jpeg.problem import Load, Problem
-from torchkeel.bench.jpeg.settings import Settings
+from torchkeel.bench.jpeg import contenders
+from torchkeel.bench.jpeg.contenders import CPU, GPU, GPU_PEERS, LIST, THREADS, Load, Problem
+from torchkeel.testing.jpeg import without_subsampling
 
 LARGE_BATCH = 8
 SINGLE_CALLS = 25  # In a turn, each with another photograph.
@@ -23,7 +22,8 @@ def suite(loads: Mapping[str, Load], device: str) -> Suite:
         # By the wall clock on either device, since the host's share is part of the work.
         heat = partial(Case, name, partial(Problem, load), clock=Clock.HOST)
         if device == "cuda" and name != "two-cores":
-            cases += [heat([GPU], GPU_PEERS, repeats_factor=GPU_REPEATS_FACTOR), heat([NVJPEG])]
+            cases += [heat([GPU], GPU_PEERS, repeats_factor=GPU_REPEATS_FACTOR)]
+            cases += [heat([contenders.NVJPEG])]
         cpu_peers = {"single": [LIST], "two-cores": [THREADS, LIST]}.get(name, [THREADS])
         cases.append(heat([CPU], cpu_peers))
     rivals = {GPU.name: GPU_PEERS, CPU.name: (THREADS, LIST)}
@@ -33,17 +33,17 @@ def suite(loads: Mapping[str, Load], device: str) -> Suite:
     return Suite(title, cases, COLUMNS, comparisons)
 
 
-def loads(settings: Settings, log: Callable[[str], None]) -> Iterator[tuple[str, Load]]:
-    source = pictures.Pictures(settings.folder, settings.batch, log)
-    for name in settings.cases:
-        files = source.large(LARGE_BATCH) if name == "large" else source.photos
-        images = batch = LARGE_BATCH if name == "large" else settings.batch
+def loads(
+    names: Iterable[str], photos: int, threads: int, find: Callable[[str, int], list[bytes]]
+) -> Iterator[tuple[str, Load]]:
+    """Of the cases for which `find` has files."""
+    for name in names:
+        files = find("large", LARGE_BATCH) if name == "large" else find("photos", photos)
+        images = batch = LARGE_BATCH if name == "large" else photos
         if name == "444":
-            files = [pictures.without_subsampling(file) for file in files]
+            files = [without_subsampling(file) for file in files]
         if name == "single":
             files = files[:SINGLE_CALLS]
             images, batch = len(files), 1
         if files:
-            yield name, Load(files, images, batch, 2 if name == "two-cores" else settings.threads)
-        else:
-            log(f"{name}: left out, since the folder has no such pictures")
+            yield name, Load(files, images, batch, 2 if name == "two-cores" else threads)

@@ -7,7 +7,7 @@ from torchkeel import rnn
 from torchkeel.bench.case import Json, Run
 from torchkeel.bench.rnn.contenders import RESET_RATE
 from torchkeel.testing.rnn.layers import Shape
-from torchkeel.testing.tolerance import BASELINE_FACTOR, ULPS, rms, share_of_tolerance
+from torchkeel.testing.tolerance import rms, share_beside_baseline
 
 GAMMA, LAMBDA = 0.99, 0.95
 
@@ -51,8 +51,7 @@ class Problem:
         exact = torch.stack(gae_loop(GAMMA, LAMBDA, *widened))
         baseline = torch.stack(gae_loop(GAMMA, LAMBDA, *self._arguments))
         ulp = torch.finfo(torch.float32).eps * exact.abs().max()
-        tolerance = BASELINE_FACTOR * (baseline - exact).abs().max() + ULPS * ulp
         actual = torch.stack(results)
-        share = share_of_tolerance("estimates", actual, exact, tolerance)
+        share = share_beside_baseline("estimates", actual, exact, baseline, ulp)
         error = float(rms(actual - exact) / rms(exact))
         return {"share_of_tolerance": share, "relative_error": error}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchkeel import rnn
 from torchkeel.bench.case import Json, Run
-from torchkeel.bench.footprint import requested_bytes
+from torchkeel.testing.footprint import kept_bytes
 from torchkeel.testing.rnn.layers import Runner, Shape, random_inputs
 from torchkeel.testing.rnn.oracle import Oracle
 from torchkeel.testing.rnn.reference import Inputs, Results, State, differentiate, step_loop
@@ -21,11 +21,7 @@ Forward = Callable[[], tuple[Tensor, State]]
 
 
 @contextlib.contextmanager
-def tf32_allowed(allowed: bool | None) -> Iterator[None]:
-    """None leaves torch's flags as they are."""
-    if allowed is None:
-        yield
-        return
+def tf32_allowed(allowed: bool) -> Iterator[None]:
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     before = cudnn.allow_tf32, matmul.allow_tf32
     cudnn.allow_tf32 = matmul.allow_tf32 = allowed
@@ -78,14 +74,10 @@ class Problem:
             error = max(oracle.relative_errors(results).values())
             return {"share_of_tolerance": share, "relative_error": error}
 
-        def memory(_: Json) -> Json:
-            """What a forward pass leaves allocated on a GPU, its results included."""
-            before, _results = requested_bytes(), forward()
-            return {"kept_bytes": requested_bytes() - before}
-
-        tf32 = functools.partial(tf32_allowed, mode == "tf32" if is_peer and mode else None)
-        call = infer if "forward" in words else train
-        return Run([call] * calls, check, None, memory if leaves.input.is_cuda else None, tf32)
+        memory = (lambda _: {"kept_bytes": kept_bytes(forward)}) if leaves.input.is_cuda else None
+        run = Run([infer if "forward" in words else train] * calls, check, figures=memory)
+        flags = functools.partial(tf32_allowed, mode == "tf32")
+        return run._replace(context=flags) if is_peer and mode else run
 
     def _with(self, resets: bool) -> Inputs:
         return self._inputs if resets else self._inputs._replace(resets=None)

@@ -13,10 +13,16 @@ from torch import Tensor, nn
 
 from torchkeel import sparse
 from torchkeel.bench import timing
+from torchkeel.bench.bandwidth import rotation
 from torchkeel.bench.case import Call, Clock, Contender, Json, Run
-from torchkeel.bench.sparse import workloads
-from torchkeel.bench.sparse.workloads import Settings, Shape
-from torchkeel.testing.sparse import Operands, Oracle, dense_fp8
+from torchkeel.testing.sparse import (
+    Operands,
+    Oracle,
+    dense_fp8,
+    dense_layer,
+    random_input,
+    random_weight,
+)
 from torchkeel.testing.tolerance import Mismatch, require_finite
 
 CALLS_PER_TURN = 32
@@ -31,11 +37,12 @@ Check = Callable[[Tensor], float]  # As Oracle.check.
 class Problem:
     """One case's tensors, which all the contenders share."""
 
-    def __init__(self, shape: Shape, tokens: int, settings: Settings) -> None:
-        self.key = shape, tokens, settings
-        self.device, self.dtype = settings.device, settings.dtype
-        self.input = workloads.random_input(tokens, shape.in_features, settings)
-        self.weight = workloads.random_weight(shape, settings)
+    def __init__(
+        self, shape: tuple[int, int], tokens: int, dtype: torch.dtype, device: str
+    ) -> None:
+        self.key, self.device, self.dtype = (shape, tokens), device, dtype
+        self.input = random_input((tokens, shape[1]), dtype, device)
+        self.weight = random_weight(shape, dtype, device)
         self.quantized = Operands(
             *sparse.quantize_rows(self.input), *sparse.quantize_rows(self.weight)
         )
@@ -67,12 +74,6 @@ class Problem:
         return list(calls) * math.ceil(wanted / len(calls))
 
 
-def dense_layer(weight: Tensor) -> nn.Linear:
-    layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
-    layer.weight = nn.Parameter(weight, requires_grad=False)
-    return layer
-
-
 def _packed_product(multiply: Callable[..., Tensor], problem: Problem) -> list[Call]:
     """torchao's function has the arguments of ours, and reads the same packed weights."""
     x, x_scale, weight, weight_scale, _ = problem.quantized
@@ -82,7 +83,7 @@ def _packed_product(multiply: Callable[..., Tensor], problem: Problem) -> list[C
         operands = (x, x_scale, values.clone(), meta.clone(), weight_scale.clone())
         return functools.partial(multiply, *operands, None, problem.dtype)
 
-    return workloads.rotation(make_call, values.nbytes + meta.nbytes, problem.device)
+    return rotation(make_call, values.nbytes + meta.nbytes, problem.device)
 
 
 def _scaled_linear(fast_accum: bool, problem: Problem) -> Run:
@@ -111,7 +112,7 @@ def _linear(problem: Problem) -> Run:
 
 def _layer_run(layer: nn.Module, check: Check, problem: Problem) -> Run:
     size = sum(tensor.nbytes for tensor in itertools.chain(layer.parameters(), layer.buffers()))
-    layers = workloads.rotation(lambda: copy.deepcopy(layer), size, problem.device)
+    layers = rotation(lambda: copy.deepcopy(layer), size, problem.device)
     return problem.run([functools.partial(layer, problem.input) for layer in layers], check)
 
 
@@ -122,7 +123,7 @@ def _dense_fp8(fast_accum: bool, problem: Problem) -> Run:
         operands = problem.quantized._replace(weight=weight.clone(), weight_scale=scale.clone())
         return functools.partial(dense_fp8, operands, problem.dtype, fast_accum)
 
-    calls = workloads.rotation(make_call, weight.nbytes, problem.device)
+    calls = rotation(make_call, weight.nbytes, problem.device)
     return problem.run(calls, lambda output: problem.oracle.check_against_bound(output, fast_accum))
 
 
@@ -164,7 +165,7 @@ def _cusparselt_variants(problem: Problem) -> Iterator[tuple[str, list[Call]]]:
     padded = x.new_zeros(tokens + -tokens % CUSPARSELT_TOKENS, x.shape[1])
     padded[:tokens] = x
     packed = torch._cslt_compress(problem.quantized.weight)
-    weights = workloads.rotation(packed.clone, packed.nbytes, problem.device)
+    weights = rotation(packed.clone, packed.nbytes, problem.device)
 
     def apply(weight: Tensor, algorithm: int, by_token: bool) -> Tensor:
         output = torch._cslt_sparse_mm(

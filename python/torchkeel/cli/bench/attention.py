@@ -54,7 +54,7 @@ def measure(harness: Harness, s: Settings) -> Json:
         probers = {name: hire() if name == "disk-start" else shared() for name in probes}
         harness.measure(suites, s.repeats, workers)
         for name, worker in probers.items():
-            harness.probe(name, PROBES[name], s, worker)
+            harness.probe(name, PROBES[name], worker, s)
     results = harness.results.items()
     single = {name: _probe(*x.rows.values()) for name, x in results if name in _SINGLE_CASES}
     return {

@@ -6,8 +6,7 @@ import re
 
 from torchkeel.bench.harness import Harness
 from torchkeel.bench.sparse.probes import MEMORY
-from torchkeel.bench.sparse.suites import suites
-from torchkeel.bench.sparse.workloads import REFERENCE_SETTINGS, SUITES, Settings, Shape
+from torchkeel.bench.sparse.suites import REFERENCE_SETTINGS, SUITES, Settings, Shape, suites
 from torchkeel.cli.bench.shared import Family, Option
 from torchkeel.cli.common import Json
 
@@ -25,7 +24,7 @@ def measure(harness: Harness, s: Settings) -> Json:
     harness.pool.append(harness.hire())
     harness.measure(suites(s), s.repeats, harness.workers_that_fit(BYTES_PER_WORKER))
     if "memory" in s.suites:
-        harness.probe("memory", MEMORY, s, harness.pool[0])
+        harness.probe("memory", MEMORY, harness.pool[0], s.shapes[-1], s.dtype, s.device)
 
     sizes = itertools.product(s.shapes, s.tokens)
     places = {f"{shape}, {n}": {**shape._asdict(), "tokens": n} for shape, n in sizes}
@@ -36,10 +35,7 @@ def measure(harness: Harness, s: Settings) -> Json:
             problems = [{"problem": x["problem"]} for x in entries.values() if x["problem"]]
             probes[name] = next(iter(problems), {"size": s.bandwidth_size, "operations": entries})
             continue
-        rows = [
-            {**places[row], "contenders": entries, "speedup": result.speedup(row)}
-            for row, entries in result.rows.items()
-        ]
+        rows = [places[row] | result.row(row) for row in result.rows]
         groups[name] = {"rows": rows, **result.means()}
     return {"groups": groups, "probes": probes | harness.probes}
 

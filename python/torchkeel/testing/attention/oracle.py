@@ -22,6 +22,7 @@ from torchkeel.testing.tolerance import (
     Mismatch,
     distance,
     rms,
+    share_beside_baseline,
     share_of_tolerance,
 )
 
@@ -123,8 +124,8 @@ def check_learned_gradient(
     )
     # The sum of a diagonal rounds to float32 once for each term, as a dot product does.
     ulp = torch.finfo(dtype).eps + torch.finfo(torch.float32).eps * math.sqrt(len(queries))
-    tolerance = BASELINE_FACTOR * distance(baseline, exact).max() + ULPS * ulp * rms(exact)
-    return share_of_tolerance("a learned tensor's gradient", actual[head], exact, tolerance)
+    name = "a learned tensor's gradient"
+    return share_beside_baseline(name, actual[head], exact, baseline, ulp * rms(exact))
 
 
 class _PlainAttention:

@@ -1,6 +1,8 @@
 """The reference modifications. They run unchanged in PyTorch's FlexAttention too."""
 
+import functools
 import math
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -130,3 +132,44 @@ MASKS = (
 )
 
 WORKLOADS = SCORES + MASKS
+
+
+@functools.cache
+def named(name: str, batch: int, heads: int, length: int, device: str) -> Workload:
+    """Cached, so that what was compiled for a workload's captured tensors is used again."""
+    if name == "packed_documents":
+        mask_mod = causal_documents(random_documents(batch, length, length // 8, device))
+        return Workload(name, mask_mod=mask_mod, mask_reads_batch=True)
+    if name == "learned_relative_bias":
+        table = torch.randn(heads, 2 * length - 1, generator=torch.Generator().manual_seed(0))
+        table = table.to(device).requires_grad_()
+        return Workload(
+            name, lambda x, b, h, q, k: x + table[h, q - k + (length - 1)], parameters=(table,)
+        )
+    if name == "captured_alibi":
+        slopes = 2.0 ** -torch.arange(1, 1 + heads, device=device)
+        return Workload(name, lambda x, b, h, q, k: x - slopes[h] * (q - k), causal)
+    others = (
+        Workload("no_mask"),
+        Workload("causal_alibi", alibi, causal),
+        Workload("sliding_window", mask_mod=sliding_window),
+    )
+    known = {w.name: w for w in WORKLOADS + others}[name.removesuffix("_score")]
+    if known.mask_mod and name.endswith("_score"):
+        return Workload(name, score_form(known.mask_mod))
+    return known
+
+
+def random_documents(batch: int, length: int, mean_length: int, device: str) -> Tensor:
+    """Each token's document, `[batch, length]`. Any token is as likely to start one as another."""
+    chance = torch.rand(batch, length, generator=torch.Generator().manual_seed(0))
+    return (chance * mean_length < 1).cumsum(1, dtype=torch.int32).to(device)
+
+
+def exponential_lengths(tokens: int, mean: int) -> list[int]:
+    """Seeded lengths of packed sequences. The last one is cut to fit."""
+    generator, lengths = random.Random(0), []
+    while tokens > 0:
+        lengths.append(min(tokens, math.ceil(generator.expovariate(1 / mean))))
+        tokens -= lengths[-1]
+    return lengths

@@ -1,5 +1,6 @@
 """How much memory is in use, and the most that an action takes."""
 
+import gc
 import mmap
 import threading
 from collections.abc import Callable
@@ -11,9 +12,15 @@ import torch
 RETURNS_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**16)}
 
 
-def requested_bytes() -> int:
-    """What the GPU's tensors have asked for, which the allocator may serve with larger blocks."""
-    return int(torch.cuda.memory_stats().get("requested_bytes.all.current", 0))
+def kept_bytes(make: Callable[[], object]) -> int:
+    """What the GPU's tensors have asked for while the result lives, beyond what they had before."""
+
+    def requested() -> int:  # The allocator may serve these with larger blocks.
+        gc.collect()
+        return int(torch.cuda.memory_stats().get("requested_bytes.all.current", 0))
+
+    before, _result = requested(), make()
+    return requested() - before
 
 
 def resident_bytes() -> int:

@@ -42,7 +42,7 @@ def clear(*, unusable: bool = False) -> list[Entry]:
 
 
 def share() -> None:
-    """Lets every user read the present entries. They take only those that root owns."""
+    """Lets every user read the present entries. Others load only those that root owns."""
     if folder():
         call(ops._share_kernel_cache)
 

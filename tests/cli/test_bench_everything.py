@@ -49,6 +49,15 @@ def test_report_survives_a_fault_in_printing_its_tables(run_parts, monkeypatch):
     assert parts["sparse"]["report"]["groups"]
 
 
+@pytest.mark.usefixtures("same_process")
+def test_part_whose_library_is_missing_is_left_out(torchkeel, monkeypatch):
+    parts = {"sparse": Part(SMALL_SPARSE), "other": Part(SMALL_SPARSE, module="no_such_module")}
+    monkeypatch.setattr(everything, "PARTS", parts)
+    monkeypatch.setattr(everything, "_run_command", lambda command: ({"problem": None}, ""))
+    _, out, _ = torchkeel("bench", "--device", "cpu", "--json")
+    assert list(json.loads(out)["parts"]) == ["sparse"]
+
+
 def test_part_with_no_time_left_is_not_started(run_parts):
     _, parts = run_parts({"sparse": SMALL_SPARSE}, "--time-limit", 1)
     assert parts["sparse"]["problem"] == OUT_OF_TIME

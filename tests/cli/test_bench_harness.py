@@ -15,7 +15,7 @@ from torchkeel.bench.race import entry
 from torchkeel.bench.report import Result
 from torchkeel.bench.worker import OUT_OF_TIME, Worker, WorkerError
 from torchkeel.cli.bench import tables
-from torchkeel.testing.tolerance import Mismatch
+from torchkeel.testing.tolerance import Mismatch, share_beside_baseline
 
 RIVALRY = Comparison("time", "ours", ("first", "second"))
 
@@ -153,6 +153,13 @@ def test_optional_peer_joins_in_where_it_is_installed(measured, monkeypatch, opt
     peers = [contender("first", needs="torchao"), contender("second", needs="torchrl")]
     suite = suite_of(Case("case", int, [contender("ours")], peers))
     assert measured(suite, **options).contenders == joined
+
+
+def test_baseline_of_nan_excuses_no_result():
+    exact, ulp = torch.ones(2, dtype=torch.float64), torch.tensor(0.0)
+    assert share_beside_baseline("x", exact + 0.25, exact, exact + 0.25, ulp) == 0.5
+    with pytest.raises(ValueError, match="baseline of x is not finite"):
+        share_beside_baseline("x", exact + 100, exact, exact * torch.nan, ulp)
 
 
 def test_ratio_is_against_the_fastest_peer_that_ran_and_was_right():

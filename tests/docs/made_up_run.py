@@ -63,6 +63,7 @@ def made_up_family(*words, device="cuda"):
         mock.patch.object(common, "emit") as emit,
         mock.patch("torchkeel.cli.bench.attention.explain", return_value=mock.Mock(backend="sm90")),
         mock.patch("torchkeel.bench.attention.settings.Settings.random_inputs", return_value=[]),
+        mock.patch("torchkeel.cli.bench.models.importlib"),
         mock.patch("torch.cuda.mem_get_info", return_value=(0, 0)),
         mock.patch("torch.cuda.get_device_name", return_value="Made-up GPU"),
     ):
@@ -73,7 +74,7 @@ def made_up_family(*words, device="cuda"):
 def made_up_run():
     transfer = Transfer(None, 0, False, 5e10, 9e-6)
     reports = {
-        **{name: made_up_family(name) for name in ("attention", "sparse", "rnn", "jpeg")},
+        **{name: made_up_family(name) for name in ("attention", "sparse", "rnn", "jpeg", "models")},
         "topology": {"transfers": [transfer._asdict()], "devices": [{"uuid": "private"}]},
         "attention-cpu": made_up_family("attention", device="cpu"),
         "sparse-cpu": made_up_family("sparse", device="cpu"),

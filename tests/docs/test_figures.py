@@ -123,6 +123,13 @@ def test_merged_run_changes_only_its_suites_and_has_its_own_date_and_hardware(re
     assert after == before
 
 
+def test_merged_run_of_models_is_not_taken_for_one_of_jpeg(rewrite, tmp_path):
+    assert rewrite(made_up_family("models"), "--merge") == 0
+    assert list(json.loads((tmp_path / STORED).read_text())["later_runs"][-1]["parts"]) == [
+        "models"
+    ]
+
+
 def test_suite_that_fails_in_a_merged_run_keeps_its_figures(rewrite, tmp_path):
     later = made_up_family("attention", "--suite", "flex")
     later["suites"]["flex"]["rows"][0]["ours"]["problem"] = "wrong"

@@ -4,8 +4,14 @@ from pathlib import Path
 
 from markdown_text import Missing, need
 
-# A key that only this family's report has.
-_FAMILIES = {"suites": "attention", "groups": "sparse", "comparisons": "rnn", "rows": "jpeg"}
+# The first of these keys that a family's report has tells which family it is.
+_FAMILIES = {
+    "suites": "attention",
+    "groups": "sparse",
+    "comparisons": "rnn",
+    "pictures": "jpeg",
+    "rows": "models",
+}
 _SOFTWARE = "torchkeel", "torch", "cuda", "torchvision", "peer_versions"
 _MACHINE = "date", "device", "hardware", "cpu", "cpu_instructions", "cores"
 # Settings in which a later run may differ, since the page's text does not state them.

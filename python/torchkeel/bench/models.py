@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchkeel.bench.case import ERROR, Case, Clock, Comparison, Contender, Json, Run, Suite
 from torchkeel.sparse import sparsify_
-from torchkeel.testing.tolerance import BASELINE_FACTOR, ULPS, rms, share_of_tolerance
+from torchkeel.testing.tolerance import rms, share_beside_baseline
 
 SUITES = ("train", "generate")
 # The back end that each peer prefers. The others follow, for calls that it declines.
@@ -114,8 +114,7 @@ def _check(model: Any, name: str, actual: Tensor, compute: Callable[[Any], Tenso
     with _attention(model, "sdpa"):
         baseline, exact = compute(model), compute(copy.deepcopy(model).float()).double()
     ulp = torch.finfo(torch.bfloat16).eps * rms(exact)
-    tolerance = BASELINE_FACTOR * (baseline - exact).abs().max() + ULPS * ulp
-    return {"share_of_tolerance": share_of_tolerance(name, actual, exact, tolerance)}
+    return {"share_of_tolerance": share_beside_baseline(name, actual, exact, baseline, ulp)}
 
 
 def _train(name: str, inputs: tuple[Any, Json]) -> Run:

@@ -56,5 +56,7 @@ def share_beside_baseline(
     name: str, actual: Tensor, exact: Tensor, baseline: Tensor, ulp: Tensor
 ) -> float:
     """The rule itself, where the baseline's largest error counts for every element."""
-    tolerance = BASELINE_FACTOR * distance(baseline, exact).max() + ULPS * ulp
-    return share_of_tolerance(name, actual, exact, tolerance)
+    error = distance(baseline, exact).max()
+    if not error.isfinite():  # It would excuse anything.
+        raise ValueError(f"the baseline of {name} is not finite on these inputs")
+    return share_of_tolerance(name, actual, exact, BASELINE_FACTOR * error + ULPS * ulp)

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib.util
 import io
 import json
 import math
@@ -35,6 +36,7 @@ class Part(NamedTuple):
     reserved_seconds: int = 0
     needs_gpu: bool = False
     spares: int = 0  # Its workers that start with the whole run, and not one part after another.
+    module: str = "torch"  # Without it, the part runs only on request, to say what to install.
 
 
 PARTS = {
@@ -42,6 +44,7 @@ PARTS = {
     "sparse": Part("bench sparse --device {device}", 60, spares=8),
     "rnn": Part("bench rnn --device {device}", 35, spares=8),
     "jpeg": Part("bench jpeg --device {device}", 35),
+    "models": Part("bench models --device {device}", 60, module="transformers"),
     "topology": Part("topology --measure", needs_gpu=True),
     "attention-cpu": Part("bench attention --device cpu --suite sdpa", needs_gpu=True, spares=1),
     "sparse-cpu": Part("bench sparse --device cpu", needs_gpu=True, spares=1),
@@ -57,7 +60,8 @@ def run(arguments: argparse.Namespace) -> int:
     with shared.start(arguments) as harness:
         device = harness.device
         possible = [name for name, part in PARTS.items() if device == "cuda" or not part.needs_gpu]
-        names = list(dict.fromkeys(arguments.part or possible))
+        installed = (name for name in possible if importlib.util.find_spec(PARTS[name].module))
+        names = list(dict.fromkeys(arguments.part or installed))
         shared.require_on_cpu("--part", names, possible)
         results = {**report.environment(device), "parts": {x: _failed("not run") for x in names}}
         # All import torch now, and none still does when the first time is taken.

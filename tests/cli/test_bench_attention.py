@@ -241,6 +241,23 @@ def test_host_time_is_beside_compiled_flexs(run_small, monkeypatch):
     ]
 
 
+def test_each_entry_point_has_its_small_call_beside_torchs(run_small, monkeypatch):
+    monkeypatch.setattr("torchkeel.bench.attention.suites.SMALL_CALLS", 2)
+    report = run_small("--suite", "small-calls", "--dtype", "bfloat16")
+    rows = report["suites"]["small-calls"]["rows"]
+    assert len(rows) == 3
+    for row in rows:
+        assert 0 < row["ours"]["share_of_tolerance"] <= 1
+        assert row["speedup"]["time"] == row["peer"]["milliseconds"] / row["ours"]["milliseconds"]
+
+
+def test_flash_attn_func_and_its_peer_get_tensors_in_its_layout(measured):
+    suite = SUITES["flash-attn"](replace(SETTINGS, dtype=torch.bfloat16))
+    assert all(x.transpose(1, 2).is_contiguous() for x in suite.cases[0].inputs().inputs[:4])
+    for entries in measured(suite).rows.values():
+        assert [0 < entries[name]["share_of_tolerance"] <= 1 for name in ("ours", "FA2")] == [1, 1]
+
+
 def test_decoding_is_a_share_of_the_bandwidth_of_a_copy(run_small):
     probe = run_small("--suite", "decoding")["probes"]["decoding"]
     assert [probe[size] for size in ("batch", "heads", "key_heads", "keys")] == [16, 4, 1, 208]

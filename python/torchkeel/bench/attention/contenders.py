@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkeel import attention
+from torchkeel import attention, flash_attn
 from torchkeel.bench import bandwidth
 from torchkeel.bench.attention.problems import Dense, Packed
 from torchkeel.bench.case import Contender, Json, Run
 
-_REFUSAL = r"^(NotImplemented|Value)Error: (flex_attention|create_block_mask|decode|varlen_attn): "
+_REFUSAL = r"^(NotImplemented|Value)Error: (\w+_attention|create_block_mask|decode|\w+_attn\w*): "
 _CAUSAL: Json = {"window_size": (-1, 0), "enable_gqa": True}
 
 
@@ -36,6 +36,16 @@ def with_block_mask(problem: Dense) -> Run:
         )
     mods: Json = {"score_mod": workload.score_mod, "block_mask": mask}
     return problem.run(functools.partial(attention.flex_attention, **mods))
+
+
+def as_flash_attn(problem: Dense) -> Run:
+    attend = functools.partial(flash_attn.flash_attn_func, causal=problem.is_causal)
+    return problem.run(attend, by_token=True)
+
+
+def as_sdpa(problem: Dense) -> Run:
+    attend = attention.scaled_dot_product_attention
+    return problem.run(functools.partial(attend, is_causal=problem.is_causal))
 
 
 def packed(problem: Packed) -> Run:

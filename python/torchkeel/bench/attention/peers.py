@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -19,10 +18,13 @@ from torchkeel.testing.attention.workloads import MaskMod, Workload
 _REFUSAL = "No available kernel|No viable backend|is not supported|Unsupported|cannot be used"
 
 
+def _sdpa(problem: Dense) -> Run:
+    return problem.run(functools.partial(scaled_dot_product_attention, is_causal=problem.is_causal))
+
+
 def _sdpa_on(backend: str, problem: Dense) -> Run:
     """The back end comes by name, since torch 2.11 cannot pickle an `SDPBackend`."""
-    is_causal = problem.workload.mask_mod is not None
-    run = problem.run(functools.partial(scaled_dot_product_attention, is_causal=is_causal))
+    run = _sdpa(problem)
     return run._replace(context=lambda: sdpa_kernel(getattr(SDPBackend, backend)))
 
 
@@ -40,22 +42,13 @@ def _sdpa_with_bias(problem: Dense) -> Run:
 
 def _flash_attention_4(problem: Dense | Packed) -> Run:
     library = importlib.import_module("flash_attn.cute")
-    causal = problem.workload.mask_mod is not None
-
-    def attend(*operands: Tensor) -> Any:
-        if isinstance(problem, Dense):  # It reads and writes these views without a copy.
-            by_token = (x.transpose(1, 2) for x in operands)
-            return library.flash_attn_func(*by_token, causal=causal)[0].transpose(1, 2)
-        return library.flash_attn_varlen_func(
-            *operands,
-            cu_seqlens_q=problem.query_starts,
-            cu_seqlens_k=problem.key_starts,
-            max_seqlen_q=problem.longest[0],
-            max_seqlen_k=problem.longest[1],
-            causal=causal,
-        )[0]
-
-    return problem.run(attend)
+    if isinstance(problem, Dense):  # It reads and writes views without a copy.
+        dense = functools.partial(library.flash_attn_func, causal=problem.is_causal)
+        return problem.run(lambda *operands: dense(*operands)[0], by_token=True)
+    packing = {"cu_seqlens_q": problem.query_starts, "cu_seqlens_k": problem.key_starts}
+    longest = {"max_seqlen_q": problem.longest[0], "max_seqlen_k": problem.longest[1]}
+    packed = functools.partial(library.flash_attn_varlen_func, **packing, **longest, causal=True)
+    return problem.run(lambda *operands: packed(*operands)[0])
 
 
 def _torch_varlen(problem: Packed) -> Run:
@@ -129,6 +122,7 @@ FLEX_TUNINGS: tuple[dict[str, int], ...] = (
 )
 
 SDPA = Contender("SDPA", _sdpa_with_bias)
+PLAIN_SDPA = Contender("SDPA", _sdpa)
 CUDNN = Contender("cuDNN", functools.partial(_sdpa_on, "CUDNN_ATTENTION"), _REFUSAL)
 FA2 = Contender("FA2", functools.partial(_sdpa_on, "FLASH_ATTENTION"), _REFUSAL)
 FA4 = Contender("FA4", _flash_attention_4, _REFUSAL, "flash-attention-4", compile_seconds=15)

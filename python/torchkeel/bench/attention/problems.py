@@ -28,15 +28,19 @@ class Problem:
         self.inputs, self.workload, self._pairs = inputs, workload, pairs
         self._oracle = SampledOracle(inputs, workload, samples)
 
-    def run(self, attend: Callable[..., Tensor]) -> Run:
-        """`attend` takes the query, the key and the value."""
+    def run(self, attend: Callable[..., Tensor], by_token: bool = False) -> Run:
+        """`attend` takes the three operands. With `by_token`, it has tokens before heads."""
+
+        def view(x: Tensor) -> Tensor:
+            return x.transpose(1, 2) if by_token else x
+
         operands = self.inputs[:3]
-        forward = functools.partial(attend, *operands)
+        forward = functools.partial(attend, *map(view, operands))
         if not self.inputs.query.requires_grad:
-            return Run([forward], self.check)
+            return Run([forward], lambda output: self.check(view(output)))
 
         def backward(output: Tensor) -> tuple[Tensor, ...]:
-            leaves = *operands, *self.workload.parameters
+            leaves, output = (*operands, *self.workload.parameters), view(output)
             return output, *torch.autograd.grad(output, leaves, self.inputs.grad_output)
 
         return Run([forward], lambda results: self.check(*results), backward, self._rates)
@@ -58,12 +62,20 @@ class Dense(Problem):
     """The first head of the first sequence is sampled, and the last of the last."""
 
     def __init__(
-        self, settings: Settings, workload: str, value_dim: int | None = None, trains: bool = True
+        self,
+        settings: Settings,
+        workload: str,
+        value_dim: int | None = None,
+        trains: bool = True,
+        by_token: bool = False,
     ) -> None:
-        self.settings = settings
+        """With `by_token`, the tensors lie in memory as flash-attn's do."""
+        self.settings, self.is_causal = settings, workload == "causal"
         batch, heads, length = rows = settings.batch, settings.heads, settings.length
         widths = [settings.head_dim] * 2 + [value_dim or settings.head_dim] * 2
         inputs = settings.random_inputs(*((*rows, width) for width in widths), trains=trains)
+        if by_token:
+            inputs = Inputs(*(x.view(batch, length, heads, -1).transpose(1, 2) for x in inputs[:4]))
         samples = [Sample(0, slice(0, 1)), Sample(batch - 1, slice(heads - 1, heads))]
         if workload == "sliding_window":  # A sequence may be too long, but its two ends will do.
             reach, span = workloads.SLIDING_WINDOW, min(length, 4 * workloads.SLIDING_WINDOW)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from torchkeel.bench import bandwidth
 from torchkeel.bench.attention import contenders, peers, probes
@@ -27,6 +28,7 @@ _MASK_MOD = ours("ours", contenders.with_mask_mod)
 _BLOCK_MASK = ours("ours", contenders.with_block_mask)
 _TIMES = {"ms": "{forward_ms:.3f} / {backward_ms:.3f}"}
 _RATES = {"TFLOP/s": "{forward_tflops:.0f} / {backward_tflops:.0f}"}
+_MICROSECONDS = {"µs": "{microseconds:.1f}"}
 _MEMORY = {"peak bytes": "{peak_bytes:,}"}
 _AGAINST_FLEX = [Comparison("time", "ours", ("flex",))]
 
@@ -134,6 +136,13 @@ def flash(s: Settings) -> Suite:
 
 
 @_suite
+def flash_attn(s: Settings) -> Suite:
+    own = ours("ours", contenders.as_flash_attn)
+    cases = (Case(name, partial(Dense, s, name, by_token=True), [own], [FA2]) for name in PLAIN)
+    return _training("No mask and causal through flash_attn_func, in its layout", cases)
+
+
+@_suite
 def sdpa(s: Settings) -> Suite:
     cases = _dense(s, ["causal_alibi"], _MASK_MOD, SDPA)
     return _training("Causal ALiBi, which the peer gets as a bias tensor", cases)
@@ -214,11 +223,26 @@ def block_mask(s: Settings) -> Suite:
     return Suite("A document mask", [case], {"ms": "{milliseconds:.2f}"} | _MEMORY, _AGAINST_FLEX)
 
 
-@_suite
-def host_time(s: Settings) -> Suite:
+def _small(s: Settings, name: str, own: Contender, peer: Contender, **options: Any) -> Case:
     small = replace(s, batch=1, heads=4, length=probes.BLOCK, head_dim=64)
     many = partial(contenders.repeated, SMALL_CALLS)
-    own, peer = (x._replace(make=partial(many, x.make)) for x in (_BLOCK_MASK, FLEX))
-    inputs = partial(Dense, small, "captured_alibi", trains=False)
-    case = Case("small", inputs, [own], [peer], Clock.HOST)
-    return Suite("The host's time in a call", [case], {"µs": "{microseconds:.1f}"}, _AGAINST_FLEX)
+    own, peer = (x._replace(make=partial(many, x.make)) for x in (own, peer))
+    return Case(name, partial(Dense, small, trains=False, **options), [own], [peer], Clock.HOST)
+
+
+@_suite
+def host_time(s: Settings) -> Suite:
+    case = _small(s, "small", _BLOCK_MASK, FLEX, workload="captured_alibi")
+    return Suite("The host's time in a call", [case], _MICROSECONDS, _AGAINST_FLEX)
+
+
+@_suite
+def small_calls(s: Settings) -> Suite:
+    case = partial(_small, s, peer=peers.PLAIN_SDPA, workload="causal")
+    cases = [
+        case("flex_attention", _MASK_MOD),
+        case("flash_attn_func", ours("ours", contenders.as_flash_attn), by_token=True),
+        case("scaled_dot_product_attention", ours("ours", contenders.as_sdpa)),
+    ]
+    against_sdpa = [Comparison("time", "ours", ("SDPA",))]
+    return Suite("The host's time in a causal call", cases, _MICROSECONDS, against_sdpa)

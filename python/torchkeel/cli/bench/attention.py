@@ -82,7 +82,7 @@ def _selection(harness: Harness, s: Settings) -> tuple[dict[str, Suite], list[st
             cases = [case for case in suite.cases if case.name.split()[0] in s.workloads]
             suite = suites[name] = suite._replace(cases=cases)
         peers = any(harness.admits(peer) for case in suite.cases for peer in case.peers)
-        if peers and s.device != "cuda" and name not in ("sdpa", *_SINGLE_CASES):
+        if peers and s.device != "cuda" and name not in ("sdpa", "small-calls", *_SINGLE_CASES):
             raise CommandError(f"the peers of the suite {name} need a GPU. Add --no-peers")
     wanted = {*names, "cold-start"} if "disk-start" in names else names
     return {k: x for k, x in suites.items() if x.cases}, [x for x in PROBES if x in wanted]

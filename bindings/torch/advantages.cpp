@@ -2,13 +2,10 @@
 // python/torchkeel/rnn/_advantages.py, allocate.
 #include "keel/advantages.h"
 
-#include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/tensor.h>
-
 #include <cstdint>
 
-#include "boxed.h"
 #include "convert.h"
+#include "operators.h"
 
 namespace keel::torch_binding {
 namespace {
@@ -23,7 +20,7 @@ rnn::Rollout rollout_of(const Tensor& state_value, const Tensor& next_state_valu
 void gae(const Tensor& state_value, const Tensor& next_state_value, const Tensor& reward,
          const Tensor& done, const Tensor& terminated, int64_t time_dim, double gamma,
          const MaybeTensor& gamma_tensor, double lambda, const MaybeTensor& lambda_tensor,
-         const Tensor& advantage, const Tensor& value_target) {
+         Tensor& advantage, Tensor& value_target) {
   rnn::gae(rollout_of(state_value, next_state_value, reward, done, terminated, time_dim),
            {gamma, view(gamma_tensor)}, {lambda, view(lambda_tensor)},
            {view(advantage), view(value_target)}, CallScope(state_value).context());
@@ -33,7 +30,7 @@ void vtrace(const Tensor& state_value, const Tensor& next_state_value, const Ten
             const Tensor& log_pi, const Tensor& log_mu, const Tensor& done,
             const Tensor& terminated, int64_t time_dim, double gamma,
             const MaybeTensor& gamma_tensor, double rho, const MaybeTensor& rho_tensor, double c,
-            const MaybeTensor& c_tensor, const Tensor& advantage, const Tensor& value_target) {
+            const MaybeTensor& c_tensor, Tensor& advantage, Tensor& value_target) {
   rnn::vtrace(rollout_of(state_value, next_state_value, reward, done, terminated, time_dim),
               {gamma, view(gamma_tensor)},
               {view(log_pi), view(log_mu), {rho, view(rho_tensor)}, {c, view(c_tensor)}},
@@ -42,21 +39,6 @@ void vtrace(const Tensor& state_value, const Tensor& next_state_value, const Ten
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(torchkeel, library) {
-  library.def(
-      "_gae_into(Tensor state_value, Tensor next_state_value, Tensor reward, Tensor done, "
-      "Tensor terminated, int time_dim, float gamma, Tensor? gamma_tensor, float lmbda, "
-      "Tensor? lmbda_tensor, Tensor(a!) advantage, Tensor(b!) value_target) -> ()");
-  library.def(
-      "_vtrace_into(Tensor state_value, Tensor next_state_value, Tensor reward, Tensor log_pi, "
-      "Tensor log_mu, Tensor done, Tensor terminated, int time_dim, float gamma, "
-      "Tensor? gamma_tensor, float rho_thresh, Tensor? rho_tensor, float c_thresh, "
-      "Tensor? c_tensor, Tensor(a!) advantage, Tensor(b!) value_target) -> ()");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(torchkeel, CompositeExplicitAutograd, library) {
-  library.impl("_gae_into", KEEL_BOX(&gae));
-  library.impl("_vtrace_into", KEEL_BOX(&vtrace));
-}
+KEEL_REGISTER(as_operator<gae>("_gae_into"), as_operator<vtrace>("_vtrace_into"))
 
 }  // namespace keel::torch_binding

@@ -1,15 +1,12 @@
 // The private operator behind python/torchkeel/_bounds.py.
 #include "bounds/bounds.h"
 
-#include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/tensor.h>
-
 #include <cstdint>
 #include <map>
 #include <string>
 
-#include "boxed.h"
 #include "convert.h"
+#include "operators.h"
 
 namespace keel::torch_binding {
 namespace {
@@ -29,12 +26,6 @@ void check_bounds(const std::string& what, const Tensor& values, int64_t least, 
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(torchkeel, library) {
-  library.def("_check_bounds(str what, Tensor values, int least, int greatest) -> ()");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(torchkeel, CompositeExplicitAutograd, library) {
-  library.impl("_check_bounds", KEEL_BOX(&check_bounds));
-}
+KEEL_REGISTER(as_operator<check_bounds>("_check_bounds"))
 
 }  // namespace keel::torch_binding

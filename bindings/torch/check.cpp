@@ -1,12 +1,10 @@
 // The private operator behind torchkeel.check.
 #include "keel/check.h"
 
-#include <torch/csrc/stable/library.h>
-
 #include <cstdint>
 
-#include "boxed.h"
 #include "convert.h"
+#include "operators.h"
 
 namespace keel::torch_binding {
 namespace {
@@ -18,10 +16,6 @@ void check_gpu(int64_t index) {
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(torchkeel, library) { library.def("_check_gpu(int index) -> ()"); }
-
-STABLE_TORCH_LIBRARY_IMPL(torchkeel, CompositeExplicitAutograd, library) {
-  library.impl("_check_gpu", KEEL_BOX(&check_gpu));
-}
+KEEL_REGISTER(as_operator<check_gpu>("_check_gpu"))
 
 }  // namespace keel::torch_binding

@@ -4,25 +4,19 @@
 // for each would cost more than decoding it on a GPU.
 #include "keel/jpeg.h"
 
-#include <fmt/format.h>
-#include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/tensor.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
-#include <string>
-#include <string_view>
 #include <tuple>
 #include <utility>
 #include <vector>
 
-#include "boxed.h"
 #include "convert.h"
 #include "jpeg/nvjpeg/backend.h"
 #include "jpeg/rocjpeg/api.h"
-#include "text.h"
+#include "json.h"
+#include "operators.h"
 
 namespace keel::torch_binding {
 namespace {
@@ -47,12 +41,8 @@ jpeg::Options options_of(int64_t mode, int64_t gpu, bool oriented, int64_t backe
           .partial = partial};
 }
 
-using torch_binding::json_of;
-
-std::string json_of(const jpeg::Outcome& outcome) {
-  return fmt::format("[{},{},{}]", static_cast<int>(outcome.backend),
-                     outcome.declined.empty() ? "null" : json_of(outcome.declined),
-                     outcome.error ? json_of(*outcome.error) : "null");
+Json json_of(const jpeg::Outcome& outcome) {
+  return {outcome.backend, unless_empty(outcome.declined), unless_empty(outcome.error)};
 }
 
 // The tensors that the library writes into, by the index of their file.
@@ -74,18 +64,18 @@ class Buffers {
     std::vector<Tensor> images;
     images.reserve(count);
     jpeg::Backend usual = jpeg::Backend::kCpu;
-    std::vector<std::string> notes;
+    Json notes = Json::array();
     for (int64_t i = 0; i < count; ++i) {
       const jpeg::Outcome& outcome = outcomes[i];
       if (auto& image = tensors_[i]; image && !outcome.error) images.push_back(std::move(*image));
       if (outcome.error || !outcome.declined.empty()) {
-        notes.push_back(fmt::format("[{},{}]", i, json_of(outcome)));
+        notes.push_back({i, json_of(outcome)});
       } else {
         usual = outcome.backend;
       }
     }
     MaybeTensor report;
-    if (!notes.empty()) report = tensor_of(json_array(notes));
+    if (!notes.empty()) report = json_tensor(notes);
     return {std::move(images), static_cast<int64_t>(usual), std::move(report)};
   }
 
@@ -120,27 +110,25 @@ std::tuple<std::vector<Tensor>, int64_t, MaybeTensor, Tensor> decode_jpeg_on_amd
   context.stream = std::bit_cast<void*>(stream);
 
   Buffers buffers(count);
-  std::vector<std::string> layouts(count);
+  std::vector<Json> layouts(count);
   const auto allocate = [&](size_t index, const jpeg::Shape& shape) {
-    layouts[index] = "null";
+    layouts[index] = nullptr;
     return buffers.allocate(index, shape, Device{});
   };
   const auto allocate_planes = [&, device = view(place).device](size_t index,
                                                                 const jpeg::Planes& planes) {
-    layouts[index] =
-        fmt::format("[{},{},{},{},{},{}]", planes.image.channels, planes.image.height,
-                    planes.image.width, planes.horizontal, planes.vertical, planes.orientation);
+    layouts[index] = {planes.image.channels, planes.image.height, planes.image.width,
+                      planes.horizontal,     planes.vertical,     planes.orientation};
     return buffers.allocate(index, planes.buffer, device);
   };
   const std::vector<jpeg::Outcome> outcomes =
       jpeg::decode(files_at(addresses, sizes, count), options, allocate, context, allocate_planes);
 
-  std::vector<std::string> good;
+  Json good = Json::array();
   for (int64_t i = 0; i < count; ++i) {
     if (!outcomes[i].error) good.push_back(std::move(layouts[i]));
   }
-  return std::tuple_cat(std::move(buffers).results(outcomes),
-                        std::tuple(tensor_of(json_array(good))));
+  return std::tuple_cat(std::move(buffers).results(outcomes), std::tuple(json_tensor(good)));
 }
 
 Tensor inspect_jpeg(int64_t addresses, int64_t sizes, int64_t mode, int64_t gpu, bool oriented,
@@ -149,46 +137,31 @@ Tensor inspect_jpeg(int64_t addresses, int64_t sizes, int64_t mode, int64_t gpu,
   jpeg::Options options = options_of(mode, gpu, oriented, backend, max_pixels, max_scans, partial);
   options.amd = amd;
   const jpeg::Info info = jpeg::inspect(files_at(addresses, sizes, 1).front(), options);
-  std::vector<std::string> sampling;
-  sampling.reserve(info.sampling.size());
-  for (const auto& [horizontal, vertical] : info.sampling) {
-    sampling.push_back(fmt::format("[{},{}]", horizontal, vertical));
-  }
-  return tensor_of(fmt::format(
-      R"({{"channels":{},"height":{},"width":{},"process":{},"color_space":{},"arithmetic":{},)"
-      R"("precision":{},"orientation":{},"scans":{},"sampling":{},"outcome":{}}})",
-      info.shape.channels, info.shape.height, info.shape.width, json_of(info.process),
-      json_of(info.color_space), info.arithmetic, info.precision, info.orientation, info.scans,
-      json_array(sampling), json_of(info.outcome)));
+  Json sampling = Json::array();
+  for (const auto& [horizontal, vertical] : info.sampling)
+    sampling.push_back({horizontal, vertical});
+  return json_tensor({{"channels", info.shape.channels},
+                      {"height", info.shape.height},
+                      {"width", info.shape.width},
+                      {"process", info.process},
+                      {"color_space", info.color_space},
+                      {"arithmetic", info.arithmetic},
+                      {"precision", info.precision},
+                      {"orientation", info.orientation},
+                      {"scans", info.scans},
+                      {"sampling", sampling},
+                      {"outcome", json_of(info.outcome)}});
 }
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(torchkeel, library) {
-  library.def(
-      "_decode_jpeg(int addresses, int sizes, int count, int mode, int gpu, bool oriented, "
-      "int backend, int max_pixels, int max_scans, bool partial) -> (Tensor[], int, Tensor?)");
-  library.def(
-      "_inspect_jpeg(int addresses, int sizes, int mode, int gpu, bool oriented, int backend, "
-      "int max_pixels, int max_scans, bool partial, bool amd) -> Tensor");
-  library.def(
-      "_decode_jpeg_on_amd(int addresses, int sizes, int count, int mode, int gpu, bool oriented, "
-      "int backend, int max_pixels, int max_scans, bool partial, Tensor place, int stream) "
-      "-> (Tensor[], int, Tensor?, Tensor)");
-  library.def("_prefer_rocjpeg(str library) -> ()");
-  library.def("_prefer_nvjpeg(str library) -> ()");
-  library.def("_nvjpeg_hardware_image_count() -> int");
-}
+KEEL_REGISTER(as_operator<decode_jpeg>("_decode_jpeg"), as_operator<inspect_jpeg>("_inspect_jpeg"),
+              as_operator<decode_jpeg_on_amd>("_decode_jpeg_on_amd"),
+              as_operator<jpeg::rocjpeg::prefer_library>("_prefer_rocjpeg"))
 
-STABLE_TORCH_LIBRARY_IMPL(torchkeel, CompositeExplicitAutograd, library) {
-  library.impl("_decode_jpeg", KEEL_BOX(&decode_jpeg));
-  library.impl("_inspect_jpeg", KEEL_BOX(&inspect_jpeg));
-  library.impl("_decode_jpeg_on_amd", KEEL_BOX(&decode_jpeg_on_amd));
-  library.impl("_prefer_rocjpeg", TORCH_BOX(&jpeg::rocjpeg::prefer_library));
 #if KEEL_WITH_CUDA
-  library.impl("_prefer_nvjpeg", TORCH_BOX(&jpeg::nvjpeg::prefer_library));
-  library.impl("_nvjpeg_hardware_image_count", TORCH_BOX(&jpeg::nvjpeg::hardware_image_count));
+KEEL_REGISTER(as_operator<jpeg::nvjpeg::prefer_library>("_prefer_nvjpeg"),
+              as_operator<jpeg::nvjpeg::hardware_image_count>("_nvjpeg_hardware_image_count"))
 #endif
-}
 
 }  // namespace keel::torch_binding

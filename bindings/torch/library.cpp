@@ -1,6 +1,4 @@
 // Operators about the library itself. Each family registers its own in its own file.
-#include <fmt/format.h>
-#include <torch/csrc/stable/library.h>
 
 #include <chrono>
 #include <cstdint>
@@ -9,7 +7,6 @@
 #include <utility>
 #include <vector>
 
-#include "boxed.h"
 #include "jit/cache.h"
 #include "jit/compile.h"
 #include "jit/no_compile.h"
@@ -17,6 +14,8 @@
 #include "jit/upkeep.h"
 #include "jpeg/nvjpeg/api.h"
 #include "jpeg/rocjpeg/api.h"
+#include "json.h"
+#include "operators.h"
 #include "text.h"
 
 namespace keel::torch_binding {
@@ -34,16 +33,15 @@ std::tuple<int64_t, int64_t> jit_statistics() {
 
 // Each entry is an array of the fields of torchkeel.cache.Entry.
 Tensor json_of_entries(const std::vector<jit::Entry>& entries) {
-  std::vector<std::string> rows;
+  Json rows = Json::array();
   for (const jit::Entry& entry : entries) {
     const jit::Recipe recipe = entry.recipe.value_or(jit::Recipe{});
     const auto used = std::chrono::file_clock::to_sys(entry.used).time_since_epoch();
-    rows.push_back(fmt::format("[{},{},{},{},{},{},{}]", json_of(entry.path.filename().native()),
-                               json_of(name_of(entry.state)), json_of(recipe.source.name),
-                               json_of(recipe.source.architecture), json_of(recipe.compiler),
-                               entry.bytes, std::chrono::duration<double>(used).count()));
+    rows.push_back({entry.path.filename().native(), name_of(entry.state), recipe.source.name,
+                    recipe.source.architecture, recipe.compiler, entry.bytes,
+                    std::chrono::duration<double>(used).count()});
   }
-  return tensor_of(json_array(rows));
+  return json_tensor(rows);
 }
 
 // Lets the tests put a kernel in the cache with no GPU.
@@ -67,38 +65,21 @@ Tensor nvjpeg_path() { return tensor_of(jpeg::nvjpeg::api().library.path().nativ
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(torchkeel, library) {
-  library.def("_built_with_cuda() -> bool");
-  library.def("_jit_statistics() -> (int, int)");
-  library.def("_prefer_nvrtc(str library) -> ()");
-  library.def("_kernel_cache_folder() -> Tensor");
-  library.def("_compile_kernel(str name, str text, str architecture) -> ()");
-  library.def("_list_kernel_cache() -> Tensor");
-  library.def("_clear_kernel_cache(bool only_unusable) -> Tensor");
-  library.def("_share_kernel_cache() -> ()");
-  library.def("_recompile_kernels(str folder) -> ()");
-  library.def("_is_compiling_forbidden() -> bool");
-  library.def("_nvrtc_identity() -> Tensor");
-  library.def("_nvjpeg_path() -> Tensor");
-  library.def("_rocjpeg_path() -> Tensor");
-}
+KEEL_REGISTER(as_operator<built_with_cuda>("_built_with_cuda"),
+              as_operator<rocjpeg_path>("_rocjpeg_path"))
 
-STABLE_TORCH_LIBRARY_IMPL(torchkeel, CompositeExplicitAutograd, library) {
-  library.impl("_built_with_cuda", TORCH_BOX(&built_with_cuda));
-  library.impl("_rocjpeg_path", TORCH_BOX(&rocjpeg_path));
 #if KEEL_WITH_CUDA
-  library.impl("_jit_statistics", TORCH_BOX(&jit_statistics));
-  library.impl("_prefer_nvrtc", TORCH_BOX(&jit::prefer_nvrtc));
-  library.impl("_kernel_cache_folder", TORCH_BOX(&kernel_cache_folder));
-  library.impl("_compile_kernel", KEEL_BOX(&compile_kernel));
-  library.impl("_list_kernel_cache", KEEL_BOX(&list_kernel_cache));
-  library.impl("_clear_kernel_cache", KEEL_BOX(&clear_kernel_cache));
-  library.impl("_share_kernel_cache", KEEL_BOX(&share_kernel_cache));
-  library.impl("_recompile_kernels", KEEL_BOX(&recompile_kernels));
-  library.impl("_is_compiling_forbidden", KEEL_BOX(&jit::is_compiling_forbidden));
-  library.impl("_nvrtc_identity", TORCH_BOX(&nvrtc_identity));
-  library.impl("_nvjpeg_path", TORCH_BOX(&nvjpeg_path));
+KEEL_REGISTER(as_operator<jit_statistics>("_jit_statistics"),
+              as_operator<jit::prefer_nvrtc>("_prefer_nvrtc"),
+              as_operator<kernel_cache_folder>("_kernel_cache_folder"),
+              as_operator<compile_kernel>("_compile_kernel"),
+              as_operator<list_kernel_cache>("_list_kernel_cache"),
+              as_operator<clear_kernel_cache>("_clear_kernel_cache"),
+              as_operator<share_kernel_cache>("_share_kernel_cache"),
+              as_operator<recompile_kernels>("_recompile_kernels"),
+              as_operator<jit::is_compiling_forbidden>("_is_compiling_forbidden"),
+              as_operator<nvrtc_identity>("_nvrtc_identity"),
+              as_operator<nvjpeg_path>("_nvjpeg_path"))
 #endif
-}
 
 }  // namespace keel::torch_binding

@@ -1,15 +1,12 @@
 // The private operator under decode_resized, in python/torchkeel/image/_resize.py.
 #include "keel/resize.h"
 
-#include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/tensor.h>
-
 #include <cstdint>
 #include <vector>
 
 #include "base/error.h"
-#include "boxed.h"
 #include "convert.h"
+#include "operators.h"
 
 namespace keel::torch_binding {
 namespace {
@@ -17,7 +14,7 @@ namespace {
 // `crops` has each image's top, left, height, width and flip. `normalization` has three scales and
 // then three shifts.
 void resize(const std::vector<Tensor>& images, const std::vector<int64_t>& crops,
-            const std::vector<double>& normalization, const Tensor& batch) {
+            const std::vector<double>& normalization, Tensor& batch) {
   constexpr size_t kFields = 5;
   require(crops.size() == kFields * images.size() && normalization.size() == 6,
           "resize: {} images need {} numbers for crops and 6 for normalization, got {} and {}",
@@ -35,13 +32,6 @@ void resize(const std::vector<Tensor>& images, const std::vector<int64_t>& crops
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(torchkeel, library) {
-  library.def(
-      "_resize_into(Tensor[] images, int[] crops, float[] normalization, Tensor(a!) batch) -> ()");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(torchkeel, CompositeExplicitAutograd, library) {
-  library.impl("_resize_into", KEEL_BOX(&resize));
-}
+KEEL_REGISTER(as_operator<resize>("_resize_into"))
 
 }  // namespace keel::torch_binding

@@ -3,8 +3,6 @@
 #include "keel/rnn.h"
 
 #include <fmt/ranges.h>
-#include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
 #include <optional>
@@ -12,8 +10,8 @@
 
 #include "base/error.h"
 #include "base/view.h"
-#include "boxed.h"
 #include "convert.h"
+#include "operators.h"
 
 namespace keel::torch_binding {
 namespace {
@@ -72,8 +70,8 @@ void rnn_forward(const Tensor& input, const Tensor& weight_ih, const Tensor& wei
                  const MaybeTensor& weight_hr, const MaybeTensor& h_0, const MaybeTensor& c_0,
                  const MaybeTensor& h_reset, const MaybeTensor& c_reset, const MaybeTensor& resets,
                  const std::string& cell, const std::string& precision, bool reverse,
-                 const Tensor& output, const MaybeTensor& cells, const MaybeTensor& h_n,
-                 const MaybeTensor& c_n, const MaybeTensor& gates) {
+                 Tensor& output, MaybeTensor& cells, MaybeTensor& h_n, MaybeTensor& c_n,
+                 MaybeTensor& gates) {
   rnn::forward(layer_of(input, weight_ih, weight_hh, bias_ih, bias_hh, weight_hr, h_0, c_0, h_reset,
                         c_reset, resets, cell, precision, reverse),
                {view(output), view(cells), view(gates)}, state_of(h_n, c_n),
@@ -87,12 +85,11 @@ void rnn_backward(const Tensor& input, const Tensor& weight_ih, const Tensor& we
                   const std::string& cell, const std::string& precision, bool reverse,
                   const Tensor& output, const MaybeTensor& cells, const Tensor& gates,
                   const MaybeTensor& grad_output, const MaybeTensor& grad_cells,
-                  const MaybeTensor& grad_h_n, const MaybeTensor& grad_c_n,
-                  const MaybeTensor& grad_input, const MaybeTensor& grad_weight_ih,
-                  const MaybeTensor& grad_weight_hh, const MaybeTensor& grad_bias_ih,
-                  const MaybeTensor& grad_bias_hh, const MaybeTensor& grad_weight_hr,
-                  const MaybeTensor& grad_h_0, const MaybeTensor& grad_c_0,
-                  const MaybeTensor& grad_h_reset, const MaybeTensor& grad_c_reset) {
+                  const MaybeTensor& grad_h_n, const MaybeTensor& grad_c_n, MaybeTensor& grad_input,
+                  MaybeTensor& grad_weight_ih, MaybeTensor& grad_weight_hh,
+                  MaybeTensor& grad_bias_ih, MaybeTensor& grad_bias_hh, MaybeTensor& grad_weight_hr,
+                  MaybeTensor& grad_h_0, MaybeTensor& grad_c_0, MaybeTensor& grad_h_reset,
+                  MaybeTensor& grad_c_reset) {
   const rnn::Upstream upstream{.steps = {view(grad_output), view(grad_cells)},
                                .last = state_of(grad_h_n, grad_c_n)};
   const rnn::Gradients gradients{.input = view(grad_input),
@@ -111,27 +108,7 @@ void rnn_backward(const Tensor& input, const Tensor& weight_ih, const Tensor& we
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(torchkeel, library) {
-  const std::string layer =
-      "Tensor input, Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih, Tensor? bias_hh, "
-      "Tensor? weight_hr, Tensor? h_0, Tensor? c_0, Tensor? h_reset, Tensor? c_reset, "
-      "Tensor? resets, str cell, str precision, bool reverse, ";
-  library.def(("_rnn_into(" + layer +
-               "Tensor(a!) output, Tensor(b!)? cells, Tensor(c!)? h_n, Tensor(d!)? c_n, "
-               "Tensor(e!)? gates) -> ()")
-                  .c_str());
-  library.def(("_rnn_backward_into(" + layer +
-               "Tensor output, Tensor? cells, Tensor gates, Tensor? grad_output, "
-               "Tensor? grad_cells, Tensor? grad_h_n, Tensor? grad_c_n, Tensor(a!)? grad_input, "
-               "Tensor(b!)? grad_weight_ih, Tensor(c!)? grad_weight_hh, Tensor(d!)? grad_bias_ih, "
-               "Tensor(e!)? grad_bias_hh, Tensor(f!)? grad_weight_hr, Tensor(g!)? grad_h_0, "
-               "Tensor(h!)? grad_c_0, Tensor(i!)? grad_h_reset, Tensor(j!)? grad_c_reset) -> ()")
-                  .c_str());
-}
-
-STABLE_TORCH_LIBRARY_IMPL(torchkeel, CompositeExplicitAutograd, library) {
-  library.impl("_rnn_into", KEEL_BOX(&rnn_forward));
-  library.impl("_rnn_backward_into", KEEL_BOX(&rnn_backward));
-}
+KEEL_REGISTER(as_operator<rnn_forward>("_rnn_into"),
+              as_operator<rnn_backward>("_rnn_backward_into"))
 
 }  // namespace keel::torch_binding

@@ -2,12 +2,12 @@
 #include <fmt/format.h>
 #include <hwy/highway.h>
 #include <jconfig.h>
-#include <torch/csrc/stable/library.h>
 #include <torch/headeronly/version.h>
 
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 
+#include "operators.h"
 #include "text.h"
 
 #if KEEL_WITH_CUDA
@@ -41,10 +41,6 @@ Tensor built_in_versions() {
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(torchkeel, library) { library.def("_built_in_versions() -> Tensor"); }
-
-STABLE_TORCH_LIBRARY_IMPL(torchkeel, CompositeExplicitAutograd, library) {
-  library.impl("_built_in_versions", TORCH_BOX(&built_in_versions));
-}
+KEEL_REGISTER(as_operator<built_in_versions>("_built_in_versions"))
 
 }  // namespace keel::torch_binding

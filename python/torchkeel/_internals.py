@@ -1,16 +1,24 @@
-"""torch's private names. Each is only a faster way, and has a public one to fall back on.
+"""torch's private names, each with a public way to fall back on should a later torch lack it.
 
 Where the public names cannot tell whether something watches a call, the answer is yes. The call
 then goes through torch's dispatcher, which is slower and always right.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+import importlib
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+
+# torch's manual documents these two, and has no other names for them.
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+pytree = _pytree
 
 
 def _find(path: str, fallback: Any) -> Any:
@@ -45,6 +53,16 @@ def _has_no_memory(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and not tensor.is_meta and tensor.data_ptr() == 0 < tensor.numel()
 
 
+def _has_cudnn_enabled() -> bool:
+    return bool(torch.backends.cudnn.enabled)
+
+
+def _fp32_precision(backend: str, operation: str) -> Any:
+    return getattr(
+        torch.backends.cudnn if operation == "rnn" else torch.backends.cuda, operation
+    ).fp32_precision
+
+
 has_dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", _yes)
 has_func_transforms: Callable[[], bool] = _find("_C._are_functorch_transforms_active", _yes)
 has_autocast: Callable[[], bool] = _find("_C._is_any_autocast_enabled", _yes)
@@ -57,26 +75,75 @@ is_func_wrapper: Callable[[Tensor], bool] = _find(
 )
 # Such a tensor has no memory, so a kernel refuses it too, in less helpful words.
 is_batched_gradient: Callable[[Tensor], bool] = _find("_C._functorch.is_legacy_batchedtensor", _no)
+is_cudnn_enabled: Callable[[], bool] = _find("_C._get_cudnn_enabled", _has_cudnn_enabled)
+fp32_precision: Callable[[str, str], str] = _find("_C._get_fp32_precision_getter", _fp32_precision)
 
 # Its `_current_level` is -1 unless a tensor could carry a tangent.
-forward_mode: Any = torch.autograd.forward_ad
+_forward_mode: Any = torch.autograd.forward_ad
 if _find("autograd.forward_ad._current_level", None) is None:
-    forward_mode = SimpleNamespace(_current_level=0)
+    _forward_mode = SimpleNamespace(_current_level=0)
 
 _call_boxed = _find("_C._dispatch_call_boxed", None)
 _function_base = _find("_C._FunctionBase", None)
 _unwrap_if_dead = _find("_C._functorch.unwrap_if_dead", None)
+_push_mode = _find("_C._push_on_torch_dispatch_stack", None)
+_pop_mode = _find("_C._pop_torch_dispatch_stack", None)
+_fake_tensor = _find("_subclasses.FakeTensor", None)
 _HAS_VERSIONS = _find("Tensor._version", None) is not None
 
 
 def are_transforms_active() -> bool:
     """Whether a tensor could carry a tangent, or be wrapped by torch.func."""
-    return forward_mode._current_level >= 0 or has_func_transforms()
+    return _forward_mode._current_level >= 0 or has_func_transforms()
 
 
 def version_of(tensor: Tensor) -> int:
     """Grows with each in-place change. Inference tensors keep no count."""
     return tensor._version if _HAS_VERSIONS and not tensor.is_inference() else 0
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, _fake_tensor) if _fake_tensor else "Fake" in type(tensor).__name__
+
+
+class LightDispatchMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Its base also sets flags that all threads share, and takes longer than a short trace."""
+
+    if _push_mode and _pop_mode:
+
+        def __init__(self) -> None:
+            pass
+
+        def __enter__(self) -> None:
+            _push_mode(self)
+
+        def __exit__(self, *error: object) -> None:
+            _pop_mode(None)
+
+
+def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """The tensors that an operator changes in place."""
+    if (schema := getattr(operator, "_schema", None)) is None:
+        is_in_place = operator.overloadpacket.__name__.endswith("_")
+        written = [args[0] if is_in_place else None, kwargs.get("out")]
+    else:
+        written = [
+            args[position] if position < len(args) else kwargs.get(parameter.name)
+            for position, parameter in enumerate(schema.arguments if schema.is_mutable else ())
+            if parameter.alias_info is not None and parameter.alias_info.is_write
+        ]
+    return [tensor for tensor in pytree.tree_leaves(written) if tensor is not None]
+
+
+def dynamo_hooks() -> tuple[Any, Callable[..., Any]]:
+    """Dynamo's `comptime` or None, and a way to call a function with its side effects allowed.
+
+    It imports Dynamo, which takes seconds.
+    """
+    with contextlib.suppress(ImportError):
+        importlib.import_module("torch._dynamo.comptime")
+    allowing = "_dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer"
+    return _find("_dynamo.comptime.comptime", None), _find(allowing, lambda f, *x: f(*x))
 
 
 def without_overrides(operator: Any) -> Callable[..., Any]:

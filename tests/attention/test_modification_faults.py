@@ -6,11 +6,18 @@ import random
 import pytest
 import torch
 from faults import results_despite_fault
-from operator_rules import captured_after_warm_up
+from operator_rules import captured_after_warm_up, compiled_whole
 from reference import Shape, assert_accurate, dense_bias, random_inputs, run
 
 import torchkeel
-from torchkeel.attention import create_block_mask, decode, flex_attention, mods, varlen_attn
+from torchkeel.attention import (
+    BlockMask,
+    create_block_mask,
+    decode,
+    flex_attention,
+    mods,
+    varlen_attn,
+)
 
 SHAPE = Shape(150, 256, batch=3, heads=4, key_heads=2, head_dim=64)
 
@@ -226,3 +233,35 @@ def test_a_replayed_graph_records_the_fault_of_its_new_values():
     offset += 1
     results_despite_fault("cuda", outside(300, 300), graph.replay, IndexError)
     assert output.isnan().all()
+
+
+UNLOADED = {
+    "alibi": ({"score_mod": mods.alibi(3)}, 3),
+    "neighbourhood": ({"mask_mod": mods.neighbourhood((15, 10), (3, 3))}, 150),
+}
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("name", UNLOADED)
+def test_an_index_that_reaches_no_tensor_is_checked_too(device, name, is_compiled):
+    options, size = UNLOADED[name]
+    call = compiled_whole(flex_attention, "eager") if is_compiled else flex_attention
+    with pytest.raises(IndexError, match=outside(size, r"\d+")):
+        call(*random_inputs(SHAPE, device)[:3], enable_gqa=True, **options)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_wrong_values_that_make_a_mask_are_faults(device, is_compiled):
+    def assert_fault(error, message, function, *values):
+        call = compiled_whole(function) if is_compiled else function
+        tensors = [torch.tensor(value, device=device) for value in values]
+        results_despite_fault(device, message, lambda: call(*tensors), error)
+
+    def listed(counts, columns):
+        return BlockMask.from_kv_blocks(counts, columns).to_dense()
+
+    mask = create_block_mask(mods.causal(), 2, None, 256, 256, device)
+    assert_fault(IndexError, outside(2, 7), lambda index: mask[index].to_dense(), [7])
+    assert_fault(ValueError, "a step of -2", lambda x: mods.document_ids(x, 6), [0, 4, 2])
+    assert_fault(ValueError, r"count of blocks .* got 3", listed, [3], [[0, 1]])
+    assert_fault(ValueError, r"listed block .* got 5", listed, [2], [[0, 5]])

@@ -171,6 +171,13 @@ def test_state_dict_of_another_dtype_is_refused(layer, name, dtype):
     assert snapshot(layer) == before
 
 
+def test_state_dict_with_impossible_positions_is_refused(layer):
+    state, before = layer.state_dict(), snapshot(layer)
+    with pytest.raises(RuntimeError, match="meta is damaged"):
+        layer.load_state_dict(state | {"meta": torch.full_like(state["meta"], 0x55)})
+    assert snapshot(layer) == before
+
+
 def test_input_that_only_fits_the_padding_is_refused(layer, device):
     with pytest.raises(ValueError, match=r"must be 70, got shape \[2, 72\]"):
         layer(torch.ones(2, 72, device=device))

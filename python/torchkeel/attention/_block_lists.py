@@ -8,6 +8,8 @@ from torch import Tensor
 from torchkeel import _native
 from torchkeel._library import needs_dispatch
 
+from ._bounds import within_bounds
+
 # keel::attention::BlockState.
 EMPTY, PARTIAL, FULL = 0, 1, 2
 
@@ -87,8 +89,12 @@ def _scattered(lists: BlockLists, columns: int) -> Tensor:
     # Entries that do not count land in one more column.
     states = lists.counts.new_full((*lists.counts.shape, columns + 1), EMPTY, dtype=torch.uint8)
     for state, counts, indices in lists.pairs():
-        indices = indices.long()  # A narrower type would wrap `columns` to compare with it.
-        listed = torch.arange(indices.size(-1), device=indices.device) < counts.unsqueeze(-1)
-        listed = listed & (indices >= 0) & (indices < columns)
+        width = indices.size(-1)
+        counts = within_bounds("block count", counts, 0, width) if width else counts
+        listed = torch.arange(width, device=indices.device) < counts.unsqueeze(-1)
+        # The bounds are those of src/attention/block_list_arguments.h.
+        indices = torch.where(listed, indices.long(), -1)
+        indices = within_bounds("block column", indices, -1, max(columns, width))
+        listed = (indices >= 0) & (indices < columns)
         states = states.scatter(-1, torch.where(listed, indices, columns), state)
     return states[..., :columns].contiguous()

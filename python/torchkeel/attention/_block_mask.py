@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import GetAttrKey
 
 from torchkeel._arguments import checked_pair, checked_size
+from torchkeel._internals import pytree
 
 from ._block_lists import EMPTY, FULL, PARTIAL, BlockLists, block_count, require_list, require_lists
 from ._block_store import BlockStore
@@ -207,8 +207,8 @@ class BlockMask:
     def _flatten(self) -> tuple[tuple[Tensor], tuple[Any, ...]]:
         return (self.states,), (self.seq_lengths, self.BLOCK_SIZE, self.mask_mod)
 
-    def _flatten_with_keys(self) -> tuple[tuple[tuple[GetAttrKey, Tensor]], tuple[Any, ...]]:
-        return ((GetAttrKey("states"), self.states),), self._flatten()[1]
+    def _flatten_with_keys(self) -> tuple[tuple[tuple[Any, Tensor]], tuple[Any, ...]]:
+        return ((pytree.GetAttrKey("states"), self.states),), self._flatten()[1]
 
     @classmethod
     def _unflatten(cls, leaves: Iterable[Tensor], context: tuple[Any, ...]) -> BlockMask:

@@ -25,7 +25,8 @@ from ._checks import (
     refuse_gradients,
     require_mods,
 )
-from ._dispatch import OPERATORS, call_traced, rename
+from ._dispatch import call_traced
+from ._eager import OPERATORS, rename
 from ._tracer import MaskMod, Mods, ScoreMod, trace
 
 _NO_GRADIENTS = "decode: there are no gradients"
@@ -63,7 +64,7 @@ def decode(
         scale: Defaults to `head_dim ** -0.5`.
         return_lse: Also return each row's natural log-sum-exp.
         splits: How many parts of each sequence run side by side. Zero chooses by the shapes. With
-            any other number, a sequence's bits do not depend on the rest of the batch.
+            any other number, a sequence's result does not depend on the rest of the batch.
 
     Returns:
         The output, `[batch, heads, queries, value_dim]`, or a pair of it and the LSE. A query with

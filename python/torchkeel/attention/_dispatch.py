@@ -1,6 +1,6 @@
-"""Traces modifications and calls an operator with the result, eagerly or under torch.compile."""
+"""Chooses the way from modifications to an operator: directly, eagerly or under torch.compile."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,11 +10,8 @@ from torch.compiler import is_dynamo_compiling
 from torchkeel._library import needs_dispatch
 
 from ._autograd import attend_directly, attend_traced
-from ._operators import classify
+from ._eager import call_eagerly, rename
 from ._tracer import Mods, trace
-
-# By name, because Dynamo's graph can hold a string but not a function.
-OPERATORS: dict[str, Callable[..., Any]] = {"attend": attend_traced, "classify_blocks": classify}
 
 
 def attend(
@@ -59,15 +56,4 @@ def call_traced(
         from . import _dynamo  # Importing Dynamo takes seconds, so eager users never do.
 
         return _dynamo.call_traced(name, mods, device, arguments, caller)
-    try:
-        return OPERATORS[name](*trace(mods, device), *arguments)
-    except Exception as error:
-        rename(error, caller)
-        raise
-
-
-def rename(error: Exception, caller: str) -> None:
-    """The tracer and the kernels say `flex_attention`, whichever function the user called."""
-    prefix = "flex_attention:"
-    if len(error.args) == 1 and str(error).startswith(prefix):
-        error.args = (f"{caller}:{str(error).removeprefix(prefix)}",)
+    return call_eagerly(name, mods, device, arguments, caller)

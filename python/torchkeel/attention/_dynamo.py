@@ -16,18 +16,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import ComptimeContext, comptime
-from torch._dynamo.utils import (
-    _disable_side_effect_safety_checks_for_current_subtracer as _allowing_side_effects,
-)
-from torch._subclasses import FakeTensor
 from torch.autograd.graph import get_gradient_edge
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
-from . import _dispatch
-from ._dispatch import OPERATORS
-from ._tracer import Mods, Traced, finish, leaves
+from torchkeel._internals import dynamo_hooks, is_fake
+
+from ._eager import OPERATORS, call_eagerly
+from ._tracer import Mods, Traced, finish, inside, leaves
 from ._tracer.effects import RANDOM_NUMBERS, is_idle_dropout
 
 # Not a valid program, so it cannot be run by mistake.
@@ -43,13 +39,15 @@ _RANDOM = frozenset(
     """.split()  # noqa: SIM905
 )
 
-_call_eagerly = torch.compiler.disable(_dispatch.call_traced)  # type: ignore[no-untyped-call]
+_call_eagerly = torch.compiler.disable(call_eagerly)  # type: ignore[no-untyped-call]
+_comptime, _allowing_side_effects = dynamo_hooks()
+torch.compiler.allow_in_graph(inside)  # type: ignore[no-untyped-call]
 
 
 def call_traced(
     name: str, mods: Mods, device: torch.device, arguments: tuple[Any, ...], caller: str
 ) -> Any:
-    if not torch.compiler.is_dynamo_compiling():
+    if not torch.compiler.is_dynamo_compiling() or _comptime is None:
         return _call_eagerly(name, mods, device, arguments, caller)
     # Dynamo cannot resume inside a loop. A graph break in a modification therefore makes it give up
     # this frame and take the branch above, instead of parting `_leaves` from `_finish`.
@@ -57,7 +55,7 @@ def call_traced(
         placeholders = _leaves(torch.empty((), dtype=torch.float32, device=device))
         # Inside a checkpoint, Dynamo would take entering a mode for a lasting side effect.
         score, mask, extra_mask = _allowing_side_effects(_run, mods, placeholders)
-        comptime(_refuse_random_numbers)
+        _comptime(_refuse_random_numbers)
         result = _finish(name, placeholders[0], score, mask, extra_mask, *arguments)
     return result
 
@@ -76,7 +74,7 @@ def _run(mods: Mods, placeholders: Sequence[Tensor]) -> tuple[Any, Any, Any]:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _leaves(score: Tensor) -> tuple[Any, ...]:
-    if isinstance(score, FakeTensor) and get_proxy_mode() is None:
+    if is_fake(score) and get_proxy_mode() is None:
         # Nothing is computed or recorded: Dynamo is finding shapes and dtypes.
         # Without grad, it would drop the backward of an autograd.Function that we must refuse.
         indices = [score.new_empty((), dtype=torch.int64) for _ in "bhqk"]
@@ -107,7 +105,7 @@ def _trains_a_capture(score: Any, leaf: Tensor) -> bool:
     return False
 
 
-def _refuse_random_numbers(context: ComptimeContext) -> None:
+def _refuse_random_numbers(context: Any) -> None:
     """Looks through the modifications' part of the graph. An eager trace then gives the error."""
     for node in reversed(context.graph().nodes):
         if node.target is _leaves:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._tracer import MaskMod, ScoreMod
+from ._tracer import MaskMod, ScoreMod, inside
 
 _INT32 = torch.iinfo(torch.int32)
 
@@ -72,6 +72,7 @@ def neighbourhood(
         return (first <= k) & (k < first + size)
 
     (height, width), (rows, columns) = shape, window
+    q, k = inside(q, height * width), inside(k, height * width)
     return near(q // width, k // width, rows, height) & near(q % width, k % width, columns, width)
 
 
@@ -107,6 +108,12 @@ def geometric_alibi(
     return score - torch.exp2(step * (-8 / regular)) * (q - k).abs()
 
 
+def for_heads(
+    heads: int, mod: ScoreMod, score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor
+) -> Tensor:
+    return mod(score, b, inside(h, heads), q, k)
+
+
 def soft_cap(cap: float, score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
     return cap * torch.tanh(score * (1 / cap))
 
@@ -120,7 +127,8 @@ def relative_bias(
 def bucketed_bias(
     table: Tensor, buckets: Tensor, score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor
 ) -> Tensor:
-    return score + table[buckets[_entry_of(k - q, buckets)], h]
+    # The clamp changes nothing, but lets the host prove that the bucket is inside the table.
+    return score + table[buckets[_entry_of(k - q, buckets)].clamp(0, table.size(0) - 1), h]
 
 
 def _entry_of(distance: Tensor, table: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchkeel._arguments import positive_size, require_tensor, require_tensors, wrong_dtype
+from torchkeel._internals import version_of
 from torchkeel._library import WIDE_FLOATS
 
 from ._append import append_to_cache
@@ -17,8 +18,8 @@ class PagedCache:
     """Keys and values of `batch` sequences, which take pages from one pool as they grow.
 
     The tensors `key`, `value`, `lengths` and `page_table` are the arguments of `decode`, and never
-    move. `reserve`, `share_prefix` and `release` keep the books on the host. `append` runs on the
-    device alone, so a CUDA graph can hold it. No method waits for the device.
+    move. `reserve`, `share_prefix` and `release` update the page tables from the host. `append`
+    runs on the device alone, so a CUDA graph can hold it. No method waits for the device.
     """
 
     def __init__(
@@ -122,7 +123,7 @@ class PagedCache:
         self.lengths[target].copy_(torch.where(self.lengths[source] >= length, length, -length))
 
     def release(self, sequence: int) -> None:
-        """Empties a sequence. Its pages return to the pool, but for those that others hold."""
+        """Empties a sequence. Its pages return to the pool, except those that others hold."""
         owned = self._pages_of(sequence)
         self._references.subtract(owned)
         self._free += [page for page in owned if self._references[page] == 0]
@@ -168,9 +169,20 @@ class PagedCache:
             else:
                 shape = (key.size(0) if key.dim() == 3 else 1, heads, dim)
             _require_fit(name, new, shape, pool.device)
+        if not torch.compiler.is_compiling() and key.numel() and self._is_untouched():
+            raise ValueError(
+                "PagedCache: a token must have a reserved page, but no sequence has ever had one. "
+                "Call reserve(sequence, length) first"
+            )
         key, value = (new.detach().to(self.key.dtype) for new in (key, value))
         cache = self.key, self.value, self.lengths, self.page_table, self._is_shared
         append_to_cache(key, value, cu_seq, sequence, *cache)
+
+    def _is_untouched(self) -> bool:
+        """Whether every sequence has always been idle. A graph may be captured before that ends."""
+        if self._references or version_of(self.page_table) > 0:
+            return False
+        return not (self.key.is_cuda and torch.cuda.is_current_stream_capturing())
 
     def _take_pages(self, count: int, length: int) -> list[int]:
         if count > len(self._free):

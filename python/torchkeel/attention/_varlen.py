@@ -20,7 +20,8 @@ from ._checks import (
     require_probability,
     unequal_heads,
 )
-from ._dispatch import OPERATORS, attend_plain, call_traced
+from ._dispatch import attend_plain, call_traced
+from ._eager import OPERATORS
 from ._tracer import MaskMod, Mods, ScoreMod
 
 _OP = "varlen_attn"

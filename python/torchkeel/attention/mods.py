@@ -14,15 +14,16 @@ import torch
 from torch import Tensor
 
 from torchkeel._arguments import (
+    LARGEST_INT,
     checked_pair,
     checked_size,
     positive_size,
     require_rank,
     require_tensor,
 )
-from torchkeel._library import needs_dispatch
 
 from . import _formulas
+from ._bounds import within_bounds
 from ._checks import require_callable
 from ._tracer import MaskMod, ScoreMod, register_constant_module, register_wrapper
 
@@ -118,17 +119,16 @@ def document_ids(offsets: Tensor, length: int) -> Tensor:
     """The int32 id of each of `length` tokens, where document `i` starts at `offsets[..., i]`.
 
     Tokens before the first offset form one more document, with the id -1, and so do those past the
-    last. The offsets must not decrease, which is checked only on the CPU: it does not synchronise.
+    last. The offsets must not decrease. It does not wait for a GPU, where a later call raises that.
     """
     _check_tensor("document_ids", "offsets", offsets, (1, 2), integer=True)
     if offsets.size(-1) == 0:
         raise ValueError("document_ids: offsets must start with 0, got an empty tensor")
-    is_readable = offsets.is_cpu and not needs_dispatch("document_ids", offsets)
-    if is_readable and (offsets[..., 1:] < offsets[..., :-1]).any():
-        raise ValueError(f"document_ids: offsets must not decrease, got {offsets}")
+    steps = within_bounds("document length", offsets.long().diff(), 0, LARGEST_INT)
+    offsets = torch.cat([offsets[..., :1], steps], -1).cumsum(-1)
     tokens = torch.arange(checked_size("document_ids", "length", length), device=offsets.device)
     tokens = tokens.expand(*offsets.shape[:-1], -1).contiguous()
-    return torch.searchsorted(offsets.contiguous(), tokens, right=True, out_int32=True) - 1
+    return torch.searchsorted(offsets, tokens, right=True, out_int32=True) - 1
 
 
 def packed_documents(offsets: Tensor, length: int, within: MaskMod | None = None) -> Mask:
@@ -179,8 +179,9 @@ def alibi(heads: int | Tensor) -> ScoreMod:
     if isinstance(heads, Tensor):
         _check_tensor("alibi", "the slopes", heads, (1,))
         return partial(_formulas.alibi, heads)
-    regular = 1 << (int(positive_size("alibi", "heads", heads)).bit_length() - 1)
-    return partial(_formulas.geometric_alibi, regular)
+    count = int(positive_size("alibi", "heads", heads))
+    regular = 1 << (count.bit_length() - 1)
+    return partial(_formulas.for_heads, count, partial(_formulas.geometric_alibi, regular))
 
 
 def soft_cap(cap: float) -> ScoreMod:

@@ -18,7 +18,8 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torchkeel._library import needs_grad, refuse_transformed
 from torchkeel.attention import _operators
 from torchkeel.attention._attention import AuxRequest, check_options, prepare
-from torchkeel.attention._dispatch import OPERATORS, call_traced
+from torchkeel.attention._dispatch import call_traced
+from torchkeel.attention._eager import OPERATORS
 from torchkeel.attention._tracer import Mods, trace
 
 from ._agreement import agreement

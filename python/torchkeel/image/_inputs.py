@@ -13,6 +13,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from torchkeel._internals import is_func_wrapper
+
 Source = bytes | bytearray | memoryview | str | os.PathLike[str] | Tensor | npt.NDArray[np.uint8]
 
 _START_OF_IMAGE = b"\xff\xd8"
@@ -105,7 +107,7 @@ def _pointer_array(count: int) -> type[ctypes.Array[ctypes.c_char_p]]:
 def _host_tensor(op: str, index: int, tensor: Tensor) -> Tensor:
     if tensor.is_nested:
         raise ValueError(f"{op}: file {index} must be one file, got a nested tensor: unbind it")
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if is_func_wrapper(tensor):
         raise NotImplementedError(f"{op}: torch.func transforms are not implemented")
     if tensor.dtype is not torch.uint8 or tensor.dim() != 1:
         raise ValueError(

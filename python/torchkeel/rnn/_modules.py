@@ -49,8 +49,8 @@ class LSTM(Recurrent):
         """Returns `output, (h_n, c_n)`, as torch's layer does.
 
         Args:
-            resets: The input's shape less its last dimension. A nonzero `resets[t]` is a boundary
-                between steps `t - 1` and `t`, which no state or gradient crosses either way.
+            resets: The input's shape without its last dimension. A nonzero `resets[t]` is a
+                boundary between steps `t - 1` and `t`, which no state or gradient crosses.
             reset_states: The hidden and cell states that enter at a boundary in place of zeros,
                 each `[*resets.shape, layers * directions, size]`.
             all_states: Returns the states after every step, in that shape, in place of the last.

@@ -5,11 +5,14 @@ from types import ModuleType
 
 import torch
 
+from torchkeel._internals import fp32_precision, is_cudnn_enabled
+
 _MODES = ("auto", "ieee", "tf32x3", "tf32")
 _VARIABLE = "TORCHKEEL_RNN_PRECISION"
 
 # NVIDIA's libraries read this once, and then ignore torch's flags.
 _TF32_IS_FORBIDDEN = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
+_HAS_CUDNN = torch.backends.cudnn.is_available()  # type: ignore[no-untyped-call]
 
 _chosen: str | None = None
 
@@ -50,8 +53,8 @@ class _Settings(ModuleType):
     @property
     def torch_allows_tf32(self) -> bool:
         """Whether torch.nn's layers may use TF32. The older flags write to these settings too."""
-        uses_cudnn = torch._C._has_cudnn and torch._C._get_cudnn_enabled()
-        setting = torch._C._get_fp32_precision_getter("cuda", "rnn" if uses_cudnn else "matmul")
+        uses_cudnn = _HAS_CUDNN and is_cudnn_enabled()
+        setting = fp32_precision("cuda", "rnn" if uses_cudnn else "matmul")
         return setting == "tf32" and not _TF32_IS_FORBIDDEN
 
 

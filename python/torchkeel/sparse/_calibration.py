@@ -13,9 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
-from torchkeel._internals import version_of
+from torchkeel._internals import pytree, version_of
 
 from ._batches import calls_of
 from ._dense import weight_of
@@ -29,7 +28,7 @@ class Call:
     """One call of a block."""
 
     arguments: list[Any]
-    structure: pytree.TreeSpec
+    structure: Any  # A TreeSpec.
     # Where the outputs go: (index of the output, the next call, index of its argument).
     feeds: list[tuple[int, "Call", int]] = field(default_factory=list)
 

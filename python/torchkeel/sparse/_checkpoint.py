@@ -43,7 +43,8 @@ def load_(
     Layers that are 2:4 in the checkpoint become `SparseLinear`. It reads what `save` and
     `save_pretrained` wrote, compressed-tensors' `sparse-24-bitmask`, and 2:4 weights that were
     stored dense, from one safetensors file or from shards. `fast_accum` overrides what was saved.
-    Tensors on the meta device are loaded to the CPU.
+    `folder` is a local folder, or the path of one such file or of an index of shards. Tensors on
+    the meta device are loaded to the CPU.
 
     Raises:
         CheckpointError: The checkpoint is damaged or does not fit. The model is as it was.

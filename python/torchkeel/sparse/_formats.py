@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ._archive import CheckpointError
 from ._functions import FP8_DTYPES
-from ._linear import SparseLinear
+from ._linear import SparseLinear, is_damaged
 from ._pruning import GROUP
 
 FLOAT_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
@@ -41,9 +41,8 @@ def take_packed(
     values = take(tensors, prefix + "values", layer.values.shape, FP8_DTYPES)
     meta = take(tensors, prefix + "meta", layer.meta.shape, [torch.uint8])
     scale = take(tensors, prefix + "weight_scale", shape[:1], [torch.float32])
-    for nibbles in (meta & 0xF, meta >> 4):
-        if (((nibbles & 3) >= (nibbles >> 2)) & (nibbles != 0)).any():
-            raise CheckpointError(f"{prefix}meta is damaged: its positions must ascend")
+    if is_damaged(meta):
+        raise CheckpointError(f"{prefix}meta is damaged: its positions must ascend")
     _require_finite(scale, prefix + "weight_scale")
     # Copies, so that the layer outlives the file.
     layer.values, layer.meta, layer.weight_scale = (

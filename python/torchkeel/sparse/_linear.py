@@ -217,12 +217,21 @@ class SparseLinear(nn.Module):
             if isinstance(tensor := state_dict.get(prefix + name), Tensor)
             and tensor.dtype != getattr(self, name).dtype
         ]
+        meta = state_dict.get(prefix + "meta")
+        if not wrong and type(meta) is Tensor and not meta.is_meta and is_damaged(meta):
+            wrong.append(f"{prefix}meta is damaged: its positions must ascend")
         error_messages.extend(wrong)
         if wrong:
             return
         if isinstance(values := state_dict.get(prefix + "values"), Tensor):
             state_dict = {**state_dict, prefix + "values": values.view(torch.uint8)}
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def is_damaged(meta: Tensor) -> bool:
+    """Whether the two positions of any group of four fail to ascend. Padding is all zeros."""
+    halves = meta & 0xF, meta >> 4
+    return any((((half & 3) >= (half >> 2)) & (half != 0)).any() for half in halves)
 
 
 def require_fp8(weight_dtype: torch.dtype, operator: str) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import Tensor, nn
 
+from torchkeel._internals import version_of
+
 from ._state import prefix_of
 
 
@@ -51,7 +53,7 @@ def _recompute(model: nn.Module, path: str, name: str) -> Tensor:
         with torch.no_grad(), torch.device("cpu"):
             initialize(module)
         filled = module.get_buffer(name)
-        if not filled.is_meta and (filled is not empty or filled._version > 0):
+        if not filled.is_meta and (filled is not empty or version_of(filled) > 0):
             return filled
     raise ValueError(
         f"load_: {prefix_of(path)}{name} must have memory, since no checkpoint holds a buffer "

@@ -46,6 +46,9 @@ def sparsify_(
         filter_fn: `(layer, name) -> bool`, true for the layers to convert. By default, all but the
             output head. Layers that cannot be replaced safely stay dense either way, and the
             logger `torchkeel.sparse` says why.
+        weight_dtype: `torch.float8_e4m3fn`, or `torch.float8_e5m2`, which has less precision.
+        fast_accum: Lets a GPU sum in its tensor cores' short accumulator throughout, which is
+            faster and less accurate.
         progress: Shows a progress bar, and then what stayed dense, if stderr is a terminal.
     """
     if not isinstance(model, nn.Module):

@@ -15,7 +15,7 @@ from . import memo
 from .arrays import Array, elements
 from .errors import TraceError, UnlocatedError, located
 from .families import generalised
-from .fingerprint import register_constant_module, register_wrapper
+from .fingerprint import register_constant_module, register_pure, register_wrapper
 from .nodes import Graph
 from .program import Expr, Program
 from .promotion import cast
@@ -28,6 +28,7 @@ __all__ = [
     "TraceError",
     "Traced",
     "finish",
+    "inside",
     "leaves",
     "register_constant_module",
     "register_wrapper",
@@ -97,6 +98,15 @@ def _require_parameters(mod: Callable[..., Any] | None, name: str, parameters: s
     except TypeError:
         message = f"flex_attention: {name} must take ({parameters}), got a function of {signature}"
         raise TraceError(message) from None
+
+
+@register_pure
+def inside(index: Tensor, size: int) -> Tensor:
+    """`index`. In a trace it is an `IndexError` outside `[-size, size)`, as a load's would be."""
+    traced: Any = index
+    if type(traced) is Traced:
+        traced = Traced(traced.value.binary("inside", lower(traced.value.program, size)))  # type: ignore[union-attr]
+    return traced  # type: ignore[no-any-return]
 
 
 def leaves(device: torch.device) -> list[Traced]:

@@ -9,10 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from torchkeel._internals import share_memory, version_of
+from torchkeel._internals import LightDispatchMode, share_memory, version_of, written_by
 
 from .errors import TraceError, located, unsupported
 from .nodes import Number
@@ -32,10 +30,11 @@ def is_idle_dropout(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     return not training or probability == 0
 
 
-class Effects(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class Effects(LightDispatchMode):  # type: ignore[no-untyped-call]
     """The real tensors that one trace has read. Inside `with`, it sees each operator on them."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._read: list[tuple[Tensor, int]] = []  # With the version that each had then.
         self._superseded: list[Tensor] = []
         self._complaint = ""
@@ -70,13 +69,6 @@ class Effects(TorchDispatchMode):  # type: ignore[no-untyped-call]
             if version_of(tensor) != version:
                 raise TraceError(_changed(tensor))
 
-    # The base class also sets flags that all threads share, and takes longer than a short trace.
-    def __enter__(self) -> None:
-        torch._C._push_on_torch_dispatch_stack(self)
-
-    def __exit__(self, *error: object) -> None:
-        torch._C._pop_torch_dispatch_stack(None)
-
     def _dispatch(
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
@@ -86,7 +78,7 @@ class Effects(TorchDispatchMode):  # type: ignore[no-untyped-call]
         if is_random and not is_idle_dropout(name, args, kwargs):
             raise unsupported(name, RANDOM_NUMBERS)
         # Versions miss a change through `.data`, and any change in inference mode.
-        for written in _written_by(operator, args, kwargs):
+        for written in written_by(operator, args, kwargs):
             for tensor, _ in self._read:
                 if share_memory(written, tensor):
                     # Raised here, it would only make Python turn `x *= 2` into `x = x * 2`.
@@ -96,17 +88,6 @@ class Effects(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
 # Defined in the class, it would get a wrapper that imports Dynamo, which takes seconds.
 Effects.__torch_dispatch__ = Effects._dispatch  # type: ignore[method-assign, assignment]
-
-
-def _written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
-    if not operator._schema.is_mutable:
-        return []
-    written = [
-        args[position] if position < len(args) else kwargs.get(parameter.name)
-        for position, parameter in enumerate(operator._schema.arguments)
-        if parameter.alias_info is not None and parameter.alias_info.is_write
-    ]
-    return [tensor for tensor in tree_leaves(written) if tensor is not None]
 
 
 def _changed(tensor: Tensor) -> str:

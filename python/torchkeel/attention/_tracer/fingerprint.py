@@ -18,7 +18,7 @@ from types import (
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -41,6 +41,8 @@ _BUILTINS = """
     abs all any bool divmod enumerate float int isinstance len list max min pow range reversed round
     sum tuple zip
 """
+
+_Function = TypeVar("_Function")
 
 
 class OpaqueError(Exception):
@@ -68,6 +70,12 @@ _summaries: dict[int, Summary] = {}  # By the id of their code, negated for a me
 def register_constant_module(name: str) -> None:
     """Its globals never change, so each of its functions need be looked through only once."""
     _constant_modules.add(name)
+
+
+def register_pure(function: _Function) -> _Function:
+    """Its result depends on its arguments alone, and not on a tensor's sizes."""
+    _pure[function] = False
+    return function
 
 
 def register_wrapper(kind: type) -> None:

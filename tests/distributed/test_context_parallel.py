@@ -14,6 +14,7 @@ from ranks import (
     with_two,
     with_two_and_four,
 )
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 from torchkeel.attention import (
@@ -25,7 +26,14 @@ from torchkeel.attention import (
     mods,
 )
 from torchkeel.attention._explanation import Call
-from torchkeel.distributed import SequenceLayout, _exchange, get_rank_checks, set_rank_checks
+from torchkeel.distributed import (
+    SequenceLayout,
+    _context_call,
+    _exchange,
+    _routes,
+    get_rank_checks,
+    set_rank_checks,
+)
 from torchkeel.testing.attention.oracle import Inputs, Oracle, Results
 
 LENGTH, BLOCK = 203, 16
@@ -186,10 +194,134 @@ def test_error_against_float64_is_within_a_single_process_bound(ranks, dtype):
     assert_accurate("cpu", dtype, 150, 8, 16)
 
 
+def sent_bytes(run):
+    """What `run` returns, and the bytes that all ranks together hand to collectives meanwhile."""
+    with (
+        mock.patch.object(_exchange, "all_to_all_single", wraps=dist.all_to_all_single) as keys,
+        mock.patch.object(_routes, "all_gather", wraps=_routes.all_gather) as needs,
+    ):
+        result = run()
+    calls = keys.call_args_list + needs.call_args_list
+    return result, sum(from_every_rank(sum(call.args[1].nbytes for call in calls)))
+
+
+def assert_a_window_sends_little(device, dtype, dim):
+    length, window = 32768, mods.sliding_window(1024)
+    inputs = [torch.randn(1, 1, length, dim).to(device, dtype).requires_grad_() for _ in range(3)]
+    expected = flex_attention(*inputs, mask_mod=window)
+    expected = expected, *torch.autograd.grad(expected, inputs, inputs[0])
+    # If all keys and values travelled: in each pass, and then their gradients.
+    everything = 3 * (inputs[1].nbytes + inputs[2].nbytes)
+    layout = SequenceLayout.balanced(window, length, 2, device=device)
+    local = shards(inputs, layout)
+
+    def run():
+        output = context_parallel_attention(*local, mask_mod=window, layout=layout)
+        return output, *torch.autograd.grad(output, local, local[0])
+
+    results, sent = sent_bytes(run)
+    assert 0 < sent < everything / 10
+    for result, wanted in zip(results, expected, strict=True):
+        # Both round each step's share, so they differ by some ulps of the largest.
+        tolerance = max(4 * torch.finfo(dtype).eps, 2e-5) * wanted.abs().max().item()
+        torch.testing.assert_close(result, layout.shard(wanted, 2), rtol=0, atol=tolerance)
+
+
+@pytest.mark.any_torch
+@with_two
+@on_every_rank
+def test_under_a_window_less_than_a_tenth_of_the_keys_travel(ranks):
+    assert_a_window_sends_little("cpu", torch.float32, 8)
+
+
+@with_two_and_four
+@pytest.mark.parametrize("by", ["mask_mod", "block_mask", "cu_seq"])
+@on_every_rank
+def test_only_the_blocks_of_a_ranks_own_documents_travel(ranks, by):
+    length = 256 * ranks
+    x = torch.randn(1, 2, 256, 8)
+    ends = torch.tensor([0, 130, 256, *range(512, length + 1, 256)])
+
+    def blocks_sent():
+        mask = mods.packed_documents(ends, length)
+        blocks = create_block_mask(mask, None, None, length, length, "cpu")
+        option = {"mask_mod": mask, "block_mask": blocks, "cu_seq": ends}[by]
+        _, sent = sent_bytes(lambda: context_parallel_attention(x, x, x, **{by: option}))
+        return sent // x.nbytes
+
+    assert blocks_sent() == 0
+    ends[2] += 1  # The second rank now needs one block of the first, and the first one of its.
+    assert blocks_sent() == 2
+
+
+@with_two
+@on_every_rank
+def test_a_key_travels_if_any_row_or_head_keeps_it(ranks):
+    def mask(b, h, q, k):
+        return (q // 256 == k // 256) | ((b == 1) & (h == 3) & (q == 300) & (k == 7))
+
+    layout = SequenceLayout.contiguous(512, ranks)
+    with mock.patch.object(_context_call, "_SURVEY_BYTES", 1):
+        assert_same(random_inputs(512, 512), layout, mask_mod=mask)
+
+
+def assert_documents_match_one_process(device, dtype, dim, attend=context_parallel_attention):
+    """A NaN in one of them must also stay there."""
+    ends = torch.tensor([0, 50, 50, 51, 180, 200], device=device)  # The last tokens are in none.
+    shapes = [(1, heads, LENGTH, dim) for heads in (4, 2, 2, 4)]
+    *inputs, upstream = [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
+    bias = torch.randn(LENGTH).to(device).requires_grad_()
+    options = {"score_mod": lambda score, b, h, q, k: score + bias[k], "enable_gqa": True}
+    documents = mods.packed_documents(ends, LENGTH) & CAUSAL & (lambda b, h, q, k: q < 200)
+    wide = [x.float() for x in inputs]
+    expected = flex_attention(*wide, **options, mask_mod=documents)
+    expected = expected, *torch.autograd.grad(expected, [*wide, bias], upstream.float())
+
+    layout, is_clean = balanced(CAUSAL), torch.arange(LENGTH, device=device) >= 50
+    local = shards([x.where(is_clean[:, None], torch.nan) for x in inputs], layout)
+    output = attend(*local, **options, mask_mod=CAUSAL, cu_seq=ends, layout=layout)
+    *gradients, of_bias = torch.autograd.grad(output, [*local, bias], layout.shard(upstream, 2))
+    results = [layout.unshard(x.detach(), 2) for x in (output, *gradients)]
+    results = [*results, summed(of_bias)[:, None]]
+    for result, wanted in zip(results, (*expected[:4], expected[4][:, None]), strict=True):
+        assert result[..., ~is_clean, :].isnan().all()
+        tolerance = max(4 * torch.finfo(dtype).eps, 2e-5) * wanted.abs().max().item()
+        assert (result - wanted)[..., is_clean, :].abs().max() <= tolerance
+
+
+@with_two_and_four
+@on_every_rank
+def test_packed_documents_match_one_process_and_keep_their_nan(ranks):
+    assert_documents_match_one_process("cpu", torch.float32, 16)
+
+
+NCCL, GLOO = (1, "nccl", "spawn"), (2, "gloo", "spawn")
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "ranks", [(1, "nccl", "spawn"), (2, "gloo", "spawn")], indirect=True, ids=["nccl", "gloo"]
-)
+@pytest.mark.parametrize("ranks", [GLOO], indirect=True)
+@on_every_rank
+def test_two_processes_on_one_gpu_send_little_and_take_documents(ranks):
+    assert_a_window_sends_little("cuda", torch.bfloat16, 128)
+    compiled = torch.compile(context_parallel_attention, fullgraph=True, backend="aot_eager")
+    assert_documents_match_one_process("cuda", torch.bfloat16, 64, compiled)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", [NCCL], indirect=True)
+@on_every_rank
+def test_a_cuda_graph_replays_the_call(ranks):
+    x, graph = torch.randn(1, 2, 300, 64, device="cuda").bfloat16(), torch.cuda.CUDAGraph()
+    context_parallel_attention(x, x, x, mask_mod=CAUSAL)
+    with torch.cuda.graph(graph):
+        output = context_parallel_attention(x, x, x, mask_mod=CAUSAL)
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(output, context_parallel_attention(x, x, x, mask_mod=CAUSAL))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", [NCCL, GLOO], indirect=True, ids=["nccl", "gloo"])
 @on_every_rank
 def test_gpu_gives_single_process_results_and_shares_errors(ranks):
     torch.cuda.set_device(0)
@@ -209,13 +341,13 @@ def test_all_ranks_and_steps_run_one_program_that_skips_what_one_process_does(ra
         context_parallel_attention(*shards([x] * 3, layout), mask_mod=mask, layout=layout)
     programs, tiles = set(), torch.zeros(3, dtype=torch.int64)
     for program, captures, query, key, *_ in [call.args for call in spy.call_args_list]:
-        assert key.size(2) == length // 4
+        assert key.size(2) <= length // 4
         programs.add((program, *[(capture.dtype, capture.dim()) for capture in captures]))
         call = Call(program, captures, (1, 1, query.size(2), key.size(2)), None, (0, 0))
         tiles += call.survey(1, 1, (64, 64), exact=False).flatten().bincount(minlength=3)
     assert len(set.union(*from_every_rank(programs))) == 1
     expected = explain(x, x, x, mask_mod=mask).tiles.flatten().bincount()
-    assert summed(tiles).tolist() == expected.tolist()
+    assert summed(tiles).tolist()[1:] == expected.tolist()[1:]
 
 
 @with_two
@@ -233,18 +365,18 @@ def test_transfers_start_before_the_kernel_that_hides_them(ranks):
 
         return noted
 
-    spies = [(_exchange, "all_gather", "G"), (_exchange, "reduce_scatter", "R")]
-    spies += [(_operators, "flex_attention", "F"), (_operators, "flex_attention_backward", "B")]
+    spies = [(_exchange, "all_to_all_single", "T"), (_operators, "flex_attention", "F")]
+    spies += [(_operators, "flex_attention_backward", "B")]
     x = torch.randn(1, 1, 12, 8, requires_grad=True)
     with pytest.MonkeyPatch.context() as patch:
         for module, name, letter in spies:
             patch.setattr(module, name, noting(letter, getattr(module, name)))
         context_parallel_attention(x, x, x, steps=3).sum().backward()
-        # A capital starts a gather, a reduction or a kernel, and its small letter waits for it.
-        assert "".join(events) == "G gGF gGF gF   G gGBR gGBrR gBrR r".replace(" ", "")
+        # A capital starts a transfer or a kernel, and a small letter waits for a transfer.
+        assert "".join(events) == "TF tTF tTF tF   TB tTBT tTBtT tBtT t".replace(" ", "")
         events.clear()
-        context_parallel_attention(x, x.detach(), x.detach()).sum().backward()
-        assert "R" not in events
+        context_parallel_attention(x, x.detach(), x.detach(), steps=1).sum().backward()
+        assert "".join(events) == "TF tF   TB tB".replace(" ", "")
 
 
 @with_two
@@ -284,17 +416,33 @@ def test_works_with_inference_mode_checkpointing_and_autocast(ranks):
         torch.autograd.grad(attend(*local).sum(), local, create_graph=True)
 
 
+@with_two
+@on_every_rank
+def test_one_graph_serves_every_layout_and_compares_the_ranks(ranks):
+    def layer(x, layout):
+        output = context_parallel_attention(x.sin(), x, x, mask_mod=CAUSAL, layout=layout)
+        return output.cos()
+
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(layer, fullgraph=True, backend=counter)
+    x = (torch.randn(1, 2, 20, 8) + dist.get_rank()).requires_grad_()
+    layouts = [SequenceLayout(owners, 40, 2, 10) for owners in ([0, 1, 1, 0], [1, 0, 1, 0])]
+    for layout in layouts:
+        results = [function(x, layout) for function in (layer, compiled)]
+        assert_close(*results)
+        assert_close(*[torch.autograd.grad(result.sum(), x)[0] for result in results])
+    with pytest.raises(ValueError, match="layout must be the same on every rank"):
+        compiled(x, layouts[dist.get_rank()])
+    assert counter.frame_count == 1
+
+
 @pytest.mark.any_torch
 @with_two
 @on_every_rank
-def test_compiled_function_runs_it_between_two_graphs(ranks):
-    def layer(x):
-        return context_parallel_attention(x.sin(), x, x, mask_mod=CAUSAL).cos()
-
-    x = (torch.randn(1, 2, 20, 8) + dist.get_rank()).requires_grad_()
-    results = [function(x) for function in (layer, torch.compile(layer, backend="eager"))]
-    assert_close(*results)
-    assert_close(*[torch.autograd.grad(result.sum(), x)[0] for result in results])
+def test_documents_and_learned_captures_compile_as_one_graph(ranks):
+    compiled = torch.compile(context_parallel_attention, fullgraph=True, backend="aot_eager")
+    assert_documents_match_one_process("cpu", torch.float32, 16, compiled)
 
 
 @with_two_and_four
@@ -315,6 +463,7 @@ def faults(ranks):
     x, layout = torch.ones(2, 2, 32, 8), SequenceLayout.contiguous(32 * ranks, ranks)
     short = create_block_mask(CAUSAL, None, None, 32, 32, "cpu")
     coarse = create_block_mask(CAUSAL, None, None, 32 * ranks, 32 * ranks, "cpu", 64)
+    ends = torch.tensor([0, 9, 32])
 
     def each(tensor):
         return {"query": tensor, "key": tensor, "value": tensor}
@@ -343,6 +492,9 @@ def faults(ranks):
         ({"block_mask": coarse}, ValueError, "multiple of block_mask's, 64, got 32"),
         ({"layout": balanced(CAUSAL, 32 * ranks)}, ValueError, "layout must be the same"),
         ({"layout": SequenceLayout.contiguous(32, 1)}, ValueError, "ranks, got one for 1"),
+        ({"cu_seq": ends}, ValueError, "cu_seq needs a batch of one"),
+        ({"cu_seq": ends.float()}, (TypeError, ValueError), "cu_seq must be .*got torch.float32"),
+        (each(x[:1]) | {"cu_seq": ends.flip(0)}, ValueError, "cu_seq must rise from 0"),
         ({"key_layout": "zigzag"}, TypeError, "key_layout must be a SequenceLayout, got str"),
     ]
 

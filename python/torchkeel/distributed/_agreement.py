@@ -64,7 +64,7 @@ def agreement(operator: str, groups: Sequence[dist.ProcessGroup]) -> Iterator[di
     The body must not communicate. `groups` is one group, or those along each dimension of a mesh.
     """
     facts: dict[str, Any] = {}
-    if not _enabled or _is_capturing():
+    if not _enabled or is_capturing():
         yield facts
         return
     try:
@@ -79,17 +79,21 @@ def agreement(operator: str, groups: Sequence[dist.ProcessGroup]) -> Iterator[di
         raise _first_fault(operator, _gather(_Report(dist.get_rank(), texts), groups))
 
 
-def _is_capturing() -> bool:
+def is_capturing() -> bool:
     """A CUDA graph cannot hold the host's wait."""
     has_context = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
     return bool(has_context) and torch.cuda.is_current_stream_capturing()
 
 
+def device_for_numbers(group: dist.ProcessGroup) -> str:
+    """For what the host has to read. The CPU spares it a wait for the GPU."""
+    return "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
+
+
 def _all_equal(number: int, groups: Sequence[dist.ProcessGroup]) -> bool:
     extremes = torch.tensor([number, -number], device="cpu")
     for group in groups:
-        # The arguments' device cannot be trusted yet, and the CPU spares a wait for the GPU.
-        extremes = extremes.to("cpu" if "cpu:" in dist.get_backend_config(group) else "cuda")
+        extremes = extremes.to(device_for_numbers(group))
         dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
     return sum(extremes.tolist()) == 0
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -45,6 +47,9 @@ class SequenceLayout:
             lengths[owner] += min(self.block_size, self.length - block * self.block_size)
         self.lengths = tuple(lengths)
         self._digest = digest(self.owners)
+        # An operator's argument. A compiled graph takes any such tensor, and so any owners.
+        sizes = self.length, self.ranks, self.block_size
+        self._numbers = torch.tensor([*sizes, *self.owners], device="cpu")
         self._orders: dict[tuple[int, torch.device], tuple[Tensor, Tensor]] = {}
 
     @classmethod
@@ -166,6 +171,21 @@ class SequenceLayout:
         return positions.int(), (owner * width + local % width)[positions]
 
 
+def layout_of(numbers: Tensor | None, own_tokens: int, ranks: int) -> SequenceLayout:
+    """The layout that has these `_numbers`, or else the default one."""
+    if numbers is None:
+        return _contiguous_layout(own_tokens * ranks, ranks)
+    return _decoded_layout(tuple(numbers.tolist()))
+
+
+_contiguous_layout = functools.lru_cache(maxsize=16)(SequenceLayout.contiguous)
+
+
+@functools.lru_cache(maxsize=16)
+def _decoded_layout(numbers: tuple[int, ...]) -> SequenceLayout:
+    return SequenceLayout(numbers[3:], *numbers[:3])
+
+
 class _Unshard(torch.autograd.Function):
     """Along the first dimension."""
 
@@ -210,7 +230,9 @@ def _deal(costs: list[int], ranks: int) -> list[int]:
         for block, rank in zip(sorted(run, key=lambda i: -padded[i]), idlest_first, strict=True):
             owners[block] = rank
             loads[rank] += padded[block]
-    return owners[: len(costs)]
+    # Blocks of equal cost can change hands freely. In runs, they need fewer of other ranks' keys.
+    stretches = itertools.groupby(range(len(costs)), costs.__getitem__)
+    return [owner for _, blocks in stretches for owner in sorted(owners[i] for i in blocks)]
 
 
 def _block_costs(mask: Any, length: int, block_size: int) -> list[int]:

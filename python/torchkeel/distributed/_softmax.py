@@ -8,8 +8,7 @@ class RunningSoftmax:
     """Keeps each row's LSE as `reference + log_sum`, so that large scores lose no precision."""
 
     def __init__(self, output: Tensor, lse: Tensor, residual: Tensor) -> None:
-        self._dtype = output.dtype
-        self._output = output.to(torch.float32, copy=True)
+        self._output = output.float()
         self._reference = lse
         self._log_sum = residual
 
@@ -24,7 +23,7 @@ class RunningSoftmax:
         self._output.addcmul_(output, (new - self._log_sum).exp_().unsqueeze(-1))
 
     def results(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The output, the LSE and what rounding the LSE lost, as the forward kernel gives them."""
+        """The float32 output, the LSE and what rounding the LSE lost, as a kernel gives them."""
         lse = self._reference + self._log_sum
         residual = (self._reference - lse + self._log_sum).masked_fill_(lse.isneginf(), 0)
-        return self._output.to(self._dtype), lse, residual
+        return self._output, lse, residual

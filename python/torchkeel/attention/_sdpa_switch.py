@@ -140,7 +140,7 @@ def _allows_fused_kernels() -> bool:
 
 @functools.cache
 def _why_not_on_gpu(index: int) -> str | None:
-    if torch.version.hip or not _native.build_info().with_cuda:
+    if torch.version.hip or not torch.cuda.is_available() or not _native.build_info().with_cuda:
         return "this torchkeel has no kernels for the GPU"
     if torch.cuda.get_device_capability(index) < (8, 0):
         return f"{torch.cuda.get_device_name(index)} is older than Ampere"

@@ -204,14 +204,18 @@ def _rotate(
     lengths: Tensor,
 ) -> tuple[Tensor, NewTokens]:
     tables = rotary.cos, rotary.sin, lengths if rotary.seqlens is None else rotary.seqlens
-    query_angles = key_angles = angles_of(options.op, new.k, *tables, new.cu_seqlens)
+    key_angles = angles_of(options.op, new.k, *tables, new.cu_seqlens)
     # flash-attn puts all the queries at the first new position unless their order matters.
     advances = options.window != NO_WINDOW or options.chunk != 0
-    are_alike = cu_seqlens_q is None and new.cu_seqlens is None and q.size(1) == new.k.size(1)
-    if not (are_alike and (advances or q.size(1) == 1)):
+    is_dense = cu_seqlens_q is None and new.cu_seqlens is None
+    if is_dense and q.size(1) == new.k.size(1) == 1:  # A step's time goes into its launches.
+        both = rotated(torch.cat([q, new.k], 2), key_angles, rotary.interleaved)
+        q, k = both.split_with_sizes([q.size(2), new.k.size(2)], 2)
+    else:
         query_angles = angles_of(options.op, q, *tables, cu_seqlens_q, advances)
-    k = rotated(new.k, key_angles, rotary.interleaved)
-    return rotated(q, query_angles, rotary.interleaved), NewTokens(k, new.v, new.cu_seqlens)
+        q = rotated(q, query_angles, rotary.interleaved)
+        k = rotated(new.k, key_angles, rotary.interleaved)
+    return q, NewTokens(k, new.v, new.cu_seqlens)
 
 
 def _append(pool: _Pool, new: NewTokens) -> _Pool:

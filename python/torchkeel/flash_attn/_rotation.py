@@ -1,12 +1,14 @@
 """Rotary position embedding: each token's rows of the tables, and the rotation by them."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchkeel._arguments import checked_size, require_tensor
-from torchkeel._library import needs_grad
+from torchkeel._library import needs_dispatch, needs_grad
+from torchkeel.attention._autograd import saveable
 from torchkeel.attention._checks import on_another_device
 
 from ._checks import DENSE, PACKED, require_indices, sequence_count, wrong_layout
@@ -33,7 +35,9 @@ def apply_tables(
     angles = cos, -sin if conjugate else sin
     if not inplace:
         return rotated(x, angles, interleaved)
-    return stored(x, rotated(spared(x, *angles), angles, interleaved))
+    if needs_dispatch(None, x, *angles) or needs_grad(x, *angles):
+        return stored(x, rotated(spared(x, *angles), angles, interleaved))
+    return _rotate_into(x, x, angles, interleaved)
 
 
 def angles_of(
@@ -61,7 +65,9 @@ def angles_of(
     tokens = x.size(1) if advances else 1
     if isinstance(offsets, Tensor):
         first = offsets.unsqueeze(1)
-        return _rows(op, cos, sin, first + torch.arange(tokens, device=device))
+        return _rows(
+            op, cos, sin, first if tokens == 1 else first + torch.arange(tokens, device=device)
+        )
     if offsets + tokens > cos.size(0):
         raise _outside_tables(op, cos, offsets + tokens - 1)
     return cos[offsets : offsets + tokens], sin[offsets : offsets + tokens]
@@ -69,14 +75,63 @@ def angles_of(
 
 def rotated(x: Tensor, angles: Angles, interleaved: bool) -> Tensor:
     """Turns the first features of `[..., tokens, heads, head_dim]` in pairs, and rounds once."""
-    half = angles[0].size(-1)
+    if needs_dispatch(None, x, *angles) or needs_grad(*angles):
+        return rotated_by_formula(x, angles, interleaved)
+    if needs_grad(x):
+        result: Tensor = _Rotation.apply(x, *angles, interleaved)
+        return result
+    return _rotate_into(_with_unturned_features(x, angles), x, angles, interleaved)
+
+
+def rotated_by_formula(x: Tensor, angles: Angles, interleaved: bool) -> Tensor:
+    """For a compiler to fuse, or for autograd to differentiate by the angles."""
+    cos, sin = _for_each_head(angles, x)
+    first, second = _pairs(x.to(cos.dtype), cos.size(-1), interleaved)
+    turned = (first * cos).addcmul(second, sin, value=-1), (first * sin).addcmul(second, cos)
+    result = torch.stack(turned, -1 if interleaved else -2).flatten(-2).to(x.dtype)
+    return torch.cat([result, x[..., result.size(-1) :]], -1)
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        ctx.save_for_backward(saveable(cos), saveable(sin))
+        ctx.interleaved = interleaved
+        return rotated(x, (cos, sin), interleaved)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return rotated(gradient, (cos, -sin), ctx.interleaved), None, None, None
+
+
+def _rotate_into(out: Tensor, x: Tensor, angles: Angles, interleaved: bool) -> Tensor:
+    """It moves a third of the formula's bytes. `out` may be `x`."""
+    cos, sin = _for_each_head(angles, x)
+    first, second = _pairs(x, cos.size(-1), interleaved)
+    new_first, new_second = _pairs(out, cos.size(-1), interleaved)
+    along, across = first * cos, first * sin
+    torch.addcmul(along, second, sin, value=-1, out=new_first)
+    torch.addcmul(across, second, cos, out=new_second)
+    return out
+
+
+def _with_unturned_features(x: Tensor, angles: Angles) -> Tensor:
+    result, turned = x.new_empty(x.shape), 2 * angles[0].size(-1)
+    if turned < x.size(-1):
+        result[..., turned:] = x[..., turned:]
+    return result
+
+
+def _for_each_head(angles: Angles, x: Tensor) -> Angles:
     precision = torch.promote_types(x.dtype, torch.float32)
-    cos, sin = (table.unsqueeze(-2).to(precision) for table in angles)
-    pairs, axis = ((half, 2), -1) if interleaved else ((2, half), -2)
-    first, second = torch.unflatten(x[..., : 2 * half].to(precision), -1, pairs).unbind(axis)
-    turned = (first * cos).addcmul(second, sin, value=-1), (second * cos).addcmul(first, sin)
-    result = torch.stack(turned, axis).flatten(-2).to(x.dtype)
-    return result if 2 * half == x.size(-1) else torch.cat([result, x[..., 2 * half :]], -1)
+    return angles[0].unsqueeze(-2).to(precision), angles[1].unsqueeze(-2).to(precision)
+
+
+def _pairs(x: Tensor, count: int, interleaved: bool) -> tuple[Tensor, Tensor]:
+    if interleaved:
+        return x[..., 0 : 2 * count : 2], x[..., 1 : 2 * count : 2]
+    return x[..., :count], x[..., count : 2 * count]
 
 
 def spared(x: Tensor, *tables: Tensor) -> Tensor:

@@ -7,7 +7,14 @@ from torch import Tensor
 
 from torchkeel._arguments import require_tensor
 from torchkeel.flash_attn._checks import DENSE, split_heads, unpacked
-from torchkeel.flash_attn._rotation import angles_of, apply_tables, rotated, spared, stored
+from torchkeel.flash_attn._rotation import (
+    angles_of,
+    apply_tables,
+    rotated,
+    rotated_by_formula,
+    spared,
+    stored,
+)
 
 __all__ = [
     "RotaryEmbedding",
@@ -31,7 +38,9 @@ def apply_rotary_emb_torch(
     x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False
 ) -> Tensor:
     """Rotates `x` by tables with a row for each token: `[seqlen, n]` or `[batch, seqlen, n]`."""
-    return rotated(x.to(torch.promote_types(x.dtype, cos.dtype)), (cos, sin), interleaved)
+    return rotated_by_formula(
+        x.to(torch.promote_types(x.dtype, cos.dtype)), (cos, sin), interleaved
+    )
 
 
 def apply_rotary_emb(

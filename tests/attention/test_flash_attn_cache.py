@@ -222,6 +222,8 @@ MISTAKES = [
     ({"k": X.half()}, ValueError, "k must be torch.float32, like the cache"),
     ({"q": X[..., :4]}, ValueError, "q must have a multiple of 2 heads of dimension 8"),
     ({"q": X.half()}, ValueError, "must have one dtype"),
+    ({"k": None, "v": None, "cache_seqlens": TABLE}, ValueError, "cache_seqlens must be [2]"),
+    ({"k": None, "v": None, "cache_seqlens": TABLE[:, 0], "v_cache": None}, TypeError, "v_cache"),
     ({"qv": X}, NotImplementedError, "qv is not implemented for a cache"),
     ({"cache_seqlens": None}, ValueError, "needs cache_seqlens"),
     ({"cache_seqlens": 7}, ValueError, "cache_seqlens must be at most 6, got 7"),

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from torchkeel._arguments import checked_size, require_tensors
-from torchkeel._library import needs_grad
+from torchkeel._internals import has_autocast
+from torchkeel._library import needs_dispatch, needs_grad
 from torchkeel.attention import _formulas
 from torchkeel.attention._append import append_to_cache
-from torchkeel.attention._checks import checked_scale
+from torchkeel.attention._checks import checked_scale, name_fault
 from torchkeel.attention._decode import attend_to_cache
 from torchkeel.attention._tracer import Mods
 
@@ -88,21 +89,26 @@ def attend(
     splits: int,
 ) -> Any:
     op = options.op
-    require_operand(op, "q", q, DENSE if cu_seqlens_q is None else PACKED, q)
-    batch = q.size(0)
-    if cu_seqlens_q is not None:
-        batch = sequence_count(op, "cu_seqlens_q", cu_seqlens_q, q.device)
-    pool = _checked_pool(op, cache, q, batch)
-    q = options.for_cache(q, cache.k)
-    _require_fit(op, q, cache)
-    options.require_fit(q, cache.v, batch)
-    scale = checked_scale(op, options.scale, q.size(-1))
     splits = min(checked_size(op, "num_splits", splits), _MOST_SPLITS)
-
     appends = new.k is not None or new.v is not None
     rotates = rotary.cos is not None or rotary.sin is not None
+    if (
+        not (appends or rotates)
+        and cu_seqlens_q is None
+        and (plain := _plain_pool(options, q, cache))
+    ):
+        try:
+            return _decode(options, q, plain, checked_scale(op, options.scale, q.size(3)), splits)[
+                0
+            ]
+        except Exception:
+            name_fault(_check_step, options, q, cache)
+            raise
+
+    q, pool = _checked_operands(options, q, cu_seqlens_q, cache)
+    scale = checked_scale(op, options.scale, q.size(-1))
     if appends:
-        new = _checked_tokens(options, new, q, cache, batch)
+        new = _checked_tokens(options, new, q, cache, pool.lengths.size(0))
     elif rotates:
         raise ValueError(f"{op}: rotary_cos and rotary_sin need new keys k and values v, got None")
     if rotates:
@@ -124,6 +130,37 @@ def attend(
 
     read = q, cache.k, cache.v, new.k, new.v, rotary.cos, rotary.sin, options.slopes, options.sinks
     return forward_only(op, run, *read) if needs_grad(*read) else run()
+
+
+def _plain_pool(options: Options, q: Tensor, cache: Cache) -> _Pool | None:
+    """None unless `decode` can take the call as it is, and do the checks."""
+    k, v, lengths, batch_idx, leftpad, table = cache
+    if not options.is_plain or batch_idx is not None or leftpad is not None or has_autocast():
+        return None
+    if needs_dispatch(None, q, k, v, lengths, table) or needs_grad(q, k, v):
+        return None
+    if not isinstance(lengths, Tensor) or q.ndim != 4 or q.size(1) != 1:
+        return None
+    return _Pool(k, v, lengths, table)
+
+
+def _check_step(options: Options, q: Tensor, cache: Cache) -> None:
+    _checked_operands(options, q, None, cache)
+
+
+def _checked_operands(
+    options: Options, q: Tensor, cu_seqlens_q: Tensor | None, cache: Cache
+) -> tuple[Tensor, _Pool]:
+    op = options.op
+    require_operand(op, "q", q, DENSE if cu_seqlens_q is None else PACKED, q)
+    batch = q.size(0)
+    if cu_seqlens_q is not None:
+        batch = sequence_count(op, "cu_seqlens_q", cu_seqlens_q, q.device)
+    pool = _checked_pool(op, cache, q, batch)
+    q = options.for_cache(q, cache.k)
+    _require_fit(op, q, cache)
+    options.require_fit(q, cache.v, batch)
+    return q, pool
 
 
 def _checked_pool(op: str, cache: Cache, q: Tensor, batch: int) -> _Pool:

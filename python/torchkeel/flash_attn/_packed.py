@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchkeel._library import needs_grad
+from torchkeel._internals import has_autocast
+from torchkeel._library import needs_dispatch, needs_grad
 from torchkeel.attention import _dispatch
 from torchkeel.attention._attention import dropout_seed
-from torchkeel.attention._checks import checked_scale
+from torchkeel.attention._checks import checked_scale, name_fault
 from torchkeel.attention._tracer import Mods
 
 from ._checks import PACKED, PAGED, autocast, require_indices, require_operands, sequence_count
 from ._forward_only import forward_only
-from ._modifications import modifications, needs_shift
+from ._modifications import PLAIN, modifications, needs_shift
 from ._options import NO_WINDOW, Options
 from ._probabilities import packed_probabilities
 
@@ -50,9 +51,18 @@ def attend(
 ) -> Any:
     """`longest` is `max_seqlen_q` and `max_seqlen_k`, which only size the probabilities."""
     op, is_paged = options.op, sequences.block_table is not None
-    require_operands(op, q, k, v, PACKED, PAGED if is_paged else PACKED)
-    batch = _checked_batch(op, sequences, q.device)
-    options.require_fit(q, v, batch)
+    if _is_plain(options, q, k, v, sequences):
+        try:
+            inputs = _inputs(
+                options, q, k, v, sequences, checked_scale(op, options.scale, q.size(2))
+            )
+            return _dispatch.attend_plain(op, PLAIN, inputs, 1)[0].contiguous()
+        except Exception:
+            name_fault(_check, op, q, k, v, sequences)
+            raise
+
+    _check(op, q, k, v, sequences)
+    options.require_fit(q, v, sequences.cu_seqlens_q.size(0) - 1)
     if is_paged:
         if needs_grad(*(read := (q, k, v, options.slopes, options.sinks))):
             return forward_only(op, partial(attend, options, q, k, v, sequences, longest), *read)
@@ -99,9 +109,7 @@ def run(
             None if mods.score is None else partial(_score_of_halves, mods.score),
             None if mods.mask is None else partial(_mask_of_halves, mods.mask),
         )
-    dense = q, k, v, scale, None, 0, 0, seed, options.dropout_p
-    packing = sequences.cu_seqlens_q, sequences.key_starts(), *sequences[3:], *options.window
-    inputs, count = (*dense, *packing, False, options.deterministic), options.result_count()
+    inputs, count = _inputs(options, q, k, v, sequences, scale, seed), options.result_count()
     if sequences.block_table is None or (options.score_mod is None and options.mask_mod is None):
         return _dispatch.attend(options.op, mods, inputs, count)
     # This way refuses a modification that captures a tensor which requires grad.
@@ -111,7 +119,35 @@ def run(
     return results
 
 
-def _checked_batch(op: str, sequences: Sequences, device: torch.device) -> int:
+def _inputs(
+    options: Options,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sequences: Sequences,
+    scale: float,
+    seed: Tensor | None = None,
+) -> tuple[Any, ...]:
+    dense = q, k, v, scale, None, 0, 0, seed, options.dropout_p
+    packing = sequences.cu_seqlens_q, sequences.key_starts(), *sequences[3:], *options.window
+    return *dense, *packing, False, options.deterministic
+
+
+def _is_plain(options: Options, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -> bool:
+    """Whether the kernel can take the call as it is, and do the checks."""
+    cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, block_table = sequences
+    if not options.is_plain or seqused_q is not None or has_autocast():
+        return False
+    if needs_dispatch(None, cu_seqlens_q, q, k, v, cu_seqlens_k, seqused_k, block_table):
+        return False
+    if block_table is None:
+        return cu_seqlens_k is not None
+    return (cu_seqlens_k is not None or seqused_k is not None) and not needs_grad(q, k, v)
+
+
+def _check(op: str, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -> None:
+    require_operands(op, q, k, v, PACKED, PACKED if sequences.block_table is None else PAGED)
+    device = q.device
     cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, block_table = sequences
     batch = sequence_count(op, "cu_seqlens_q", cu_seqlens_q, device)
     if cu_seqlens_k is not None or seqused_k is None or block_table is None:
@@ -122,7 +158,6 @@ def _checked_batch(op: str, sequences: Sequences, device: torch.device) -> int:
         require_indices(op, "seqused_k", seqused_k, device, batch)
     if block_table is not None:
         require_indices(op, "block_table", block_table, device, batch, "pages of a sequence")
-    return batch
 
 
 def _with_unused_queries_apart(sequences: Sequences, used: Tensor) -> Sequences:

@@ -163,3 +163,8 @@ def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     apply: Any = vars(_function_base)["apply"].__get__(None, function)
     # A tensor that has outlived a transform is still wrapped.
     return lambda options, *tensors: apply(options, *map(_unwrap_if_dead, tensors))
+
+
+def forget_kernels(operator: Any) -> None:
+    """The compiler's dispatcher remembers its choices, even after another kernel is registered."""
+    getattr(operator, "_dispatch_cache", {}).clear()

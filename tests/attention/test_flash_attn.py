@@ -329,7 +329,7 @@ def test_packed_keys_need_boundaries_or_pages():
     with pytest.raises(TypeError, match="cu_seqlens_k must be a tensor"):
         flash_attn_varlen_func(X[0], X[0], X[0], starts, seqused_k=starts[1:])
     with pytest.raises(TypeError, match="cu_seqlens_q must be a tensor"):
-        flash_attn_varlen_func(X, X, X, None, starts)
+        flash_attn_varlen_func(X[0], X[0], X[0], None, starts)
     with pytest.raises(ValueError, match=r"q must be \[tokens, heads, head_dim\]"):
         flash_attn_varlen_func(X, X, X, starts, starts)
     with pytest.raises(ValueError, match=r"qkv must be \[tokens, 3, heads, head_dim\]"):

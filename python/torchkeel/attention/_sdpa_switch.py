@@ -14,7 +14,7 @@ import torch.nn.attention
 from torch import Tensor
 
 from torchkeel import _native
-from torchkeel._internals import are_transforms_active
+from torchkeel._internals import are_transforms_active, forget_kernels
 from torchkeel._library import WIDE_FLOATS
 
 from ._sdpa import scaled_dot_product_attention
@@ -26,31 +26,25 @@ _DISPATCH_KEYS = ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA")
 _WIDEST_GPU_HEAD = 512
 
 _logger = logging.getLogger("torchkeel.attention")
-_registry: Any = torch.nn.attention
+_lock = threading.Lock()
+_overrides: set["_Override"] = set()
+_libraries: list[torch.library.Library] = []  # A library's kernels last as long as it does.
 
 
 class _Override:
     """Our kernel stays in torch's dispatcher while any of these has not been removed."""
 
-    _lock = threading.Lock()
-    _count = 0
-    _library: Any = None
-
     def __init__(self) -> None:
-        self._is_on = True
-        with self._lock:
-            _Override._count += 1
-            if _Override._count == 1:
-                _Override._library = _register_kernel()
+        with _lock:
+            if not _overrides:
+                _register_kernel()
+            _overrides.add(self)
 
     def remove(self) -> None:
-        with self._lock:
-            if not self._is_on:
-                return
-            self._is_on = False
-            _Override._count -= 1
-            if _Override._count == 0:
-                _remove_kernel(_Override._library)
+        with _lock:
+            if _overrides == {self}:
+                _remove_kernel()
+            _overrides.discard(self)
 
     def __enter__(self) -> "_Override":
         return self
@@ -72,19 +66,18 @@ def use_for_sdpa() -> _Override:
     return _Override()
 
 
-def _register_kernel() -> torch.library.Library:
-    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+def _register_kernel() -> None:
+    _libraries.append(library := torch.library.Library("aten", "IMPL"))  # type: ignore[no-untyped-call]
     for key in _DISPATCH_KEYS:
         library.impl(_OPERATOR, _kernel, key)  # type: ignore[no-untyped-call]
-    _OPERATOR._dispatch_cache.clear()  # The compiler's dispatcher remembers its choices.
+    forget_kernels(_OPERATOR)
     # A compiled graph that holds our operator must not come out of torch's cache without it.
     torch.compiler.config.cache_key_tag += _NAME
-    return library
 
 
-def _remove_kernel(library: Any) -> None:
-    library._destroy()
-    _OPERATOR._dispatch_cache.clear()
+def _remove_kernel() -> None:
+    _libraries.clear()
+    forget_kernels(_OPERATOR)
     torch.compiler.config.cache_key_tag = torch.compiler.config.cache_key_tag.removesuffix(_NAME)
 
 
@@ -102,8 +95,7 @@ def _kernel(
     if reason is None:
         return scaled_dot_product_attention(*arguments, **options)
     _report(reason)
-    torchs_own = torch._C.DispatchKey.CompositeImplicitAutograd
-    output: Tensor = _OPERATOR._op_dk(torchs_own, *arguments, **options)
+    output: Tensor = _OPERATOR.decompose(*arguments, **options)  # torch's own kernel.
     return output
 
 
@@ -152,4 +144,4 @@ def _report(reason: str) -> None:
     _logger.info("use_for_sdpa: a call runs on torch's own kernels, because %s", reason)
 
 
-_registry.register_flash_attention_impl(_NAME, register_fn=_Override)
+torch.nn.attention.register_flash_attention_impl(_NAME, register_fn=_Override)

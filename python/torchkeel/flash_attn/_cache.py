@@ -102,7 +102,7 @@ def attend(
                 0
             ]
         except Exception:
-            name_fault(_check_step, options, q, cache)
+            name_fault(_checked_operands, options, q, None, cache)  # type: ignore[arg-type]
             raise
 
     q, pool = _checked_operands(options, q, cu_seqlens_q, cache)
@@ -142,10 +142,6 @@ def _plain_pool(options: Options, q: Tensor, cache: Cache) -> _Pool | None:
     if not isinstance(lengths, Tensor) or q.ndim != 4 or q.size(1) != 1:
         return None
     return _Pool(k, v, lengths, table)
-
-
-def _check_step(options: Options, q: Tensor, cache: Cache) -> None:
-    _checked_operands(options, q, None, cache)
 
 
 def _checked_operands(

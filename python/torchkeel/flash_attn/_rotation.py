@@ -141,19 +141,14 @@ def spared(x: Tensor, *tables: Tensor) -> Tensor:
 
 def stored(x: Tensor, result: Tensor) -> Tensor:
     """Writes `result` over `x`, and returns the tensor that has the result's gradient."""
-    if torch.compiler.is_compiling() or not needs_grad(x) or _autograd_allows_writing(x):
+    if torch.compiler.is_compiling() or not needs_grad(x):
         return x.copy_(result)
-    x.data.copy_(result.detach())  # flash-attn writes to these too.
-    return result
-
-
-def _autograd_allows_writing(x: Tensor) -> bool:
-    """It does not for a leaf, a view of one, or a result of `unbind`, `split` or the like."""
-    if x._base is None:
-        return not x.is_leaf
-    autograd = torch._C._autograd
-    is_plain_view = autograd._get_creation_meta(x) == autograd.CreationMeta.DEFAULT
-    return bool(is_plain_view) and not x._base.is_leaf
+    try:
+        return x.copy_(result)
+    except RuntimeError:
+        # Autograd forbids it for a leaf, or a result of `unbind` or `split`. flash-attn does not.
+        x.data.copy_(result.detach())
+        return result
 
 
 def _packed_angles(

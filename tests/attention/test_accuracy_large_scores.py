@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from reference import Shape, random_inputs, run
+from reference import Shape, assert_accurate, random_inputs, run
 
 from torchkeel.attention import mods
 
@@ -48,6 +48,18 @@ def test_large_and_small_rows_share_a_tile(device, dtype, queries):
     inputs = peaked_inputs(device, dtype, Shape(queries, 260, head_dim=64), [2.0**-12] * 18 + [16])
     assert_exact(inputs, 0.125, causal=queries > 3)
     assert_exact(inputs, 0.125, lambda s, b, h, q, k: s + (q < 0))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("jump", [6, 12, 100, 2048, -100])
+def test_a_few_keys_may_score_far_from_those_around_them(device, dtype, jump):
+    inputs = random_inputs(Shape(150, 1200, batch=1, head_dim=64), device, dtype)
+    inputs.query[..., 0], inputs.key[..., 0] = 0, 0
+    inputs.query[..., 5::7, 0] = 8
+    inputs.key[..., 640:, 0] = min(jump, 0)
+    inputs.key[..., [3, 400, 401], 0] = jump
+    assert_accurate(inputs)
+    assert_accurate(inputs, lambda s, b, h, q, k: torch.where((q < 9) & (k > 500), -torch.inf, s))
 
 
 @pytest.mark.gpu

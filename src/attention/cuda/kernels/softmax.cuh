@@ -17,6 +17,7 @@ using namespace device;
 template <bool kUnmodified>
 class OnlineSoftmax {
   static constexpr float kHeadroom = 8;  // Well inside float16's range.
+  static constexpr float kLargestWeight = 1 << 15;
 
  public:
   struct Rescale {
@@ -33,15 +34,11 @@ class OnlineSoftmax {
   KEEL_DEVICE explicit OnlineSoftmax(float scale)
       : scale_(kUnmodified ? scale : 1), to_base2_(kUnmodified ? scale * kLog2E : kLog2E) {}
 
-  // Turns scores into weights, and says what the sums over earlier tiles must be multiplied by.
-  template <int kColumns>
-  KEEL_DEVICE Rescale weigh(Accumulator<kColumns>& scores) {
-    const Rescale rescale = observe(scores);
-    exponentiate(scores);
-    return rescale;
-  }
+  // Whether the last tile left the references as they were. The next will probably do so too, so it
+  // may skip `observe` and ask `fits` instead.
+  KEEL_DEVICE bool is_settled() const { return is_settled_; }
 
-  // The two halves of `weigh`.
+  // Says what the sums over earlier tiles must be multiplied by.
   template <int kColumns>
   KEEL_DEVICE Rescale observe(Accumulator<kColumns>& scores) {
     // Two chains for each row halve the wait for one maximum after another.
@@ -54,6 +51,8 @@ class OnlineSoftmax {
     const float growth = fmaxf(peak[0] - reference_[0], peak[1] - reference_[1]);
     Rescale rescale{__any_sync(kAllLanes, growth * to_base2_ > kHeadroom || is_large_) != 0,
                     {1, 1}};
+    is_settled_ =
+        !rescale.needed && __all_sync(kAllLanes, fminf(reference_[0], reference_[1]) > -kInfinity);
     if (rescale.needed) {
       raise_references(peak, rescale.factors);
       if (is_large_) {
@@ -64,8 +63,10 @@ class OnlineSoftmax {
     return rescale;
   }
 
+  // Turns scores into weights, and returns their sums for `add`.
   template <int kColumns>
-  KEEL_DEVICE void exponentiate(Accumulator<kColumns>& scores) {
+  KEEL_DEVICE float2 exponentiate(Accumulator<kColumns>& scores) const {
+    float sums[2];
     const float factor = is_large_ ? 0 : to_base2_;
     const float shift[2] = {pivot(0) * factor, pivot(1) * factor};
 #pragma unroll
@@ -73,8 +74,21 @@ class OnlineSoftmax {
       const int row = scores.which_row(i);
       scores[i] = fast_exp2(kUnmodified ? fmaf(scores[i], to_base2_, -shift[row])
                                         : __fsub_rn(scores[i], pivot(row)) * kLog2E);
-      sum_[row] += scores[i];
+      sums[row] = i == 2 * row ? scores[i] : sums[row] + scores[i];
     }
+    return {sums[0], sums[1]};
+  }
+
+  // Whether float16 holds each of a tile's weights, as it always does once the tile is observed.
+  KEEL_DEVICE bool fits(float2 sums) {
+    const bool overflows = __any_sync(kAllLanes, fmaxf(sums.x, sums.y) > kLargestWeight) != 0;
+    is_settled_ &= !overflows;
+    return !overflows;
+  }
+
+  KEEL_DEVICE void add(float2 sums) {
+    sum_[0] += sums.x;
+    sum_[1] += sums.y;
   }
 
   KEEL_DEVICE Total total(int row) const {
@@ -112,6 +126,7 @@ class OnlineSoftmax {
   float reference_[2] = {-kInfinity, -kInfinity};
   float sum_[2] = {0, 0};  // Of this thread's columns only.
   bool is_large_ = false;
+  bool is_settled_ = false;
 };
 
 }  // namespace keel::attention::cuda

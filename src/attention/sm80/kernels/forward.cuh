@@ -89,7 +89,7 @@ class Forward {
     }
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      softmax_[strip].exponentiate(scores[strip]);
+      softmax_[strip].add(softmax_[strip].exponentiate(scores[strip]));
       if constexpr (kFeatures.drops) drop(scores[strip], kept[strip]);
       weights[strip] = narrow<Element>(scores[strip]);
     }

@@ -1,8 +1,8 @@
 // The forward pass. forward_pipeline.cuh says how its operands arrive.
 //
 // Each consumer warpgroup owns 64 rows of queries. It starts S = Q K^T for one tile and O += P V
-// for the tile before, and runs the softmax of S under the second product. The two warpgroups take
-// turns to start products, so that one's softmax also runs under the other's products.
+// for the tile before, and modifies and observes S under the second product. The two warpgroups
+// take turns to start products, so that one's exponentials run under the other's products.
 #pragma once
 
 #include "attention/cuda/kernels/dropout.cuh"
@@ -29,6 +29,10 @@ struct Forward : Pipeline {
     using Shared = typename Pipeline::Shared;
     using Work = typename Pipeline::Work;
 
+    // Where the softmax is the limit, it pays to skip the search for the greatest scores, and to
+    // weigh a tile twice in the rare case that they have grown. Short items gain nothing.
+    static constexpr bool kSpeculates = Operands::kQkWidth <= 128 && !Program::kPacked &&
+                                        !kFeatures.finds_max_scores && !kFeatures.drops;
     static constexpr u32 kStartsItem = 2 * Work::kHasHoles;  // A flag of the consumers' own.
 
    public:
@@ -70,13 +74,14 @@ struct Forward : Pipeline {
         shared_.key_pipe.release_as_warp(key_use_);
         if (!kTiling.holds_queries && (flags_ & Work::kEndsItem)) release_queries();
         apply_program(scores);
-        const auto rescale = softmax.weigh(scores);
-        if constexpr (kFeatures.drops) drop(scores, survivors());
+        typename Softmax::Rescale rescale{};
+        if (!kSpeculates || !softmax.is_settled()) rescale = softmax.observe(scores);
 
+        // No sooner may `weights` change: the product reads it, and ptxas does not see that here.
         finish<0>(output, scores);
         if (!(flags_ & kStartsItem)) shared_.value_pipe.release_as_warp(value_use_ - 1);
-        weights = narrow<Element>(scores);
         if (rescale.needed) output.scale_rows(rescale.factors[0], rescale.factors[1]);
+        weights = weigh(scores, softmax, output);
         if (flags_ & Work::kEndsItem) break;
 
         ++key_use_;
@@ -94,6 +99,22 @@ struct Forward : Pipeline {
       shared_.value_pipe.release_as_warp(value_use_++);
     }
 
+    KEEL_DEVICE Fragment<kTiling.keys> weigh(Scores& scores, Softmax& softmax,
+                                             Output& output) const {
+      for (;;) {
+        Scores weights = scores;
+        const float2 sums = softmax.exponentiate(weights);
+        if constexpr (kFeatures.drops) drop(weights, survivors());
+        const auto rounded = narrow<Element>(weights);
+        if (!kSpeculates || softmax.fits(sums)) {
+          softmax.add(sums);
+          return rounded;
+        }
+        const auto rescale = softmax.observe(scores);
+        output.scale_rows(rescale.factors[0], rescale.factors[1]);
+      }
+    }
+
     KEEL_DEVICE void apply_program(Scores& scores) const {
       const auto corner = first_pair();
       const auto for_each_pair = [&](auto visit) {
@@ -107,6 +128,7 @@ struct Forward : Pipeline {
           score = Program::score(pair, score * call_.scale);
         });
       }
+      if (!(flags_ & (Tile::kMasked | Tile::kClipped | Work::kHasHoles))) return;
       if constexpr (Program::kPaged) {
         if (flags_ & Work::kHasHoles) {
           const Work& tile = notes().tile;

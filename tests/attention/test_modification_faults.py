@@ -7,7 +7,7 @@ import pytest
 import torch
 from faults import results_despite_fault
 from operator_rules import captured_after_warm_up, compiled_whole
-from reference import Shape, assert_accurate, dense_bias, random_inputs, run
+from reference import Shape, assert_accurate, dense_bias, indices, random_inputs, run
 
 import torchkeel
 from torchkeel.attention import (
@@ -132,6 +132,47 @@ def test_a_fault_at_any_one_pair_is_found(device):
         rows[0, h, q] = True
         assert_spoils(rows, results, wanted)
         ids[h, q, k] = 1
+
+
+def random_formula(choose, kind, depth):
+    """Of an int `I` or a bool `B`, with indices into `t` that may be outside it."""
+    forms = {
+        "I": ["t(I)", "t(I)", "(I + I)", "(I - 30)", "(I % 41)", "torch.where(B, I, I)", "(B * I)"],
+        "B": ["(I < I)", "(I == I)", "(B & B)", "(B | B)", "(~B)", "torch.where(B, B, B)"],
+    }
+    leaves = {"I": ["q", "k", "(q - k)", "(k // 2)"], "B": ["(k < 40)", "(q > 39)", "(k <= q)"]}
+    form = choose(forms[kind] if depth > 0 else leaves[kind])
+    return "".join(random_formula(choose, c, depth - 1) if c in "IB" else c for c in form)
+
+
+def test_a_result_never_depends_on_what_lies_outside_a_capture():
+    choose, x = random.Random(0).choice, torch.zeros(1, 1, 70, 8)
+    table, outcomes = torch.arange(40) * 7 % 45, set()
+    for _ in range(200):
+        score, mask = (
+            eval(f"lambda t, q, k: {random_formula(choose, kind, choose([1, 2, 3]))}")
+            for kind in "IB"
+        )
+        try:
+            _, lse = flex_attention(
+                *(x, x, x),
+                lambda s, b, h, q, k, f=score: s + f(lambda i: table[i], q, k) / 16,
+                mask_mod=lambda b, h, q, k, f=mask: f(lambda i: table[i], q, k),
+                return_lse=True,
+            )
+        except IndexError:
+            outcomes.add("raised")
+            continue
+        outcomes.add("returned")
+        for beyond in -99, 3, 99:
+
+            def load(i, beyond=beyond):
+                return torch.where((i >= -40) & (i < 40), table[i % 40], beyond)
+
+            pairs = indices((70, 70))
+            scores = torch.where(mask(load, *pairs), score(load, *pairs) / 16, -math.inf)
+            torch.testing.assert_close(lse[0, 0], scores.logsumexp(-1))
+    assert outcomes == {"raised", "returned"}
 
 
 def test_an_index_inside_a_sum_over_a_row_is_checked(device):

@@ -1,9 +1,12 @@
 // Compiles the mma.sync kernels with NVRTC, which needs no GPU.
 #include <gtest/gtest.h>
 
+#include <numeric>
+
 #include <array>
 #include <vector>
 
+#include "attention/cuda/audit.h"
 #include "attention/cuda/block_lists.h"
 #include "attention/cuda/examples.h"
 #include "attention/cuda/work_list.h"
@@ -108,6 +111,18 @@ TEST_F(AmpereKernels, EveryOperationOnDoublesCompiles) {
   expect_all_compile(s, mask, {{.pass = Pass::kClassify}});
   const Value score = to_float(call(Op::kSin, call(Op::kSqrt, to_double(s) / load(kDoubles, k))));
   expect_all_compile(score, earlier_time(), {{Pass::kForward, DType::kBFloat16, 64}});
+}
+
+TEST_F(AmpereKernels, AuditsCompile) {
+  const Value score = s + load(kFloats, load(kInt64s, k) / load(kInt32s, b)) + dot(q - k, h, 12);
+  for (const Call& kind : {Call{.block = 48}, Call{.packed = true, .page_size = 16}}) {
+    const Problem problem = problem_for(score, k <= q, kind);
+    Signature signature = problem.program->signature;
+    signature.suspects.resize(problem.program->hazards.size());
+    std::iota(signature.suspects.begin(), signature.suspects.end(), 0);
+    jit::expect_compiles(cuda::audit_source(*compile(text(score, k <= q), signature),
+                                            cuda::audit_variant(problem), cards::kA100));
+  }
 }
 
 TEST_F(AmpereKernels, TheSmallKernelsCompileWithoutSpills) {

@@ -1,12 +1,15 @@
-// The private operators of recurrent layers. They fill tensors that the public ones, in
-// python/torchkeel/rnn/_operators.py, allocate.
+// The private operators of recurrent layers, under the public ones in
+// python/torchkeel/rnn/_operators.py.
 #include "keel/rnn.h"
 
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
+#include <cstdint>
 #include <optional>
 #include <string>
+#include <tuple>
 
 #include "base/error.h"
 #include "base/view.h"
@@ -65,17 +68,35 @@ rnn::Layer layer_of(const Tensor& input, const Tensor& weight_ih, const Tensor& 
           .reset_states = {view(h_reset), view(c_reset)}};
 }
 
-void rnn_forward(const Tensor& input, const Tensor& weight_ih, const Tensor& weight_hh,
-                 const MaybeTensor& bias_ih, const MaybeTensor& bias_hh,
-                 const MaybeTensor& weight_hr, const MaybeTensor& h_0, const MaybeTensor& c_0,
-                 const MaybeTensor& h_reset, const MaybeTensor& c_reset, const MaybeTensor& resets,
-                 const std::string& cell, const std::string& precision, bool reverse,
-                 Tensor& output, MaybeTensor& cells, MaybeTensor& h_n, MaybeTensor& c_n,
-                 MaybeTensor& gates) {
-  rnn::forward(layer_of(input, weight_ih, weight_hh, bias_ih, bias_hh, weight_hr, h_0, c_0, h_reset,
-                        c_reset, resets, cell, precision, reverse),
-               {view(output), view(cells), view(gates)}, state_of(h_n, c_n),
-               CallScope(input).context());
+// The output, each step's cell state, the last hidden and cell states, and the gates. They are
+// allocated here, since a step of a rollout would notice the microseconds that Python takes.
+std::tuple<Tensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> rnn_forward(
+    const Tensor& input, const Tensor& weight_ih, const Tensor& weight_hh,
+    const MaybeTensor& bias_ih, const MaybeTensor& bias_hh, const MaybeTensor& weight_hr,
+    const MaybeTensor& h_0, const MaybeTensor& c_0, const MaybeTensor& h_reset,
+    const MaybeTensor& c_reset, const MaybeTensor& resets, const std::string& cell,
+    const std::string& precision, bool reverse, bool all_states, bool for_backward) {
+  const rnn::Layer layer = layer_of(input, weight_ih, weight_hh, bias_ih, bias_hh, weight_hr, h_0,
+                                    c_0, h_reset, c_reset, resets, cell, precision, reverse);
+  const TensorView& like = layer.input;
+  const auto states = [&](int64_t count, int64_t size) {
+    const std::array sizes{count, like.sizes[1], size};
+    return allocate(contiguous_layout(like.dtype, like.device, sizes), "states");
+  };
+  const bool has_cell = layer.cell == rnn::Cell::kLstm;
+  const int64_t steps = like.sizes[0];
+  const int64_t hidden = layer.hidden_weight.sizes[0] / (has_cell ? 4 : 3);
+  const int64_t outputs = layer.hidden_weight.sizes[1];
+  std::tuple results{
+      states(steps, outputs),
+      has_cell && (all_states || for_backward) ? states(steps, hidden) : MaybeTensor(),
+      !all_states ? states(1, outputs) : MaybeTensor(),
+      has_cell && !all_states ? states(1, hidden) : MaybeTensor(),
+      for_backward ? states(steps, 4 * hidden) : MaybeTensor()};
+  const auto& [output, cells, h_n, c_n, gates] = results;
+  rnn::forward(layer, {view(output), view(cells), view(gates)}, state_of(h_n, c_n),
+               CallScope(like.device).context());
+  return results;
 }
 
 void rnn_backward(const Tensor& input, const Tensor& weight_ih, const Tensor& weight_hh,
@@ -108,7 +129,6 @@ void rnn_backward(const Tensor& input, const Tensor& weight_ih, const Tensor& we
 
 }  // namespace
 
-KEEL_REGISTER(as_operator<rnn_forward>("_rnn_into"),
-              as_operator<rnn_backward>("_rnn_backward_into"))
+KEEL_REGISTER(as_operator<rnn_forward>("_rnn"), as_operator<rnn_backward>("_rnn_backward_into"))
 
 }  // namespace keel::torch_binding

@@ -156,13 +156,15 @@ def without_overrides(operator: Any) -> Callable[..., Any]:
     )
 
 
-def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply(options, *tensors)`, less the microseconds that prepare for torch.func."""
+def plain_apply(function: Any) -> Callable[[Sequence[Tensor | None], Any], Any]:
+    """`function.apply(*tensors, options)`, less the microseconds that prepare for torch.func."""
     if _function_base is None or _unwrap_if_dead is None:
-        return lambda *arguments: function.apply(*arguments)
-    apply: Any = vars(_function_base)["apply"].__get__(None, function)
+        return lambda tensors, options: function.apply(*tensors, options)
+    apply = vars(_function_base)["apply"].__get__(None, function)
     # A tensor that has outlived a transform is still wrapped.
-    return lambda options, *tensors: apply(options, *map(_unwrap_if_dead, tensors))
+    return lambda tensors, options: apply(
+        *[x if x is None else _unwrap_if_dead(x) for x in tensors], options
+    )
 
 
 def forget_kernels(operator: Any) -> None:

@@ -35,6 +35,7 @@ def no_earlier_calls(monkeypatch):
     monkeypatch.setattr(families, "_families", {})
     monkeypatch.setattr(families, "_kept_constant", set())
     monkeypatch.setattr(memo, "_traces", {})
+    monkeypatch.setattr(memo, "_frozen", {})
 
 
 def program_for(**modifications):

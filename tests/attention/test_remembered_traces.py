@@ -32,11 +32,17 @@ def x(device):
     return torch.randn(1, HEADS, LENGTH, 16, generator=generator).to(device)
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_calls(monkeypatch):
+    monkeypatch.setattr(memo, "_PAUSE", 0)  # A pause would hide a fingerprint that misses a change.
+    for table in "_traces", "_frozen", "_pauses":
+        monkeypatch.setattr(memo, table, {})
+
+
 @pytest.fixture
 def traces(monkeypatch):
     """Gets an item for each trace."""
     seen, run = [], _tracer._run
-    monkeypatch.setattr(memo, "_traces", {})
     monkeypatch.setattr(_tracer, "_run", lambda *arguments: seen.append(1) or run(*arguments))
     return seen
 
@@ -169,6 +175,16 @@ def test_a_method_that_reads_plain_attributes_is_remembered(x, traces):
     for _ in range(2):
         flex_attention(x, x, x, Layer().score_mod)
     assert len(traces) == 1
+
+
+def test_a_mask_that_is_given_another_function_counts(x):
+    mask = mods.causal()
+    around = mods.shift_mask(mask, 0)
+    for function in mods.causal().function, mods.sinks(1).function:
+        mask.function = function
+        wanted = flex_attention(x, x, x, mask_mod=function)
+        for mask_mod in [mask, around] * 3:
+            torch.testing.assert_close(flex_attention(x, x, x, mask_mod=mask_mod), wanted)
 
 
 def test_a_changed_container_counts(x):

@@ -13,8 +13,6 @@ EXEMPT = {
     "bench",  # These two call peers, by whatever names those have.
     "testing",
     "_dynamo_closures.py",  # It runs only on versions of torch that are already released.
-    "_rotation.py",
-    "_sdpa_switch.py",
 }
 
 CALLS = """

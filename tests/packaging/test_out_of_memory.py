@@ -100,7 +100,7 @@ def failing(operator):
         (multiply, "_scaled_linear_into"),
         (multiply, "_decompress_into"),
         (infer, "_quantized_linear"),
-        (recur, "_rnn_into"),
+        (recur, "_rnn"),
         (recur, "_rnn_backward_into"),
         (estimate_advantages, "_gae_into"),
         (decode_images, "_decode_jpeg"),

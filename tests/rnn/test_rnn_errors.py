@@ -154,6 +154,14 @@ def test_constructor_checks_the_precision():
         rnn.GRU(2, 2, precision="high")
 
 
+LAYER = "input weight_ih weight_hh bias_ih bias_hh weight_hr h_0 c_0 h_reset c_reset resets".split()  # noqa: SIM905
+UPSTREAM = ["output", "cells", "gates", "grad_output", "grad_cells", "grad_h_n", "grad_c_n"]
+OWN_ARGUMENTS = {
+    "_rnn": ["all_states", "for_backward"],
+    "_rnn_backward_into": UPSTREAM + [f"grad_{name}" for name in LAYER[:-1]],
+}
+
+
 def native_arguments(operator):
     """A valid call of a projecting LSTM that has every tensor, by name."""
     steps, batch, inputs, hidden, outputs = 2, 3, 5, 7, 4
@@ -170,14 +178,15 @@ def native_arguments(operator):
         **dict.fromkeys(["c_reset", "cells"], (steps, batch, hidden)),
     }
     others = {"cell": "LSTM", "precision": "ieee", "reverse": False}
+    others |= {"all_states": False, "for_backward": True}
     others["resets"] = torch.zeros(steps, batch, dtype=torch.bool)
     return {
         name: others[name] if name in others else torch.zeros(shapes[name.removeprefix("grad_")])
-        for name in (argument.name for argument in operator._schema.arguments)
+        for name in (*LAYER, "cell", "precision", "reverse", *OWN_ARGUMENTS[operator])
     }
 
 
-@pytest.mark.parametrize("name", ["_rnn_into", "_rnn_backward_into"])
+@pytest.mark.parametrize("name", OWN_ARGUMENTS)
 @pytest.mark.parametrize(
     "spoil",
     [lambda x: x[..., 1:].clone(), torch.Tensor.half, every_other_element],
@@ -185,7 +194,7 @@ def native_arguments(operator):
 )
 def test_cpp_checks_every_tensor_before_a_back_end_sees_it(name, spoil):
     operator = getattr(_native.ops, name).default
-    arguments = native_arguments(operator)
+    arguments = native_arguments(name)
     _native.call(operator, *arguments.values())
     for key, value in arguments.items():
         if isinstance(value, torch.Tensor):
@@ -214,4 +223,4 @@ def test_cpp_checks_every_tensor_before_a_back_end_sees_it(name, spoil):
 def test_cpp_checks_that_the_arguments_belong_together(changes, message):
     operator = _native.ops._rnn_backward_into.default
     with raises(ValueError, message):
-        _native.call(operator, *(native_arguments(operator) | changes).values())
+        _native.call(operator, *(native_arguments("_rnn_backward_into") | changes).values())

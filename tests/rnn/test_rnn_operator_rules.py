@@ -254,7 +254,7 @@ def test_eager_step_makes_one_native_call_and_no_other_tensor_operation():
         torch.autograd.grad(layer(input, hx)[0], input, upstream)
     names = [event.name for event in profile.function_events if "empty" not in event.name]
     operations = [name for name in names if name.startswith(("aten::", "torchkeel::"))]
-    assert operations == ["torchkeel::_rnn_into", "torchkeel::_rnn_backward_into"]
+    assert operations == ["torchkeel::_rnn", "torchkeel::_rnn_backward_into"]
 
 
 @both_cells

@@ -48,12 +48,10 @@ def attend_directly(
         or value.requires_grad
         or (captures and any_requires_grad(*captures))
     ):
-        trainable = _trainable(captures) if captures else []
-        call, trained = (
-            (program, captures, inputs, count, trainable),
-            map(captures.__getitem__, trainable),
-        )
-        results: Sequence[Tensor] = _apply(call, query, key, value, *trained)
+        tensors, trainable = inputs[:3], _trainable(captures) if captures else []
+        for number in trainable:
+            tensors += (captures[number],)
+        results: Sequence[Tensor] = _apply(tensors, (program, captures, inputs, count, trainable))
         return results
     if count == 1:
         return (_native.call(_OUTPUT_ALONE, program, captures, *inputs),)
@@ -69,8 +67,8 @@ class _Shortcut(torch.autograd.Function):
     """The operator without the dispatcher, whose handling of lists costs more than a small call."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], *differentiable: Tensor) -> tuple[Tensor, ...]:
-        program, captures, inputs, count, trainable = call
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        program, captures, inputs, count, trainable = arguments[-1]
         results = _operators.run_forward(program, captures, inputs, count > 2, trainable)
         _save(ctx, program, captures, inputs, trainable, results)
         output, lse, saved = results
@@ -82,7 +80,7 @@ class _Shortcut(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        return None, *_differentiate(ctx, *gradients[:2])
+        return *_differentiate(ctx, *gradients[:2]), None
 
 
 _apply = plain_apply(_Shortcut)

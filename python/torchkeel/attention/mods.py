@@ -61,17 +61,21 @@ class Mask:
 
     def __and__(self, other: MaskMod) -> Mask:
         require_callable("Mask", other)
-        return Mask(partial(_formulas.both, self.function, other))
+        return Mask(partial(_formulas.both, self.function, _function_of(other)))
 
     def __or__(self, other: MaskMod) -> Mask:
         require_callable("Mask", other)
-        return Mask(partial(_formulas.either, self.function, other))
+        return Mask(partial(_formulas.either, self.function, _function_of(other)))
 
     def __invert__(self) -> Mask:
         return Mask(partial(_formulas.inverse, self.function))
 
     __rand__ = __and__
     __ror__ = __or__
+
+
+def _function_of(mask_mod: MaskMod) -> MaskMod:
+    return mask_mod.function if type(mask_mod) is Mask else mask_mod
 
 
 register_wrapper(Mask)

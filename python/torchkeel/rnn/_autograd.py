@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from torchkeel._internals import is_zero_tensor
+from torchkeel._internals import is_zero_tensor, plain_apply
 from torchkeel._library import needs_dispatch, needs_grad
 
 from . import _operators
@@ -23,13 +23,12 @@ def run_layer(tensors: Sequence[Any], *options: Any) -> Sequence[Any]:
     return results[:4]
 
 
-def run_plain(
-    tensors: Sequence[Any], cell: str, precision: str, reverse: bool, all_states: bool
-) -> Sequence[Any]:
-    for_backward = needs_grad(*tensors)
-    run = _Shortcut.apply if for_backward else _operators.run_forward
-    results: Sequence[Any] = run(*tensors, cell, precision, reverse, all_states, for_backward)
-    return results[:4]
+def run_plain(tensors: Sequence[Any], *options: Any) -> Sequence[Any]:
+    """The same, if nothing but autograd has to see the call."""
+    if needs_grad(*tensors):
+        results: Sequence[Any] = _apply(tensors, options)
+        return results
+    return _operators.run_forward(tensors, *options, False)[:4]
 
 
 class _Shortcut(torch.autograd.Function):
@@ -37,13 +36,17 @@ class _Shortcut(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor | None, ...]:
-        results = _operators.run_forward(*inputs)
-        _save(ctx, inputs, results)
+        tensors, options = inputs[:TENSORS], inputs[TENSORS]
+        results = _operators.run_forward(tensors, *options, True)
+        _save(ctx, tensors + options, results)
         return results[:4]
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        return _differentiate(ctx, *upstream)
+        return _differentiate(ctx, *upstream)[: TENSORS + 1]
+
+
+_apply = plain_apply(_Shortcut)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], results: _operators.Results) -> None:

@@ -45,7 +45,7 @@ class Recurrent(nn.RNNBase):
             try:
                 if results := self._run_directly(input, hx, resets):
                     return results
-            except (ValueError, RuntimeError):
+            except (IndexError, ValueError, RuntimeError):
                 check_call(self, input, hx, resets, None)  # Names a fault in the caller's terms.
                 raise
 
@@ -60,11 +60,11 @@ class Recurrent(nn.RNNBase):
         return self._run_layers(*arguments)
 
     def _run_directly(self, input: Any, hx: Any, resets: Any) -> tuple[Tensor, State] | None:
-        """Runs a call that is already in the operator's form, and leaves its checks to C++.
+        """Runs a call that is one call of the operator, and leaves its checks to C++.
 
         A step of a rollout takes a GPU less time than the general path takes Python.
         """
-        if type(input) is not Tensor or len(self._all_weights) > 1 or self.batch_first:
+        if type(input) is not Tensor or len(self._all_weights) > 1:
             return None
         if hx is None or self.mode == "GRU":
             hx = hx, None
@@ -75,10 +75,12 @@ class Recurrent(nn.RNNBase):
         tensors = input, *self._weights(self._all_weights[0]), *hx, None, None, resets
         if needs_dispatch(None, *tensors):
             return None
+        if self.batch_first:
+            tensors = _swap(input), *tensors[1:-1], None if resets is None else _swap(resets)
         output, _, h_n, c_n = run_plain(
             tensors, self.mode, self._precision_for(input), False, False
         )
-        return output, (h_n, c_n)
+        return _swap(output) if self.batch_first else output, (h_n, c_n)
 
     def _run_unbatched(
         self, input: Tensor, initial: State, resets: Tensor | None, entering: State, every: bool

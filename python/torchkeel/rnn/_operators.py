@@ -23,7 +23,7 @@ DIFFERENTIABLE, TENSORS, LAYER = 10, 11, 14
 
 Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
-_rnn_into = kernel("_rnn_into")
+_rnn = kernel("_rnn")
 _rnn_backward_into = kernel("_rnn_backward_into")
 
 
@@ -32,7 +32,8 @@ def _contiguous(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
-def _allocate_results(*arguments: Any) -> Results:
+def _fake_forward(*arguments: Any) -> Results:
+    require_one_device(arguments[TENSORS], *arguments[:TENSORS])
     input, _, weight_hh = arguments[:3]
     cell, _, _, all_states, for_backward = arguments[TENSORS:]
     steps, batch, _ = input.shape
@@ -49,14 +50,8 @@ def _allocate_results(*arguments: Any) -> Results:
     )
 
 
-def _fake_forward(*arguments: Any) -> Results:
-    require_one_device(arguments[TENSORS], *arguments[:TENSORS])
-    return _allocate_results(*arguments)
-
-
-def run_forward(*arguments: Any) -> Results:
-    results = _allocate_results(*arguments)
-    call(_rnn_into, *_contiguous(arguments[:TENSORS]), *arguments[TENSORS:LAYER], *results)
+def run_forward(tensors: Sequence[Tensor | None], *options: Any) -> Results:
+    results: Results = call(_rnn, *_contiguous(tensors), *options)
     return results
 
 
@@ -79,7 +74,7 @@ rnn = define(
     f"({_LAYER}, bool all_states, bool for_backward)"
     " -> (Tensor output, Tensor? cells, Tensor? h_n, Tensor? c_n, Tensor? gates)",
     _fake_forward,
-    run_forward,
+    lambda *arguments: run_forward(arguments[:TENSORS], *arguments[TENSORS:]),
     torch.Tag.flexible_layout,
 )
 rnn_backward = define(

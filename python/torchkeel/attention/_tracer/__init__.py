@@ -49,13 +49,12 @@ def trace(mods: Sequence[Any], device: torch.device) -> tuple[str, list[Tensor]]
     score_mod, mask_mod, extra_mask_mod = mods
     if score_mod is None and mask_mod is None and extra_mask_mod is None:
         return "", []
-    if torch.compiler.is_compiling():  # An exported program keeps the numbers that it was made for.
-        graph, captures = _run(mods, Program(device))
-        return graph.text(), captures
-    fingerprint = memo.fingerprint_of(mods, device)
-    if fingerprint is not None and (known := memo.recall(fingerprint, device)):
-        return known
+    text, captures, fingerprint = memo.recall(mods, device)
+    if text is not None:
+        return text, captures
     graph, captures = _run(mods, program := Program(device))
+    if torch.compiler.is_compiling():  # An exported program keeps the numbers that it was made for.
+        return graph.text(), captures
     text, numbers = generalised(mods, graph, len(captures))
     if fingerprint is not None:
         memo.remember(mods, fingerprint, program, text, captures, numbers)

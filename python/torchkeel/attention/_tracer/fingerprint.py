@@ -63,7 +63,7 @@ def _pure_functions() -> set[Any]:
 # Those whose result depends on their arguments alone, and whether they read a tensor's sizes.
 _pure: dict[Any, bool] = dict.fromkeys(_pure_functions(), False) | {len: True}
 _constant_modules: set[str] = set()
-_wrappers: set[type] = set()
+WRAPPERS: set[type] = set()
 _summaries: dict[int, Summary] = {}  # By the id of their code, negated for a method.
 
 
@@ -80,16 +80,17 @@ def register_pure(function: _Function) -> _Function:
 
 def register_wrapper(kind: type) -> None:
     """Calling an instance only calls its `function`."""
-    _wrappers.add(kind)
+    WRAPPERS.add(kind)
 
 
 class Fingerprint:
-    __slots__ = ("entries", "reads_sizes", "tensors")
+    __slots__ = ("entries", "is_frozen", "reads_sizes", "tensors")
 
     def __init__(self, entries: list[Any]) -> None:
         self.entries = entries
         self.tensors: list[Tensor] = []
         self.reads_sizes = False
+        self.is_frozen = True  # Whether these very objects will always have this fingerprint.
 
     def add(self, value: Any) -> None:
         """The first entry for a value tells how many follow, so unequal values cannot match."""
@@ -105,8 +106,9 @@ class Fingerprint:
             else:
                 entries.append(value)
                 self.reads_sizes |= reads_sizes
-        elif kind in _wrappers and len(value.__dict__) == 1:
+        elif kind in WRAPPERS and len(value.__dict__) == 1:
             entries.append((kind,))
+            self.is_frozen = False
             self.add(value.function)
         elif kind in _TENSORS:
             for number, known in enumerate(self.tensors):
@@ -114,9 +116,11 @@ class Fingerprint:
                     entries.append((Tensor, number))
                     return
             self.tensors.append(value)
+            self.is_frozen = False
             entries.append((kind, value.dtype, value.ndim, value.device, value.requires_grad))
         elif kind is functools.partial and not value.__dict__:
             entries.append((kind, len(value.args), *value.keywords))
+            self.is_frozen &= not value.keywords
             for part in value.func, *value.args, *value.keywords.values():
                 self.add(part)
         elif kind is float:
@@ -130,6 +134,7 @@ class Fingerprint:
         kind = type(value)
         if kind in _SEQUENCES or kind is dict:
             self.entries.append((kind, len(value)))
+            self.is_frozen &= kind is tuple
             for part in (*value, *value.values()) if kind is dict else value:
                 self.add(part)
         elif kind is torch.finfo or kind is torch.iinfo:
@@ -162,6 +167,7 @@ class Fingerprint:
         if summary.reads is None:
             raise OpaqueError
         self.reads_sizes |= summary.reads_sizes
+        self.is_frozen = False
         if defaults or keywords:
             self.entries.append((summary,))
             self.add((defaults, keywords))

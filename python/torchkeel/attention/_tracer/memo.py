@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 
 from .families import LoadedNumbers
-from .fingerprint import Fingerprint, OpaqueError
+from .fingerprint import WRAPPERS, Fingerprint, OpaqueError
 from .program import Program
 
 _MOST_TRACES = 1024
+_PAUSE = 16  # Calls for which modifications that could not be remembered get no fingerprint.
 
 
 class Trace(NamedTuple):
@@ -26,12 +27,52 @@ class Trace(NamedTuple):
 
 
 _traces: dict[tuple[Any, ...], Trace] = {}
+# Ready-made modifications of numbers alone cannot change, so their ids are all the key they need.
+# Each entry holds them, which keeps those ids from being used again.
+_frozen: dict[tuple[Any, ...], tuple[str, Sequence[Any]]] = {}
+_pauses: dict[tuple[Any, ...], int] = {}  # By the same ids. A wrong match costs only time.
 
 
-def fingerprint_of(mods: Sequence[Any], device: torch.device) -> Fingerprint | None:
+def recall(
+    mods: Sequence[Any], device: torch.device
+) -> tuple[str | None, list[Tensor], Fingerprint | None]:
+    """The program or None, its captures, and else the fingerprint to remember it by, if any."""
     if has_torch_function(mods):  # A mode may give torch's functions another meaning.
-        return None
-    fingerprint = Fingerprint([device, torch.is_grad_enabled(), torch.get_default_dtype()])
+        return None, [], None
+    score_mod, mask_mod, extra_mask_mod = mods = _unwrapped(*mods)
+    settings = device, torch.is_grad_enabled(), torch.get_default_dtype()
+    identity = id(score_mod), id(mask_mod), id(extra_mask_mod), settings
+    if frozen := _frozen.get(identity):
+        return frozen[0], [], None
+    if pause := _pauses.get(identity):
+        _pauses[identity] = pause - 1
+        return None, [], None
+
+    if (fingerprint := _fingerprint_of(mods, settings)) is None:
+        _store(_pauses, identity, _PAUSE)
+        return None, [], None
+    known = _traces.get(tuple(fingerprint.entries)) or _traces.get(_key_with_sizes(fingerprint))
+    if known is None:
+        return None, [], fingerprint
+    text, places, detached, numbers = known
+    if fingerprint.is_frozen and numbers is None:
+        _store(_frozen, identity, (text, mods))
+    captures = [fingerprint.tensors[place] for place in places] if places else []
+    for number in detached:
+        captures[number] = captures[number].detach()
+    return text, captures if numbers is None else captures + numbers(device), None
+
+
+def _unwrapped(score_mod: Any, mask_mod: Any, extra_mask_mod: Any) -> tuple[Any, Any, Any]:
+    return (
+        score_mod,
+        mask_mod.function if type(mask_mod) in WRAPPERS else mask_mod,
+        extra_mask_mod.function if type(extra_mask_mod) in WRAPPERS else extra_mask_mod,
+    )
+
+
+def _fingerprint_of(mods: Sequence[Any], settings: tuple[Any, ...]) -> Fingerprint | None:
+    fingerprint = Fingerprint([settings])
     try:
         for mod in mods:
             if mod is None:
@@ -41,18 +82,6 @@ def fingerprint_of(mods: Sequence[Any], device: torch.device) -> Fingerprint | N
     except OpaqueError:
         return None
     return fingerprint
-
-
-def recall(fingerprint: Fingerprint, device: torch.device) -> tuple[str, list[Tensor]] | None:
-    """The program and the captures, if they are known."""
-    known = _traces.get(tuple(fingerprint.entries)) or _traces.get(_key_with_sizes(fingerprint))
-    if known is None:
-        return None
-    text, places, detached, numbers = known
-    captures = [fingerprint.tensors[place] for place in places] if places else []
-    for number in detached:
-        captures[number] = captures[number].detach()
-    return text, captures if numbers is None else captures + numbers(device)
 
 
 def remember(
@@ -68,26 +97,26 @@ def remember(
     if program.effects.has_computed or not all(
         id(tensor) in places and tensor.device == program.device for tensor in program.captures
     ):
+        _store(_pauses, (*map(id, _unwrapped(*mods)), before.entries[0]), _PAUSE)
         return
     # The modification itself, or another thread, may have changed what it reads.
-    after = fingerprint_of(mods, program.device)
+    after = _fingerprint_of(_unwrapped(*mods), before.entries[0])
     if after is None or _key_with_sizes(after) != _key_with_sizes(before):
         return
     if [*map(id, after.tensors)] != [*places]:
         return
-    if len(_traces) >= _MOST_TRACES:
-        _traces.clear()
+    detached = [
+        number for number, tensor in enumerate(captures) if tensor is not program.captures[number]
+    ]
+    trace = Trace(text, [places[id(tensor)] for tensor in program.captures], detached, numbers)
     by_sizes = before.reads_sizes or program.reads_sizes
-    _traces[_key_with_sizes(before) if by_sizes else tuple(before.entries)] = Trace(
-        text,
-        [places[id(tensor)] for tensor in program.captures],
-        [
-            number
-            for number, tensor in enumerate(captures)
-            if tensor is not program.captures[number]
-        ],
-        numbers,
-    )
+    _store(_traces, _key_with_sizes(before) if by_sizes else tuple(before.entries), trace)
+
+
+def _store(table: dict[Any, Any], key: Any, value: Any) -> None:
+    if len(table) >= _MOST_TRACES:
+        table.clear()
+    table[key] = value
 
 
 def _key_with_sizes(fingerprint: Fingerprint) -> tuple[Any, ...]:

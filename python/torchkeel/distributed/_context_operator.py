@@ -13,7 +13,7 @@ from torch import Tensor
 from torchkeel._library import define
 from torchkeel.attention._attention import explain
 from torchkeel.attention._autograd import saveable
-from torchkeel.attention._dispatch import OPERATORS
+from torchkeel.attention._eager import OPERATORS
 from torchkeel.attention._operators import empty_in_layout_of
 
 from ._agreement import agreement, digest, is_capturing

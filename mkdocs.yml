@@ -50,6 +50,8 @@ nav:
       - guides/sdpa.md
       - guides/generation.md
       - guides/transformers.md
+      - guides/serving.md
+      - guides/diffusers.md
       - guides/sparse-models.md
       - guides/sparse-transformers.md
       - guides/jpeg-training.md

@@ -15,7 +15,7 @@ PAGES = {
     for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 }
 PICKS_THE_GPU = "torch.cuda.is_available()"
-OPTIONAL_PACKAGES = {"peft", "tensordict", "torchrl", "torchvision", "transformers"}
+OPTIONAL_PACKAGES = {"diffusers", "peft", "tensordict", "torchrl", "torchvision", "transformers"}
 
 
 def examples(page):

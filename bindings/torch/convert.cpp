@@ -204,11 +204,13 @@ void* CallScope::take(size_t bytes) {
     return std::span(static_cast<std::byte*>(block.data_ptr()), size);
   };
   // torch takes microseconds for each allocation, which a small call would notice.
-  constexpr size_t kSharedBytes = size_t{32} << 10;
+  constexpr size_t kSmallestBlock = size_t{32} << 10;
+  constexpr size_t kLargestShared = size_t{256} << 10;
+  constexpr size_t kRoom = size_t{4} << 10;  // For the small requests that follow a larger one.
   constexpr int64_t kAlignment = 256;
-  if (bytes > kSharedBytes / 2) return allocate_block(bytes).data();
+  if (bytes > kLargestShared) return allocate_block(bytes).data();
   const size_t taken = round_up(static_cast<int64_t>(bytes), kAlignment);
-  if (taken > spare_.size()) spare_ = allocate_block(kSharedBytes);
+  if (taken > spare_.size()) spare_ = allocate_block(std::max(kSmallestBlock, taken + kRoom));
   return std::exchange(spare_, spare_.subspan(taken)).data();
 }
 

@@ -89,6 +89,7 @@ _unwrap_if_dead = _find("_C._functorch.unwrap_if_dead", None)
 _push_mode = _find("_C._push_on_torch_dispatch_stack", None)
 _pop_mode = _find("_C._pop_torch_dispatch_stack", None)
 _fake_tensor = _find("_subclasses.FakeTensor", None)
+_resolve_group = _find("distributed.distributed_c10d._resolve_process_group", None)
 _HAS_VERSIONS = _find("Tensor._version", None) is not None
 
 
@@ -170,3 +171,13 @@ def plain_apply(function: Any) -> Callable[[Sequence[Tensor | None], Any], Any]:
 def forget_kernels(operator: Any) -> None:
     """The compiler's dispatcher remembers its choices, even after another kernel is registered."""
     getattr(operator, "_dispatch_cache", {}).clear()
+
+
+def process_group_named(name: str) -> Any:
+    """An operator can take a group only by its name. The public names know only the default one."""
+    if _resolve_group is not None:
+        return _resolve_group(name)
+    world: Any = torch.distributed.group.WORLD
+    if world.group_name != name:
+        raise NotImplementedError(f"torchkeel: torch {torch.__version__} cannot find group {name}")
+    return world

@@ -26,14 +26,8 @@ from torchkeel.attention import (
     mods,
 )
 from torchkeel.attention._explanation import Call
-from torchkeel.distributed import (
-    SequenceLayout,
-    _context_call,
-    _exchange,
-    _routes,
-    get_rank_checks,
-    set_rank_checks,
-)
+from torchkeel.attention._parallel import context_call, exchange, routes
+from torchkeel.distributed import SequenceLayout, get_rank_checks, set_rank_checks
 from torchkeel.testing.attention.oracle import Inputs, Oracle, Results
 
 LENGTH, BLOCK = 203, 16
@@ -197,8 +191,8 @@ def test_error_against_float64_is_within_a_single_process_bound(ranks, dtype):
 def sent_bytes(run):
     """What `run` returns, and the bytes that all ranks together hand to collectives meanwhile."""
     with (
-        mock.patch.object(_exchange, "all_to_all_single", wraps=dist.all_to_all_single) as keys,
-        mock.patch.object(_routes, "all_gather", wraps=_routes.all_gather) as needs,
+        mock.patch.object(exchange, "all_to_all_single", wraps=dist.all_to_all_single) as keys,
+        mock.patch.object(routes, "all_gather", wraps=routes.all_gather) as needs,
     ):
         result = run()
     calls = keys.call_args_list + needs.call_args_list
@@ -261,7 +255,7 @@ def test_a_key_travels_if_any_row_or_head_keeps_it(ranks):
         return (q // 256 == k // 256) | ((b == 1) & (h == 3) & (q == 300) & (k == 7))
 
     layout = SequenceLayout.contiguous(512, ranks)
-    with mock.patch.object(_context_call, "_SURVEY_BYTES", 1):
+    with mock.patch.object(context_call, "_SURVEY_BYTES", 1):
         assert_same(random_inputs(512, 512), layout, mask_mod=mask)
 
 
@@ -365,7 +359,7 @@ def test_transfers_start_before_the_kernel_that_hides_them(ranks):
 
         return noted
 
-    spies = [(_exchange, "all_to_all_single", "T"), (_operators, "flex_attention", "F")]
+    spies = [(exchange, "all_to_all_single", "T"), (_operators, "flex_attention", "F")]
     spies += [(_operators, "flex_attention_backward", "B")]
     x = torch.randn(1, 1, 12, 8, requires_grad=True)
     with pytest.MonkeyPatch.context() as patch:

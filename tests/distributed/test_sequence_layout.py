@@ -1,5 +1,7 @@
 """Layouts are plain arithmetic, so these need no processes."""
 
+import pickle
+
 import pytest
 import torch
 from copies import through_pickle
@@ -99,3 +101,10 @@ def test_mask_must_fit_the_layout():
     for length, block_size in [(255, 128), (256, 64)]:
         with pytest.raises(ValueError, match="got 256 in blocks of 128"):
             SequenceLayout.balanced(mask, length, 2, block_size)
+
+
+def test_a_layout_that_version_0_1_0_pickled_opens():
+    layout = SequenceLayout.contiguous(256, 2)
+    stored = pickle.dumps(layout, protocol=0).replace(b"attention._parallel.", b"distributed._")
+    assert b"torchkeel.distributed._layout" in stored
+    assert pickle.loads(stored) == layout

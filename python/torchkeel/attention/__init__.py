@@ -15,7 +15,7 @@ from ._tracer import TraceError
 from ._varlen import varlen_attn
 
 if TYPE_CHECKING:
-    from torchkeel.distributed import context_parallel_attention
+    from ._parallel.context_parallel import context_parallel_attention
 
 __all__ = [
     "AuxOutput",
@@ -42,8 +42,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "context_parallel_attention":  # Its module imports this one.
-        from torchkeel.distributed import context_parallel_attention
+    if name == "context_parallel_attention":  # Only its users need torch.distributed.
+        from ._parallel.context_parallel import context_parallel_attention
 
         return context_parallel_attention
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

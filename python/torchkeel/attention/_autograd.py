@@ -22,6 +22,9 @@ _OPTIONAL = [place for place, kind in enumerate(_KINDS) if kind == Tensor | None
 _SETTINGS = [place for place in range(3, len(_KINDS)) if place not in _OPTIONAL]
 _optional_tensors, _settings = itemgetter(*_OPTIONAL), itemgetter(*_SETTINGS)
 _joined = itemgetter(*map([0, 1, 2, *_OPTIONAL, *_SETTINGS].index, range(len(_KINDS))))
+_STATES, _SEED, _STARTS = map(
+    Inputs._fields.index, ("block_states", "dropout_seed", "query_starts")
+)
 
 
 def attend_traced(
@@ -102,9 +105,14 @@ def _save(
     results: ForwardResults,
 ) -> None:
     output, lse, saved = results
-    ctx.call = program, trainable, _settings(inputs)
-    read = [x if x is None else saveable(x) for x in (*_optional_tensors(inputs), *captures)]
-    ctx.save_for_backward(output, lse, saved[0], *inputs[:3], *read)
+    # Every other optional tensor comes with `query_starts`.
+    if captures or not inputs[_STATES] is inputs[_SEED] is inputs[_STARTS] is None:
+        ctx.call = program, trainable, _settings(inputs)
+        read = [x if x is None else saveable(x) for x in (*_optional_tensors(inputs), *captures)]
+        ctx.save_for_backward(output, lse, saved[0], *inputs[:3], *read)
+    else:
+        ctx.call = program, trainable, inputs[3:]
+        ctx.save_for_backward(output, lse, saved[0], inputs[0], inputs[1], inputs[2])
 
 
 def saveable(tensor: Tensor | None) -> Tensor | None:
@@ -119,7 +127,9 @@ def _differentiate(
     program, trainable, settings = ctx.call
     output, lse, residual, *tensors = ctx.saved_tensors
     first_capture = 3 + len(_OPTIONAL)
-    inputs, captures = _joined((*tensors[:first_capture], *settings)), tensors[first_capture:]
+    inputs, captures = (*tensors[:first_capture], *settings), tensors[first_capture:]
+    if len(tensors) > 3:
+        inputs = _joined(inputs)
     for gradient in grad_output, grad_lse:
         if gradient is not None and is_batched_gradient(gradient):
             raise NotImplementedError("flex_attention: batched gradients are not implemented")

@@ -10,9 +10,9 @@ from torchkeel._arguments import require_tensor, wrong_dtype
 from torchkeel._internals import has_autocast
 from torchkeel._library import WIDE_FLOATS, autocast_dtype, needs_dispatch
 
-from ._attention import dropout_seed
 from ._checks import checked_scale, name_fault, on_another_device, require_probability
 from ._dispatch import attend, attend_plain
+from ._preparation import dropout_seed
 from ._sdpa_masks import BLOCK, OP, mods_and_states
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from torchkeel._arguments import LARGEST_INT, require_tensor, wrong_dtype
 from torchkeel._library import WIDE_FLOATS, autocast_dtype, needs_dispatch
 
-from ._attention import NO_DROPOUT, Constant, dropout_seed
 from ._autograd import attend_traced
 from ._checks import (
     checked_scale,
@@ -22,6 +21,7 @@ from ._checks import (
 )
 from ._dispatch import attend_plain, call_traced
 from ._eager import OPERATORS
+from ._preparation import NO_DROPOUT, Constant, dropout_seed
 from ._tracer import MaskMod, Mods, ScoreMod
 
 _OP = "varlen_attn"

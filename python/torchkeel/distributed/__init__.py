@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ._agreement import get_rank_checks, set_rank_checks
-from ._context_parallel import context_parallel_attention
+from torchkeel._ranks.agreement import get_rank_checks, set_rank_checks
+from torchkeel.attention._parallel.context_parallel import context_parallel_attention
+
 from ._layout import SequenceLayout
 
 if TYPE_CHECKING:

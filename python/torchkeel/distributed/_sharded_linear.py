@@ -16,13 +16,12 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from torchkeel._arguments import require_tensor
 from torchkeel._library import WIDE_FLOATS, needs_grad
+from torchkeel._ranks.agreement import agreement
+from torchkeel._ranks.mesh import from_local, own_span, require_own_shape
 from torchkeel.sparse._functions import compress, decompress
 from torchkeel.sparse._linear import PACKED_NAMES, SparseLinear, wrong_width
 from torchkeel.sparse._product import PartialProduct, StraightThrough, dequantized, output_dtype
 from torchkeel.sparse._pruning import GROUP
-
-from ._agreement import agreement
-from ._mesh import from_local, own_span, require_own_shape
 
 _OUTPUTS, _INPUTS = 0, 1  # The dimensions of a weight.
 _UNSAVED = ("values", "meta")

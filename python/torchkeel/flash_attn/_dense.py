@@ -8,8 +8,8 @@ from torch import Tensor
 from torchkeel._internals import has_autocast
 from torchkeel._library import needs_dispatch
 from torchkeel.attention import _dispatch
-from torchkeel.attention._attention import dropout_seed
 from torchkeel.attention._checks import checked_scale, name_fault
+from torchkeel.attention._preparation import dropout_seed
 
 from ._checks import DENSE, autocast, require_operands
 from ._modifications import CAUSAL, PLAIN, modifications, needs_shift

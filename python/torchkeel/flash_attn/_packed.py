@@ -10,8 +10,8 @@ from torch import Tensor
 from torchkeel._internals import has_autocast
 from torchkeel._library import needs_dispatch, needs_grad
 from torchkeel.attention import _dispatch
-from torchkeel.attention._attention import dropout_seed
 from torchkeel.attention._checks import checked_scale, name_fault
+from torchkeel.attention._preparation import dropout_seed
 from torchkeel.attention._tracer import Mods
 
 from ._checks import PACKED, PAGED, autocast, require_indices, require_operands, sequence_count

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from torchkeel.attention import and_masks, mods, noop_mask
-from torchkeel.attention._attention import prepare
 from torchkeel.attention._block_lists import FULL, PARTIAL
+from torchkeel.attention._preparation import prepare
 from torchkeel.attention._tracer import MaskMod, ScoreMod
 
 from ._transformers_terms import Terms

@@ -13,10 +13,10 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from torchkeel.attention import AuxRequest, flex_attention, mods, varlen_attn
 from torchkeel.attention._tracer import MaskMod, ScoreMod
+from torchkeel.sparse._hooks.quantizer import register_sparse_format
 
 from . import _transformers_packing as packing
 from . import _transformers_paging as paging
-from ._quantizer import register_sparse_format
 from ._transformers_mask import ADVICE, NAME, PREFIX, TorchkeelMask, make_mask
 from ._transformers_models import adapt_models_on_use
 from ._transformers_terms import Terms

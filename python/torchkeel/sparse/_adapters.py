@@ -28,7 +28,7 @@ def why_not_under(parent: Any) -> str | None:
         return None
     if parent.merged:
         return "its adapter is merged, and could not be unmerged"
-    from torchkeel.integrations._peft import is_plain_lora
+    from torchkeel.sparse._hooks.peft import is_plain_lora
 
     return None if is_plain_lora(parent) else "its adapter is not plain LoRA, and reads its weight"
 
@@ -36,7 +36,7 @@ def why_not_under(parent: Any) -> str | None:
 def follow_base_layer(parent: nn.Module) -> None:
     """If `parent` is an adapted layer, fits it to its base layer, which has become sparse."""
     if is_adapted(parent):
-        from torchkeel.integrations._peft import SparseLoraLinear
+        from torchkeel.sparse._hooks.peft import SparseLoraLinear
 
         parent.__class__ = SparseLoraLinear  # In place, since peft and optimisers refer to it.
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+_TASK_HEADS = ("classifier", "qa_outputs", "score")  # As transformers names them.
+
 
 def is_conv1d(module: nn.Module) -> bool:
     """Whether this is transformers' `Conv1D`: a linear layer whose weight is stored transposed."""
@@ -38,3 +40,12 @@ def require_finite(tensor: Tensor, operator: str, name: str) -> None:
         index = (~finite).nonzero()[0].tolist()
         value = tensor[tuple(index)].item()
         raise ValueError(f"{operator}: {name} must be finite, got {value} at {index}")
+
+
+def output_heads(model: nn.Module) -> set[nn.Module]:
+    """The layers that give the logits of a model of transformers, however it is wrapped."""
+    heads = []
+    for module in model.modules():
+        if callable(get_head := getattr(module, "get_output_embeddings", None)):
+            heads += [get_head(), *map(module._modules.get, _TASK_HEADS)]
+    return {layer for head in heads if isinstance(head, nn.Module) for layer in head.modules()}

@@ -18,8 +18,8 @@ from typing import Any
 
 # For a library's module, the module of ours whose `install()` extends it.
 _INTEGRATIONS = {
-    "transformers.modeling_utils": "torchkeel.integrations._save_pretrained",
-    "peft": "torchkeel.integrations._peft",
+    "transformers.modeling_utils": "torchkeel.sparse._hooks.save_pretrained",
+    "peft": "torchkeel.sparse._hooks.peft",
 }
 _logger = logging.getLogger("torchkeel.sparse")
 

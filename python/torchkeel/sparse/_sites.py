@@ -22,8 +22,6 @@ ADAPTER = "it belongs to an adapter"
 OUTPUT_HEAD = "it is the output head"
 REJECTED = "filter_fn rejects it"
 
-_TASK_HEADS = ("classifier", "qa_outputs", "score")  # As transformers names them.
-
 
 @dataclass(eq=False)
 class Site:
@@ -107,15 +105,6 @@ def find_sites(model: nn.Module) -> list[Site]:
 
     layers = (module for module in names if is_dense(module) or isinstance(module, SparseLinear))
     return [Site(model, names[layer], why_not(layer)) for layer in layers]
-
-
-def output_heads(model: nn.Module) -> set[nn.Module]:
-    """The layers that give the logits of a model of transformers, however it is wrapped."""
-    heads = []
-    for module in model.modules():
-        if callable(get_head := getattr(module, "get_output_embeddings", None)):
-            heads += [get_head(), *map(module._modules.get, _TASK_HEADS)]
-    return {layer for head in heads if isinstance(head, nn.Module) for layer in head.modules()}
 
 
 def address(tensor: Tensor) -> object:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from ._calibration import Call, find_blocks, record, repeatable
-from ._dense import is_dense, quantizable, require_finite, weight_of
+from ._dense import is_dense, output_heads, quantizable, require_finite, weight_of
 from ._functions import quantize_rows
 from ._linear import SparseLinear, require_fp8
 from ._pruning import is_two_of_four, prune_magnitude, prune_sparsegpt, prune_wanda
 from ._report import report
-from ._sites import OUTPUT_HEAD, REJECTED, Site, find_sites, output_heads, watch_weights
+from ._sites import OUTPUT_HEAD, REJECTED, Site, find_sites, watch_weights
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import all_to_all_single
 
-from ._routes import Step
+from .routes import Step
 
 
 class _Transfer(NamedTuple):

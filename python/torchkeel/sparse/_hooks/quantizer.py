@@ -14,7 +14,8 @@ from transformers.core_model_loading import WeightConverter
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from torchkeel.sparse import CheckpointError, _archive
+from torchkeel.sparse import _archive
+from torchkeel.sparse._archive import CheckpointError
 from torchkeel.sparse._checkpoint import own_layers
 from torchkeel.sparse._manifest import Manifest
 from torchkeel.sparse._naming import Naming

@@ -16,15 +16,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from torchkeel._library import needs_grad, refuse_transformed
+from torchkeel._ranks.agreement import agreement
+from torchkeel._ranks.mesh import from_local, own_span, require_own_shape
 from torchkeel.attention import _operators
-from torchkeel.attention._attention import AuxRequest, check_options, prepare
 from torchkeel.attention._dispatch import call_traced
 from torchkeel.attention._eager import OPERATORS
+from torchkeel.attention._preparation import check_options, prepare
 from torchkeel.attention._tracer import Mods, trace
 
-from ._agreement import agreement
-from ._mesh import from_local, own_span, require_own_shape
-from ._parts import describe_attention, reindexed
+from .parts import describe_attention, reindexed
 
 _OPERATOR = "flex_attention"
 _NAMES = "query", "key", "value"
@@ -32,7 +32,7 @@ _BATCH, _HEADS = 0, 1
 
 
 def sharded_attention(
-    inputs: tuple[Any, ...], return_lse: bool, return_aux: AuxRequest | None, dropout_p: float
+    inputs: tuple[Any, ...], return_lse: bool, return_aux: Any, dropout_p: float
 ) -> Any:
     """The output, the LSE and any greatest scores. `inputs` are `prepare`'s, with a DTensor."""
     mesh = next(tensor for tensor in inputs[:3] if isinstance(tensor, DTensor)).device_mesh
@@ -57,7 +57,7 @@ def _plan(
     mesh: DeviceMesh,
     inputs: tuple[Any, ...],
     return_lse: bool,
-    return_aux: AuxRequest | None,
+    return_aux: Any,
     dropout_p: float,
 ) -> tuple[Mods, tuple[Any, ...]]:
     """What to trace and the arguments of `_attend_shards`. It does not communicate."""

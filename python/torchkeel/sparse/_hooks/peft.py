@@ -16,8 +16,8 @@ from peft.tuners import lora, tuners_utils
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from torchkeel.sparse._dense import output_heads
 from torchkeel.sparse._linear import SparseLinear
-from torchkeel.sparse._sites import output_heads
 
 _WEIGHTLESS_INITS = (True, False, "gaussian")  # The others read or change the dense weight.
 

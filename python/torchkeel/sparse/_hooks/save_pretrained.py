@@ -37,7 +37,7 @@ def install() -> None:
 
 def _save_sparse(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     # Not above, so that an unsuitable version of transformers fails here and writes nothing.
-    from ._quantizer import SparseWriter
+    from .quantizer import SparseWriter
 
     call = inspect.signature(original).bind(model, *args, **kwargs)
     if call.arguments.setdefault("save_original_format", False):

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.distributed_c10d import _resolve_process_group  # type: ignore[attr-defined]
 
+from torchkeel._internals import process_group_named
+from torchkeel._ranks.agreement import is_capturing
 from torchkeel.attention import _operators
 from torchkeel.attention._block_lists import EMPTY, block_count
 from torchkeel.attention._block_mask import DEFAULT_BLOCK_SIZE
 
-from ._agreement import is_capturing
-from ._exchange import Exchange
-from ._layout import SequenceLayout, layout_of
-from ._routes import Step, route, shared
+from .exchange import Exchange
+from .layout import SequenceLayout, layout_of
+from .routes import Step, route, shared
 
 # A step reads and writes the float32 output once, which this many keys make a few per cent of it.
 _KEYS_PER_STEP = 32768
@@ -70,14 +70,14 @@ class Arguments(NamedTuple):
         return self.key_block or DEFAULT_BLOCK_SIZE
 
     def needs_shape(self) -> tuple[int, int]:
-        ranks = _resolve_process_group(self.group).size()
+        ranks = process_group_named(self.group).size()
         return ranks, block_count(self.keys, self.travelling_block)
 
 
 class Call:
     def __init__(self, arguments: Arguments) -> None:
         self.arguments = x = arguments
-        self.group: dist.ProcessGroup = _resolve_process_group(x.group)
+        self.group: dist.ProcessGroup = process_group_named(x.group)
         self.layout = layout_of(x.layout, x.query.size(2), self.group.size())
         self.key_layout = layout_of(x.key_layout, x.key.size(2), self.group.size())
         if is_capturing():

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from torchkeel._library import define
+from torchkeel._ranks.agreement import agreement, digest, is_capturing
 from torchkeel.attention._attention import explain
 from torchkeel.attention._autograd import saveable
 from torchkeel.attention._eager import OPERATORS
 from torchkeel.attention._operators import empty_in_layout_of
 
-from ._agreement import agreement, digest, is_capturing
-from ._context_call import Arguments, Call, Positions
-from ._softmax import RunningSoftmax
+from .context_call import Arguments, Call, Positions
+from .softmax import RunningSoftmax
 
 NAME = "context_parallel_attention"
 _INPUTS = (

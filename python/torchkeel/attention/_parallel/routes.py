@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchkeel._ranks.agreement import device_for_numbers, is_capturing
+from torchkeel._ranks.collectives import all_gather
 from torchkeel.attention._block_lists import block_count
 
-from ._agreement import device_for_numbers, is_capturing
-from ._collectives import all_gather
-from ._layout import SequenceLayout
+from .layout import SequenceLayout
 
 
 class Step(NamedTuple):

@@ -14,17 +14,17 @@ from torch import Tensor
 
 from torchkeel._arguments import positive_size, require_tensor, require_tensors, wrong_dtype
 from torchkeel._library import has_dtensor, needs_grad, refuse_transformed
-from torchkeel.attention._attention import NO_DROPOUT, check_options, prepare
+from torchkeel._ranks.agreement import agreement, member_group
 from torchkeel.attention._block_mask import BlockMask
 from torchkeel.attention._checks import on_another_device
 from torchkeel.attention._dispatch import call_traced
+from torchkeel.attention._preparation import NO_DROPOUT, check_options, prepare
 from torchkeel.attention._tracer import MaskMod, Mods, ScoreMod, trace
 
-from ._agreement import agreement, member_group
-from ._context_call import Call, Positions
-from ._context_operator import NAME, arguments_for, facts_of, operator
-from ._layout import SequenceLayout
-from ._parts import reindexed
+from .context_call import Call, Positions
+from .context_operator import NAME, arguments_for, facts_of, operator
+from .layout import SequenceLayout
+from .parts import reindexed
 
 _INDICES = torch.int32, torch.int64
 

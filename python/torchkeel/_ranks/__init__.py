@@ -1,0 +1,1 @@
+"""What the families share in working across the ranks of `torch.distributed`."""

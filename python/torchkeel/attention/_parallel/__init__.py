@@ -1,0 +1,1 @@
+"""Attention over many GPUs: DTensors, and context parallelism."""

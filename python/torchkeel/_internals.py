@@ -108,18 +108,24 @@ def is_fake(tensor: Tensor) -> bool:
 
 
 class LightDispatchMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """Its base also sets flags that all threads share, and takes longer than a short trace."""
+    """Its base also sets flags that all threads share, and takes longer than a short trace.
+
+    A subclass need not call `__init__`.
+    """
 
     if _push_mode and _pop_mode:
-
-        def __init__(self) -> None:
-            pass
 
         def __enter__(self) -> None:
             _push_mode(self)
 
         def __exit__(self, *error: object) -> None:
             _pop_mode(None)
+
+    else:
+
+        def __enter__(self) -> None:
+            super().__init__()  # type: ignore[no-untyped-call]
+            super().__enter__()  # type: ignore[no-untyped-call]
 
 
 def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:

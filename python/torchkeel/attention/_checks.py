@@ -37,6 +37,8 @@ def require_callable(op: str, *mask_mods: object) -> None:
 def block_size_pair(
     op: str, size: int | tuple[int, int], name: str = "BLOCK_SIZE"
 ) -> tuple[int, int]:
+    if type(size) is int and size > 0:
+        return size, size
     pair = tuple(size) if isinstance(size, (tuple, list)) else (size, size)
     if len(pair) != 2 or not all(isinstance(x, (int, numbers.Integral)) and x > 0 for x in pair):
         raise ValueError(f"{op}: {name} must be a positive int or two, got {size!r}")

@@ -104,13 +104,12 @@ def _takes_a_score(function: Any) -> bool:
 
 
 def _shape(operator: str, B: int | None, H: int | None, Q_LEN: int, KV_LEN: int) -> list[int]:
-    sizes = {
-        "B": 1 if B is None else B,
-        "H": 1 if H is None else H,
-        "Q_LEN": Q_LEN,
-        "KV_LEN": KV_LEN,
-    }
-    return [checked_size(operator, name, size) for name, size in sizes.items()]
+    return [
+        1 if B is None else checked_size(operator, "B", B),
+        1 if H is None else checked_size(operator, "H", H),
+        checked_size(operator, "Q_LEN", Q_LEN),
+        checked_size(operator, "KV_LEN", KV_LEN),
+    ]
 
 
 def _classify(

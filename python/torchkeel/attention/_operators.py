@@ -177,7 +177,7 @@ def _allocate_states(
 ) -> Tensor:
     batch, heads, queries, keys = shape
     blocks = (queries + query_block - 1) // query_block, (keys + key_block - 1) // key_block
-    return torch.empty((batch, heads, *blocks), dtype=torch.uint8, device=device)
+    return torch.empty(batch, heads, *blocks, dtype=torch.uint8, device=device)
 
 
 def _run_classify(*arguments: Any) -> Tensor:

@@ -16,7 +16,7 @@ from .arrays import Array, elements
 from .errors import TraceError, UnlocatedError, located
 from .families import generalised
 from .fingerprint import register_constant_module, register_pure, register_wrapper
-from .nodes import Graph
+from .nodes import Graph, Node
 from .program import Expr, Program
 from .promotion import cast
 from .proxy import Traced, lower
@@ -37,6 +37,8 @@ __all__ = [
 
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+_TRUE = Node("const", "bool", value=1)
 
 
 class Mods(NamedTuple):
@@ -118,7 +120,7 @@ def finish(program: Program, score: Any, mask: Any, extra_mask: Any) -> tuple[Gr
     modified = cast(_result(program, score, "score_mod"), torch.float32)
     if extra_mask is not True:
         modified = _mask_result(program, extra_mask).select(modified, -math.inf)
-    keep = program.constant(True, "bool") if mask is True else _mask_result(program, mask)
+    keep = program.emit(_TRUE) if mask is True else _mask_result(program, mask)
     program.effects.require_unchanged()
     captures = []
     for number, tensor in enumerate(program.captures):
@@ -127,9 +129,10 @@ def finish(program: Program, score: Any, mask: Any, extra_mask: Any) -> tuple[Gr
 
 
 def _result(program: Program, result: Any, name: str) -> Expr:
-    value = lower(program, result)
-    if type(value) is Expr:
+    value = result.value if type(result) is Traced else None
+    if type(value) is Expr and value.program is program:
         return value
+    value = lower(program, result)
     if isinstance(value, bool | int | float):
         return program.constant(value, "bool" if isinstance(value, bool) else "float")
     if isinstance(value, Array):

@@ -34,7 +34,6 @@ class Effects(LightDispatchMode):  # type: ignore[no-untyped-call]
     """The real tensors that one trace has read. Inside `with`, it sees each operator on them."""
 
     def __init__(self) -> None:
-        super().__init__()
         self._read: list[tuple[Tensor, int]] = []  # With the version that each had then.
         self._superseded: list[Tensor] = []
         self._complaint = ""

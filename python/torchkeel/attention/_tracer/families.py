@@ -91,8 +91,10 @@ def generalised(
     mods: Sequence[Any], graph: Graph, captures: int
 ) -> tuple[str, LoadedNumbers | None]:
     """The program to run for the `graph` that `mods` gave, and its further captures."""
-    functions = tuple([getattr(mod, "__code__", None) or type(mod) for mod in mods])
     text = graph.text()
+    if "const int" not in text and "const float" not in text and "const double" not in text:
+        return text, None
+    functions = tuple([getattr(mod, "__code__", None) or type(mod) for mod in mods])
     if (functions, text) in _kept_constant:
         return text, None
     numbers = {place: node.value for place, node in enumerate(graph.nodes) if _is_number(node)}

@@ -16,7 +16,7 @@ from .fingerprint import WRAPPERS, Fingerprint, OpaqueError
 from .program import Program
 
 _MOST_TRACES = 1024
-_PAUSE = 16  # Calls for which modifications that could not be remembered get no fingerprint.
+_PAUSE = 64  # Calls for which modifications that could not be remembered get no fingerprint.
 
 
 class Trace(NamedTuple):
@@ -26,27 +26,27 @@ class Trace(NamedTuple):
     numbers: LoadedNumbers | None
 
 
+Recalled = tuple[str | None, list[Tensor], Fingerprint | None]
+
 _traces: dict[tuple[Any, ...], Trace] = {}
 # Ready-made modifications of numbers alone cannot change, so their ids are all the key they need.
-# Each entry holds them, which keeps those ids from being used again.
-_frozen: dict[tuple[Any, ...], tuple[str, Sequence[Any]]] = {}
-_pauses: dict[tuple[Any, ...], int] = {}  # By the same ids. A wrong match costs only time.
+# An entry has the settings, the text and the modifications, whose ids then cannot be used again.
+_frozen: dict[tuple[int, ...], tuple[Any, str, Sequence[Any]]] = {}
+_pauses: dict[tuple[int, ...], int] = {}  # By the same ids. A wrong match costs only time.
 
 
-def recall(
-    mods: Sequence[Any], device: torch.device
-) -> tuple[str | None, list[Tensor], Fingerprint | None]:
+def recall(mods: Sequence[Any], device: torch.device) -> Recalled:
     """The program or None, its captures, and else the fingerprint to remember it by, if any."""
-    if has_torch_function(mods):  # A mode may give torch's functions another meaning.
-        return None, [], None
     score_mod, mask_mod, extra_mask_mod = mods = _unwrapped(*mods)
-    settings = device, torch.is_grad_enabled(), torch.get_default_dtype()
-    identity = id(score_mod), id(mask_mod), id(extra_mask_mod), settings
-    if frozen := _frozen.get(identity):
-        return frozen[0], [], None
+    identity = id(score_mod), id(mask_mod), id(extra_mask_mod)
     if pause := _pauses.get(identity):
         _pauses[identity] = pause - 1
         return None, [], None
+    if has_torch_function(mods):  # A mode may give torch's functions another meaning.
+        return None, [], None
+    settings = device, torch.is_grad_enabled(), torch.get_default_dtype()
+    if (frozen := _frozen.get(identity)) and frozen[0] == settings:
+        return frozen[1], [], None
 
     if (fingerprint := _fingerprint_of(mods, settings)) is None:
         _store(_pauses, identity, _PAUSE)
@@ -56,7 +56,7 @@ def recall(
         return None, [], fingerprint
     text, places, detached, numbers = known
     if fingerprint.is_frozen and numbers is None:
-        _store(_frozen, identity, (text, mods))
+        _store(_frozen, identity, (settings, text, mods))
     captures = [fingerprint.tensors[place] for place in places] if places else []
     for number in detached:
         captures[number] = captures[number].detach()
@@ -97,7 +97,7 @@ def remember(
     if program.effects.has_computed or not all(
         id(tensor) in places and tensor.device == program.device for tensor in program.captures
     ):
-        _store(_pauses, (*map(id, _unwrapped(*mods)), before.entries[0]), _PAUSE)
+        _store(_pauses, tuple(map(id, _unwrapped(*mods))), _PAUSE)
         return
     # The modification itself, or another thread, may have changed what it reads.
     after = _fingerprint_of(_unwrapped(*mods), before.entries[0])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -27,6 +28,11 @@ _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 _FLOAT32_UNDERFLOW = 2.0**-150
 
 _LEAVES = [Node("score", "float"), *[Node(x, "int") for x in ("batch", "head", "query", "key")]]
+
+
+@functools.lru_cache(maxsize=1024)  # Writing its line takes longer than finding it.
+def _load(kind: str, capture: int, *indices: int) -> Node:
+    return Node("load", kind, indices, capture)
 
 
 class Program:
@@ -87,7 +93,7 @@ class Program:
         number = self._capture(tensor)
         if tensor.requires_grad and not torch.is_grad_enabled():
             self.used_without_grad.add(number)
-        self.nodes.append(Node("load", kind, [index.node for index in indices], number))
+        self.nodes.append(_load(kind, number, *[index.node for index in indices]))
         return Expr(self, len(self.nodes) - 1, kind, dtype)
 
     def known_value(self, value: Expr) -> Number | None:

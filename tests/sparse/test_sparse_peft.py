@@ -149,3 +149,21 @@ peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"]))(torch.ones(8))
 @pytest.mark.any_torch
 def test_peft_may_be_imported_after_the_layers_were_made():
     assert "cannot take sparse layers" not in run_python("-c", IMPORTED_LATER).stderr
+
+
+@pytest.mark.parametrize("name", ["o_proj", "mlp"])
+def test_a_sparse_module_to_save_trains_its_weights_and_loads_again(tmp_path, name):
+    base, (tokens,) = sparsify_(pretrained_model("llama"), "magnitude"), token_batches("cpu", 1)
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], modules_to_save=[name])
+    model = peft.get_peft_model(copy.deepcopy(base), config)
+    model(tokens, labels=tokens).loss.backward()
+    weights = [
+        x for key, x in model.named_parameters() if "modules_to_save" in key and x.dim() == 2
+    ]
+    assert len(weights) == {"o_proj": 2, "mlp": 6}[name]
+    assert all(weight.grad.any() for weight in weights)
+    torch.optim.SGD(weights, lr=1).step()
+
+    model.save_pretrained(tmp_path, save_embedding_layers=False)
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path)
+    assert torch.equal(loaded(tokens).logits, model(tokens).logits)

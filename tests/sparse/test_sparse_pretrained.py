@@ -196,3 +196,13 @@ def test_load_dequantises_fp8_experts_before_fusing_them(tmp_path):
     save_file(tensors, path := tmp_path / "incomplete.safetensors")
     with pytest.raises(CheckpointError, match=r"layers\.1\..*experts"):
         load_(on_meta_device(dense), path)
+
+
+def test_a_folder_that_does_not_name_the_method_is_refused_with_advice_that_works(tmp_path):
+    model = sparse("llama")
+    transformers.PreTrainedModel.save_pretrained.__wrapped__(model, tmp_path)
+    with pytest.raises(CheckpointError, match=r"is sparse, but .*load_state_dict"):
+        AutoModel.from_pretrained(tmp_path)
+    loaded = sparsify_(pretrained_model("llama", seed=1), "magnitude")
+    loaded.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
+    assert_same(loaded, model)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from peft.tuners import lora, tuners_utils
+from peft.utils import ModulesToSaveWrapper
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -72,6 +73,9 @@ def install() -> None:
     SparseLinear.qweight = property(lambda layer: layer.values.view(torch.uint8))  # type: ignore[attr-defined]
     _wrap("dispatch_default", lora.model, _dispatch)
     _wrap("_maybe_include_all_linear_layers", tuners_utils, _expand_all_linear)
+    ModulesToSaveWrapper.update = functools.partialmethod(
+        _copy_to_train, ModulesToSaveWrapper.update
+    )
 
 
 def is_plain_lora(layer: Any) -> bool:
@@ -103,6 +107,18 @@ def _expand_all_linear(original: Callable[..., Any], config: Any, model: nn.Modu
             if isinstance(layer, SparseLinear) and layer not in heads
         }
     return config
+
+
+def _copy_to_train(
+    wrapper: Any, original: Callable[..., Any], adapter_name: str, *args: Any, **kwargs: Any
+) -> None:
+    """peft trains a copy of each of `modules_to_save`. A sparse one would learn only its bias."""
+    original(wrapper, adapter_name, *args, **kwargs)
+    copies = wrapper.modules_to_save
+    for name, layer in list(copies[adapter_name].named_modules(prefix=adapter_name)):
+        if type(layer) is SparseLinear:
+            is_trained = adapter_name in wrapper.active_adapters
+            copies.set_submodule(name, _to_dense(layer).requires_grad_(is_trained))
 
 
 def _to_dense(sparse: SparseLinear) -> nn.Module:

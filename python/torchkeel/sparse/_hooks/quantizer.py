@@ -5,11 +5,13 @@ The model is still on the meta device when its layers are replaced, so no dense 
 
 import functools
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import modeling_utils
 from transformers.core_model_loading import WeightConverter
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -28,6 +30,21 @@ _METHOD = "torchkeel"
 def register_sparse_format() -> None:
     register_quantization_config(_METHOD)(SparseConfig)
     register_quantizer(_METHOD)(SparseQuantizer)
+    report = modeling_utils.log_state_dict_report
+    modeling_utils.log_state_dict_report = functools.partial(_refuse_lost_layers, report)
+
+
+def _refuse_lost_layers(report: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """If a folder does not name the method, its sparse layers would become random dense ones."""
+    unexpected = set(getattr(kwargs.get("loading_info"), "unexpected_keys", ()))
+    for layer in (key.removesuffix(".meta") for key in unexpected if key.endswith(".meta")):
+        if {f"{layer}.values", f"{layer}.weight_scale"} <= unexpected:
+            raise CheckpointError(
+                f"from_pretrained: {layer} is sparse, but the folder does not say so. Make the "
+                "same layers sparse in a new model, give it the folder's tensors with "
+                "load_state_dict, and save it again"
+            )
+    return report(*args, **kwargs)
 
 
 class SparseConfig(QuantizationConfigMixin):  # type: ignore[misc]

@@ -47,7 +47,7 @@ class KernelCache : public testing::Test {
 TEST_F(KernelCache, FindsWhatWasStoredAndNothingElse) {
   EXPECT_FALSE(cache.find("key"));
   cache.store("key", binary);
-  EXPECT_THAT(Cache(folder).find("key"), Optional(FieldsAre(binary.cubin, "report")));
+  EXPECT_THAT(Cache(folder).find("key"), Optional(FieldsAre(binary.cubin, "report", "")));
   EXPECT_FALSE(cache.find("other key"));
   EXPECT_EQ(files().size(), 1);
 }

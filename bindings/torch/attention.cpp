@@ -100,7 +100,8 @@ struct WithInputs<kernel> {
                     const MaybeTensor& query_starts, const MaybeTensor& key_starts,
                     const MaybeTensor& key_lengths, const MaybeTensor& page_table,
                     int64_t window_left, int64_t window_right, bool tokens_first,
-                    bool deterministic) {
+                    bool deterministic, const MaybeTensor& key_scale,
+                    const MaybeTensor& value_scale) {
     const std::vector<TensorView> captured = views(captures);
     Call call{query, key, value, tokens_first, deterministic};
     attention::Inputs& inputs = call.inputs;
@@ -109,11 +110,9 @@ struct WithInputs<kernel> {
     if (block_states) inputs.block_mask = {view(*block_states), query_block, key_block};
     if (dropout_seed) inputs.dropout = {dropout_p, view(*dropout_seed)};
     if (query_starts) {
-      inputs.packing = {view(*query_starts),
-                        view(key_starts),
-                        view(key_lengths),
-                        view(page_table),
-                        {window_left, window_right}};
+      inputs.packing = {view(*query_starts),         view(key_starts),
+                        view(key_lengths),           view(page_table),
+                        {window_left, window_right}, {view(key_scale), view(value_scale)}};
     }
     inputs.query = call.rows(query);
     // A pool arrives as [pages, page_size, key_heads, dimension].

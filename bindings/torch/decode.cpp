@@ -20,8 +20,9 @@ std::tuple<Tensor, MaybeTensor> decode(bool wants_lse, const std::string& progra
                                        const std::vector<Tensor>& captures, const Tensor& query,
                                        const Tensor& key, const Tensor& value,
                                        const Tensor& lengths, const MaybeTensor& page_table,
-                                       double scale, int64_t splits, bool causal,
-                                       bool tokens_first) {
+                                       double scale, int64_t splits, bool causal, bool tokens_first,
+                                       const MaybeTensor& key_scale,
+                                       const MaybeTensor& value_scale) {
   const auto rows = [&](const Tensor& tensor) {
     return tokens_first ? heads_first(view(tensor)) : view(tensor);
   };
@@ -45,7 +46,8 @@ std::tuple<Tensor, MaybeTensor> decode(bool wants_lse, const std::string& progra
                      .scale = static_cast<float>(scale),
                      .modification = {program, captured},
                      .window = {.right = causal ? 0 : -1},
-                     .splits = splits},
+                     .splits = splits,
+                     .scales = {view(key_scale), view(value_scale)}},
                     {rows(output), lse ? view(*lse) : scope.scratch(DType::kFloat32, row_sizes)},
                     scope.context());
   return {output, lse};

@@ -49,6 +49,13 @@ struct Window {
   int64_t right = -1;
 };
 
+// Float8 keys and values stand for their product with these. Each is float32, of shape [],
+// [key_heads] or [sequences, key_heads], and is 1 if it is left out.
+struct CacheScales {
+  std::optional<TensorView> key{};
+  std::optional<TensorView> value{};
+};
+
 // Sequences of many lengths that lie end to end in a batch of one, and attend only within
 // themselves. A modification sees a sequence's number as the batch, and positions within it.
 // The tensors are int32 or int64, on the call's device.
@@ -62,6 +69,7 @@ struct Packing {
   // dimension], and there is no backward pass. Page -1 has been evicted: its keys are masked.
   std::optional<TensorView> page_table{};
   Window window{};
+  CacheScales scales{};  // Packed keys and values may be float8. There is then no backward pass.
 };
 
 enum class ExpectedBackward : uint8_t { kNone, kDefault, kDeterministic };

@@ -29,7 +29,8 @@ struct DecodeInputs {
   float scale = 1;
   Modification modification;
   Window window{};
-  int64_t splits = 0;  // How many parts of each sequence run side by side. Zero chooses.
+  int64_t splits = 0;    // How many parts of each sequence run side by side. Zero chooses.
+  CacheScales scales{};  // The key and the value have the query's dtype, or are float8.
 };
 
 // A query with no keys has a zero output and an LSE of -inf.

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "keel/attention.h"
 #include "keel/context.h"
 #include "keel/tensor.h"
 
@@ -19,9 +20,12 @@ struct PagedCache {
   TensorView lengths;     // int32 [batch]
   TensorView page_table;  // int32 [batch, pages of a sequence], with -1 for no page.
   TensorView is_shared;   // bool [pages]. Writing to a shared page is a fault.
+  CacheScales scales{};
 };
 
-// They have the cache's dtypes, and come in one of three forms:
+// They have the cache's dtype. A float8 cache also takes wider floats, which it divides by its
+// scales and rounds. A finite one that is then too large is a fault. They come in one of three
+// forms:
 //
 // - With `cu_seq`, they are packed: [tokens, key_heads, dimension].
 // - With `sequence`, they are [1, key_heads, tokens, dimension], for that sequence.

@@ -35,6 +35,7 @@ struct KeySource {
   std::optional<TensorView> starts{};
   std::optional<TensorView> lengths{};     // [sequences]
   std::optional<TensorView> page_table{};  // [sequences, pages of a sequence]
+  CacheScales scales{};                    // Each is [sequences, key_heads].
 };
 
 struct Problem {

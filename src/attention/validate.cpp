@@ -42,13 +42,14 @@ Shape validate_shapes(const Inputs& inputs) {
           keel::name_of(query.dtype));
   require(!is_float8(query.dtype), "{}: query must not have an FP8 dtype, got {}", op,
           keel::name_of(query.dtype));
+  const DType stored = inputs.packing ? cache_dtype(query, key) : query.dtype;
   Argument(op, "key", key)
       .has_dimensions(4, "[batch, key_heads, keys, head_dim]")
-      .has_dtype(query.dtype)
+      .has_dtype(stored)
       .is_on(query.device);
   Argument(op, "value", value)
       .has_dimensions(4, "[batch, key_heads, keys, value_dim]")
-      .has_dtype(query.dtype)
+      .has_dtype(stored)
       .is_on(query.device);
 
   const Shape shape = shape_of(query, key, value);
@@ -289,6 +290,8 @@ void validate_outputs(const Problem& problem, const Outputs& outputs) {
 void validate_gradients(const Problem& problem, const Gradients& gradients) {
   const std::string_view op = caller_of(problem.inputs);
   require(!problem.keys.page_table, "{}: there is no backward pass with a block_table", op);
+  require(!is_float8(problem.inputs.key.dtype), "{}: there is no backward pass with float8 keys",
+          op);
   like_output(op, problem, "the output's gradient", gradients.output);
   if (gradients.lse) like_lse(op, problem, "the LSE's gradient", *gradients.lse);
   validate_gradient(op, "the query's gradient", gradients.query, problem.inputs.query);

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "base/dtype.h"
 #include "base/error.h"
 
 namespace keel::attention {
@@ -38,6 +39,33 @@ Window validate_window(std::string_view op, Window window) {
   return {narrowed(window.left), narrowed(window.right)};
 }
 
+DType cache_dtype(const TensorView& query, const TensorView& key) {
+  return is_float8(key.dtype) ? key.dtype : query.dtype;
+}
+
+CacheScales validate_scales(std::string_view op, const CacheScales& scales, int64_t sequences,
+                            const TensorView& key) {
+  const auto broadcast = [&](std::string_view name, std::optional<TensorView> scale) {
+    if (!scale) return scale;
+    const Argument argument(op, name, *scale);
+    if (!is_float8(key.dtype))
+      argument.reject("come with float8 keys, got {}", keel::name_of(key.dtype));
+    argument.has_dtype(DType::kFloat32).is_on(key.device);
+    const int rank = scale->rank;
+    const int64_t heads = key.sizes[1];
+    if (rank > 2 || (rank > 0 && scale->sizes[rank - 1] != heads) ||
+        (rank == 2 && scale->sizes[0] != sequences)) {
+      argument.reject("have shape [], [{1}] or [{0}, {1}], got {2}", sequences, heads,
+                      argument.sizes());
+    }
+    scale->strides = {rank == 2 ? scale->strides[0] : 0, rank > 0 ? scale->strides[rank - 1] : 0};
+    scale->sizes = {sequences, heads};
+    scale->rank = 2;
+    return scale;
+  };
+  return {broadcast("key_scale", scales.key), broadcast("value_scale", scales.value)};
+}
+
 PackedKeys validate_packing(std::string_view op, const Packing& packing, const TensorView& key) {
   const Argument query_starts(op, "cu_seq_q", packing.query_starts);
   if (packing.query_starts.rank != 1) {
@@ -47,7 +75,8 @@ PackedKeys validate_packing(std::string_view op, const Packing& packing, const T
   const int64_t sequences = packing.query_starts.sizes[0] - 1;
   validate_indices(query_starts.has_dimensions(1, "[sequences + 1]"), sequences + 1, key.device);
 
-  KeySource source{packing.key_starts, packing.key_lengths, packing.page_table};
+  KeySource source{packing.key_starts, packing.key_lengths, packing.page_table,
+                   validate_scales(op, packing.scales, sequences, key)};
   if (source.starts) validate_indices({op, "cu_seq_k", *source.starts}, sequences + 1, key.device);
   if (source.lengths) validate_indices({op, "seqused_k", *source.lengths}, sequences, key.device);
   if (source.page_table && source.lengths) {

@@ -20,6 +20,13 @@ int64_t validate_page_table(std::string_view op, std::string_view name, const Te
 // A side that is longer than any sequence becomes -1.
 Window validate_window(std::string_view op, Window window);
 
+// That of a cache's keys and values: `key`'s if it is float8, and otherwise `query`'s.
+DType cache_dtype(const TensorView& query, const TensorView& key);
+
+// Returns them broadcast to [sequences, key_heads].
+CacheScales validate_scales(std::string_view op, const CacheScales& scales, int64_t sequences,
+                            const TensorView& key);
+
 struct PackedKeys {
   KeySource source;
   int64_t extent = 0;  // For Shape::keys.

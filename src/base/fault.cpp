@@ -72,6 +72,10 @@ std::string requirement_of(const device::Fault& fault) {
     case FaultKind::kWidth:
       return fmt::format("the weight must have {} input features, got a value in column",
                          fault.size);
+    case FaultKind::kOverflow:
+      return fmt::format(
+          "a key or value divided by its scale must be at most {} to fit in float8, got",
+          fault.size);
     case FaultKind::kNone:
       break;
   }

@@ -26,6 +26,13 @@ struct ByteTile {
     chunks[row][permuted(row, chunk)] = bytes;
   }
 
+  template <class Element>
+  KEEL_DEVICE void put_element(u32 row, u32 column, Element element) {
+    constexpr u32 kInChunk = sizeof(uint4) / sizeof(Element);
+    reinterpret_cast<Element*>(&chunks[row][permuted(row, column / kInChunk)])[column % kInChunk] =
+        element;
+  }
+
  private:
   KEEL_DEVICE static u32 permuted(u32 row, u32 chunk) {
     return chunk ^ (kChunks == 4 ? row / 2 % 4 : row % 8);

@@ -34,6 +34,7 @@ enum class FaultKind : unsigned char {
   kSelection,      // An index outside a block mask.
   kOffsetStep,     // The negative step from one document's offset to the next.
   kWidth,          // The column of a weight that lies past the input's last.
+  kOverflow,       // The magnitude of a scaled key or value, which float8 cannot hold.
 };
 
 struct Fault {

@@ -74,7 +74,7 @@ def test_nothing_in_a_step_synchronises():
         ({"key_heads": 0}, ValueError, "key_heads must be positive, got 0"),
         ({"head_dim": -1}, ValueError, "head_dim must be positive, got -1"),
         ({"value_dim": 0}, ValueError, "value_dim must be positive, got 0"),
-        ({"dtype": torch.int32}, ValueError, "dtype must be float32, bfloat16 or float16, got"),
+        ({"dtype": torch.int32}, ValueError, "dtype must be float32, .* or float8_e5m2, got"),
     ],
 )
 def test_a_wrong_size_or_dtype_is_named(change, error, message):

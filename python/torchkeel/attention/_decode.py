@@ -27,6 +27,7 @@ from ._checks import (
 )
 from ._dispatch import call_traced
 from ._eager import OPERATORS, rename
+from ._scales import FLOAT8, Scale, checked_scales
 from ._tracer import MaskMod, Mods, ScoreMod, trace
 
 _NO_GRADIENTS = "decode: there are no gradients"
@@ -45,6 +46,8 @@ def decode(
     scale: float | None = None,
     return_lse: bool = False,
     splits: int = 0,
+    key_scale: Scale = None,
+    value_scale: Scale = None,
 ) -> Any:
     """Attends from the last tokens of each sequence to the keys that the cache holds for it.
 
@@ -52,6 +55,7 @@ def decode(
         query: `[batch, heads, queries, head_dim]`. `heads` is a multiple of `key_heads`.
         key: `[batch, key_heads, capacity, head_dim]`, or with a page table
             `[pages, key_heads, page_size, head_dim]`. It holds the queries' own keys already.
+            It has the query's dtype, or is float8.
         value: Like `key`, with a last dimension of its own.
         lengths: int32 or int64 `[batch]`, on the query's device: each sequence's tokens, with the
             queries'. Each is from 0 to the capacity, and nothing past it is read.
@@ -65,6 +69,9 @@ def decode(
         return_lse: Also return each row's natural log-sum-exp.
         splits: How many parts of each sequence run side by side. Zero chooses by the shapes. With
             any other number, a sequence's result does not depend on the rest of the batch.
+        key_scale: What float8 keys are multiplied by: a number, or a float32 tensor of shape `[]`,
+            `[key_heads]` or `[batch, key_heads]`. Defaults to 1.
+        value_scale: The same for the values.
 
     Returns:
         The output, `[batch, heads, queries, value_dim]`, or a pair of it and the LSE. A query with
@@ -79,9 +86,10 @@ def decode(
             splits = _checked_splits(splits)
         scale = checked_scale("decode", scale, query.shape[3])
         # The cache sets the dtype, since casting it would cost more than the attention.
-        if autocast_dtype(query) and query.dtype is not key.dtype:
-            tensors = query.to(key.dtype), key, value, lengths, page_table
-        arguments = *tensors, scale, splits, bool(causal), False, 2 if return_lse else 1
+        if (dtype := autocast_dtype(query)) and query.dtype is not key.dtype:
+            tensors = query.to(dtype if key.dtype in FLOAT8 else key.dtype), *tensors[1:]
+        scales = checked_scales("decode", key, key_scale, value_scale)
+        arguments = *tensors, scale, splits, bool(causal), False, *scales, 2 if return_lse else 1
         attend = _attend_plain if is_plain else attend_to_cache
         results = attend("decode", (score_mod, mask_mod, None), *arguments)
     except Exception:
@@ -110,7 +118,7 @@ def _attend_plain(caller: str, mods: Sequence[Any], *arguments: Any) -> Sequence
         if captures:
             return _dispatch(program, captures, *arguments)
         results: Sequence[Tensor] = _native.call(
-            _DECODE, arguments[-1] > 1, program, captures, *arguments[:-1]
+            _DECODE, arguments[-1] > 1, *_completed(program, captures, *arguments[:-1])
         )
         return results
     except Exception as error:
@@ -146,12 +154,12 @@ def _check(
 
 
 def _completed(*inputs: Any) -> tuple[Any, ...]:
-    """The dispatcher omits `causal` and `tokens_first` where they have their default."""
-    return (*inputs, False, False)[:_INPUTS]
+    """The dispatcher omits the last arguments where they have their default."""
+    return inputs + _DEFAULTS[len(inputs) - _REQUIRED :]
 
 
 def _allocate(*inputs: Any) -> tuple[Tensor, Tensor]:
-    _, _, query, key, value, lengths, page_table, *_, tokens_first = _completed(*inputs)
+    _, _, query, key, value, lengths, page_table, *_, tokens_first, _, _ = _completed(*inputs)
     require_one_device("decode", query, key, value, lengths, page_table)
     batch, first, second, _ = query.shape
     rows = (batch, second, first) if tokens_first else (batch, first, second)
@@ -165,9 +173,11 @@ def _run(*inputs: Any) -> Any:
 
 _SCHEMA = (
     "(str program, Tensor[] captures, Tensor query, Tensor key, Tensor value, Tensor lengths, "
-    "Tensor? page_table, float scale, int splits, bool causal=False, bool tokens_first=False)"
+    "Tensor? page_table, float scale, int splits, bool causal=False, bool tokens_first=False, "
+    "Tensor? key_scale=None, Tensor? value_scale=None)"
 )
-_INPUTS = _SCHEMA.count(",") + 1
+_DEFAULTS = False, False, None, None
+_REQUIRED = _SCHEMA.count(",") + 1 - len(_DEFAULTS)
 _DECODE = _native.kernel("_decode_attention")
 _operator = define("decode_attention", f"{_SCHEMA} -> (Tensor output, Tensor lse)", _allocate, _run)
 
@@ -177,7 +187,7 @@ def _dispatch(program: str, captures: list[Tensor], *arguments: Any) -> Sequence
     refuse_gradients(_NO_GRADIENTS, captures=captures)
     is_seen = needs_dispatch("decode", *inputs[:5], *captures)
     run = _operator if is_seen else functools.partial(_native.call, _DECODE, count > 1)
-    results: Sequence[Tensor] = run(program, captures, *inputs)
+    results: Sequence[Tensor] = run(*_completed(program, captures, *inputs))
     return results
 
 

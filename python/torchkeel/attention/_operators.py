@@ -37,6 +37,8 @@ class Inputs(NamedTuple):
     window_right: int | torch.SymInt = -1
     tokens_first: bool = False  # Dense tensors are `[batch, tokens, heads, dimension]`.
     deterministic: bool = False  # Also where torch's own switch is off.
+    key_scale: Tensor | None = None  # Both only with `query_starts`.
+    value_scale: Tensor | None = None
 
 
 # The public operators have arguments of their own before the dropout and before the packing.
@@ -79,7 +81,9 @@ def _fake_forward(*arguments: Any) -> ForwardResults:
 
 
 def _with_torchs_switch(inputs: Fields) -> Fields:
-    return (*inputs[:-1], True) if torch.are_deterministic_algorithms_enabled() else inputs
+    if not torch.are_deterministic_algorithms_enabled():
+        return inputs
+    return tuple(Inputs(*inputs)._replace(deterministic=True))
 
 
 def run_forward(

@@ -12,6 +12,7 @@ from torchkeel._internals import version_of
 from torchkeel._library import WIDE_FLOATS
 
 from ._append import append_to_cache
+from ._scales import FLOAT8, Scale, checked_scales
 
 
 class PagedCache:
@@ -20,7 +21,14 @@ class PagedCache:
     The tensors `key`, `value`, `lengths` and `page_table` are the arguments of `decode`, and never
     move. `reserve`, `share_prefix` and `release` update the page tables from the host. `append`
     runs on the device alone, so a CUDA graph can hold it. No method waits for the device.
+
+    A cache with a float8 `dtype` stores each key divided by `key_scale`, and each value divided by
+    `value_scale`: a number, or a float32 tensor of shape `[]` or `[key_heads]`. Pass the attributes
+    of those names to `decode` and `varlen_attn`. They are None for a scale of 1.
     """
+
+    key_scale: Tensor | None = None
+    value_scale: Tensor | None = None
 
     def __init__(
         self,
@@ -34,6 +42,8 @@ class PagedCache:
         page_size: int = 16,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
+        key_scale: Scale = None,
+        value_scale: Scale = None,
     ) -> None:
         batch = _size("batch", batch)
         max_length = _size("max_length", max_length)
@@ -43,11 +53,14 @@ class PagedCache:
         value_dim = head_dim if value_dim is None else value_dim
         value_dim = _size("value_dim", value_dim)
         page_size = _size("page_size", page_size)
-        if dtype is not None and dtype not in WIDE_FLOATS:
-            raise wrong_dtype("PagedCache", "dtype", dtype, WIDE_FLOATS)
+        if dtype is not None and dtype not in WIDE_FLOATS + FLOAT8:
+            raise wrong_dtype("PagedCache", "dtype", dtype, WIDE_FLOATS + FLOAT8)
         self.key, self.value = (
             torch.zeros((pages, key_heads, page_size, dim), dtype=dtype, device=device)
             for dim in (head_dim, value_dim)
+        )
+        self.key_scale, self.value_scale = checked_scales(
+            "PagedCache", self.key, key_scale, value_scale
         )
         self.lengths = torch.zeros(batch, dtype=torch.int32, device=device)
         self.page_table = self.lengths.new_full((batch, -(-max_length // page_size)), -1)
@@ -143,7 +156,9 @@ class PagedCache:
         """Stores new tokens after each sequence's last one, and advances the lengths.
 
         A token that has no reserved page, or whose page is shared, is a `ValueError`. On a GPU a
-        later call raises it, as `torchkeel.check` does, and the sequence keeps its length.
+        later call raises it, as `torchkeel.check` does, and the sequence keeps its length. The
+        same holds for a finite key or value that is too large for float8 at its scale. Tokens that
+        are float8 already are stored as they are.
 
         Args:
             key: `[batch, key_heads, tokens, head_dim]`. The rows of idle sequences, which have no
@@ -174,9 +189,18 @@ class PagedCache:
                 "PagedCache: a token must have a reserved page, but no sequence has ever had one. "
                 "Call reserve(sequence, length) first"
             )
-        key, value = (new.detach().to(self.key.dtype) for new in (key, value))
+        dtype = self.key.dtype
+        if dtype in FLOAT8 and not key.dtype is value.dtype is dtype:
+            if key.dtype in FLOAT8 or value.dtype in FLOAT8:
+                raise TypeError(
+                    f"PagedCache: float8 tokens must both be {dtype}, "
+                    f"got {key.dtype} and {value.dtype}"
+                )
+            is_read = key.dtype is value.dtype and key.dtype in WIDE_FLOATS
+            dtype = key.dtype if is_read else torch.float32
+        key, value = (new.detach().to(dtype) for new in (key, value))
         cache = self.key, self.value, self.lengths, self.page_table, self._is_shared
-        append_to_cache(key, value, cu_seq, sequence, *cache)
+        append_to_cache(key, value, cu_seq, sequence, *cache, self.key_scale, self.value_scale)
 
     def _is_untouched(self) -> bool:
         """Whether every sequence has always been idle. A graph may be captured before that ends."""

@@ -22,10 +22,11 @@ from ._checks import (
 from ._dispatch import attend_plain, call_traced
 from ._eager import OPERATORS
 from ._preparation import NO_DROPOUT, Constant, dropout_seed
+from ._scales import FLOAT8, Scale, checked_scales
 from ._tracer import MaskMod, Mods, ScoreMod
 
 _OP = "varlen_attn"
-_NO_GRADIENTS = "varlen_attn: there are no gradients with a block_table"
+_NO_GRADIENTS = "varlen_attn: there are no gradients with a block_table or with float8 keys"
 _INTS: tuple[type[Any], ...] = int, torch.SymInt, numbers.Integral
 
 
@@ -47,6 +48,8 @@ def varlen_attn(
     mask_mod: MaskMod | None = None,
     dropout_p: float = NO_DROPOUT,
     block_table: Tensor | None = None,
+    key_scale: Scale = None,
+    value_scale: Scale = None,
 ) -> Any:
     """`flex_attention` within each of the sequences that are packed along the first dimension.
 
@@ -74,12 +77,14 @@ def varlen_attn(
         block_table: `[sequences, pages of a sequence]`: the pages that hold each sequence's keys,
             or -1 for one whose keys are masked. The lengths are `seqused_k`, or else the
             differences of `cu_seq_k`. There are then no gradients.
+        key_scale: What float8 keys are multiplied by: a number, or a float32 tensor of shape `[]`,
+            `[key_heads]` or `[sequences, key_heads]`. Defaults to 1. Float8 has no gradients.
+        value_scale: The same for the values.
 
     Returns:
         The output, `[queries, heads, value_dim]`, or a pair of it and the LSE. Queries after the
         last sequence get zeros.
     """
-    is_paged = block_table is not None
     packing = cu_seq_q, cu_seq_q if cu_seq_k is None else cu_seq_k, seqused_k, block_table
     checked = query, key, value, packing, score_mod, mask_mod
     is_plain = cu_seq_q is not None and not needs_dispatch(None, query, key, value, *packing)
@@ -89,23 +94,27 @@ def varlen_attn(
         _, heads, head_dim = query.shape
         if not enable_gqa and heads != key.shape[-2]:
             raise unequal_heads(_OP, heads, key.shape[-2])
-        if is_paged:
+        is_cache = block_table is not None or key.dtype in FLOAT8
+        if is_cache:
             refuse_gradients(_NO_GRADIENTS, query, key, value)
         count = 2 if return_aux is not None and _wants_lse(return_aux) else 1
         dtype = autocast_dtype(query)
         if dtype and not query.dtype is key.dtype is value.dtype is dtype:
             _check(*checked)  # The cast would hide a wrong dtype.
-            # A pool sets the dtype, since casting it would cost more than the attention.
-            dtype = key.dtype if is_paged else dtype
-            query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+            # A cache is not cast, since that would cost more than the attention.
+            if not is_cache:
+                key, value = key.to(dtype), value.to(dtype)
+            query = query.to(dtype if key.dtype in FLOAT8 else key.dtype)
 
         dense = query, key, value, checked_scale(_OP, scale, head_dim), None, 0, 0
         dropout = (None, 0.0) if type(dropout_p) is Constant else _dropout(query, dropout_p)
-        inputs = dense + dropout + packing + _checked_window(window_size)
-        if is_plain and (not is_paged or (score_mod is None and mask_mod is None)):
+        inputs: tuple[Any, ...] = dense + dropout + packing + _checked_window(window_size)
+        if not (key_scale is None and value_scale is None):
+            inputs += False, False, *checked_scales(_OP, key, key_scale, value_scale)
+        if is_plain and (not is_cache or (score_mod is None and mask_mod is None)):
             results = attend_plain(_OP, (score_mod, mask_mod, None), inputs, count)
         else:
-            name, mods = "attend_to_pages" if is_paged else "attend", Mods(score_mod, mask_mod)
+            name, mods = "attend_to_pages" if is_cache else "attend", Mods(score_mod, mask_mod)
             results = call_traced(name, mods, query.device, (count, *inputs), _OP)
     except Exception:
         if is_plain:
@@ -149,7 +158,7 @@ def _check_operands(query: Tensor, key: Tensor, value: Tensor, is_paged: bool) -
             raise ValueError(
                 f"{_OP}: {name} must be [{rows}, heads, dimension], got shape {tuple(tensor.shape)}"
             )
-        if tensor.dtype not in WIDE_FLOATS:
+        if tensor.dtype not in WIDE_FLOATS and (name == "query" or tensor.dtype not in FLOAT8):
             raise wrong_dtype(_OP, name, tensor.dtype, WIDE_FLOATS)
         if tensor.device != query.device:
             raise on_another_device(_OP, name, tensor, query.device)

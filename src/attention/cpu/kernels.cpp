@@ -7,6 +7,7 @@
 #define HWY_TARGET_INCLUDE "attention/cpu/kernels.cpp"
 #include <hwy/foreach_target.h>  // Before any other header that is compiled for each target.
 
+#include "attention/cpu/vector/dequantize-inl.h"
 #include "attention/cpu/vector/elementwise-inl.h"
 #include "attention/cpu/vector/multiply-inl.h"
 #include "attention/cpu/vector/softmax-inl.h"
@@ -35,6 +36,7 @@ const Kernels* kernel_table() {
       .dot_columns = dot_columns,
       .count_true = count_true,
       .read_rows = read_rows,
+      .dequantize_rows = dequantize_rows,
       .write_rows = write_rows,
       .transpose = transpose<float>,
       .find_elementwise = find_elementwise,

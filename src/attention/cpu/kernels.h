@@ -73,9 +73,10 @@ struct Kernels {
   // The dot product of each column of `a` with that of `b`, rounded as `multiply_in_runs` does.
   void (*dot_columns)(Matrix a, Matrix b, int64_t rows, PerQuery& dots);
 
-  // These four are exact about their columns.
+  // These are exact about their columns.
   int (*count_true)(const Tile& tile, Operand bools);
   void (*read_rows)(const TensorRows& source, float scale, Matrix target);
+  void (*dequantize_rows)(const TensorRows& float8, float scale, Matrix target);
   void (*write_rows)(Matrix source, float scale, const TensorRows& target);
   void (*transpose)(Matrix source, int64_t rows, int64_t columns, Matrix target);
 

@@ -7,10 +7,6 @@
 namespace keel::attention::cpu {
 namespace {
 
-const Panel& panel_for(const TensorView& tensor, std::optional<Panel>& panel) {
-  return panel ? *panel : panel.emplace(kTile, tensor.sizes[3]);
-}
-
 bool is_dense_float32(const TensorRows& rows) {
   return rows.dtype == DType::kFloat32 && rows.column_stride == 1 &&
          rows.row_stride == rows.columns && rows.columns > 0;
@@ -22,6 +18,7 @@ KeyReader::KeyReader(const Problem& problem)
     : problem_(problem), zeros_(1, std::max(problem.shape.head_dim, problem.shape.value_dim)) {}
 
 void KeyReader::move_to(const Sequence& sequence, const Tile& tile) {
+  sequence_ = tile.batch;
   key_head_ = tile.head / problem_.shape.group();
   runs_.clear();
   evicted_.reset();
@@ -50,36 +47,47 @@ TensorRows KeyReader::rows_in(const TensorView& tensor, const Run& run) const {
   return rows_of(tensor, run.page, key_head_, run.slot, run.count);
 }
 
-Matrix KeyReader::matrix_of(const TensorView& tensor, std::optional<Panel>& copy) const {
+void KeyReader::read(const Source& source, const Run& run, Matrix target) const {
+  const TensorRows rows = rows_in(source.tensor, run);
+  if (!is_float8(rows.dtype)) return kernels_.read_rows(rows, 1, target);
+  const auto& scales = source.scales;
+  const float scale =
+      scales ? static_cast<const float*>(
+                   scales->data)[sequence_ * scales->strides[0] + key_head_ * scales->strides[1]]
+             : 1;
+  kernels_.dequantize_rows(rows, scale, target);
+}
+
+Matrix KeyReader::matrix_of(Source& source) const {
   if (runs_.size() == 1 && evicted_.none()) {
-    const TensorRows rows = rows_in(tensor, runs_.front());
+    const TensorRows rows = rows_in(source.tensor, runs_.front());
     if (is_dense_float32(rows)) return {static_cast<float*>(rows.data), rows.row_stride};
   }
-  const Matrix matrix = panel_for(tensor, copy).matrix();
+  const Matrix matrix = source.panel().matrix();
   if (evicted_.any()) std::fill_n(matrix.data, kTile * matrix.stride, 0.0F);
-  for (const Run& run : runs_) {
-    kernels_.read_rows(rows_in(tensor, run), 1, matrix.from(run.first, 0));
-  }
+  for (const Run& run : runs_) read(source, run, matrix.from(run.first, 0));
   return matrix;
 }
 
-const ScatteredRows& KeyReader::scattered(const TensorView& tensor, std::optional<Panel>& copy) {
-  const bool in_place = tensor.strides[3] == 1 && tensor.sizes[3] % kMaxLanes == 0;
+const ScatteredRows& KeyReader::scattered(Source& source) {
+  const TensorView& tensor = source.tensor;
+  const bool in_place =
+      !is_float8(tensor.dtype) && tensor.strides[3] == 1 && tensor.sizes[3] % kMaxLanes == 0;
   rows_.dtype = in_place ? tensor.dtype : DType::kFloat32;
   rows_.columns = round_up(tensor.sizes[3], kMaxLanes);
   rows_.rows.fill(zeros_.matrix().data);
   for (const Run& run : runs_) {
-    TensorRows source = rows_in(tensor, run);
+    TensorRows found = rows_in(tensor, run);
     if (!in_place) {
-      const Matrix target = panel_for(tensor, copy).at(run.first);
-      kernels_.read_rows(source, 1, target);
-      source.data = target.data;
-      source.row_stride = target.stride;
+      const Matrix target = source.panel().at(run.first);
+      read(source, run, target);
+      found.data = target.data;
+      found.row_stride = target.stride;
     }
     const int64_t row_bytes =
-        source.columns == 0 ? 0 : source.row_stride * keel::size_of(rows_.dtype);
+        found.columns == 0 ? 0 : found.row_stride * keel::size_of(rows_.dtype);
     for (int row = 0; row < run.count; ++row) {
-      rows_.rows[run.first + row] = static_cast<const std::byte*>(source.data) + row * row_bytes;
+      rows_.rows[run.first + row] = static_cast<const std::byte*>(found.data) + row * row_bytes;
     }
   }
   return rows_;

@@ -22,13 +22,13 @@ class KeyReader {
   const Keys& evicted() const { return evicted_; }
 
   // As float32, for the matrix products. Each is valid until the next move.
-  Matrix key_matrix() { return matrix_of(problem_.inputs.key, key_copy_); }
-  Matrix value_matrix() { return matrix_of(problem_.inputs.value, value_copy_); }
+  Matrix key_matrix() { return matrix_of(keys_); }
+  Matrix value_matrix() { return matrix_of(values_); }
 
   // Where they lie, for decoding, with zeros past the tile's end. Each is valid until the next call
   // of either.
-  const ScatteredRows& key_rows() { return scattered(problem_.inputs.key, key_copy_); }
-  const ScatteredRows& value_rows() { return scattered(problem_.inputs.value, value_copy_); }
+  const ScatteredRows& key_rows() { return scattered(keys_); }
+  const ScatteredRows& value_rows() { return scattered(values_); }
 
  private:
   // Keys of the tile that lie in one page. Without a page table, a batch is a page.
@@ -39,16 +39,27 @@ class KeyReader {
     int count = 0;
   };
 
+  // The keys or the values.
+  struct Source {
+    const TensorView& tensor;
+    const std::optional<TensorView>& scales;
+    std::optional<Panel> copy{};  // Made on first use, since decoding seldom copies.
+
+    const Panel& panel() { return copy ? *copy : copy.emplace(kTile, tensor.sizes[3]); }
+  };
+
   void find_pages(const TensorView& table, const Tile& tile);
   TensorRows rows_in(const TensorView& tensor, const Run& run) const;
-  Matrix matrix_of(const TensorView& tensor, std::optional<Panel>& copy) const;
-  const ScatteredRows& scattered(const TensorView& tensor, std::optional<Panel>& copy);
+  void read(const Source& source, const Run& run, Matrix target) const;
+  Matrix matrix_of(Source& source) const;
+  const ScatteredRows& scattered(Source& source);
 
   const Problem& problem_;
   const Kernels& kernels_ = best_kernels();
   Panel zeros_;
-  std::optional<Panel> key_copy_;  // Made on first use, since decoding seldom copies.
-  std::optional<Panel> value_copy_;
+  Source keys_{problem_.inputs.key, problem_.keys.scales.key};
+  Source values_{problem_.inputs.value, problem_.keys.scales.value};
+  int64_t sequence_ = 0;
   int64_t key_head_ = 0;
   std::vector<Run> runs_;
   Keys evicted_;

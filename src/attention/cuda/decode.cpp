@@ -36,14 +36,21 @@ int resident_blocks(const Operands& operands) {
   return operands.qk_width + operands.value_width > 256 ? 1 : 2;
 }
 
+int shared_bytes(DecodeRings rings, const Operands& operands) {
+  return rings.shared_bytes(operands.qk_width, operands.value_width, size_of(operands.cache_dtype));
+}
+
 // With three stages at dimension 128, a multiprocessor has 128 KiB or more in flight, several times
-// what the memory's latency asks for. The smallest rings fit every card.
+// what the memory's latency asks for. Float8 has twice the stages. The smallest rings fit every
+// card.
 DecodeRings rings_for(const Operands& operands, const runtime::DeviceInfo& device) {
   const int room = device.shared_bytes_for_each(resident_blocks(operands));
-  for (const DecodeRings rings : {DecodeRings{4, 3}, DecodeRings{4, 2}, DecodeRings{2, 2}}) {
-    if (rings.shared_bytes(operands.qk_width, operands.value_width) <= room) return rings;
+  const int more = is_float8(operands.cache_dtype) ? 2 : 1;
+  for (const DecodeRings rings :
+       {DecodeRings{4, 3 * more}, DecodeRings{4, 2 * more}, DecodeRings{2, 2 * more}}) {
+    if (shared_bytes(rings, operands) <= room) return rings;
   }
-  return {1, 2};
+  return {1, 2 * more};
 }
 
 // The plain kernel takes all the columns at once.
@@ -53,8 +60,11 @@ Operands decode_operands(const Problem& problem, bool is_plain) {
     operands.qk_width = operands.value_width =
         static_cast<int>(std::max(problem.shape.head_dim, problem.shape.value_dim));
   }
-  operands.qk_width = static_cast<int>(round_up(operands.qk_width, kWidthStep));
-  operands.value_width = static_cast<int>(round_up(operands.value_width, kWidthStep));
+  // Above the narrowest, a staged row is whole lines.
+  const int line = is_float8(operands.cache_dtype) && !is_plain ? 2 * kWidthStep : kWidthStep;
+  for (int* width : {&operands.qk_width, &operands.value_width}) {
+    *width = static_cast<int>(round_up(*width, *width <= kWidthStep ? kWidthStep : line));
+  }
   return operands;
 }
 
@@ -166,9 +176,9 @@ std::optional<std::string> why_not_decode(const DecodeProblem& problem,
 }
 
 bool decodes_on_tensor_cores(const Problem& problem) {
-  return problem.inputs.query.dtype != DType::kFloat32 &&
-         problem.shape.head_dim % kChunkElements == 0 &&
-         problem.shape.value_dim % kChunkElements == 0;
+  const int chunk = chunk_elements(problem.inputs.key.dtype);
+  return problem.inputs.query.dtype != DType::kFloat32 && problem.shape.head_dim % chunk == 0 &&
+         problem.shape.value_dim % chunk == 0;
 }
 
 DecodePlan plan_decode(const DecodeProblem& problem, const runtime::DeviceInfo& device) {
@@ -188,7 +198,6 @@ DecodePlan plan_decode(const DecodeProblem& problem, const runtime::DeviceInfo& 
   const int64_t splits =
       problem.splits != 0 ? problem.splits : choose_splits(busy, shape.keys, resident);
   const DecodeRings rings = rings_for(operands, device);
-  const int shared_bytes = rings.shared_bytes(operands.qk_width, operands.value_width);
   return {.variant = {.pass = is_plain ? Pass::kPlainDecode : Pass::kDecode,
                       .operands = operands,
                       .blocks = problem.inputs.block_mask ? Blocks::kAnySize : Blocks::kNone,
@@ -197,10 +206,11 @@ DecodePlan plan_decode(const DecodeProblem& problem, const runtime::DeviceInfo& 
           .queries = queries,
           .row_tiles = row_tiles(queries),
           .splits = splits,
-          .launch = {.blocks = static_cast<unsigned>(ceil_div(slices * row_tiles(queries) * splits,
-                                                              is_plain ? kDecodeThreads / 32 : 1)),
-                     .threads = static_cast<unsigned>(is_plain ? kDecodeThreads : rings.threads()),
-                     .shared_bytes = static_cast<unsigned>(is_plain ? 0 : shared_bytes)}};
+          .launch = {
+              .blocks = static_cast<unsigned>(ceil_div(slices * row_tiles(queries) * splits,
+                                                       is_plain ? kDecodeThreads / 32 : 1)),
+              .threads = static_cast<unsigned>(is_plain ? kDecodeThreads : rings.threads()),
+              .shared_bytes = static_cast<unsigned>(is_plain ? 0 : shared_bytes(rings, operands))}};
 }
 
 void decode(const DecodeProblem& problem, const Outputs& outputs, const Context& context) {

@@ -18,9 +18,10 @@ struct DecodeRings {
 
   constexpr int threads() const { return 32 * warps; }
 
-  // The stages and the queries, and a little for the stages' key numbers.
-  constexpr int shared_bytes(int qk_width, int value_width) const {
-    return (warps * stages * (qk_width + value_width) + qk_width) * kDecodeTile * 2 + 1024;
+  // The stages with their keys' numbers, and the queries with their scales.
+  constexpr int shared_bytes(int qk_width, int value_width, int cache_bytes) const {
+    return (warps * stages * ((qk_width + value_width) * cache_bytes + 4) + qk_width * 2 + 4) *
+           kDecodeTile;
   }
 };
 

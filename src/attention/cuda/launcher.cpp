@@ -100,10 +100,11 @@ TensorView Launcher::readable(const TensorView& tensor) const {
 }
 
 TensorView Launcher::writable(const TensorView& tensor) const {
-  const bool is_usable = tensor.sizes[3] % kChunkElements == 0 && runtime::tma_can_address(tensor);
+  const int chunk = chunk_elements(tensor.dtype);
+  const bool is_usable = tensor.sizes[3] % chunk == 0 && runtime::tma_can_address(tensor);
   if (tensor.numel() == 0 || is_usable) return tensor;
   TensorView padded = tensor;
-  padded.sizes[3] = round_up(tensor.sizes[3], kChunkElements);
+  padded.sizes[3] = round_up(tensor.sizes[3], chunk);
   const int64_t elements = set_contiguous_strides(padded);
   padded.data = allocate(checked_product({elements, size_of(tensor.dtype)}));
   return padded;
@@ -119,7 +120,8 @@ void Launcher::copy(const TensorView& from, const TensorView& to) const {
                           .sizes = {},
                           .from_columns = static_cast<int>(from.sizes[3])};
   std::copy_n(to.sizes.begin(), 4, std::begin(arguments.sizes));
-  launch_warps(jit::kernel_of<copy_source>(from.dtype, stream_.device), to.numel() / to.sizes[3],
+  const DType bits = is_float8(from.dtype) ? DType::kUInt8 : from.dtype;
+  launch_warps(jit::kernel_of<copy_source>(bits, stream_.device), to.numel() / to.sizes[3],
                &arguments);
 }
 
@@ -252,10 +254,9 @@ StridedTensor strided(const TensorView& tensor) {
 }
 
 Matrices matrices_of(const TensorView& tensor) {
-  constexpr int kChunkBytes = 16;
-  const int chunk = kChunkBytes / size_of(tensor.dtype);
-  bool aligned = is_aligned_to(kChunkBytes, tensor.data) && tensor.sizes[3] % chunk == 0 &&
-                 tensor.strides[3] == 1;
+  const int chunk = chunk_elements(tensor.dtype);
+  bool aligned = is_aligned_to(int64_t{chunk} * size_of(tensor.dtype), tensor.data) &&
+                 tensor.sizes[3] % chunk == 0 && tensor.strides[3] == 1;
   for (int dim = 0; dim < 3; ++dim) {
     aligned &= tensor.sizes[dim] == 1 || tensor.strides[dim] % chunk == 0;
   }

@@ -5,12 +5,14 @@
 #include <span>
 
 #include "attention/cuda/kernels.h"
+#include "base/dtype.h"
 #include "keel/attention.h"
 #include "runtime/call_stream.h"
 
 namespace keel::attention::cuda {
 
-inline constexpr int kChunkElements = 8;  // Of 16 bits, in the 16 bytes that copies move whole.
+// In the 16 bytes that copies move whole.
+constexpr int chunk_elements(DType dtype) { return 16 / size_of(dtype); }
 
 class Launcher {
  public:
@@ -20,7 +22,7 @@ class Launcher {
   void* allocate(int64_t bytes) const;
   void* allocate_zeros(int64_t bytes) const;
 
-  // A 16-bit `tensor` if its rows are whole, aligned chunks, or else a copy that is padded so.
+  // `tensor` if its rows are whole, aligned chunks, or else a copy that is padded so.
   TensorView readable(const TensorView& tensor) const;
 
   // Likewise, but a stand-in is left for `deliver` to copy to `tensor`.

@@ -39,6 +39,12 @@ struct PageTable {
   int page_size;
 };
 
+// Of float8 keys or values, by sequence and key head. Without data each is 1.
+struct Scales {
+  const float* data;
+  long long strides[2];
+};
+
 struct SequenceArguments {
   // Null unless the sequences are packed. After them comes one with no keys, which owns the rows
   // past the last boundaries.
@@ -46,6 +52,7 @@ struct SequenceArguments {
   int key_slots;  // Of all the sequences together.
   Band band;
   PageTable page_table;
+  Scales key_scales, value_scales;
   device::FaultLog faults;
 };
 

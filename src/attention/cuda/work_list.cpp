@@ -25,6 +25,11 @@ Band band_of(const Window& window) {
   return {side(window.left), side(window.right)};
 }
 
+Scales scales_of(const std::optional<TensorView>& tensor) {
+  if (!tensor) return {};
+  return {static_cast<const float*>(tensor->data), {tensor->strides[0], tensor->strides[1]}};
+}
+
 }  // namespace
 
 WorkList plan_work_list(const Problem& problem, bool holds_keys, const TileShape& shape,
@@ -73,6 +78,8 @@ SequenceArguments bind_sequences(const Problem& problem, std::span<WorkList> lis
       .band = band_of(problem.window),
       .page_table = {indices(keys.page_table), static_cast<int>(pool.sizes[0]),
                      static_cast<int>(pool.sizes[2])},
+      .key_scales = scales_of(keys.scales.key),
+      .value_scales = scales_of(keys.scales.value),
       .faults = may_fault ? runtime::fault_log(stream.device, problem.op) : device::FaultLog{}};
   if (!problem.is_packed()) return sequences;
 

@@ -35,12 +35,12 @@ Shape validate_shapes(const DecodeInputs& inputs) {
   Argument(kDecode, "key", key)
       .has_dimensions(4, layout)
       .has_shape({key.sizes[0], key.sizes[1], key.sizes[2], query.sizes[3]})
-      .has_dtype(query.dtype)
+      .has_dtype(cache_dtype(query, key))
       .is_on(query.device);
   Argument(kDecode, "value", inputs.value)
       .has_dimensions(4, layout)
       .has_shape({key.sizes[0], key.sizes[1], key.sizes[2], inputs.value.sizes[3]})
-      .has_dtype(query.dtype)
+      .has_dtype(cache_dtype(query, key))
       .is_on(query.device);
   validate_indices({kDecode, "lengths", inputs.lengths}, query.sizes[0], query.device);
 
@@ -59,7 +59,10 @@ DecodeProblem validate(const DecodeInputs& inputs, const DecodeOutputs& outputs)
                       .modification = inputs.modification,
                       .block_mask = std::nullopt};
   DecodeProblem problem{validate_problem(kDecode, common, validate_shapes(inputs)), inputs.splits};
-  problem.keys = {.lengths = inputs.lengths, .page_table = inputs.page_table};
+  problem.keys = {
+      .lengths = inputs.lengths,
+      .page_table = inputs.page_table,
+      .scales = validate_scales(kDecode, inputs.scales, problem.shape.batch, inputs.key)};
   problem.window = validate_window(kDecode, inputs.window);
   problem.op = device::Operator::kDecode;
   require(inputs.splits >= 0 && inputs.splits <= kMostSplits,

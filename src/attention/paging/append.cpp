@@ -22,10 +22,9 @@ constexpr std::string_view kAppend = "PagedCache.append";
 void validate_cache(const PagedCache& cache) {
   constexpr std::string_view kPool = "[pages, key_heads, page_size, dimension]";
   const TensorView& key = cache.key;
-  Argument(kAppend, "the cache's key", key)
-      .has_dimensions(4, kPool)
-      .has_dtype_in(kWideFloats)
-      .is_writable();
+  const Argument keys(kAppend, "the cache's key", key);
+  keys.has_dimensions(4, kPool).is_writable();
+  if (!is_float8(key.dtype)) keys.has_dtype_in(kWideFloats);
   Argument(kAppend, "the cache's value", cache.value)
       .has_dimensions(4, kPool)
       .has_shape({key.sizes[0], key.sizes[1], key.sizes[2], cache.value.sizes[3]})
@@ -68,6 +67,8 @@ void validate_tokens(const NewTokens& tokens, const PagedCache& cache) {
     validate_indices({kAppend, "cu_seq", *tokens.cu_seq}, batch + 1, cache.key.device);
   }
 
+  const bool quantizes =
+      is_float8(cache.key.dtype) && std::ranges::count(kWideFloats, tokens.key.dtype) != 0;
   const auto fits = [&](std::string_view name, const TensorView& tensor, const TensorView& pool) {
     const Argument argument(kAppend, name, tensor);
     if (tokens.cu_seq) {
@@ -78,7 +79,7 @@ void validate_tokens(const NewTokens& tokens, const PagedCache& cache) {
           .has_shape(
               {tokens.sequence ? 1 : batch, pool.sizes[1], tokens.key.sizes[2], pool.sizes[3]});
     }
-    argument.has_dtype(pool.dtype).is_on(pool.device);
+    argument.has_dtype(quantizes ? tokens.key.dtype : pool.dtype).is_on(pool.device);
   };
   fits("key", tokens.key, cache.key);
   fits("value", tokens.value, cache.value);
@@ -89,11 +90,14 @@ void validate_tokens(const NewTokens& tokens, const PagedCache& cache) {
 void append(const NewTokens& tokens, const PagedCache& cache, const Context& context) {
   validate_cache(cache);
   validate_tokens(tokens, cache);
-  const paging::Append layout = paging::lay_out(tokens, cache);
+  PagedCache scaled = cache;
+  scaled.scales = validate_scales(kAppend, cache.scales, cache.lengths.sizes[0], cache.key);
+  const paging::Append layout = paging::lay_out(tokens, scaled);
+  const paging::DTypes dtypes{tokens.key.dtype, cache.key.dtype};
   const Device device = cache.key.device;
-  if (device.kind == Device::Kind::kCpu) return paging::cpu::run(layout, context);
+  if (device.kind == Device::Kind::kCpu) return paging::cpu::run(layout, dtypes, context);
 #if KEEL_WITH_CUDA
-  paging::cuda::run(layout, runtime::CallStream(device.index, context));
+  paging::cuda::run(layout, dtypes, runtime::CallStream(device.index, context));
 #else
   reject_without_cuda(kAppend, device);
 #endif

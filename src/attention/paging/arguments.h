@@ -35,7 +35,13 @@ struct Tokens {
 struct Copy {
   Tokens from;
   Tokens to;
-  int units;  // In one head of one token.
+  int units;            // In one head of one token.
+  const float* scales;  // For tokens that are quantized. Null for a scale of 1.
+  long long scale_strides[2];
+
+  constexpr float scale(int sequence, int head) const {
+    return scales == nullptr ? 1 : scales[sequence * scale_strides[0] + head * scale_strides[1]];
+  }
 };
 
 // A sequence's new tokens, as indices along the token dimension of the inputs.
@@ -48,6 +54,16 @@ struct Span {
 
 constexpr Fault fault_of(FaultKind kind, long long value = 0) {
   return {device::Operator::kCacheAppend, kind, value};
+}
+
+// For a finite value divided by its scale. It may be just above the largest that float8 holds, as
+// when the scale was made from it.
+constexpr Fault check_fit(float scaled, float largest) {
+  const float magnitude = scaled < 0 ? -scaled : scaled;
+  if (magnitude <= largest + largest / 32) return fault_of(FaultKind::kNone);
+  const long long shown = magnitude < 0x1p62F ? static_cast<long long>(magnitude) : 1LL << 62;
+  return {device::Operator::kCacheAppend, FaultKind::kOverflow, shown,
+          static_cast<unsigned>(largest)};
 }
 
 inline constexpr int kNoPage = -1;

@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "base/dtype.h"
+#include "base/view.h"
 
 namespace keel::attention::paging {
 namespace {
@@ -33,10 +34,13 @@ Tokens tokens_of(const TensorView& tensor, int unit_bytes) {
           .unit_stride = tensor.strides[tensor.rank - 1] * unit_bytes};
 }
 
-Copy copy_of(const TensorView& from, const TensorView& to, int unit_bytes) {
-  return {.from = tokens_of(from, unit_bytes),
+Copy copy_of(const TensorView& from, const TensorView& to, const std::optional<TensorView>& scales,
+             int unit_bytes) {
+  return {.from = tokens_of(from, unit_bytes * size_of(from.dtype) / size_of(to.dtype)),
           .to = tokens_of(to, unit_bytes),
-          .units = static_cast<int>(to.sizes[3] * size_of(to.dtype) / unit_bytes)};
+          .units = static_cast<int>(to.sizes[3] * size_of(to.dtype) / unit_bytes),
+          .scales = static_cast<const float*>(data_of(scales)),
+          .scale_strides = {scales ? scales->strides[0] : 0, scales ? scales->strides[1] : 0}};
 }
 
 template <class T>
@@ -47,12 +51,13 @@ Vector<T> vector_of(const TensorView& tensor) {
 }  // namespace
 
 Append lay_out(const NewTokens& tokens, const PagedCache& cache) {
-  const bool is_wide = has_wide_units(tokens.key) && has_wide_units(tokens.value) &&
-                       has_wide_units(cache.key) && has_wide_units(cache.value);
+  const bool is_wide = tokens.key.dtype == cache.key.dtype && has_wide_units(tokens.key) &&
+                       has_wide_units(tokens.value) && has_wide_units(cache.key) &&
+                       has_wide_units(cache.value);
   Append append{};
   append.unit_bytes = is_wide ? kWidestUnit : size_of(cache.key.dtype);
-  append.keys = copy_of(tokens.key, cache.key, append.unit_bytes);
-  append.values = copy_of(tokens.value, cache.value, append.unit_bytes);
+  append.keys = copy_of(tokens.key, cache.key, cache.scales.key, append.unit_bytes);
+  append.values = copy_of(tokens.value, cache.value, cache.scales.value, append.unit_bytes);
   append.heads = static_cast<int>(cache.key.sizes[1]);
   append.rows = tokens.sequence ? 1 : static_cast<int>(cache.lengths.sizes[0]);
   append.first_sequence = static_cast<int>(tokens.sequence.value_or(0));

@@ -77,8 +77,9 @@ void forward(const Problem& problem, const Outputs& outputs, const Context& cont
   const Launcher launcher(program_source, problem.program, plan.variant, stream);
 
   const auto source = [&](const TensorView& tensor) {
-    return plan.variant.paged ? map_pool(tensor, plan.variant.page_box_rows)
-                              : MappedPool{{key_map(tensor, plan), {}}, 0, 0};
+    return plan.variant.paged || is_float8(tensor.dtype)
+               ? map_pool(tensor, plan.variant.page_box_rows)
+               : MappedPool{{key_map(tensor, plan), {}}, 0, 0};
   };
   const TensorView value = launcher.readable(inputs.value);
   const TensorView output = launcher.writable(outputs.output);

@@ -51,8 +51,8 @@ device::TensorMap tile_map(const TensorView& tensor, bool is_packed, Tiles tiles
 }
 
 bool has_page_map(const TensorView& pool) {
-  return pool.numel() > 0 && runtime::tma_can_address(pool) &&
-         pool.sizes[3] % kChunkElements == 0 &&
+  return pool.numel() > 0 && !is_float8(pool.dtype) && runtime::tma_can_address(pool) &&
+         pool.sizes[3] % chunk_elements(pool.dtype) == 0 &&
          std::in_range<int32_t>(ragged_view(pool).tensor.sizes[1]);
 }
 

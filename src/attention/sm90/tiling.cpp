@@ -9,6 +9,7 @@
 #include "attention/cuda/layout.h"
 #include "attention/sm90/tensor_maps.h"
 #include "base/arithmetic.h"
+#include "base/dtype.h"
 #include "base/memo.h"
 
 namespace keel::attention::sm90 {
@@ -163,7 +164,10 @@ Variant plan_variant(const Problem& problem, Pass pass) {
 ForwardTiling forward_tiling(const Variant& variant) {
   ForwardTiling tiling = kForwardRows.at(variant.tiling).tiling;
   if (variant.halves_keys) tiling.keys = std::min(tiling.keys, kWidestTile / 2);
-  if (variant.paged && variant.page_box_rows == 0) tiling.holds_queries = false;  // No registers.
+  // Producers that move rows themselves need the registers.
+  if ((variant.paged && variant.page_box_rows == 0) || is_float8(variant.operands.cache_dtype)) {
+    tiling.holds_queries = false;
+  }
   tiling.heads = variant.heads;
   tiling.page_box_rows = variant.page_box_rows;
   return tiling;

@@ -7,9 +7,9 @@
 #include <array>
 #include <cstdint>
 
+#include "base/cpu/float8.h"
 #include "base/cpu/matrix.h"
 #include "keel/tensor.h"
-#include "sparse/cpu/float8.h"
 #include "sparse/cpu/packed_rows.h"
 
 namespace keel::sparse::cpu {

@@ -90,6 +90,16 @@ TEST_F(Decoding, TheKernelsSpillNothing) {
   jit::expect_no_spills(cuda::merge_source(DType::kBFloat16, h100));
 }
 
+TEST_F(Decoding, Float8Compiles) {
+  jit::expect_no_spills(source(s, always, {.cache_dtype = DType::kFloat8E4M3}, cards::kH100));
+  const auto calls =
+      std::to_array<Call>({{.head_dim = 64, .value_dim = 256, .cache_dtype = DType::kFloat8E4M3},
+                           {.head_dim = 72, .cache_dtype = DType::kFloat8E5M2}});
+  jit::spread_over_cards(calls, [&](const Call& call, const auto& card) {
+    jit::expect_compiles(source(s, always, call, card));
+  });
+}
+
 TEST_F(Decoding, TheKernelsCompileForOtherCards) {
   const auto calls = std::to_array<Call>({{.head_dim = 512, .page_size = 16},
                                           {.dtype = DType::kFloat16, .head_dim = 128},

@@ -51,6 +51,7 @@ struct Call {
   bool drops = false;
   bool finds_max_scores = false;
   bool deterministic = false;
+  DType cache_dtype = dtype;
 };
 
 struct KernelTracer : Tracer {
@@ -75,7 +76,8 @@ struct KernelTracer : Tracer {
 
   Problem problem_for(Value score, Value mask, const Call& call) const {
     Problem problem = plain_problem({4, 32, 8, 8192, 8192, call.head_dim, call.value_dim});
-    problem.inputs.query.dtype = problem.inputs.key.dtype = call.dtype;
+    problem.inputs.query.dtype = call.dtype;
+    problem.inputs.key.dtype = call.cache_dtype;
     if (call.block > 0) problem.inputs.block_mask = {{}, call.block, call.block};
     if (call.packed) pack(problem, 16);
     if (call.page_size > 0) page(problem, call.page_size);

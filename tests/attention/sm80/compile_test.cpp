@@ -81,6 +81,7 @@ TEST_F(AmpereKernels, FeaturesCompile) {
 TEST_F(AmpereKernels, PackedAndPagedSequencesCompile) {
   expect_all_compile(alibi, documents,
                      {{.packed = true, .page_size = 16},
+                      {.head_dim = 64, .packed = true, .cache_dtype = DType::kFloat8E4M3},
                       {.dtype = DType::kFloat32, .packed = true, .page_size = 7}});
   expect_all_compile(
       s, always,

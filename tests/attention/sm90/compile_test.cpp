@@ -169,6 +169,11 @@ TEST_F(Kernels, PackedSequencesAreClean) {
   }
 }
 
+TEST_F(Kernels, Float8PagesAreClean) {
+  expect_no_spills(
+      source(s, always, {.packed = true, .page_size = 16, .cache_dtype = DType::kFloat8E4M3}));
+}
+
 TEST_F(Kernels, EachWayToAPageIsClean) {
   for (const int page_size : {1, 16}) {
     expect_no_spills(source(s, always, {.packed = true, .page_size = page_size}));

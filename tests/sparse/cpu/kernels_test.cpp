@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "base/calls.h"
+#include "base/cpu/float8.h"
 #include "base/cpu/half.h"
 #include "base/each_target.h"
 #include "keel/sparse.h"
-#include "sparse/cpu/float8.h"
 #include "sparse/packing.h"
 
 namespace keel::sparse::cpu {

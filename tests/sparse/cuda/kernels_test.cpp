@@ -9,10 +9,10 @@
 
 #include "device/host_cuda.h"
 // The kernels' headers come after their stand-in for CUDA.
+#include "base/cpu/float8.h"
 #include "device/float8.cuh"
 #include "jit/no_spills.h"
 #include "jit/sampling.h"
-#include "sparse/cpu/float8.h"
 #include "sparse/cuda/backend.h"
 #include "sparse/cuda/source.h"
 
@@ -37,7 +37,7 @@ bool is_same_value(float a, float b) {
 
 // Bits can only leak between neighbouring bytes, so each code meets each other on both sides.
 template <class Format>
-void expect_exact_widening(const cpu::Float8Format& format) {
+void expect_exact_widening(const Float8Format& format) {
   for (uint32_t pair = 0; pair < 1 << 16; ++pair) {
     const uint32_t codes = pair * 0x10001;
     const auto [low, high] = Format::widen(codes);
@@ -51,12 +51,12 @@ void expect_exact_widening(const cpu::Float8Format& format) {
 }
 
 TEST(SparseFloat8, WideningIsExactForEveryCodeBesideEveryOther) {
-  expect_exact_widening<Float8E4M3>(cpu::kE4M3);
-  expect_exact_widening<Float8E5M2>(cpu::kE5M2);
+  expect_exact_widening<Float8E4M3>(kE4M3);
+  expect_exact_widening<Float8E5M2>(kE5M2);
 }
 
-uint32_t nearest_code(float value, const cpu::Float8Format& format) {
-  if (std::isnan(value)) return cpu::kFloat8NaN;
+uint32_t nearest_code(float value, const Float8Format& format) {
+  if (std::isnan(value)) return kFloat8NaN;
   const float magnitude = std::min(std::abs(value), format.largest);
   const auto above = static_cast<uint32_t>(
       std::partition_point(format.values.begin(), format.values.begin() + 128,
@@ -70,7 +70,7 @@ uint32_t nearest_code(float value, const cpu::Float8Format& format) {
 
 // The lower half of a float32 can only break a tie, so these are all the cases.
 template <class Format>
-void expect_nearest_rounding(const cpu::Float8Format& format) {
+void expect_nearest_rounding(const Float8Format& format) {
   for (uint32_t upper = 0; upper < 1 << 16; ++upper) {
     for (const uint32_t lower : {0, 1, 0x8000, 0xffff}) {
       const auto value = std::bit_cast<float>(upper << 16 | lower);
@@ -82,8 +82,8 @@ void expect_nearest_rounding(const cpu::Float8Format& format) {
 }
 
 TEST(SparseFloat8, RoundingTakesTheNearestEvenCodeAndSaturates) {
-  expect_nearest_rounding<Float8E4M3>(cpu::kE4M3);
-  expect_nearest_rounding<Float8E5M2>(cpu::kE5M2);
+  expect_nearest_rounding<Float8E4M3>(kE4M3);
+  expect_nearest_rounding<Float8E5M2>(kE5M2);
 }
 
 TEST(SparseSharedKernels, RefusalsGiveTheRequirementAndTheValue) {

@@ -8,33 +8,13 @@
 #pragma once
 
 #include "attention/cuda/kernels/decode_merge.cuh"
+#include "attention/cuda/kernels/decode_products.cuh"
 #include "attention/cuda/kernels/decode_sequence.cuh"
-#include "device/byte_tile.cuh"
-#include "device/memory.cuh"
-#include "device/mma.cuh"
-#include "device/warp.cuh"
 
 namespace keel::attention::cuda {
 
-inline constexpr int kLineChunks = 8;  // 128 bytes: a cache line, and all the banks.
-inline constexpr int kNoKey = -1;      // Below every band.
+inline constexpr int kNoKey = -1;  // Below every band.
 inline constexpr int kNoPage = -1;
-
-// Of 16-bit elements.
-template <int kDim>
-struct StagedTile : ByteTile<kDecodeTile, kDim * sizeof(u16)> {
-  KEEL_DEVICE const uint4& in_line(int row, int line, int chunk) const {
-    return this->at(0, row, chunk, line * kLineChunks);
-  }
-
-  // What this lane names to load the square at `column`: its left half, top then bottom, and its
-  // right half.
-  KEEL_DEVICE const uint4& square(int column) const {
-    const int chunk = column / kChunkColumns;
-    return in_line(lane_index() % kDecodeTile, chunk / kLineChunks,
-                   chunk % kLineChunks + lane_index() / kDecodeTile);
-  }
-};
 
 template <class Operands, DecodeRings kRings, class Program>
 class Decoder {
@@ -58,16 +38,21 @@ class Decoder {
     int staged = 0;
 #pragma unroll 1
     for (int stage = 0; stage < kRings.stages - 1; ++stage) staged += fetch(stage);
-    load_queries();
+    if constexpr (Operands::kIsQuantized) {
+      load_queries_as_halves();
+    } else {
+      load_queries();
+    }
     __syncthreads();
 
     const DecodeRow rows[2] = {row_at(lane_index() / 4), row_at(lane_index() / 4 + 8)};
+    const float scales[2] = {scale_of(lane_index() / 4), scale_of(lane_index() / 4 + 8)};
 #pragma unroll 1
     for (int stage = 0; staged > 0; --staged, stage = (stage + 1) % kRings.stages) {
       staged += fetch((stage + kRings.stages - 1) % kRings.stages);
       await_copies<kRings.stages - 1>();
       __syncwarp();
-      attend(rows, stage);
+      attend(rows, scales, stage);
       __syncwarp();
     }
     publish();
@@ -77,12 +62,15 @@ class Decoder {
 
  private:
   using Element = typename Operands::Element;
+  using CacheElement = typename Operands::CacheElement;
+  using Products = DecodeProducts<Operands>;
+  using Scores = DecodeScores;
   static constexpr int kQkWidth = Operands::kQkWidth;
   static constexpr int kValueWidth = Operands::kValueWidth;
 
   struct Stage {
-    StagedTile<kQkWidth> keys;
-    StagedTile<kValueWidth> values;
+    StagedTile<kQkWidth * sizeof(CacheElement)> keys;
+    StagedTile<kValueWidth * sizeof(CacheElement)> values;
   };
 
   struct WarpResult {
@@ -95,13 +83,12 @@ class Decoder {
       Stage stages[kRings.stages];
       WarpResult result;
     } warps[kRings.warps];
-    StagedTile<kQkWidth> queries;
+    StagedTile<kQkWidth * sizeof(u16)> queries;
+    float query_units[kDecodeTile];                      // Only for a float8 cache.
     int keys[kRings.warps][kRings.stages][kDecodeTile];  // Each row's number, or kNoKey.
   };
-  static_assert(sizeof(Storage) <= kRings.shared_bytes(kQkWidth, kValueWidth));
-
-  // Two fragments of mma.cuh, for eight keys each.
-  using Scores = float[2][4];
+  static_assert(sizeof(Storage) <=
+                kRings.shared_bytes(kQkWidth, kValueWidth, sizeof(CacheElement)));
 
   // Rows past the last repeat it.
   KEEL_DEVICE DecodeRow row_at(int row) const {
@@ -128,6 +115,48 @@ class Decoder {
       }
       storage_.queries.put(row, chunk, elements);
     }
+  }
+
+  // A power of two brings each row's greatest element near the top of float16's range.
+  KEEL_DEVICE void load_queries_as_halves() {
+#pragma unroll 4
+    for (int first = 0; first < kDecodeTile; first += kRings.warps) {
+      const int row = first + warp_;
+      const Element* source = &row_at(row).template element<Element>(arguments_.query, 0);
+      float elements[kQkWidth / kWarpSize];
+      float greatest = 0x1p-100F;
+#pragma unroll
+      for (int i = 0; i < kQkWidth / kWarpSize; ++i) {
+        // Without a branch, all the loads wait together.
+        const int column = i * kWarpSize + lane_index();
+        const i64 offset = op::min(column, arguments_.head_dim - 1) * arguments_.query.strides[3];
+        const float element = float(Element{__ldg(&source[offset].bits)});
+        elements[i] = column < arguments_.head_dim ? element : 0;
+        greatest = fmaxf(greatest, fabsf(elements[i]));
+      }
+      const int exponent =
+          int(__reduce_max_sync(kAllLanes, __float_as_uint(greatest)) >> 23) - 127 - 14;
+      storage_.query_units[row] = __int_as_float((127 + exponent) << 23);
+#pragma unroll
+      for (int i = 0; i < kQkWidth / kWarpSize; ++i) {
+        const int place = Products::query_place(i * kWarpSize + lane_index());
+        storage_.queries.put_element(
+            row, place, round_to<Float16>(elements[i] * __int_as_float((127 - exponent) << 23)));
+      }
+    }
+  }
+
+  // What makes a score of a row's product.
+  KEEL_DEVICE float scale_of(int row) const {
+    if constexpr (!Operands::kIsQuantized) return arguments_.scale;
+    return arguments_.scale * storage_.query_units[row] * cache_unit(sequences().key_scales);
+  }
+
+  KEEL_DEVICE float cache_unit(const Scales& scales) const {
+    if constexpr (Operands::kIsQuantized) {
+      return scale_at(scales, sequence_.number, key_head_) * kHalfUnit<CacheElement>;
+    }
+    return 1;
   }
 
   KEEL_DEVICE bool may_keep(int first_key) const {
@@ -197,12 +226,14 @@ class Decoder {
       const int page = __shfl_sync(kAllLanes, lane_page, row);
       const u32 slot = __shfl_sync(kAllLanes, lane_slot, row);
       const auto copy_row = [&](auto& tile, const StridedTensor& from, int columns) {
-        const u16* source = static_cast<const u16*>(from.data) +
-                            u32(op::max(page, 0)) * from.strides[0] + key_head_ * from.strides[1] +
-                            slot * from.strides[2];
+        constexpr int kChunkElements = sizeof(uint4) / sizeof(CacheElement);
+        const auto* source = static_cast<const CacheElement*>(from.data) +
+                             u32(op::max(page, 0)) * from.strides[0] + key_head_ * from.strides[1] +
+                             slot * from.strides[2];
+        if (tile.kChunks < kLineChunks && chunk >= tile.kChunks) return;
 #pragma unroll
-        for (int line = 0; line < tile.kChunks / kLineChunks; ++line) {
-          const int column = (line * kLineChunks + chunk) * kChunkColumns;
+        for (int line = 0; line < ceil_div(tile.kChunks, kLineChunks); ++line) {
+          const int column = (line * kLineChunks + chunk) * kChunkElements;
           start_copy<16>(page != kNoPage && column < columns,
                          shared_address(&tile.in_line(row, line, chunk)), source + column);
         }
@@ -212,27 +243,15 @@ class Decoder {
     }
   }
 
-  KEEL_DEVICE void attend(const DecodeRow (&rows)[2], int stage) {
+  KEEL_DEVICE void attend(const DecodeRow (&rows)[2], const float (&scales)[2], int stage) {
     Stage& tiles = storage_.warps[warp_].stages[stage];
     Scores scores = {};
-#pragma unroll
-    for (int column = 0; column < kQkWidth; column += kDecodeTile) {
-      const uint4 queries = load_fragments(storage_.queries.square(column));
-      const uint4 keys = load_fragments(tiles.keys.square(column));
-      mma<Element>(scores[0], queries, {keys.x, keys.z});
-      mma<Element>(scores[1], queries, {keys.y, keys.w});
-    }
-    modify(scores, rows, storage_.keys[warp_][stage]);
-    const uint4 weights = weigh(scores);
-#pragma unroll
-    for (int column = 0; column < kValueWidth; column += kDecodeTile) {
-      const uint4 values = load_transposed_fragments(tiles.values.square(column));
-      mma<Element>(sums_[column / 8], weights, {values.x, values.y});
-      mma<Element>(sums_[column / 8 + 1], weights, {values.z, values.w});
-    }
+    Products::score(scores, storage_.queries, tiles.keys);
+    modify(scores, rows, scales, storage_.keys[warp_][stage]);
+    Products::accumulate(sums_, weigh(scores), tiles.values);
   }
 
-  KEEL_DEVICE void modify(Scores& scores, const DecodeRow (&rows)[2],
+  KEEL_DEVICE void modify(Scores& scores, const DecodeRow (&rows)[2], const float (&scales)[2],
                           const int (&keys)[kDecodeTile]) const {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -242,7 +261,7 @@ class Decoder {
       const LonePair pair{arguments_.program, row.batch, row.head, sequence_.position(row.query),
                           op::max(key, 0)};
       float& score = scores[i / 4][i % 4];
-      score = Program::score(pair, __fmul_rn(score, arguments_.scale));
+      score = Program::score(pair, __fmul_rn(score, scales[i / 2 % 2]));
       if (!(Program::keep(pair) & (key >= seen.first) & (key < seen.end))) score = -kInfinity;
     }
   }
@@ -264,7 +283,7 @@ class Decoder {
         const float low = relative_weight(scores[half][2 * row], max);
         const float high = relative_weight(scores[half][2 * row + 1], max);
         softmax.sum += low + high;
-        weights[half][row] = Element::pack(low, high);
+        weights[half][row] = Products::Factor::pack(low, high);
       }
 #pragma unroll
       for (auto& sums : sums_) {
@@ -279,6 +298,7 @@ class Decoder {
   KEEL_DEVICE void publish() {
     WarpResult& result = storage_.warps[warp_].result;
     const bool is_faulty = __any_sync(kAllLanes, is_faulty_) != 0;
+    const float unit = cache_unit(sequences().value_scales);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = lane_index() / 4 + 8 * half;
@@ -286,7 +306,8 @@ class Decoder {
       if (lane_index() % 4 == 0) result.softmaxes[row] = {softmaxes_[half].max, sum};
 #pragma unroll
       for (int i = 0; i < kValueWidth / 4; ++i) {
-        result.sums[row][i / 2 * 8 + lane_index() % 4 * 2 + i % 2] = sums_[i / 2][2 * half + i % 2];
+        result.sums[row][Products::value_column(i / 2, lane_index() % 4 * 2 + i % 2)] =
+            sums_[i / 2][2 * half + i % 2] * unit;
       }
     }
   }
@@ -308,7 +329,8 @@ class Decoder {
     }
   }
 
-  KEEL_DEVICE Band band() const { return arguments_.program.sequences.band; }
+  KEEL_DEVICE const SequenceArguments& sequences() const { return arguments_.program.sequences; }
+  KEEL_DEVICE Band band() const { return sequences().band; }
 
   const DecodeArguments& arguments_;
   const DecodeResults& results_;

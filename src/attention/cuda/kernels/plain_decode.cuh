@@ -1,5 +1,5 @@
-// Decoding for what the tensor cores do not take: float32, and head dimensions that are not
-// multiples of 8. It reads any strides.
+// Decoding for what the tensor cores do not take: float32, and rows that are not
+// whole chunks of 16 bytes. It reads any strides.
 //
 // A warp takes one row and one split of its keys, 32 keys at a time, and never meets another. Lane
 // i finds key i and runs the program on it, while all lanes share the columns of each product. The
@@ -9,6 +9,7 @@
 
 #include "attention/cuda/kernels/decode_merge.cuh"
 #include "attention/cuda/kernels/decode_sequence.cuh"
+#include "attention/cuda/kernels/dequantize.cuh"
 
 namespace keel::attention::cuda {
 
@@ -52,6 +53,7 @@ class PlainDecoder {
 
  private:
   using Element = typename Operands::Element;
+  using CacheElement = typename Operands::CacheElement;
   static_assert(Operands::kQkWidth == Operands::kValueWidth && !Program::kPacked);
 
   static constexpr int kColumns = Operands::kQkWidth / kWarpSize;  // Of each lane.
@@ -73,8 +75,8 @@ class PlainDecoder {
     if (wanted == 0) return;
 
     float product = 0;
-    for_each_row(arguments_.key, arguments_.head_dim, place, wanted,
-                 [&](int lane, const auto& key) {
+    for_each_row(arguments_.key, arguments_.program.sequences.key_scales, arguments_.head_dim,
+                 place, wanted, [&](int lane, const auto& key) {
                    float dot = 0;
 #pragma unroll
                    for (int i = 0; i < kColumns; ++i) dot += query_[i] * key[i];
@@ -90,8 +92,8 @@ class PlainDecoder {
     softmax_ = {max, softmax_.sum * rescale + weight};
 
     float terms[kColumns] = {};  // Summed apart first, which keeps a long row accurate.
-    for_each_row(arguments_.value, results_.value_dim, place, wanted,
-                 [&](int lane, const auto& value) {
+    for_each_row(arguments_.value, arguments_.program.sequences.value_scales, results_.value_dim,
+                 place, wanted, [&](int lane, const auto& value) {
                    const float factor = __shfl_sync(kAllLanes, weight, lane);
 #pragma unroll
                    for (int i = 0; i < kColumns; ++i) terms[i] += factor * value[i];
@@ -102,19 +104,25 @@ class PlainDecoder {
 
   // Calls `visit(lane, columns)` with the row at each lane's `place`, or zeros if it is not wanted.
   template <class Visit>
-  KEEL_DEVICE void for_each_row(const StridedTensor& cache, int columns, const Place& place,
-                                u32 wanted, Visit visit) const {
+  KEEL_DEVICE void for_each_row(const StridedTensor& cache, const Scales& scales, int columns,
+                                const Place& place, u32 wanted, Visit visit) const {
     const i64 own = place.page.low * cache.strides[0] + key_head_ * cache.strides[1] +
                     place.slot * cache.strides[2];
+    const float scale = Operands::kIsQuantized ? scale_at(scales, row_.batch, key_head_) : 1;
 #pragma unroll 1
     for (int first = 0; first < kWarpSize; first += kKeysInFlight) {
       float rows[kKeysInFlight][kColumns] = {};
 #pragma unroll
       for (int row = 0; row < kKeysInFlight; ++row) {
-        const Element* start =
-            static_cast<const Element*>(cache.data) + __shfl_sync(kAllLanes, own, first + row);
+        const auto* start =
+            static_cast<const CacheElement*>(cache.data) + __shfl_sync(kAllLanes, own, first + row);
         for_each_column((wanted >> (first + row) & 1) != 0 ? columns : 0, [&](int i, int column) {
-          rows[row][i] = float(start[column * cache.strides[3]]);
+          const auto* element = start + column * cache.strides[3];
+          if constexpr (Operands::kIsQuantized) {
+            rows[row][i] = dequantize<CacheElement>(*reinterpret_cast<const u8*>(element), scale).x;
+          } else {
+            rows[row][i] = float(*element);
+          }
         });
       }
 #pragma unroll

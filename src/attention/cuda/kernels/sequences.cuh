@@ -4,6 +4,7 @@
 #include "attention/cuda/arguments.h"
 #include "device/arithmetic.cuh"
 #include "device/fault.cuh"
+#include "device/float8.cuh"
 #include "device/warp.cuh"
 
 namespace keel::attention::cuda {
@@ -17,8 +18,7 @@ struct OperandTypes {
   using CacheElement = StoredElement;
   static constexpr int kQkWidth = kQueryKey;
   static constexpr int kValueWidth = kValue;
-
-  static_assert(kSame<Element, CacheElement>, "no kernel converts its keys and values");
+  static constexpr bool kIsQuantized = !kSame<Element, CacheElement>;
 };
 
 // An index as its two 32-bit words, so that nothing waits for a load before the first use.

@@ -1,11 +1,13 @@
 #include "attention/paging/cpu/backend.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <ranges>
 #include <vector>
 
-#include "attention/paging/layout.h"
+#include "base/cpu/float8.h"
+#include "base/cpu/half.h"
 #include "base/fault.h"
 #include "base/parallel.h"
 
@@ -51,19 +53,36 @@ std::vector<Tile> checked_tiles(const Append& append) {
   return tiles;
 }
 
-void copy_tile(const Append& append, const Copy& copy, const Tile& tile) {
-  const bool is_dense =
-      copy.from.unit_stride == append.unit_bytes && copy.to.unit_stride == append.unit_bytes;
+void quantize(DTypes dtypes, const char* from, char* to, float scale) {
+  const float value = with_float_type(dtypes.tokens, [&]<typename T>(T element) {
+    std::memcpy(&element, from, sizeof(T));
+    return static_cast<float>(element);
+  });
+  const Float8Format& format = format_of(dtypes.cache);
+  if (std::isfinite(value)) throw_if_any(check_fit(value / scale, format.largest));
+  *to =
+      static_cast<char>(std::isfinite(value) ? round_to_float8(format, value / scale) : kFloat8NaN);
+}
+
+void copy_tile(const Append& append, DTypes dtypes, const Copy& copy, const Tile& tile) {
+  const int sequence = append.first_sequence + tile.row;
+  const bool is_dense = dtypes.tokens == dtypes.cache &&
+                        copy.from.unit_stride == append.unit_bytes &&
+                        copy.to.unit_stride == append.unit_bytes;
   const int step = is_dense ? copy.units : 1;
   const size_t bytes = static_cast<size_t>(step) * append.unit_bytes;
   for (int index = 0; index < tile.tokens.size(); ++index) {
     const int position = tile.position + index;
-    const int page = append.page_at(append.first_sequence + tile.row, position / append.page_size);
+    const int page = append.page_at(sequence, position / append.page_size);
     for (int head = 0; head < append.heads; ++head) {
       for (int unit = 0; unit < copy.units; unit += step) {
-        // The new tokens may be a view of the cache.
-        std::memmove(copy.to.at(page, head, position % append.page_size, unit),
-                     copy.from.at(tile.row, head, tile.tokens.begin + index, unit), bytes);
+        const char* from = copy.from.at(tile.row, head, tile.tokens.begin + index, unit);
+        char* to = copy.to.at(page, head, position % append.page_size, unit);
+        if (dtypes.tokens == dtypes.cache) {
+          std::memmove(to, from, bytes);  // The new tokens may be a view of the cache.
+        } else {
+          quantize(dtypes, from, to, copy.scale(sequence, head));
+        }
       }
     }
   }
@@ -71,11 +90,11 @@ void copy_tile(const Append& append, const Copy& copy, const Tile& tile) {
 
 }  // namespace
 
-void run(const Append& append, const Context& context) {
+void run(const Append& append, DTypes dtypes, const Context& context) {
   const std::vector<Tile> tiles = checked_tiles(append);
   parallel_for(context, std::ssize(tiles), [&](int64_t task, int) {
-    copy_tile(append, append.keys, tiles[task]);
-    copy_tile(append, append.values, tiles[task]);
+    copy_tile(append, dtypes, append.keys, tiles[task]);
+    copy_tile(append, dtypes, append.values, tiles[task]);
   });
   for (const Tile& tile : tiles) {
     append.lengths[append.first_sequence + tile.row] += static_cast<int>(tile.tokens.size());

@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <string>
 
-#include "attention/paging/layout.h"
 #include "base/arithmetic.h"
 #include "jit/modules.h"
 #include "jit/spelling.h"
@@ -33,7 +32,15 @@ jit::Source append_source(int unit_bytes, const runtime::DeviceInfo& device) {
                             "KernelArguments", fmt::format("append_tokens<{}>", unit), device);
 }
 
-void run(const Append& append, const runtime::CallStream& stream) {
+jit::Source quantizing_source(DTypes dtypes, const runtime::DeviceInfo& device) {
+  const std::string kernel =
+      fmt::format("append_tokens<Quantized<{}, {}>>", jit::device_type(dtypes.tokens),
+                  jit::device_type(dtypes.cache));
+  return jit::kernel_source("keel_append_quantized", "attention/paging/cuda", "quantize",
+                            "kBlockThreads", "KernelArguments", kernel, device);
+}
+
+void run(const Append& append, DTypes dtypes, const runtime::CallStream& stream) {
   const Plan plan = plan_append(append);
   if (plan.blocks == 0) return;
   const int64_t counter_bytes = plan.counts_tiles ? append.rows * int64_t{sizeof(unsigned)} : 0;
@@ -43,7 +50,12 @@ void run(const Append& append, const runtime::CallStream& stream) {
       .stored_tiles = stream.allocate<unsigned>(counter_bytes),
       .faults = runtime::fault_log(stream.device, device::Operator::kCacheAppend)};
   runtime::fill_bytes(arguments.stored_tiles, 0, counter_bytes, stream);
-  jit::launch<append_source>(append.unit_bytes, {plan.blocks, kBlockThreads}, stream, &arguments);
+  const runtime::LaunchShape shape{plan.blocks, kBlockThreads};
+  if (dtypes.tokens == dtypes.cache) {
+    jit::launch<append_source>(append.unit_bytes, shape, stream, &arguments);
+  } else {
+    jit::launch<quantizing_source>(dtypes, shape, stream, &arguments);
+  }
 }
 
 }  // namespace keel::attention::paging::cuda

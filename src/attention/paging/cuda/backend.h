@@ -1,7 +1,7 @@
 // The append on any CUDA GPU, in one launch.
 #pragma once
 
-#include "attention/paging/arguments.h"
+#include "attention/paging/layout.h"
 #include "jit/compile.h"
 #include "runtime/call_stream.h"
 #include "runtime/device_info.h"
@@ -18,6 +18,8 @@ Plan plan_append(const Append& append);
 
 jit::Source append_source(int unit_bytes, const runtime::DeviceInfo& device);
 
-void run(const Append& append, const runtime::CallStream& stream);
+jit::Source quantizing_source(DTypes dtypes, const runtime::DeviceInfo& device);
+
+void run(const Append& append, DTypes dtypes, const runtime::CallStream& stream);
 
 }  // namespace keel::attention::paging::cuda

@@ -31,7 +31,7 @@ class Forward {
     // The search crosses empty stretches only here, where no scores hold registers.
 #pragma unroll 1
     for (; tile.is(Tile::kExists); tile = search.next()) {
-      shared_.keys.start_loading(inputs_.key, keys_of(tile));
+      start_loading_keys(tile);
 #pragma unroll 1
       do {
         tile = attend(tile, search);
@@ -56,18 +56,22 @@ class Forward {
   static_assert(sizeof(Shared) ==
                 half_shared_bytes(Job::kOutput, kTiling, Operands::kQkWidth, kWidth));
 
-  KEEL_DEVICE auto keys_of(const Tile& tile) const { return keys_at(call_, sweep_, tile.corner); }
+  KEEL_DEVICE void start_loading_keys(const Tile& tile) {
+    start_loading_cache<Operands>(shared_.keys, inputs_.key, call_.program.sequences.key_scales,
+                                  call_, sweep_, tile.corner);
+  }
 
   KEEL_DEVICE Tile attend(const Tile& tile, auto& search) {
     await_block_copies();
-    shared_.values.start_loading(inputs_.value, keys_of(tile));
+    start_loading_cache<Operands>(shared_.values, inputs_.value,
+                                  call_.program.sequences.value_scales, call_, sweep_, tile.corner);
     Scores scores[kStrips]{};
     add_product<Element, Operands::kQkWidth>(scores, shared_.queries.rows_as_left(first_row_),
                                              shared_.keys.rows_as_right(0));
 
     const Tile next = search.next_nearby();
     await_block_copies();
-    if (next.is(Tile::kExists)) shared_.keys.start_loading(inputs_.key, keys_of(next));
+    if (next.is(Tile::kExists)) start_loading_keys(next);
     Fragment<kTiling.streamed> weights[kStrips];
     weigh(tile, scores, weights);
     add_product<Element, kTiling.streamed>(output_, as_left(weights),

@@ -5,6 +5,7 @@
 // tile.
 #pragma once
 
+#include "attention/cuda/kernels/dequantize.cuh"
 #include "attention/cuda/kernels/search.cuh"
 #include "attention/cuda/kernels/strips.cuh"
 #include "attention/sm80/arguments.h"
@@ -100,6 +101,33 @@ KEEL_DEVICE auto keys_at(const CallArguments& call, const Sweep& sweep, const Po
     return PagedRows<Program>{call.program, sweep.sequence, key_head, corner.key};
   } else {
     return key_rows<Program::kPacked>(sweep.sequence, key_head, corner.key);
+  }
+}
+
+// Keys or values for a forward pass. Float8 cannot be copied as it is, so it arrives at once.
+template <class Operands, class Sweep>
+KEEL_DEVICE void start_loading_cache(auto& tile, const Matrices& from, const Scales& scales,
+                                     const CallArguments& call, const Sweep& sweep,
+                                     const Position& corner) {
+  const auto rows = keys_at(call, sweep, corner);
+  if constexpr (Operands::kIsQuantized) {
+    tile.template load_float8<Operands>(from, rows,
+                                        scale_at(scales, sweep.sequence.number, rows.head));
+  } else {
+    tile.start_loading(from, rows);
+  }
+}
+
+// Calls `store(row, column, codes)` in one thread of the block for each run of codes in a tile.
+template <class Codes, int kRows, int kWidth, int kThreads>
+KEEL_DEVICE void for_each_run_of_codes(const Matrices& from, const auto& rows, auto store) {
+  constexpr int kRuns = kWidth / sizeof(Codes);
+#pragma unroll 2
+  for (int i = threadIdx.x; i < kRows * kRuns; i += kThreads) {
+    const int column = i % kRuns * sizeof(Codes);
+    const auto [start, exists] = find_row<const u8>(from.tensor, rows, i / kRuns);
+    const bool is_read = exists & (column < from.columns);
+    store(i / kRuns, column, is_read ? *reinterpret_cast<const Codes*>(start + column) : Codes{});
   }
 }
 

@@ -41,6 +41,14 @@ class SharedRows {
     }
   }
 
+  template <class Operands>
+  KEEL_DEVICE void load_float8(const Matrices& from, const auto& rows, float scale) {
+    for_each_run_of_codes<uint4, kRows, kWidth, kTiling.threads()>(
+        from, rows, [&](int row, int column, uint4 codes) {
+          dequantize_into<Operands>(tile_, row, column, codes, scale);
+        });
+  }
+
   // The terms are columns.
   KEEL_DEVICE auto rows_as_left(int first_row) const {
     const u32 start = tile_.address(first_row + lane_index() % 16, lane_index() / 16 * 8);

@@ -15,11 +15,13 @@ namespace keel::attention::sm90 {
 template <class Operands, ForwardTiling kTiling, Features kFeatures, class Program,
           class Pipeline = ForwardPipeline<Operands, kTiling, Program>>
 struct Forward : Pipeline {
-  static constexpr bool kCopiesPages = Program::kPaged && kTiling.page_box_rows == 0;
+  static constexpr bool kCopiesPages =
+      Program::kPaged && kTiling.page_box_rows == 0 && !Operands::kIsQuantized;
   // Sequences give the scheduler more to keep, and copies the producers.
-  static constexpr Registers kRegisters = kCopiesPages       ? Registers{216, 0, 72}
-                                          : Program::kPacked ? Registers{224, 0, 56}
-                                                             : Registers{};
+  static constexpr Registers kRegisters = Operands::kIsQuantized ? Registers{208, 0, 88}
+                                          : kCopiesPages         ? Registers{216, 0, 72}
+                                          : Program::kPacked     ? Registers{224, 0, 56}
+                                                                 : Registers{};
 
   class Consumer {
     using Element = typename Operands::Element;

@@ -85,7 +85,8 @@ struct ForwardPipeline {
 
   KEEL_DEVICE static void load_keys(const ForwardArguments& arguments, Shared& shared,
                                     const Work& tile, u32 use) {
-    const auto keys = find_tile<Program, kTiling>(arguments.call, tile, arguments.key);
+    const auto keys = find_tile<Operands, Program, kTiling>(
+        arguments.call, tile, arguments.key, arguments.call.program.sequences.key_scales);
     Barrier& full = shared.key_pipe.acquire(use);
     TileNotes<Program>& notes = shared.notes[use % kNotes];
     in_one_lane([&] {
@@ -102,7 +103,8 @@ struct ForwardPipeline {
       const Work tile = shared.queue.take(use);
       if (tile.is(Work::kEndsWork)) return;
       if (!tile.is(Tile::kExists)) continue;
-      const auto values = find_tile<Program, kTiling>(arguments.call, tile, arguments.value);
+      const auto values = find_tile<Operands, Program, kTiling>(
+          arguments.call, tile, arguments.value, arguments.call.program.sequences.value_scales);
       auto& to = shared.values[shared.value_pipe.stage(value_use)];
       Barrier& full = shared.value_pipe.acquire(value_use++);
       const u32 bytes = values.start_loading(to, full);

@@ -2,6 +2,7 @@
 // are never written, so no other sequence's values reach a product.
 #pragma once
 
+#include "attention/cuda/kernels/dequantize.cuh"
 #include "attention/cuda/kernels/strips.cuh"
 #include "attention/sm90/kernels/work_tile.cuh"
 #include "device/memory.cuh"
@@ -18,7 +19,7 @@ KEEL_DEVICE auto index_in_map(const Rows& rows, int first_column = 0) {
   }
 }
 
-// A producer warp's three ways to a tile of keys or of values. Each finds its rows when it is made,
+// A producer warp's four ways to a tile of keys or of values. Each finds its rows when it is made,
 // which is best done before the wait for a buffer. `start_loading` returns the bytes that `done`
 // must expect.
 template <class Program, ForwardTiling kTiling>
@@ -89,8 +90,9 @@ class TileOfBoxes {
 
 // Lane i looks up keys i, i + 32 and so on. Eight lanes then copy a row of a panel, a line of the
 // cache.
-template <class Program, ForwardTiling kTiling>
+template <class Element, class Program, ForwardTiling kTiling>
 class TileOfRows {
+ protected:
   static constexpr int kRuns = kTiling.keys / kWarpSize;
 
  public:
@@ -107,7 +109,7 @@ class TileOfRows {
       const bool has_page = place.is_in(call.program.sequences.page_table);
       has_pages &= has_page;
       starts_[run] = has_page & (key < sequence.keys)
-                         ? u64(row_of<u16>(from_.tensor, place.page.low, head, place.slot))
+                         ? u64(row_of<Element>(from_.tensor, place.page.low, head, place.slot))
                          : 0;
     }
     has_holes_ = __any_sync(kAllLanes, !has_pages) != 0;
@@ -140,21 +142,83 @@ class TileOfRows {
     return 0;
   }
 
- private:
+ protected:
   const Matrices& from_;
   u64 starts_[kRuns];  // Zero for a row that does not exist.
   bool has_holes_;
 };
 
-template <class Program, ForwardTiling kTiling>
+// Float8 passes through the producer's registers. Four lanes widen a row of a panel.
+template <class Operands, class Program, ForwardTiling kTiling,
+          class Base = TileOfRows<u8, Program, kTiling>>
+class TileOfCodes : public Base {
+ public:
+  KEEL_DEVICE TileOfCodes(const CallArguments& call, const WorkTile<true>& tile,
+                          const MappedPool& from, const Scales& scales)
+      : Base(call, tile, from), scale_(scale_at(scales, tile.corner.batch, tile.key_head(call))) {
+#pragma unroll 1
+    for (int column = 0; column < from.matrices.columns; column += 128) {
+#pragma unroll
+      for (const u64 start : this->starts_) prefetch_if(start != 0, at(start, column));
+    }
+  }
+
+  KEEL_DEVICE u32 start_loading(auto& to, Barrier& /*done*/) const {
+#pragma unroll 1
+    for (int run = 0; run < Base::kRuns; ++run) {
+      u64 start = 0;
+#pragma unroll
+      for (int i = 0; i < Base::kRuns; ++i) start = i == run ? this->starts_[i] : start;
+#pragma unroll 1
+      for (int panel = 0; panel < to.kPanels; panel += 2) widen_two_panels(to, run, panel, start);
+    }
+    fence_async_proxy();
+    __syncwarp();
+    return 0;
+  }
+
+ private:
+  KEEL_DEVICE static const uint4* at(u64 start, int column) {
+    return reinterpret_cast<const uint4*>(start + column);  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  // For the 32 rows of a run. All the loads start before the first is used.
+  KEEL_DEVICE void widen_two_panels(auto& to, int run, int panel, u64 own_start) const {
+    const auto row_of = [](int i) { return i / 2 * 8 + lane_index() / 4; };
+    const auto column_of = [&](int i) {
+      return (panel + i % 2) * kPanelColumns + lane_index() % 4 * 16;
+    };
+    uint4 codes[8];
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) {
+      const u64 start = __shfl_sync(kAllLanes, own_start, row_of(i));
+#pragma unroll
+      for (int j = i; j < i + 2; ++j) {
+        const bool exists = (start != 0) & (column_of(j) < this->from_.columns);
+        codes[j] = exists ? __ldg(at(start, column_of(j))) : uint4{};
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (to.kPanels % 2 == 1 && panel + i % 2 == to.kPanels) continue;
+      dequantize_into<Operands>(to, run * kWarpSize + row_of(i), column_of(i), codes[i], scale_);
+    }
+  }
+
+  float scale_;
+};
+
+template <class Operands, class Program, ForwardTiling kTiling>
 KEEL_DEVICE auto find_tile(const CallArguments& call, const WorkTile<Program::kPacked>& tile,
-                           const MappedPool& from) {
-  if constexpr (!Program::kPaged) {
+                           const MappedPool& from, const Scales& scales) {
+  if constexpr (Operands::kIsQuantized) {
+    return TileOfCodes<Operands, Program, kTiling>(call, tile, from, scales);
+  } else if constexpr (!Program::kPaged) {
     return ContiguousTile<Program, kTiling>(call, tile, from);
   } else if constexpr (kTiling.page_box_rows > 0) {
     return TileOfBoxes<Program, kTiling>(call, tile, from);
   } else {
-    return TileOfRows<Program, kTiling>(call, tile, from);
+    return TileOfRows<u16, Program, kTiling>(call, tile, from);
   }
 }
 

@@ -240,6 +240,7 @@ TEST(AppendKernel, AStepOfGenerationNeedsNoCounters) {
 
 TEST(AppendKernel, CompilesForOldAndNewGpus) {
   jit::expect_no_spills(append_source(kWidestUnit, cards::kH100));
+  jit::expect_no_spills(quantizing_source({DType::kBFloat16, DType::kFloat8E4M3}, cards::kA100));
   jit::spread_over_cards(std::array{2, 4}, [](int unit_bytes, const runtime::DeviceInfo& card) {
     jit::expect_compiles(append_source(unit_bytes, card));
   });

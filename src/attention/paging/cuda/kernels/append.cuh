@@ -58,8 +58,14 @@ struct Slot {
   int offset;
 };
 
+// A unit with a `store` of its own converts what it moves, which may fail.
 template <class Unit>
-KEEL_DEVICE void copy_tile(const Copy& copy, u32 heads, int row, Span tokens, const Slot* slots) {
+inline constexpr bool kMayFault = requires { &Unit::store; };
+
+template <class Unit>
+KEEL_DEVICE void copy_tile(const Append& append, const Copy& copy, int row, Span tokens,
+                           const Slot* slots, Fault& fault) {
+  const u32 heads = append.heads;
   const u32 units = copy.units;
   const u32 count = static_cast<u32>(tokens.size()) * heads * units;
   for (u32 i = threadIdx.x; i < count; i += kBlockThreads) {
@@ -68,7 +74,12 @@ KEEL_DEVICE void copy_tile(const Copy& copy, u32 heads, int row, Span tokens, co
     const u32 token = i / units / heads;
     const char* from = copy.from.at(row, head, tokens.begin + token, unit);
     char* to = copy.to.at(slots[token].page, head, slots[token].offset, unit);
-    *reinterpret_cast<Unit*>(to) = *reinterpret_cast<const Unit*>(from);
+    if constexpr (kMayFault<Unit>) {
+      const Fault own = Unit::store(from, to, copy.scale(append.first_sequence + row, head));
+      if (own.kind != FaultKind::kNone) fault = own;
+    } else {
+      *reinterpret_cast<Unit*>(to) = *reinterpret_cast<const Unit*>(from);
+    }
   }
 }
 
@@ -110,8 +121,12 @@ KEEL_DEVICE void append_tile(const KernelArguments& arguments, const Report& rep
   }
   if (__syncthreads_or(fault.kind != FaultKind::kNone) != 0) return;
 
-  copy_tile<Unit>(append.keys, append.heads, row, tokens, slots);
-  copy_tile<Unit>(append.values, append.heads, row, tokens, slots);
+  copy_tile<Unit>(append, append.keys, row, tokens, slots, fault);
+  copy_tile<Unit>(append, append.values, row, tokens, slots, fault);
+  if constexpr (kMayFault<Unit>) {
+    if (fault.kind != FaultKind::kNone) report(fault);
+    if (__syncthreads_or(fault.kind != FaultKind::kNone) != 0) return;
+  }
 
   const auto added = static_cast<int>(span.size());
   const u32 other_tiles = (added - 1) / arguments.tile_tokens;
@@ -124,7 +139,7 @@ KEEL_DEVICE void append_tile(const KernelArguments& arguments, const Report& rep
 template <class Unit>
 KEEL_DEVICE void append_tokens(const KernelArguments& arguments) {
   append_tile<Unit>(arguments, [&](const Fault& fault) {
-    device::report(arguments.faults, fault.kind, fault.value);
+    device::report(arguments.faults, fault.kind, fault.value, fault.size);
   });
 }
 

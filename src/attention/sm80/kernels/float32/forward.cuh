@@ -81,7 +81,11 @@ KEEL_DEVICE void forward(const ForwardArguments& arguments) {
   visit_tiles(
       call.program, sweep, shared.stages,
       [&](Stage& stage, const Tile& tile) {
-        stage.start_loading(inputs, keys_at(call, sweep, tile.corner));
+        const SequenceArguments& sequences = call.program.sequences;
+        start_loading_cache<Operands>(stage.keys, inputs.key, sequences.key_scales, call, sweep,
+                                      tile.corner);
+        start_loading_cache<Operands>(stage.values, inputs.value, sequences.value_scales, call,
+                                      sweep, tile.corner);
       },
       [&](const Stage& stage, const Tile& tile) {
         const Pairs<Program, kTiling.streamed, false> pairs(call, sweep.sequence, tile, first_row);

@@ -31,6 +31,14 @@ struct alignas(16) SharedRows {
     }
   }
 
+  template <class Operands>
+  KEEL_DEVICE void load_float8(const Matrices& from, const auto& rows, float scale) {
+    for_each_run_of_codes<u32, kRows, kWidth, kTiling.threads()>(
+        from, rows, [&](int row, int column, u32 codes) {
+          four(row, column) = dequantize<typename Operands::CacheElement>(codes, scale);
+        });
+  }
+
   KEEL_DEVICE void store(const Matrices& to, const Rows& rows) {
     if (to.has_aligned_rows) {
       for_each_run<4>(to, rows, [](bool exists, const float* here, float* there) {

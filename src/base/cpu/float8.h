@@ -1,13 +1,15 @@
 // The two FP8 formats.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdint>
 #include <limits>
 
 #include "keel/tensor.h"
 
-namespace keel::sparse::cpu {
+namespace keel {
 
 inline constexpr uint8_t kFloat8NaN = 0x7F;  // In both formats.
 
@@ -45,4 +47,14 @@ constexpr const Float8Format& format_of(DType dtype) {
   return dtype == DType::kFloat8E4M3 ? kE4M3 : kE5M2;
 }
 
-}  // namespace keel::sparse::cpu
+// To nearest, halves to even, and saturated.
+inline uint8_t round_to_float8(const Float8Format& format, float value) {
+  if (std::isnan(value)) return kFloat8NaN;
+  const float magnitude = std::min(std::fabs(value), format.largest);
+  const int exponent = std::max(std::ilogb(magnitude), 1 - format.bias);
+  const auto steps = std::lrint(std::ldexp(magnitude, format.mantissa_bits - exponent));
+  return (std::signbit(value) ? 0x80 : 0) |
+         (((exponent + format.bias - 1) << format.mantissa_bits) + steps);
+}
+
+}  // namespace keel

@@ -158,7 +158,7 @@ def test_gradients_are_refused():
     with pytest.raises(NotImplementedError, match=r"^varlen_attn: .* a captured tensor requires"):
         paged.run(score_mod=lambda score, b, h, q, k: score * weight[h])
     paged.value.requires_grad_()
-    with pytest.raises(NotImplementedError, match="no gradients with a block_table .*, but value"):
+    with pytest.raises(NotImplementedError, match=r"no gradients with a block_table .*, but value"):
         paged.run()
     with torch.no_grad():
         paged.assert_accurate()

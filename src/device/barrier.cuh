@@ -109,6 +109,18 @@ struct NamedBarrier {
   KEEL_DEVICE void arrive() const {
     asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
   }
+
+  // Like `sync`, and returns whether any thread's `condition` holds.
+  KEEL_DEVICE bool any(bool condition) const {
+    u32 result;
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; "
+        "}"
+        : "=r"(result)
+        : "r"(id), "r"(threads), "r"(u32{condition})
+        : "memory");
+    return result != 0;
+  }
 };
 
 // Shows this thread's writes to shared memory to TMA and the tensor cores.

@@ -56,7 +56,8 @@ def decode(
         key: `[batch, key_heads, capacity, head_dim]`, or with a page table
             `[pages, key_heads, page_size, head_dim]`. It holds the queries' own keys already.
             It has the query's dtype, or is float8.
-        value: Like `key`, with a last dimension of its own.
+        value: Like `key`, with a last dimension of its own. It may be a view of the first features
+            of `key`, as in latent attention, where `head_dim` can be up to 576.
         lengths: int32 or int64 `[batch]`, on the query's device: each sequence's tokens, with the
             queries'. Each is from 0 to the capacity, and nothing past it is read.
         score_mod: `(score, b, h, q, k) -> score`. Query `i` has `q = lengths[b] - queries + i`.

@@ -25,7 +25,7 @@ constexpr int64_t kWaves = 4;
 constexpr int64_t kKeysInLongSplit = 2048;
 
 // The plain kernel hides its latency only by having many warps.
-constexpr int64_t kResidentPlainWarps = 32;
+constexpr int kResidentPlainWarps = 32;
 
 constexpr int kWidthStep = 64;  // A line of the cache.
 
@@ -53,12 +53,33 @@ DecodeRings rings_for(const Operands& operands, const runtime::DeviceInfo& devic
   return {1, 2 * more};
 }
 
-// The plain kernel takes all the columns at once.
-Operands decode_operands(const Problem& problem, bool is_plain) {
+// Whether the values are the first columns of the keys, and wide enough to be worth a kernel.
+bool is_latent(const Problem& problem) {
+  const TensorView& key = problem.inputs.key;
+  const TensorView& value = problem.inputs.value;
+  const Shape& shape = problem.shape;
+  return value.data != nullptr && value.data == key.data && value.strides == key.strides &&
+         !is_float8(key.dtype) && shape.value_dim > kWidestSums / 2 &&
+         shape.value_dim <= shape.head_dim && !problem.is_packed();
+}
+
+Pass pass_for(const Problem& problem, const runtime::DeviceInfo& device) {
+  if (!decodes_on_tensor_cores(problem)) return Pass::kPlainDecode;
+  return device.is_hopper() && is_latent(problem) ? Pass::kLatentDecode : Pass::kDecode;
+}
+
+// The plain kernel and the latent one take all the columns at once.
+Operands decode_operands(const Problem& problem, Pass pass) {
+  const bool is_plain = pass == Pass::kPlainDecode;
+  const Shape& shape = problem.shape;
   Operands operands = forward_operands(problem, /*step=*/1);
   if (is_plain) {
     operands.qk_width = operands.value_width =
-        static_cast<int>(std::max(problem.shape.head_dim, problem.shape.value_dim));
+        static_cast<int>(std::max(shape.head_dim, shape.value_dim));
+  } else if (pass == Pass::kLatentDecode) {
+    // Each half of the values is whole panels.
+    operands.value_width = static_cast<int>(round_up(shape.value_dim, int64_t{2} * kWidthStep));
+    operands.qk_width = std::max(operands.qk_width, operands.value_width);
   }
   // Above the narrowest, a staged row is whole lines.
   const int line = is_float8(operands.cache_dtype) && !is_plain ? 2 * kWidthStep : kWidthStep;
@@ -66,6 +87,24 @@ Operands decode_operands(const Problem& problem, bool is_plain) {
     *width = static_cast<int>(round_up(*width, *width <= kWidthStep ? kWidthStep : line));
   }
   return operands;
+}
+
+// A task is a warp's in the plain kernel, and a block's in the others.
+struct TaskShape {
+  int rows;
+  int in_block;
+  int resident;  // On a multiprocessor.
+  int threads;   // These two are of a block.
+  int shared_bytes;
+};
+
+TaskShape task_shape(Pass pass, const Operands& operands, const runtime::DeviceInfo& device) {
+  if (pass == Pass::kPlainDecode)
+    return {1, kDecodeThreads / 32, kResidentPlainWarps, kDecodeThreads, 0};
+  if (pass == Pass::kLatentDecode) return {kLatentTile, 1, 1, kLatentThreads, kLatentSharedBytes};
+  const DecodeRings rings = rings_for(operands, device);
+  return {kDecodeTile, 1, resident_blocks(operands), rings.threads(),
+          shared_bytes(rings, operands)};
 }
 
 int64_t choose_splits(int64_t tasks, int64_t keys, int64_t resident) {
@@ -128,8 +167,11 @@ void launch_decode(const DecodeProblem& problem, const Outputs& outputs,
   Shape pairs = problem.shape;
   pairs.batch = problem.sequences();
   pairs.queries = problem.positions();
-  const TensorView value = cache(inputs.value);
-  DecodeArguments arguments{.query = by_sequence(inputs.query, problem),
+  // The latent kernel copies its queries in whole chunks, and finds the values in the keys.
+  const bool reads_latent = plan.variant.pass == Pass::kLatentDecode;
+  const TensorView query = reads_latent ? launcher.readable(inputs.query) : inputs.query;
+  const TensorView value = reads_latent ? inputs.value : cache(inputs.value);
+  DecodeArguments arguments{.query = by_sequence(query, problem),
                             .key = strided(cache(inputs.key)),
                             .value = {},
                             .lengths = indices(problem.keys.lengths),
@@ -165,7 +207,7 @@ void launch_decode(const DecodeProblem& problem, const Outputs& outputs,
 std::optional<std::string> why_not_decode(const DecodeProblem& problem,
                                           const runtime::DeviceInfo& device) {
   const Shape& shape = problem.shape;
-  if (auto reason = why_not_inputs(problem, device)) return reason;
+  if (auto reason = why_not_inputs(problem, device, kMostDecodedKeyDim)) return reason;
   const int64_t parts = checked_product(
       {shape.batch, shape.heads, shape.queries, std::max<int64_t>(problem.splits, 1)});
   if (parts > kMostParts) {
@@ -183,22 +225,19 @@ bool decodes_on_tensor_cores(const Problem& problem) {
 
 DecodePlan plan_decode(const DecodeProblem& problem, const runtime::DeviceInfo& device) {
   const Shape& shape = problem.shape;
-  const bool is_plain = !decodes_on_tensor_cores(problem);
-  const Operands operands = decode_operands(problem, is_plain);
+  const Pass pass = pass_for(problem, device);
+  const Operands operands = decode_operands(problem, pass);
+  const TaskShape task = task_shape(pass, operands, device);
   const int64_t queries = problem.is_packed() ? most_decoded_queries(problem) : shape.queries;
-  // A task is a warp's in the plain kernel, and a block's in the other.
-  const auto row_tiles = [&](int64_t count) {
-    return ceil_div(shape.group() * count, is_plain ? 1 : kDecodeTile);
-  };
+  const auto row_tiles = [&](int64_t count) { return ceil_div(shape.group() * count, task.rows); };
   const int64_t slices = problem.sequences() * shape.key_heads;
-  const int64_t resident =
-      device.multiprocessors * (is_plain ? kResidentPlainWarps : resident_blocks(operands));
   // Most of the packed sequences that are decoded have one query.
   const int64_t busy = slices * row_tiles(problem.is_packed() ? 1 : queries);
   const int64_t splits =
-      problem.splits != 0 ? problem.splits : choose_splits(busy, shape.keys, resident);
-  const DecodeRings rings = rings_for(operands, device);
-  return {.variant = {.pass = is_plain ? Pass::kPlainDecode : Pass::kDecode,
+      problem.splits != 0
+          ? problem.splits
+          : choose_splits(busy, shape.keys, int64_t{device.multiprocessors} * task.resident);
+  return {.variant = {.pass = pass,
                       .operands = operands,
                       .blocks = problem.inputs.block_mask ? Blocks::kAnySize : Blocks::kNone,
                       .packed = problem.is_packed(),
@@ -206,11 +245,10 @@ DecodePlan plan_decode(const DecodeProblem& problem, const runtime::DeviceInfo& 
           .queries = queries,
           .row_tiles = row_tiles(queries),
           .splits = splits,
-          .launch = {
-              .blocks = static_cast<unsigned>(ceil_div(slices * row_tiles(queries) * splits,
-                                                       is_plain ? kDecodeThreads / 32 : 1)),
-              .threads = static_cast<unsigned>(is_plain ? kDecodeThreads : rings.threads()),
-              .shared_bytes = static_cast<unsigned>(is_plain ? 0 : shared_bytes(rings, operands))}};
+          .launch = {.blocks = static_cast<unsigned>(
+                         ceil_div(slices * row_tiles(queries) * splits, task.in_block)),
+                     .threads = static_cast<unsigned>(task.threads),
+                     .shared_bytes = static_cast<unsigned>(task.shared_bytes)}};
 }
 
 void decode(const DecodeProblem& problem, const Outputs& outputs, const Context& context) {
@@ -240,17 +278,22 @@ jit::Source decode_source(const Program& program, const Variant& variant,
                           const runtime::DeviceInfo& device) {
   const char* name = kernel_name(variant.pass);
   const std::string types = operands_of(variant);
-  const auto unit = [&](const char* header, const std::string& bounds, const std::string& decoder) {
+  const auto unit = [&](const char* folder, const char* header, const std::string& bounds,
+                        const std::string& decoder) {
     const std::string kernel =
         jit::entry_point(name, bounds, "DecodeArguments", decoder + "(arguments).run()");
-    return jit::unit(name, "attention/cuda", header, program_text(program, variant) + kernel,
-                     device);
+    return jit::unit(name, folder, header, program_text(program, variant) + kernel, device);
   };
   if (variant.pass == Pass::kPlainDecode) {
-    return unit("plain_decode", "kDecodeThreads", fmt::format("PlainDecoder<{}, Rendered>", types));
+    return unit("attention/cuda", "plain_decode", "kDecodeThreads",
+                fmt::format("PlainDecoder<{}, Rendered>", types));
+  }
+  if (variant.pass == Pass::kLatentDecode) {
+    return unit("attention/sm90", "latent_decode", "kLatentThreads, 1",
+                fmt::format("LatentDecoder<{}, Rendered>", types));
   }
   const DecodeRings rings = rings_for(variant.operands, device);
-  return unit("decode", fmt::format("{}, 1", rings.threads()),
+  return unit("attention/cuda", "decode", fmt::format("{}, 1", rings.threads()),
               fmt::format("Decoder<{}, DecodeRings{{{}, {}}}, Rendered>", types, rings.warps,
                           rings.stages));
 }

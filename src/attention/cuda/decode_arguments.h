@@ -11,6 +11,12 @@ inline constexpr int kDecodeTile = 16;
 
 inline constexpr int kDecodeThreads = 128;  // Of the kernels that use no tensor cores.
 
+// For a latent cache on Hopper a tile is one wgmma high, and a block has a multiprocessor to
+// itself.
+inline constexpr int kLatentTile = 64;
+inline constexpr int kLatentThreads = 256;
+inline constexpr int kLatentSharedBytes = 227 * 1024;
+
 // Each warp of a block has a ring of tiles of keys and values.
 struct DecodeRings {
   int warps;
@@ -27,7 +33,7 @@ struct DecodeRings {
 
 // A row's softmax over some of the keys.
 struct alignas(8) PartialSoftmax {
-  float max;
+  float max;  // Or a score not far below it.
   float sum;  // Of exp(score - max).
 };
 

@@ -48,16 +48,17 @@ std::optional<std::string> why_not_packed_tables(const Problem& problem) {
 
 }  // namespace
 
-std::optional<std::string> why_not_inputs(const Problem& problem,
-                                          const runtime::DeviceInfo& device) {
+std::optional<std::string> why_not_inputs(const Problem& problem, const runtime::DeviceInfo& device,
+                                          int most_key_dim) {
   const Shape& shape = problem.shape;
   if (auto reason = why_not_program(*problem.program, shape.queries, shape.keys, device)) {
     return reason;
   }
   if (auto reason = why_not_dtype(problem)) return reason;
-  for (const int64_t dim : {shape.head_dim, shape.value_dim}) {
-    if (dim == 0 || dim > kMostHeadDim) {
-      return fmt::format("head dimensions must be from 1 to {}, got {}", kMostHeadDim, dim);
+  for (const auto& [dim, most] :
+       {std::pair{shape.head_dim, most_key_dim}, {shape.value_dim, kMostHeadDim}}) {
+    if (dim == 0 || dim > most) {
+      return fmt::format("head dimensions must be from 1 to {}, got {}", most, dim);
     }
   }
   return problem.is_packed() ? why_not_packed_tables(problem) : std::nullopt;
@@ -65,7 +66,7 @@ std::optional<std::string> why_not_inputs(const Problem& problem,
 
 std::optional<std::string> why_not(const Problem& problem, const runtime::DeviceInfo& device) {
   const Shape& shape = problem.shape;
-  if (auto reason = why_not_inputs(problem, device)) return reason;
+  if (auto reason = why_not_inputs(problem, device, kMostHeadDim)) return reason;
   const int64_t tiles = ceil_div(std::max(shape.queries, shape.keys), kStripRows) +
                         (problem.is_packed() ? problem.sequences() + 1 : 0);
   if (shape.batch * shape.heads > kMostTiles / std::max<int64_t>(tiles, 1)) {

@@ -10,8 +10,8 @@
 namespace keel::attention::cuda {
 
 // The limits that hold for decoding too.
-std::optional<std::string> why_not_inputs(const Problem& problem,
-                                          const runtime::DeviceInfo& device);
+std::optional<std::string> why_not_inputs(const Problem& problem, const runtime::DeviceInfo& device,
+                                          int most_key_dim);
 
 std::optional<std::string> why_not(const Problem& problem, const runtime::DeviceInfo& device);
 std::optional<std::string> why_not(const MaskProblem& problem, const runtime::DeviceInfo& device);

@@ -8,7 +8,8 @@
 namespace keel::attention::cuda {
 
 inline constexpr int kMostHeadDim = 512;
-inline constexpr int kWidestSums = 256;  // The columns of a result that registers can hold.
+inline constexpr int kMostDecodedKeyDim = 576;  // DeepSeek's latent keys.
+inline constexpr int kWidestSums = 256;         // The columns of a result that registers can hold.
 
 // The widths may be above the head dimensions, whose rows are then padded with zeros.
 struct Operands {

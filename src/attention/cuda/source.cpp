@@ -27,7 +27,8 @@ Layout layout_for(const Program& program, const Variant& variant) {
 const char* kernel_name(Pass pass) {
   constexpr std::array kNames{"keel_attention_forward",      "keel_attention_backward",
                               "keel_attention_classify",     "keel_attention_decode",
-                              "keel_attention_plain_decode", "keel_attention_audit"};
+                              "keel_attention_plain_decode", "keel_attention_latent_decode",
+                              "keel_attention_audit"};
   return kNames.at(static_cast<size_t>(pass));
 }
 

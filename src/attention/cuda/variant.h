@@ -7,7 +7,7 @@
 
 namespace keel::attention::cuda {
 
-enum class Pass { kForward, kBackward, kClassify, kDecode, kPlainDecode, kAudit };
+enum class Pass { kForward, kBackward, kClassify, kDecode, kPlainDecode, kLatentDecode, kAudit };
 
 // What a tile's windows of the tables of values may take, where shared memory is not short.
 inline constexpr int kWindowBytes = 6 * 1024;

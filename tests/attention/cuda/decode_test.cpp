@@ -90,6 +90,22 @@ TEST_F(Decoding, TheKernelsSpillNothing) {
   jit::expect_no_spills(cuda::merge_source(DType::kBFloat16, h100));
 }
 
+TEST_F(Decoding, OnlyValuesInsideTheKeysTakeTheLatentKernel) {
+  DecodeProblem latent{
+      problem_for(alibi, documents, {.head_dim = 576, .value_dim = 512, .page_size = 64})};
+  Inputs& inputs = latent.inputs;
+  inputs.key.data = inputs.value.data = &latent;
+  EXPECT_EQ(cuda::plan_decode(latent, h100).variant.pass, cuda::Pass::kDecode);
+  inputs.value.strides = inputs.key.strides;
+  const cuda::Variant variant = cuda::plan_decode(latent, h100).variant;
+  EXPECT_EQ(variant.pass, cuda::Pass::kLatentDecode);
+  jit::expect_no_spills(cuda::decode_source(*latent.program, variant, h100));
+
+  const cuda::DecodePlan older = cuda::plan_decode(latent, cards::kRtx3090);
+  EXPECT_EQ(older.variant.pass, cuda::Pass::kDecode);
+  EXPECT_LE(older.launch.shared_bytes, cards::kRtx3090.shared_bytes_per_block);
+}
+
 TEST_F(Decoding, Float8Compiles) {
   jit::expect_no_spills(source(s, always, {.cache_dtype = DType::kFloat8E4M3}, cards::kH100));
   const auto calls =

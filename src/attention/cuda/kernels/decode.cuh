@@ -1,39 +1,26 @@
 // Attention for a few queries, which is bound by reading the keys and values once.
 //
-// A block holds one tile of rows and takes one split of a sequence's keys. The tiles of keys are
-// dealt in turn to all the warps of all the splits, so that any length, and any window of it,
-// spreads evenly. Each warp is a pipeline of its own: it copies the tiles that range analysis
-// cannot rule out into a ring of stages, and multiplies the oldest. The warps meet twice, once the
-// queries are in shared memory and once their results are.
+// Each warp of a block is a hand of its DecodeTask, and a pipeline of its own: it copies its tiles
+// into a ring of stages, and multiplies the oldest. The warps meet twice, once the queries are in
+// shared memory and once their results are.
 #pragma once
 
-#include "attention/cuda/kernels/decode_merge.cuh"
 #include "attention/cuda/kernels/decode_products.cuh"
-#include "attention/cuda/kernels/decode_sequence.cuh"
+#include "attention/cuda/kernels/decode_task.cuh"
 
 namespace keel::attention::cuda {
 
-inline constexpr int kNoKey = -1;  // Below every band.
 inline constexpr int kNoPage = -1;
 
 template <class Operands, DecodeRings kRings, class Program>
 class Decoder {
  public:
   KEEL_DEVICE explicit Decoder(const DecodeArguments& arguments)
-      : arguments_(arguments), results_(arguments.results) {
-    Digits digits{blockIdx.x};
-    first_row_ = digits.take(arguments.row_tiles) * kDecodeTile;
-    key_head_ = digits.take(arguments.key_heads);
-    split_ = digits.take(results_.splits);
-    sequence_ = sequence_of<Program>(arguments, digits.rest);
-    is_faulty_ = sequence_.keys == kFaulty;
-    rows_ = op::min(kDecodeTile, arguments.group * sequence_.queries - first_row_);
-    unseen_key_ = (split_ * kRings.warps + warp_) * kDecodeTile;
-  }
+      : arguments_(arguments), results_(arguments.results) {}
 
   KEEL_DEVICE void run() {
     admit_next_kernel();
-    if (Program::kPacked && rows_ <= 0) return;
+    if (Program::kPacked && task_.rows <= 0) return;
     look_ahead();
     int staged = 0;
 #pragma unroll 1
@@ -45,7 +32,7 @@ class Decoder {
     }
     __syncthreads();
 
-    const DecodeRow rows[2] = {row_at(lane_index() / 4), row_at(lane_index() / 4 + 8)};
+    const DecodeRow rows[2] = {task_.row_at(lane_index() / 4), task_.row_at(lane_index() / 4 + 8)};
     const float scales[2] = {scale_of(lane_index() / 4), scale_of(lane_index() / 4 + 8)};
 #pragma unroll 1
     for (int stage = 0; staged > 0; --staged, stage = (stage + 1) % kRings.stages) {
@@ -90,13 +77,6 @@ class Decoder {
   static_assert(sizeof(Storage) <=
                 kRings.shared_bytes(kQkWidth, kValueWidth, sizeof(CacheElement)));
 
-  // Rows past the last repeat it.
-  KEEL_DEVICE DecodeRow row_at(int row) const {
-    const int index = first_row_ + op::min(row, rows_ - 1);
-    return {sequence_.number, key_head_ * arguments_.group + index % arguments_.group,
-            index / arguments_.group, sequence_.first_query};
-  }
-
   KEEL_DEVICE void load_queries() {
     constexpr int kRowChunks = kQkWidth / kChunkColumns;
 #pragma unroll
@@ -104,9 +84,9 @@ class Decoder {
       const int row = (first + threadIdx.x) / kRowChunks;
       const int chunk = (first + threadIdx.x) % kRowChunks;
       uint4 elements{};
-      if (row < rows_ && chunk * kChunkColumns < arguments_.head_dim) {
+      if (row < task_.rows && chunk * kChunkColumns < arguments_.head_dim) {
         const u16* source =
-            &row_at(row).template element<u16>(arguments_.query, chunk * kChunkColumns);
+            &task_.row_at(row).template element<u16>(arguments_.query, chunk * kChunkColumns);
         const i64 step = arguments_.query.strides[3];
         const auto pair = [&](int i) {
           return source[i * step] | u32{source[(i + 1) * step]} << 16;
@@ -122,7 +102,7 @@ class Decoder {
 #pragma unroll 4
     for (int first = 0; first < kDecodeTile; first += kRings.warps) {
       const int row = first + warp_;
-      const Element* source = &row_at(row).template element<Element>(arguments_.query, 0);
+      const Element* source = &task_.row_at(row).template element<Element>(arguments_.query, 0);
       float elements[kQkWidth / kWarpSize];
       float greatest = 0x1p-100F;
 #pragma unroll
@@ -154,47 +134,18 @@ class Decoder {
 
   KEEL_DEVICE float cache_unit(const Scales& scales) const {
     if constexpr (Operands::kIsQuantized) {
-      return scale_at(scales, sequence_.number, key_head_) * kHalfUnit<CacheElement>;
+      return scale_at(scales, task_.sequence.number, task_.key_head) * kHalfUnit<CacheElement>;
     }
     return 1;
   }
 
-  KEEL_DEVICE bool may_keep(int first_key) const {
-    if (first_key >= sequence_.keys) return false;
-    const Range<int> queries{row_at(0).query, row_at(rows_ - 1).query};
-    const Range<int> keys = indices_from(first_key, kDecodeTile, sequence_.keys);
-    if (!band_coverage<true>(sequence_, band(), queries, keys).any_kept) return false;
-    const Range<int> positions{sequence_.position(queries.lower),
-                               sequence_.position(queries.upper)};
-#pragma unroll 1
-    for (int row = 0; row < op::min(rows_, arguments_.group); ++row) {
-      const Region region = region_of<Program>(arguments_.program, sequence_.number,
-                                               row_at(row).head, positions, keys);
-      if (Program::cover(region).any_kept) return true;
-    }
-    return false;
-  }
-
-  // The first key of this warp's next tile, or kNoKey. Each lane judges one tile of a round.
-  KEEL_DEVICE int next_tile() {
-    const int step = results_.splits * kRings.warps * kDecodeTile;
-    while (wanted_ == 0) {
-      if (unseen_key_ >= sequence_.keys) return kNoKey;
-      wanted_ = __ballot_sync(kAllLanes, may_keep(unseen_key_ + lane_index() * step));
-      unseen_key_ += kWarpSize * step;
-    }
-    const int lane = __ffs(wanted_) - 1;
-    wanted_ &= wanted_ - 1;
-    return unseen_key_ - (kWarpSize - lane) * step;
-  }
-
   // Picks the next tile, and starts to read the page number of one of its keys in each lane.
   KEEL_DEVICE void look_ahead() {
-    ahead_ = {next_tile(), {}};
+    ahead_ = {task_.next_tile(), {}};
     if (ahead_.first_key == kNoKey) return;
     ahead_.place = place_of<Program>(
-        arguments_.program, sequence_,
-        op::min(ahead_.first_key + lane_index() % kDecodeTile, sequence_.keys - 1));
+        arguments_.program, task_.sequence,
+        op::min(ahead_.first_key + lane_index() % kDecodeTile, task_.sequence.keys - 1));
   }
 
   // Starts to copy a tile, if one is left. It always commits one group of copies.
@@ -202,8 +153,8 @@ class Decoder {
     const bool has_tile = ahead_.first_key != kNoKey;
     if (has_tile) {
       const int key = ahead_.first_key + lane_index() % kDecodeTile;
-      const bool exists =
-          key < sequence_.keys && has_page<Program>(arguments_.program, ahead_.place, is_faulty_);
+      const bool exists = key < task_.sequence.keys &&
+                          has_page<Program>(arguments_.program, ahead_.place, is_faulty_);
       if (lane_index() < kDecodeTile) {
         storage_.keys[warp_][stage][lane_index()] = exists ? key : kNoKey;
       }
@@ -228,8 +179,8 @@ class Decoder {
       const auto copy_row = [&](auto& tile, const StridedTensor& from, int columns) {
         constexpr int kChunkElements = sizeof(uint4) / sizeof(CacheElement);
         const auto* source = static_cast<const CacheElement*>(from.data) +
-                             u32(op::max(page, 0)) * from.strides[0] + key_head_ * from.strides[1] +
-                             slot * from.strides[2];
+                             u32(op::max(page, 0)) * from.strides[0] +
+                             task_.key_head * from.strides[1] + slot * from.strides[2];
         if (tile.kChunks < kLineChunks && chunk >= tile.kChunks) return;
 #pragma unroll
         for (int line = 0; line < ceil_div(tile.kChunks, kLineChunks); ++line) {
@@ -256,13 +207,11 @@ class Decoder {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const DecodeRow& row = rows[i / 2 % 2];
-      const Interval seen = keys_seen_by<true>(sequence_, band(), row.query);
+      const Interval seen = task_.keys_of(row);
       const int key = keys[i / 4 * 8 + lane_index() % 4 * 2 + i % 2];
-      const LonePair pair{arguments_.program, row.batch, row.head, sequence_.position(row.query),
-                          op::max(key, 0)};
       float& score = scores[i / 4][i % 4];
-      score = Program::score(pair, __fmul_rn(score, scales[i / 2 % 2]));
-      if (!(Program::keep(pair) & (key >= seen.first) & (key < seen.end))) score = -kInfinity;
+      score = task_.score_of(row, op::max(key, 0), __fmul_rn(score, scales[i / 2 % 2]));
+      if ((key < seen.first) | (key >= seen.end)) score = -kInfinity;
     }
   }
 
@@ -314,8 +263,8 @@ class Decoder {
 
   KEEL_DEVICE void merge_warps() const {
 #pragma unroll 1
-    for (int index = warp_; index < rows_; index += kRings.warps) {
-      const DecodeRow row = row_at(index);
+    for (int index = warp_; index < task_.rows; index += kRings.warps) {
+      const DecodeRow row = task_.row_at(index);
 #pragma unroll
       for (int first = 0; first < kValueWidth; first += kWarpSize) {
         const int column = first + lane_index();
@@ -324,28 +273,20 @@ class Decoder {
           const WarpResult& result = storage_.warps[warp].result;
           return PartialOutput{result.softmaxes[index], result.sums[index][column]};
         });
-        write_split<Element>(results_, row, split_, column, total);
+        write_split<Element>(results_, row, task_.split, column, total);
       }
     }
   }
 
   KEEL_DEVICE const SequenceArguments& sequences() const { return arguments_.program.sequences; }
-  KEEL_DEVICE Band band() const { return sequences().band; }
 
   const DecodeArguments& arguments_;
   const DecodeResults& results_;
   Storage& storage_ = shared_storage<Storage>();
   const int warp_ = warp_index();
 
-  int key_head_;
-  int split_;
-  int first_row_;
-  int rows_;
-  DecodeSequence sequence_;
-  bool is_faulty_;  // For its length, or for a page that this lane has met.
-
-  int unseen_key_;  // The first of the warp's tiles that range analysis has yet to judge.
-  u32 wanted_ = 0;  // The tiles of the last round that are still to be fetched.
+  DecodeTask<Program, kDecodeTile, kRings.warps> task_{arguments_, warp_};
+  bool is_faulty_ = task_.sequence.keys == kFaulty;  // Or for a page that this lane has met.
 
   // The next tile to fetch.
   struct {

@@ -100,6 +100,11 @@ class OnlineSoftmax {
     return {__fdividef(1, sum), lse, __fsub_rn(reference, lse) + rest};
   }
 
+  // The reference and the sum, for a caller who joins several softmaxes.
+  KEEL_DEVICE float2 partial(int row) const {
+    return {scale_ * reference_[row], sum_lanes<4>(sum_[row])};
+  }
+
   // The greatest modified score. Kernels that never ask pay nothing for it.
   KEEL_DEVICE float greatest(int row) const { return scale_ * max_lanes<4>(greatest_[row]); }
 

@@ -90,12 +90,27 @@ _push_mode = _find("_C._push_on_torch_dispatch_stack", None)
 _pop_mode = _find("_C._pop_torch_dispatch_stack", None)
 _fake_tensor = _find("_subclasses.FakeTensor", None)
 _resolve_group = _find("distributed.distributed_c10d._resolve_process_group", None)
+with contextlib.suppress(ImportError):
+    importlib.import_module("torch.utils._device")
+_FUNCTION_MODES = (
+    _find("_C._len_torch_function_stack", None),
+    _find("_C._get_function_stack_at", None),
+    _find("utils._device.DeviceContext", None),
+)
 _HAS_VERSIONS = _find("Tensor._version", None) is not None
 
 
 def are_transforms_active() -> bool:
     """Whether a tensor could carry a tangent, or be wrapped by torch.func."""
     return _forward_mode._current_level >= 0 or has_func_transforms()
+
+
+def sets_only_a_device() -> bool:
+    """Whether the one function mode is that of `torch.set_default_device` or `torch.device`."""
+    if None in _FUNCTION_MODES:
+        return False
+    count, mode_at, device_mode = _FUNCTION_MODES
+    return bool(count() == 1) and type(mode_at(0)) is device_mode
 
 
 def version_of(tensor: Tensor) -> int:

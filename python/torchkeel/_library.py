@@ -17,6 +17,7 @@ from torchkeel._internals import (
     has_autocast,
     has_dispatch_modes,
     is_func_wrapper,
+    sets_only_a_device,
 )
 
 # What every family computes in, on every device. As in src/base/dtype.h.
@@ -123,7 +124,7 @@ def needs_dispatch(op: str | None, *tensors: Any) -> bool:
         if op is not None:
             refuse_transformed(op, *tensors)
         return True
-    if has_dispatch_modes() or has_torch_function(tensors):
+    if has_dispatch_modes() or (has_torch_function(tensors) and not sets_only_a_device()):
         return True
     for tensor in tensors:
         if type(tensor) not in _PLAIN_TYPES:

@@ -1,6 +1,7 @@
 """What holds for every operator of the library. torch.compile has a file of its own."""
 
 import functools
+import itertools
 import math
 
 import pytest
@@ -297,3 +298,18 @@ def test_the_host_does_not_wait_for_the_gpu():
     example.run(attend)
     with without_waiting():
         example.run(attend)
+
+
+@pytest.mark.parametrize("order", [*itertools.permutations(range(4))], ids=str)
+def test_results_have_the_strides_that_the_fake_kernels_promise(order):
+    def strides(device, step):
+        shape = [(2, 3, 5, 8 * step)[dim] for dim in order]
+        back = [order.index(dim) for dim in range(4)]
+        query = torch.zeros(shape, device=device).permute(back)[..., :8].requires_grad_()
+        inputs = query, query[:1].expand_as(query), query[..., :4]
+        output = flex_attention(*inputs)
+        gradients = torch.autograd.grad(output, inputs[1:], torch.zeros_like(output))
+        return [tensor.stride() for tensor in (output, *gradients)]
+
+    for step in 1, 2:
+        assert strides("cpu", step) == strides("meta", step)

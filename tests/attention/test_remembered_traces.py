@@ -10,6 +10,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from torchkeel.attention import (
     _tracer,
@@ -309,3 +310,33 @@ def test_a_remembered_trace_keeps_no_tensor_alive(x):
     del slopes
     gc.collect()
     assert reference() is None
+
+
+def test_a_default_device_costs_no_trace_and_another_mode_sees_every_call(x, traces):
+    seen = []
+
+    class Watcher(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    wanted = flex_attention(x, x, x, mods.soft_cap(2.0))
+    with torch.device("meta"):
+        assert torch.equal(flex_attention(x, x, x, mods.soft_cap(2.0)), wanted)
+        assert len(traces) == 1
+        with Watcher():
+            assert torch.equal(flex_attention(x, x, x, mods.soft_cap(2.0)), wanted)
+    assert {torch.tanh, torch.ops.torchkeel.flex_attention.default} <= set(seen)
+
+
+def test_a_modification_that_cannot_be_remembered_is_looked_at_again_later(x, traces, monkeypatch):
+    monkeypatch.setattr(memo, "_PAUSE", 2)
+
+    def score_mod(s, b, h, q, k):
+        return s * settings.size
+
+    for settings in Computed(), Slots():
+        settings.size = 0.5
+        for _ in range(4):
+            flex_attention(x, x, x, score_mod)
+    assert len(traces) == 4 + 2 + 1

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchkeel._library import needs_grad
 
 
-def name_fault(check: Callable[..., None], *arguments: Any) -> None:
+def name_fault(check: Callable[..., object], *arguments: Any) -> None:
     """After a plain call has failed, raises what `check` finds, which is in the caller's terms.
 
     Such a call leaves its checks to C++, since they would take Python longer than the launch.

@@ -102,7 +102,7 @@ def attend(
                 0
             ]
         except Exception:
-            name_fault(_checked_operands, options, q, None, cache)  # type: ignore[arg-type]
+            name_fault(_checked_operands, options, q, None, cache)
             raise
 
     q, pool = _checked_operands(options, q, cu_seqlens_q, cache)

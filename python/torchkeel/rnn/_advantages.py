@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchkeel._arguments import require_tensors
 from torchkeel._library import define, needs_dispatch, register_as_constant
-from torchkeel._native import call, ops
+from torchkeel._native import call, kernel
 
 from ._flags import as_flags
 
@@ -86,7 +86,7 @@ class _Estimator:
         self._name = name
         self._tensor_names = (*floats, "done", "terminated")
         self._factor_names = factors
-        self._fill = getattr(ops, f"_{name}_into").default
+        self._fill = kernel(f"_{name}_into")
         parameters = [
             *(f"Tensor {tensor}" for tensor in self._tensor_names),
             "int time_dim",

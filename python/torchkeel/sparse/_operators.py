@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from torchkeel._library import define, register_as_constant
-from torchkeel._native import call, kernel, ops
+from torchkeel._native import call, kernel
 
 _NO_FAULT = -1  # Matches include/keel/sparse.h.
 
 _quantize_rows_into = kernel("_quantize_rows_into")
+_compress_into = kernel("_compress_into")
+_decompress_into = kernel("_decompress_into")
 _scaled_linear_into = kernel("_scaled_linear_into")
 
 
@@ -50,7 +52,7 @@ def run_compress(weight: Tensor, check: bool) -> tuple[Tensor, Tensor]:
         )
     values, meta = _allocate_packed(weight, check)
     fault = weight.new_empty(1, dtype=torch.int64) if check else None
-    call(ops._compress_into.default, weight, values, meta, fault)
+    call(_compress_into, weight, values, meta, fault)
     if fault is not None and (index := int(fault)) != _NO_FAULT:
         row, column = divmod(index, weight.size(1))
         raise ValueError(
@@ -66,7 +68,7 @@ def _allocate_weight(values: Tensor, meta: Tensor, in_features: int) -> Tensor:
 
 def run_decompress(values: Tensor, meta: Tensor, in_features: int) -> Tensor:
     weight = _allocate_weight(values, meta, in_features)
-    call(ops._decompress_into.default, values, meta, weight)
+    call(_decompress_into, values, meta, weight)
     return weight
 
 

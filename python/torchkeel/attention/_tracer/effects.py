@@ -59,6 +59,7 @@ class Effects(LightDispatchMode):  # type: ignore[no-untyped-call]
         """A traced value has taken the place of `tensor`, whose own value is out of date."""
         self._superseded.append(tensor)
         self.assignee = None
+        self.has_computed = True  # Which other tensors share its memory now matters.
 
     def require_unchanged(self) -> None:
         if self._complaint:

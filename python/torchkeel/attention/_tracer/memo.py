@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
 
+from torchkeel._internals import sets_only_a_device
+
 from .families import LoadedNumbers
 from .fingerprint import WRAPPERS, Fingerprint, OpaqueError
 from .program import Program
@@ -42,7 +44,8 @@ def recall(mods: Sequence[Any], device: torch.device) -> Recalled:
     if pause := _pauses.get(identity):
         _pauses[identity] = pause - 1
         return None, [], None
-    if has_torch_function(mods):  # A mode may give torch's functions another meaning.
+    # A mode may give torch's functions another meaning.
+    if has_torch_function(mods) and not sets_only_a_device():
         return None, [], None
     settings = device, torch.is_grad_enabled(), torch.get_default_dtype()
     if (frozen := _frozen.get(identity)) and frozen[0] == settings:

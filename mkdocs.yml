@@ -95,6 +95,7 @@ nav:
       - internals/architecture.md
       - internals/developing.md
       - internals/extending.md
+      - internals/host-time.md
       - internals/attention-compiler.md
       - internals/attention-gpu.md
       - internals/attention-hopper.md

@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "base/dtype.h"
 #include "base/error.h"
 #include "base/view.h"
 #include "convert.h"
@@ -57,6 +58,8 @@ Tensor quantized_linear(const Tensor& input, const Tensor& values, bool is_e5m2,
   require(layout.rank > 0, "SparseLinear: the input must have at least 1 dimension, got shape []");
   const TensorView rows = as_matrix(layout);
   TensorView weight = view(values);
+  require(size_of(weight.dtype) == 1, "SparseLinear: the buffer `values` must hold bytes, got {}",
+          name_of(weight.dtype));
   weight.dtype = is_e5m2 ? DType::kFloat8E5M2 : DType::kFloat8E4M3;
   layout.sizes[layout.rank - 1] = weight.sizes[0];
   Tensor output =

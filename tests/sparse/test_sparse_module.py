@@ -178,6 +178,13 @@ def test_state_dict_with_impossible_positions_is_refused(layer):
     assert snapshot(layer) == before
 
 
+@torch.no_grad()
+def test_values_that_a_loader_has_cast_are_refused(layer, device):
+    layer._buffers["values"] = layer._buffers["values"].half()
+    with pytest.raises(ValueError, match="must hold bytes, got float16"):
+        layer(torch.ones(2, 70, device=device))
+
+
 def test_input_that_only_fits_the_padding_is_refused(layer, device):
     with pytest.raises(ValueError, match=r"must be 70, got shape \[2, 72\]"):
         layer(torch.ones(2, 72, device=device))

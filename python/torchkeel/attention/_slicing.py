@@ -37,7 +37,7 @@ def selections(index: Any, states: Tensor) -> list[Selection]:
 
 def _selection(name: str, index: Any, size: int, device: torch.device) -> Selection:
     if isinstance(index, Tensor):
-        picked = _checked_tensor(index, size).to(device)
+        picked = _checked_tensor(name, index, size).to(device)
         return Selection(picked, lambda position: picked[position.clamp(max=picked.size(0) - 1)])
     if isinstance(index, (int, numbers.Integral)) and not isinstance(index, bool):
         _require_inside(name, int(index), size)
@@ -55,12 +55,15 @@ def _selection(name: str, index: Any, size: int, device: torch.device) -> Select
     return Selection(slice(start, stop, step), lambda position: position * stride + start)
 
 
-def _checked_tensor(index: Tensor, size: int) -> Tensor:
+def _checked_tensor(name: str, index: Tensor, size: int) -> Tensor:
     if index.dtype not in (torch.int32, torch.int64) or index.dim() > 1:
         raise TypeError(
             "BlockMask: a tensor as an index must be int32 or int64 with at most one dimension, "
             f"got {index.dtype} of shape {tuple(index.shape)}"
         )
+    if index.is_cpu and not torch.compiler.is_compiling():  # This error can name the dimension.
+        for value in index.reshape(-1).tolist():
+            _require_inside(name, value, size)
     index = within_bounds("block mask index", index.reshape(-1), -size, size - 1)
     return torch.where(index < 0, index + size, index)
 

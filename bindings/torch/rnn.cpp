@@ -6,11 +6,16 @@
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <tuple>
+#include <vector>
 
+#include "base/dtype.h"
 #include "base/error.h"
 #include "base/view.h"
 #include "convert.h"
@@ -32,20 +37,30 @@ rnn::Precision precision_named(const std::string& name) {
   return rnn::Precision::kTf32x3;
 }
 
-// torch's state of one layer is [1, B, size]. A view of it taken in Python would cost microseconds.
-std::optional<TensorView> without_layer_dimension(const MaybeTensor& tensor) {
+// torch's states are [layers, B, size]. A view of one taken in Python would cost microseconds.
+std::optional<TensorView> of_layer(const MaybeTensor& tensor, int64_t layer, int64_t layers) {
   std::optional<TensorView> result = view(tensor);
   if (!result) return result;
-  require(result->rank == 3 && result->sizes[0] == 1,
-          "rnn: a first or last state must have shape [1, batch, size], got {}", sizes_of(*result));
+  require(result->rank == 3 && result->sizes[0] == layers,
+          "rnn: a first or last state must have shape [{}, batch, size], got {}", layers,
+          sizes_of(*result));
+  result->data =
+      static_cast<std::byte*>(result->data) + layer * result->strides[0] * size_of(result->dtype);
   std::shift_left(result->sizes.begin(), result->sizes.end(), 1);
   std::shift_left(result->strides.begin(), result->strides.end(), 1);
   result->rank = 2;
   return result;
 }
 
-rnn::State state_of(const MaybeTensor& hidden, const MaybeTensor& cell) {
-  return {.hidden = without_layer_dimension(hidden), .cell = without_layer_dimension(cell)};
+rnn::State state_of(const MaybeTensor& hidden, const MaybeTensor& cell, int64_t layer = 0,
+                    int64_t layers = 1) {
+  return {.hidden = of_layer(hidden, layer, layers), .cell = of_layer(cell, layer, layers)};
+}
+
+// [count, B, size], in the dtype and on the device of a layer's `input`.
+Tensor allocate_states(const TensorView& input, int64_t count, int64_t size) {
+  const std::array sizes{count, input.sizes[1], size};
+  return allocate(contiguous_layout(input.dtype, input.device, sizes), "states");
 }
 
 rnn::Layer layer_of(const Tensor& input, const Tensor& weight_ih, const Tensor& weight_hh,
@@ -79,10 +94,7 @@ std::tuple<Tensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> rnn_forwa
   const rnn::Layer layer = layer_of(input, weight_ih, weight_hh, bias_ih, bias_hh, weight_hr, h_0,
                                     c_0, h_reset, c_reset, resets, cell, precision, reverse);
   const TensorView& like = layer.input;
-  const auto states = [&](int64_t count, int64_t size) {
-    const std::array sizes{count, like.sizes[1], size};
-    return allocate(contiguous_layout(like.dtype, like.device, sizes), "states");
-  };
+  const auto states = std::bind_front(allocate_states, std::cref(like));
   const bool has_cell = layer.cell == rnn::Cell::kLstm;
   const int64_t steps = like.sizes[0];
   const int64_t hidden = layer.hidden_weight.sizes[0] / (has_cell ? 4 : 3);
@@ -97,6 +109,37 @@ std::tuple<Tensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> rnn_forwa
   rnn::forward(layer, {view(output), view(cells), view(gates)}, state_of(h_n, c_n),
                CallScope(like.device).context());
   return results;
+}
+
+// Layers that follow each other in one direction, with no projection and no backward pass.
+// `weights` has those of each layer in torch's order. Returns the output and the last states.
+std::tuple<Tensor, Tensor, MaybeTensor> run_stack(const Tensor& input,
+                                                  const std::vector<Tensor>& weights, bool has_bias,
+                                                  const MaybeTensor& h_0, const MaybeTensor& c_0,
+                                                  const MaybeTensor& resets,
+                                                  const std::string& cell,
+                                                  const std::string& precision) {
+  const int64_t each = has_bias ? 4 : 2;
+  const int64_t layers = std::ssize(weights) / each;
+  const TensorView first = view(input);
+  const int64_t hidden = view(weights.at(1)).sizes[1];
+  const Tensor h_n = allocate_states(first, layers, hidden);
+  MaybeTensor c_n;
+  if (cell_named(cell) == rnn::Cell::kLstm) c_n = allocate_states(first, layers, hidden);
+
+  Tensor sequence = input;
+  for (int64_t number = 0; number < layers; ++number) {
+    const auto own = std::span(weights).subspan(number * each);
+    const auto bias = [&](int place) { return has_bias ? own[place] : MaybeTensor(); };
+    rnn::Layer layer = layer_of(sequence, own[0], own[1], bias(2), bias(3), {}, {}, {}, {}, {},
+                                resets, cell, precision, /*reverse=*/false);
+    layer.initial = state_of(h_0, c_0, number, layers);
+    const Tensor output = allocate_states(first, first.sizes[0], hidden);
+    rnn::forward(layer, {view(output), {}, {}}, state_of(h_n, c_n, number, layers),
+                 CallScope(first.device).context());
+    sequence = output;
+  }
+  return {sequence, h_n, c_n};
 }
 
 void rnn_backward(const Tensor& input, const Tensor& weight_ih, const Tensor& weight_hh,
@@ -129,6 +172,7 @@ void rnn_backward(const Tensor& input, const Tensor& weight_ih, const Tensor& we
 
 }  // namespace
 
-KEEL_REGISTER(as_operator<rnn_forward>("_rnn"), as_operator<rnn_backward>("_rnn_backward_into"))
+KEEL_REGISTER(as_operator<rnn_forward>("_rnn"), as_operator<run_stack>("_rnn_stack"),
+              as_operator<rnn_backward>("_rnn_backward_into"))
 
 }  // namespace keel::torch_binding

@@ -258,6 +258,22 @@ def test_eager_step_makes_one_native_call_and_no_other_tensor_operation():
 
 
 @both_cells
+@pytest.mark.parametrize("options", [{}, {"batch_first": True, "bias": False}], ids=str)
+def test_stacked_layers_without_gradients_take_one_call_and_give_the_same(device, cell, options):
+    layer = make(cell, device, num_layers=3, **options)
+    input, hx = random(layer, 5, 5, INPUTS), random_state(layer, 3, 5)
+    resets = torch.eye(5, device=device).roll(1, 0)
+    wanted = layer(input, hx, resets=resets)
+    with torch.no_grad(), torch.autograd.profiler.profile() as profile:
+        results = layer(input, hx, resets=resets)
+    torch.testing.assert_close(results, wanted)
+    names = [event.name for event in profile.function_events]
+    assert [name for name in names if name.startswith("torchkeel::")] == ["torchkeel::_rnn_stack"]
+    with torch.no_grad(), pytest.raises(ValueError, match=r"hx.* must have shape \[3, 5, "):
+        layer(input, random_state(layer, 2, 5))
+
+
+@both_cells
 def test_backward_pass_can_be_repeated_but_not_differentiated(device, cell):
     layer = make(cell, device)
     input = random(layer, 4, 3, INPUTS)

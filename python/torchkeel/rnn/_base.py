@@ -9,12 +9,13 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from torchkeel._internals import has_autocast
-from torchkeel._library import autocast_dtype, needs_dispatch
+from torchkeel._library import autocast_dtype, needs_dispatch, needs_grad
 
 from ._autocast import cast
 from ._autograd import run_layer, run_plain
 from ._checks import check_call
 from ._flags import as_flags
+from ._operators import run_stack
 from ._packed import run_packed
 from ._precision import checked, resolve_precision
 from ._states import State, apply, concatenate, separate
@@ -60,27 +61,42 @@ class Recurrent(nn.RNNBase):
         return self._run_layers(*arguments)
 
     def _run_directly(self, input: Any, hx: Any, resets: Any) -> tuple[Tensor, State] | None:
-        """Runs a call that is one call of the operator, and leaves its checks to C++.
+        """Runs a plain call in one direction as one call of C++, which also checks it.
 
         A step of a rollout takes a GPU less time than the general path takes Python.
         """
-        if type(input) is not Tensor or len(self._all_weights) > 1:
+        if is_dynamo_compiling() or type(input) is not Tensor or input.dim() != 3:
             return None
         if hx is None or self.mode == "GRU":
             hx = hx, None
         elif type(hx) is not tuple or len(hx) != 2 or hx[0] is None or hx[1] is None:
             return None
-        if is_dynamo_compiling() or has_autocast() or input.dim() != 3:
+        if self.bidirectional or has_autocast():
             return None
-        tensors = input, *self._weights(self._all_weights[0]), *hx, None, None, resets
-        if needs_dispatch(None, *tensors):
-            return None
-        if self.batch_first:
-            tensors = _swap(input), *tensors[1:-1], None if resets is None else _swap(resets)
-        output, _, h_n, c_n = run_plain(
-            tensors, self.mode, self._precision_for(input), False, False
+        is_stack = len(self._all_weights) > 1
+        weights = (
+            self._stack_weights(input, *hx) if is_stack else self._weights(self._all_weights[0])
         )
+        if not weights or needs_dispatch(None, input, *hx, resets, *weights):
+            return None
+
+        if self.batch_first:
+            input, resets = _swap(input), None if resets is None else _swap(resets)
+        options = self.mode, self._precision_for(input)
+        if is_stack:
+            output, h_n, c_n = run_stack(input, weights, bool(self.bias), (*hx, resets), *options)
+        else:
+            tensors = input, *weights, *hx, None, None, resets
+            output, _, h_n, c_n = run_plain(tensors, *options, False, False)
         return _swap(output) if self.batch_first else output, (h_n, c_n)
+
+    def _stack_weights(self, *inputs: Any) -> list[Any]:
+        """Those of every layer, or none if `run_stack` cannot take the call."""
+        if self.proj_size or (self.training and self.dropout > 0):
+            return []
+        weights = [*map(self._parameters.get, self._flat_weights_names)]
+        # A parametrisation has taken the place of a weight that is missing.
+        return [] if needs_grad(*inputs, *weights) or any(x is None for x in weights) else weights
 
     def _run_unbatched(
         self, input: Tensor, initial: State, resets: Tensor | None, entering: State, every: bool

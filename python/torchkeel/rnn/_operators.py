@@ -24,6 +24,7 @@ DIFFERENTIABLE, TENSORS, LAYER = 10, 11, 14
 Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
 _rnn = kernel("_rnn")
+_rnn_stack = kernel("_rnn_stack")
 _rnn_backward_into = kernel("_rnn_backward_into")
 
 
@@ -52,6 +53,20 @@ def _fake_forward(*arguments: Any) -> Results:
 
 def run_forward(tensors: Sequence[Tensor | None], *options: Any) -> Results:
     results: Results = call(_rnn, *_contiguous(tensors), *options)
+    return results
+
+
+def run_stack(
+    input: Tensor,
+    weights: list[Tensor],
+    has_bias: bool,
+    rest: Sequence[Tensor | None],
+    *options: str,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Several layers in one call, which no public operator has. `rest` is `h_0, c_0, resets`."""
+    results: tuple[Tensor, Tensor, Tensor | None] = call(
+        _rnn_stack, input.contiguous(), _contiguous(weights), has_bias, *_contiguous(rest), *options
+    )
     return results
 
 

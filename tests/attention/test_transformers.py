@@ -19,6 +19,7 @@ from torchkeel.testing.tolerance import BASELINE_FACTOR, ULPS, rms
 
 transformers = pytest.importorskip("transformers")
 
+from torchkeel.integrations import _transformers_mask as masks  # noqa: E402
 from torchkeel.integrations import _transformers_packing as packing  # noqa: E402
 from torchkeel.integrations import _transformers_paging as paging  # noqa: E402
 from torchkeel.integrations import transformers as integration  # noqa: E402
@@ -138,9 +139,9 @@ def assert_trains_as_eager(config, device, dtype, head_dims):
     def run(model):
         return logits_and_gradients(model, model(tokens, is_token.long()).logits[is_token])
 
-    with mock.patch.object(integration, "flex_attention", wraps=integration.flex_attention) as spy:
+    with mock.patch.object(masks, "attend_directly", wraps=masks.attend_directly) as spy:
         results = run(model.to(device, dtype).train())
-    assert [(x.args[0].size(3), x.args[2].size(3)) for x in spy.call_args_list] == head_dims
+    assert [(x.args[2][0].size(3), x.args[2][2].size(3)) for x in spy.call_args_list] == head_dims
     assert_matches_eager(results, model, run)
 
 
@@ -455,14 +456,15 @@ def test_continuous_batching_gives_the_probabilities_of_eager_attention(device, 
     assert_matches_eager(results, model, run)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_a_step_of_generation_has_a_mask_only_for_padding(kind):
-    model, tokens = small_model(kind, "cpu"), random_tokens("cpu", length=30)
-    for side in ("none", "left"):
-        with mock.patch.object(integration, "flex_attention", wraps=flex_attention) as spy:
-            model.generate(tokens, attention_mask=padding_mask("cpu", side, 30), max_new_tokens=2)
-        masks = [call.kwargs["mask_mod"] for call in spy.call_args_list[2:]]
-        assert [mask is None for mask in masks] == [side == "none"] * 2
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.parametrize("side", ["none", "left"])
+def test_a_step_of_generation_traces_once_and_has_a_mask_only_for_padding(kind, side):
+    model = small_model(kind, "cpu", **{"sliding_window": WINDOW} if kind == "mistral" else {})
+    tokens, is_token = random_tokens("cpu", length=30), padding_mask("cpu", side, 30)
+    with mock.patch.object(masks, "trace", wraps=masks.trace) as spy:
+        model.generate(tokens, attention_mask=is_token, max_new_tokens=3)
+    is_masked = [any(call.args[0]) for call in spy.call_args_list]
+    assert is_masked == [True, side == "left", side == "left"]
 
 
 def generate(model, prompt_length, steps, **options):
@@ -501,7 +503,8 @@ def test_generation_matches_eager_and_longer_texts_compile_nothing(
         programs.add(program)
         return attend(program, *arguments)
 
-    monkeypatch.setattr(_dispatch, "attend_directly", recording)
+    for module in (_dispatch, masks):
+        monkeypatch.setattr(module, "attend_directly", recording)
     model = small_model(kind, device)
     options = {"cache_implementation": cache, "disable_compile": True}
     generate(model, WINDOW - 3, steps=6, **options)  # It outgrows the window.
@@ -666,10 +669,10 @@ def test_sam_runs_with_its_own_image_encoder_and_says_so(caplog):
     )
     image, point = torch.randn(1, 3, 32, 32), torch.full((1, 1, 1, 2), 9.0)
 
-    masks = [
+    found = [
         base_model(config, name, "cpu")(image, point).pred_masks for name in ("torchkeel", "eager")
     ]
-    torch.testing.assert_close(*[x / rms(masks[1]) for x in masks])
+    torch.testing.assert_close(*[x / rms(found[1]) for x in found])
     assert "SamVisionSdpaAttention computes attention itself" in caplog.text
 
 

@@ -3,7 +3,7 @@ import pytest
 pytest.importorskip("transformers")
 
 from torchkeel.bench.models import Settings, suites
-from torchkeel.integrations import transformers as integration
+from torchkeel.integrations import _transformers_mask
 
 pytestmark = pytest.mark.any_torch
 
@@ -28,8 +28,7 @@ def test_every_model_is_checked_and_timed_beside_sdpa(tables_and_json, device):
 
 @pytest.mark.parametrize("suite", ["train", "generate"])
 def test_attention_that_ignores_its_mask_earns_no_ratio(measured, monkeypatch, suite):
-    attend = integration.flex_attention
-    monkeypatch.setattr(integration, "flex_attention", lambda *x, **_: attend(*x))
+    monkeypatch.setattr(_transformers_mask, "trace", lambda *_: ("", []))
     found = suites(Settings("cpu", images=(), **SMALL))[suite]
     result = measured(found._replace(cases=found.cases[1:2]))
     ((name, entries),) = result.rows.items()

@@ -167,24 +167,25 @@ def _generate(name: str, inputs: tuple[Any, Json]) -> Run:
 def suites(s: Settings) -> dict[str, Suite]:
     peers = tuple(PEERS) if s.device == "cuda" else ("sdpa",)
 
-    def cases(run: Any, ours: list[str], inputs: dict[str, Any]) -> list[Case]:
+    def cases(run: Any, ours: list[str], inputs: dict[str, Any], factor: int) -> list[Case]:
+        """Steps that wait for the host scatter, so they are repeated `factor` times as often."""
         sides = [[Contender(name, partial(run, name)) for name in side] for side in (ours, peers)]
-        return [Case(name, x, sides[0], sides[1], Clock.IDLE) for name, x in inputs.items()]
+        return [Case(name, x, sides[0], sides[1], Clock.IDLE, factor) for name, x in inputs.items()]
 
-    steps = {f"ViT, {n} images": partial(_vit_batch, s, n) for n in s.images}
-    steps |= {f"Llama, {x}": partial(_llama_batch, s, x) for x in ("plain", "padded", "packed")}
+    images = {f"ViT, {n} images": partial(_vit_batch, s, n) for n in s.images}
+    steps = {f"Llama, {x}": partial(_llama_batch, s, x) for x in ("plain", "padded", "packed")}
     texts = {"1 prompt": partial(_prompts, s, 1), "16 padded prompts": partial(_prompts, s, 16)}
     against_sdpa = Comparison("sdpa", "ours", peers, target=1, least=1)
     found = {
         "train": Suite(
             "A training step with AdamW",
-            cases(_train, ["ours"], steps),
+            cases(_train, ["ours"], images, 5) + cases(_train, ["ours"], steps, 1),
             {"ms": "{milliseconds:.2f}"} | ERROR,
             [against_sdpa],
         ),
         "generate": Suite(
             f"Eager generation after up to {PROMPT} tokens, with the prompt's step counted in",
-            cases(_generate, ["ours", "sparse"], texts),
+            cases(_generate, ["ours", "sparse"], texts, 2),
             {"ms a step": "{step_ms:.2f}"} | ERROR,
             [against_sdpa, Comparison("sparse", "sparse", ("ours",), target=1, least=1)],
         ),

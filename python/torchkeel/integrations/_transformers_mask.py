@@ -7,8 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
 
+from torchkeel._internals import has_autocast
+from torchkeel._library import needs_dispatch
 from torchkeel.attention import mods, noop_mask
-from torchkeel.attention._tracer import MaskMod
+from torchkeel.attention._autograd import attend_directly
+from torchkeel.attention._tracer import MaskMod, trace
 
 from . import _transformers_packing as packing
 from ._transformers_terms import Terms, take_apart
@@ -43,6 +46,7 @@ class TorchkeelMask(BlockMask):
         self.cu_seq = cu_seq  # Where the last sequence ids cut the rows, which lie end to end.
         self._cuts_suffice = cuts_suffice  # Whether that leaves those ids nothing to hide.
         self.keeps = self._formula()  # None if it keeps every pair.
+        self._traced: tuple[str, list[Tensor]] | None = None
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -64,6 +68,23 @@ class TorchkeelMask(BlockMask):
         for part in parts:
             formula = mods.Mask(part) & formula
         return formula
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor | None:
+        """`flex_attention` under this mask alone, or None unless the call is a plain eager one.
+
+        Small models wait for the host, so this is the shortest way, with one trace for all layers.
+        """
+        if needs_dispatch(None, query, key, value) or has_autocast() or self.cu_seq is not None:
+            return None
+        (batch, _, queries, _), (key_batch, _, keys, _) = query.shape, key.shape
+        if self._shape != (batch, 1, queries, keys) or key_batch != batch:
+            return None
+        if self._traced is None:
+            program, captures = trace((None, self.keeps, None), query.device)
+            if captures and needs_dispatch(None, *captures):
+                return None
+            self._traced = program, captures
+        return attend_directly(*self._traced, (query, key, value, scale), 1)[0]
 
     def terms(self, is_cut: bool) -> Terms:
         """What packed sequences have to obey, whose boundaries are `cu_seq` if `is_cut`."""

@@ -60,6 +60,12 @@ def _attend(
                 f"{PREFIX}: {type(module).__name__} passes `{name}`, which is not supported. "
                 f"{ADVICE}"
             )
+    is_plain = softcap is None and s_aux is position_bias is cu_seq_lens_q is None and dropout == 0
+    if is_plain and type(attention_mask) is TorchkeelMask and type(scaling) is float:
+        output = attention_mask.attend(query, key, value, scaling)
+        if output is not None:
+            return output.transpose(1, 2).contiguous(), None
+
     batch, heads, queries, _ = query.shape
     shape = batch, heads, queries, key.size(2)
     biases = [] if position_bias is None else [_reader("position_bias", position_bias, shape)]
@@ -71,7 +77,7 @@ def _attend(
             raise NotImplementedError(f"{PREFIX}: continuous batching takes no position bias")
         inputs = query, key, value, cu_seq_lens_q, cu_seq_lens_k
         results = paging.attend(module, *inputs, scaling, _score_mod(softcap), wants_lse, options)
-        return _finish(_in_rows(results, batch, queries, wants_lse), s_aux)
+        return _in_rows(results, batch, queries, s_aux), None
 
     mask = block_mask = None
     cu_seq: Any = None
@@ -98,7 +104,10 @@ def _attend(
             mask_mod=mask,
             dropout_p=dropout,
         )
-        return _finish(results, s_aux)
+        output = (
+            results if s_aux is None else mods.apply_sinks(results[0], results[1], s_aux.flatten())
+        )
+        return output.transpose(1, 2).contiguous(), None
 
     _require_self_attention(shape)
     if isinstance(attention_mask, TorchkeelMask):
@@ -122,20 +131,16 @@ def _attend(
         enable_gqa=True,
         dropout_p=dropout,
     )
-    return _finish(_in_rows(results, batch, queries, wants_lse), s_aux)
+    return _in_rows(results, batch, queries, s_aux), None
 
 
-def _in_rows(results: Any, batch: int, length: int, has_lse: bool) -> Any:
-    """The results of `varlen_attn` in the layouts of `flex_attention`."""
-    output = (results[0] if has_lse else results).unflatten(0, (batch, length)).transpose(1, 2)
-    if not has_lse:
-        return output
-    return output, results[1].unflatten(1, (batch, length)).transpose(0, 1)
-
-
-def _finish(results: Any, sinks: Tensor | None) -> tuple[Tensor, None]:
-    output = results if sinks is None else mods.apply_sinks(results[0], results[1], sinks.flatten())
-    return output.transpose(1, 2).contiguous(), None
+def _in_rows(results: Any, batch: int, length: int, sinks: Tensor | None) -> Tensor:
+    """The output of `varlen_attn` as a layer wants it. With sinks, the LSE comes with it."""
+    output: Tensor = results
+    if sinks is not None:
+        by_head = results[0].transpose(0, 1)[None], results[1][None]
+        output = mods.apply_sinks(*by_head, sinks.flatten())[0].transpose(0, 1)
+    return output.contiguous().view(batch, length, *output.shape[1:])
 
 
 def _score_mod(softcap: float | None, *biases: MaskMod) -> ScoreMod | None:

@@ -154,6 +154,7 @@ OWNERS = {
     "function": lambda: lambda: None,
     "partial": lambda: functools.partial(abs),
     "mask": mods.causal,
+    "tensor": lambda: torch.ones(1),
 }
 
 
@@ -207,6 +208,7 @@ READS = {
     "float": lambda table, k: float(table.sum()),
     "branch": lambda table, k: 1 if table[0] > 1 else 0,
     "list": lambda table, k: table.tolist()[0],
+    "range": lambda table, k: len(range(table[1].long())),
     "math": lambda table, k: math.sqrt(table[0]),
     "derived": lambda table, k: (table * 2)[k % 3],
     "size": lambda table, k: table.size(0),
@@ -253,6 +255,16 @@ def test_a_scalar_that_was_minus_infinity_may_change(x):
     assert_follows(x, score_mod)
     fill.fill_(5.0)
     assert_follows(x, score_mod)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("read", [int, float, bool, math.sqrt, lambda n: (2, 3)[n]])
+def test_a_scalar_that_python_reads_may_change(x, read, mode):
+    with mode():
+        number = torch.tensor(0)
+        for value in 0, 1:
+            number.fill_(value)
+            assert_follows(x, lambda s, b, h, q, k: s * (read(number) / 2))
 
 
 def test_two_tensors_may_replace_one_that_was_captured_twice(x):

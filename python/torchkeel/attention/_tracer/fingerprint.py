@@ -115,6 +115,8 @@ class Fingerprint:
                 if known is value:
                     entries.append((Tensor, number))
                     return
+            if value.__dict__ and any(map(is_known_attribute, value.__dict__)):
+                raise OpaqueError  # It has an attribute of the user's, named like one of torch's.
             self.tensors.append(value)
             self.is_frozen = False
             entries.append((kind, value.dtype, value.ndim, value.device, value.requires_grad))

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -33,12 +32,12 @@ def folder() -> Path | None:
 
 def entries() -> list[Entry]:
     """Checks every entry. The most recently used come first."""
-    return _entries_from(ops._list_kernel_cache)
+    return _entries_from(call(ops._list_kernel_cache)) if folder() else []
 
 
 def clear(*, unusable: bool = False) -> list[Entry]:
     """Removes every entry, or with `unusable` those that are not ready, and returns them."""
-    return _entries_from(ops._clear_kernel_cache, bool(unusable))
+    return _entries_from(call(ops._clear_kernel_cache, bool(unusable))) if folder() else []
 
 
 def share() -> None:
@@ -64,6 +63,5 @@ def why_not_writable() -> str | None:
     return None
 
 
-def _entries_from(operator: Callable[..., Tensor], *arguments: object) -> list[Entry]:
-    rows = load_json(call(operator, *arguments)) if folder() else []
-    return [Entry(*row) for row in rows]
+def _entries_from(text: Tensor) -> list[Entry]:
+    return [Entry(*row) for row in load_json(text)]

@@ -132,6 +132,7 @@ def test_distributed_checkpoint_loads_into_another_sharding_built_on_meta(ranks,
     model = parallelize_module(SparseLinear(96, 70, device="meta"), square()["tensor"], style)
     model.to_empty(device="cpu")
     model.meta.zero_()
+    model.values.view(torch.uint8).fill_(1)  # As memory that was never written may be.
     state = model.state_dict()
     assert state.keys() == {"weight", "weight_scale", "bias"}
     dcp.load(state, checkpoint_id=tmp_path)

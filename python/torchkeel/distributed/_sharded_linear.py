@@ -129,7 +129,8 @@ class ShardedSparseLinear(SparseLinear):
         return bias.to_local() if isinstance(bias, DTensor) else bias
 
     def _own_weight(self) -> Tensor:
-        return decompress(self.values, self.meta, self._own_inputs)
+        # After `to_empty` the padding holds anything, which `decompress` would refuse to drop.
+        return decompress(self.values, self.meta)[:, : self._own_inputs].contiguous()
 
     def _as_weight(self, local: Tensor) -> DTensor:
         shape = self.out_features, self.in_features

@@ -373,4 +373,4 @@ def test_pages_may_lie_past_two_to_the_31_elements():
 @pytest.mark.gpu
 def test_the_gpu_says_what_it_cannot_run():
     with pytest.raises(ValueError, match=r"decode: the GPU back end .* from 1 to 576, got 584"):
-        Case("cuda", dims=(64, 584)).run()
+        Case("cuda", dims=(584, 64)).run()

@@ -66,7 +66,7 @@ struct alignas(16) WorkEntry {
 // Hands work items to a grid. An item is one tile of queries (forward) or of keys (backward) in
 // one slice, which is a sequence and a head, or the heads that share a tile.
 struct Schedule {
-  unsigned* claimed;     // Starts at zero. Null when there is a block for each item.
+  unsigned* claimed;     // Starts at zero. If it is null, the blocks take the items in turn.
   WorkEntry* entries;    // Null unless the sequences are packed.
   int slices;            // Of the whole batch, or of one packed sequence.
   int tiles;             // In a slice, or the most that all packed sequences can have together.

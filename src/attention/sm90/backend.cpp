@@ -18,7 +18,7 @@ namespace {
 // Each launch claims its items from a counter of its own.
 template <class Arguments>
 void launch_attention(const Launcher& launcher, const Plan& plan, Arguments& arguments) {
-  if (plan.needs_counter()) {
+  if (plan.needs_counter) {
     arguments.call.schedule.claimed =
         static_cast<unsigned*>(launcher.allocate_zeros(sizeof(unsigned)));
   }

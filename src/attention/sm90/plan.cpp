@@ -10,16 +10,22 @@
 namespace keel::attention::sm90 {
 namespace {
 
-runtime::LaunchShape persistent_grid(const WorkList& work, int threads,
-                                     const runtime::DeviceInfo& device) {
-  return {.blocks = std::min<unsigned>(count_items(work), device.multiprocessors),
-          .threads = static_cast<unsigned>(threads),
-          .shared_bytes = kSharedBytes};
+// A few rounds of equal items need no balancing, which spares a small call the counter's launch.
+Plan plan_of(const Problem& problem, const Variant& variant, const TileShape& tiles,
+             const WorkList& work, int threads, const runtime::DeviceInfo& device) {
+  constexpr unsigned kMostFixedRounds = 8;
+  const Program& program = *problem.program;
+  const bool is_even =
+      program.graph[program.keep].op == Op::kConst && !variant.packed && !variant.deterministic;
+  const runtime::LaunchShape launch{
+      .blocks = std::min<unsigned>(count_items(work), device.multiprocessors),
+      .threads = static_cast<unsigned>(threads),
+      .shared_bytes = kSharedBytes};
+  return {variant, tiles, work, launch,
+          count_items(work) > launch.blocks * (is_even ? kMostFixedRounds : 1)};
 }
 
 }  // namespace
-
-bool Plan::needs_counter() const { return launch.blocks < count_items(work); }
 
 std::optional<std::string> why_not(const Problem& problem, const runtime::DeviceInfo& device) {
   if (!device.is_hopper()) return "it needs Hopper";
@@ -36,7 +42,7 @@ Plan plan_forward(const Problem& problem, const runtime::DeviceInfo& device) {
       2 * (shape.head_dim + std::min<int64_t>(shape.value_dim, variant.operands.value_width));
   WorkList work = plan_work_list(problem, /*holds_keys=*/false, tiles, row_bytes, device);
   work.most_decoded = most_decoded_queries(problem);
-  return {variant, tiles, work, persistent_grid(work, kForwardThreads, device)};
+  return plan_of(problem, variant, tiles, work, kForwardThreads, device);
 }
 
 Plan plan_backward(const Problem& problem, const runtime::DeviceInfo& device) {
@@ -48,7 +54,7 @@ Plan plan_backward(const Problem& problem, const runtime::DeviceInfo& device) {
   const int64_t row_bytes =
       shape.group() * (2 * (shape.head_dim + shape.value_dim) + 4 * variant.operands.qk_width);
   const WorkList work = plan_work_list(problem, /*holds_keys=*/true, tiles, row_bytes, device);
-  Plan plan{variant, tiles, work, persistent_grid(work, tiling.threads(), device)};
+  Plan plan = plan_of(problem, variant, tiles, work, tiling.threads(), device);
   plan.launch.cooperative = variant.deterministic;
   return plan;
 }

@@ -17,8 +17,7 @@ struct Plan {
   TileShape tiles;
   WorkList work;
   runtime::LaunchShape launch;
-
-  bool needs_counter() const;
+  bool needs_counter = false;  // For Schedule::claimed.
 };
 
 std::optional<std::string> why_not(const Problem& problem, const runtime::DeviceInfo& device);

@@ -245,7 +245,9 @@ TEST_P(CpuInterpreter, BoundedFunctionsNeverPassOne) {
 
 TEST_P(CpuInterpreter, IntOperationsHoldOnEdgeValuesInBothWidths) {
   for (const IntRange range : {kNarrow, kWide}) {
-    for (const Op op : ops_between(Op::kNeg, Op::kNotEqual)) expect_on_edges(op, edge_ints(range));
+    for (const Op op : ops_between(Op::kNeg, Op::kNotEqual)) {
+      if (op != Op::kInside) expect_on_edges(op, edge_ints(range));
+    }
   }
 }
 

@@ -32,14 +32,21 @@ TEST_F(Planning, LargeProblemsShareOneBlockForEachMultiprocessor) {
   EXPECT_EQ(plan.launch.blocks, 132);
   EXPECT_EQ(plan.work.schedule.slices, 128);
   EXPECT_EQ(plan.work.schedule.tiles, 64);
-  EXPECT_TRUE(plan.needs_counter());
+  EXPECT_TRUE(plan.needs_counter);
 }
 
 TEST_F(Planning, SmallProblemsGetABlockForEachItem) {
   problem.shape = {1, 6, 2, 129, 300, 64, 64};
   EXPECT_EQ(plan_forward(problem, device).launch.blocks, 6 * 2);
   EXPECT_EQ(plan_backward(problem, device).launch.blocks, 2 * 3);
-  EXPECT_FALSE(plan_forward(problem, device).needs_counter());
+  EXPECT_FALSE(plan_forward(problem, device).needs_counter);
+}
+
+TEST_F(Planning, AFewRoundsOfEqualItemsNeedNoCounter) {
+  problem.shape = {16, 12, 12, 197, 197, 64, 64};
+  EXPECT_FALSE(plan_backward(problem, device).needs_counter);
+  problem.deterministic = true;
+  EXPECT_TRUE(plan_backward(problem, device).needs_counter);
 }
 
 TEST_F(Planning, ARoundHoldsWholeGroupsOfHeadsWhoseKeysFitInL2) {

@@ -41,8 +41,8 @@ struct TileQueue {
   }
 };
 
-KEEL_DEVICE u32 claim_next(const Schedule& schedule) {
-  if (schedule.claimed == nullptr) return gridDim.x;
+KEEL_DEVICE u32 claim_next(const Schedule& schedule, u32 item) {
+  if (schedule.claimed == nullptr) return item + gridDim.x;
   return gridDim.x + warp_uniform(lane_index() == 0 ? atomicAdd(schedule.claimed, 1) : 0);
 }
 
@@ -69,7 +69,7 @@ KEEL_DEVICE void schedule_tiles(const CallArguments& call, TileQueue<Work>& queu
 
   const Schedule& schedule = call.schedule;
   for (u32 item = blockIdx.x; item < schedule.slices * schedule.tiles;
-       item = claim_next(schedule)) {
+       item = claim_next(schedule, item)) {
     const typename Kernel::Sweep sweep(call, item);
     if (!sweep.exists) break;
     if (Kernel::Sweep::Program::kPacked) in_one_lane([&] { queue.sequence = sweep.sequence; });

@@ -97,6 +97,7 @@ struct QueryScratch {
   TileStatistics* statistics;  // [slices, tiles]
   float* sums;                 // [slices, strips, 16 x width]: dQ while it is being summed.
   unsigned* counters;          // [slices, strips, 2]. Only in a deterministic pass.
+  unsigned* claimed;           // That of the Schedule.
   int tiles;
   int strips;
 };

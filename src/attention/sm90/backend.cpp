@@ -1,6 +1,7 @@
 #include "attention/sm90/backend.h"
 
 #include <array>
+#include <cstddef>
 
 #include "attention/cuda/decode.h"
 #include "attention/cuda/launcher.h"
@@ -14,16 +15,6 @@
 
 namespace keel::attention::sm90 {
 namespace {
-
-// Each launch claims its items from a counter of its own.
-template <class Arguments>
-void launch_attention(const Launcher& launcher, const Plan& plan, Arguments& arguments) {
-  if (plan.needs_counter) {
-    arguments.call.schedule.claimed =
-        static_cast<unsigned*>(launcher.allocate_zeros(sizeof(unsigned)));
-  }
-  launcher.launch(launcher.kernels().pass, plan.launch, &arguments);
-}
 
 device::TensorMap query_map(const TensorView& tensor, const Plan& plan) {
   return tile_map(tensor, plan.variant.packed, plan.tiles.queries, plan.tiles.heads);
@@ -50,14 +41,24 @@ QueryScratch allocate_scratch(const Launcher& launcher, const Problem& problem, 
   const int64_t tiles = support.schedule.tiles;
   const int64_t strips = plan.variant.packed ? count_runs(problem, kStripRows)
                                              : tiles * (kBackwardTileQueries / kStripRows);
-  const auto allocate = [&](int64_t count, int64_t bytes) {
-    return launcher.allocate(checked_product({support.schedule.slices, count, bytes}));
+  const auto bytes_of = [&](int64_t count, int64_t bytes) {
+    return round_up(checked_product({support.schedule.slices, count, bytes}),
+                    runtime::kScratchAlignment);
   };
-  return {.statistics = static_cast<TileStatistics*>(allocate(tiles, sizeof(TileStatistics))),
-          .sums = static_cast<float*>(
-              allocate(strips, sizeof(float) * kStripRows * plan.variant.operands.qk_width)),
-          .counters = static_cast<unsigned*>(
-              allocate(strips, plan.variant.deterministic ? 2 * sizeof(unsigned) : 0)),
+  const int64_t statistics = bytes_of(tiles, sizeof(TileStatistics));
+  const int64_t sums =
+      bytes_of(strips, sizeof(float) * kStripRows * plan.variant.operands.qk_width);
+  const int64_t counters = bytes_of(strips, plan.variant.deterministic ? 2 * sizeof(unsigned) : 0);
+  // In one piece, since each allocation costs the host microseconds.
+  auto* const start =
+      static_cast<std::byte*>(launcher.allocate(statistics + sums + counters + sizeof(unsigned)));
+  // Without queries no kernel clears the counter, and the items are all alike.
+  const bool has_counter = plan.needs_counter && count_items(support) > 0;
+  return {.statistics = reinterpret_cast<TileStatistics*>(start),
+          .sums = reinterpret_cast<float*>(start + statistics),
+          .counters = reinterpret_cast<unsigned*>(start + statistics + sums),
+          .claimed = has_counter ? reinterpret_cast<unsigned*>(start + statistics + sums + counters)
+                                 : nullptr,
           .tiles = static_cast<int>(tiles),
           .strips = static_cast<int>(strips)};
 }
@@ -93,7 +94,11 @@ void forward(const Problem& problem, const Outputs& outputs, const Context& cont
   for (int64_t first = 0; first < problem.shape.value_dim; first += width) {
     arguments.value = source(columns_of(value, first, width));
     arguments.output = stored(columns_of(output, first, width), plan);
-    launch_attention(launcher, plan, arguments);
+    if (plan.needs_counter) {
+      arguments.call.schedule.claimed =
+          static_cast<unsigned*>(launcher.allocate_zeros(sizeof(unsigned)));
+    }
+    launcher.launch(launcher.kernels().pass, plan.launch, &arguments);
   }
   launcher.deliver(output, outputs.output);
   decode_short_sequences(problem, outputs, plan.work, arguments.call.program.sequences, stream);
@@ -123,6 +128,7 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
                               .gradient_scale = gradient_scale(problem),
                               .part = 0,
                               .call = launcher.bind_call(problem, lists)};
+  arguments.call.schedule.claimed = arguments.scratch.claimed;
   launcher.bind_gradients(gradients.captures, arguments.call.program);
   SupportArguments support{
       .saved = saved_of(saved, gradients, launcher.readable(saved.output), d_output),
@@ -141,7 +147,7 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
     arguments.d_value = stored(part_of(d_value, operands.value_width), plan);
     arguments.d_query = support.d_query = matrices_of(part_of(d_query, operands.qk_width));
     launcher.launch_blocks(launcher.kernels().prepare_backward, count_items(query_tiles), &support);
-    launch_attention(launcher, plan, arguments);
+    launcher.launch(launcher.kernels().pass, plan.launch, &arguments);
     launcher.launch_blocks(finish_kernel(plan.variant, stream.device), count_items(query_tiles),
                            &support);
   }

@@ -1,5 +1,6 @@
 // The kernel that runs before the backward one, with a block for each tile of queries and a warp
-// for each strip. It writes their Statistics, and clears the sums for dQ where they are needed.
+// for each strip. It writes their Statistics, and clears the schedule's counter and the sums for dQ
+// that are needed.
 #pragma once
 
 #include "attention/cuda/kernels/search.cuh"
@@ -21,6 +22,9 @@ KEEL_DEVICE Visitors count_visitors(const ProgramArguments& program, const Sweep
 template <class Operands, BackwardTiling kTiling, Features kFeatures, class Program>
 KEEL_DEVICE void prepare_backward(const SupportArguments& arguments) {
   const ProgramArguments& program = arguments.call.program;
+  if (blockIdx.x == 0 && threadIdx.x == 0 && arguments.scratch.claimed != nullptr) {
+    *arguments.scratch.claimed = 0;
+  }
   const AcrossKeys<Program, kTiling.shape(Program::kPeriod)> sweep(arguments.call, blockIdx.x);
   if (!sweep.exists) return;
   const auto [batch, head, query, key] = sweep.origin;

@@ -49,6 +49,7 @@ nav:
       - guides/flash-attn.md
       - guides/sdpa.md
       - guides/generation.md
+      - guides/small-caches.md
       - guides/transformers.md
       - guides/serving.md
       - guides/diffusers.md
@@ -100,6 +101,7 @@ nav:
       - internals/attention-gpu.md
       - internals/attention-hopper.md
       - internals/attention-ampere.md
+      - internals/small-caches.md
       - internals/attention-cpu.md
       - internals/context-parallel.md
       - internals/sparse.md

@@ -82,6 +82,19 @@ def decoding(page_size: int | None, problem: Packed) -> Run:
     return bandwidth.moving(cache, [decode], lambda x: {**problem.check(x), "shape": shape})
 
 
+def small_cache(is_float8: bool, problem: Packed) -> Run:
+    """A value that is narrower than its key is a view of it."""
+    *pools, table = problem.pages(64)
+    key, value = (_by_head(x).to(torch.float8_e4m3fn if is_float8 else x.dtype) for x in pools)
+    read = [key] if value.size(3) < key.size(3) else [key, value]
+    query = _by_head(torch.unflatten(problem.inputs.query, 0, (len(table), -1)))
+    operands = query, key, read[-1][..., : value.size(3)], problem.key_lengths
+    decode = functools.partial(attention.decode, *operands, page_table=table)
+    work = 2e-6 * query[..., 0].numel() * problem.longest[1] * (key.size(3) + value.size(3))
+    run = bandwidth.moving(read, [decode], lambda x: problem.check(_by_head(x).flatten(0, 1)))
+    return run._replace(figures=lambda x: run.figures(x) | {"tflops": work / x["microseconds"]})  # type: ignore[misc]
+
+
 def _paged_prefill(problem: Packed, page_size: int, sequences: int) -> Callable[[], Tensor]:
     """Of the first `sequences`."""
     keys, values, table = problem.pages(page_size)

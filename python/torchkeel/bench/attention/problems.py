@@ -88,11 +88,26 @@ class Dense(Problem):
         super().__init__(inputs, made, samples, pairs and batch * heads * pairs)
 
 
+def in_float8(inputs: Inputs) -> Inputs:
+    """With keys and values that float8 holds exactly."""
+    key, value = (x.to(torch.float8_e4m3fn).to(x.dtype) for x in inputs[1:3])
+    return inputs._replace(key=key, value=value)
+
+
+def latent(inputs: Inputs) -> Inputs:
+    return inputs._replace(value=inputs.key[..., :512], grad_output=inputs.grad_output[..., :512])
+
+
 class Packed(Problem):
     """Causal sequences end to end. The first, the middle one and the last are sampled."""
 
     def __init__(
-        self, settings: Settings, lengths: Sequence[int], keys: int = 0, group: int = HEADS_IN_GROUP
+        self,
+        settings: Settings,
+        lengths: Sequence[int],
+        keys: int = 0,
+        group: int = HEADS_IN_GROUP,
+        adapt: Callable[[Inputs], Inputs] = lambda inputs: inputs,
     ) -> None:
         """With a number of `keys` for every sequence they are a cache's, and nothing is trained."""
         key_lengths = [keys] * len(lengths) if keys else lengths
@@ -113,7 +128,7 @@ class Packed(Problem):
 
         chosen = {0: 0, len(lengths) // 2: key_heads // 2, len(lengths) - 1: key_heads - 1}
         super().__init__(
-            settings.random_inputs(query, key, key, query, trains=not keys),
+            adapt(settings.random_inputs(query, key, key, query, trains=not keys)),
             Workload("causal", mask_mod=workloads.causal),
             list(itertools.starmap(sample, chosen.items())),
             pairs=query[1] * sum(n * (n + 1) // 2 for n in lengths),

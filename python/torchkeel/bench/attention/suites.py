@@ -11,7 +11,7 @@ from torchkeel.bench import bandwidth
 from torchkeel.bench.attention import contenders, peers, probes
 from torchkeel.bench.attention.contenders import ours
 from torchkeel.bench.attention.peers import CUDNN, FA2, FA4, FLEX, FLEX_FLASH, SDPA, TORCH_VARLEN
-from torchkeel.bench.attention.problems import Dense, Packed
+from torchkeel.bench.attention.problems import Dense, Packed, in_float8, latent
 from torchkeel.bench.attention.settings import Settings
 from torchkeel.bench.case import ERROR, Case, Clock, Comparison, Contender, Entries, Suite, union
 from torchkeel.testing.attention import workloads
@@ -211,6 +211,21 @@ def decoding(s: Settings) -> Suite:
     case = Case(f"{batch} x {keys}", inputs, [*own, *bandwidth.COPIES], clock=Clock.GRAPH)
     columns = bandwidth.COLUMNS | {"of rated": "{share_of_rated:.0%}"} | ERROR
     return Suite("One step of generation", [case], columns, merge=bandwidth.beside_a_copy)
+
+
+@_suite
+def small_caches(s: Settings) -> Suite:
+    batch, keys = 8 * s.batch, _part(s.length, 1, 64)
+    wide, narrow = (ours(x, contenders.small_cache, x == "float8") for x in ("ours", "float8"))
+    rows = {"float8": (partial(Packed, s, [1] * batch, keys, adapt=in_float8), [narrow, wide])}
+    for heads, queries in (_part(s.heads, 2), 1), (4 * s.heads, 2):
+        model = replace(s, heads=heads, head_dim=576)
+        inputs = partial(Packed, model, [queries] * 4 * batch, _part(keys, 2, 64), heads, latent)
+        rows[f"latent, {heads} heads x {queries}"] = inputs, [wide]
+    cases = [Case(k, x, [*y, *bandwidth.COPIES], clock=Clock.GRAPH) for k, (x, y) in rows.items()]
+    columns = bandwidth.COLUMNS | {"TFLOP/s": "{tflops:.0f}"} | ERROR
+    title = "Decoding from pages of 64, in float8 and from a latent cache"
+    return Suite(title, cases, columns, merge=bandwidth.beside_a_copy)
 
 
 @_suite

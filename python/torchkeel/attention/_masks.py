@@ -10,9 +10,13 @@ from torchkeel._arguments import checked_size
 
 from ._block_lists import FULL, PARTIAL
 from ._block_mask import DEFAULT_BLOCK_SIZE, BlockMask
+from ._block_store import Limits
 from ._checks import block_size_pair, require_callable
 from ._dispatch import call_traced
+from ._eager import OPERATORS, call_eagerly
+from ._operators import classify
 from ._tracer import MaskMod, Mods, ScoreMod
+from ._tracer.nodes import reads_leaf
 
 DeviceLike = torch.device | str | int | None
 
@@ -39,11 +43,17 @@ def create_block_mask(
     operator = "create_block_mask"
     block_size = block_size_pair(operator, BLOCK_SIZE)
     shape = _shape(operator, B, H, Q_LEN, KV_LEN)
-    states = _classify(operator, mask_mod, shape, block_size, device)
+    states, program = _classify(operator, mask_mod, shape, block_size, device)
     if not separate_full_blocks:
         states = states.clamp(max=PARTIAL)
     lengths = shape[2], shape[3]
-    return BlockMask._from_states(states, lengths, block_size, mask_mod, separate_full_blocks)
+    mask = BlockMask._from_states(states, lengths, block_size, mask_mod, separate_full_blocks)
+    if program is not None:
+        one_sequence = shape[0] == 1 and reads_leaf(program, "batch")
+        one_head = shape[1] == 1 and reads_leaf(program, "head")
+        if one_sequence or one_head:
+            mask._blocks.limits = Limits(mask_mod, one_sequence, one_head)
+    return mask
 
 
 def create_mask(
@@ -64,7 +74,7 @@ def create_mask(
 
     mask_mod = is_finite if callable(mod_fn) and _takes_a_score(mod_fn) else function
     shape = _shape("create_mask", B, H, Q_LEN, KV_LEN)
-    return _classify("create_mask", mask_mod, shape, (1, 1), device) == FULL
+    return _classify("create_mask", mask_mod, shape, (1, 1), device)[0] == FULL
 
 
 def and_masks(*mask_mods: MaskMod) -> MaskMod:
@@ -118,11 +128,19 @@ def _classify(
     shape: list[int],
     block_size: tuple[int, int],
     device: DeviceLike,
-) -> Tensor:
+) -> tuple[Tensor, str | None]:
+    """The states and the mask's program, which is not yet known under torch.compile."""
     require_callable(operator, mask_mod)
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.empty(0, device=device).device  # "cuda" gets its index.
     mods, arguments = Mods(mask=mask_mod), (shape, *block_size, device)
-    states: Tensor = call_traced("classify_blocks", mods, device, arguments, operator)
-    return states
+    if torch.compiler.is_dynamo_compiling():
+        return call_traced("classify_blocks", mods, device, arguments, operator), None
+    results: tuple[Tensor, str] = call_eagerly(
+        "classify_and_tell", mods, device, arguments, operator
+    )
+    return results
+
+
+OPERATORS["classify_and_tell"] = lambda program, *rest: (classify(program, *rest), program)

@@ -1,5 +1,6 @@
 """The nodes of a traced graph, and their text. See docs/internals/attention-compiler.md."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -37,3 +38,12 @@ class Graph(NamedTuple):
     def text(self) -> str:
         # Inductor copies a string argument into a comment, where a line break would become code.
         return ";".join([node.line for node in self.nodes]) + f";return {self.score} {self.mask}"
+
+
+@functools.lru_cache(maxsize=256)
+def reads_leaf(text: str, leaf: str) -> bool:
+    """Whether any node of a program has `leaf`, such as "batch", as an operand."""
+    lines = [line.split() for line in text.split(";")]
+    place = str(lines.index([leaf, "int"]))
+    starts = {"const": 3, "element": 3, "load": 3, "size": 4}  # After their other arguments.
+    return any(place in words[starts.get(words[0], 2) :] for words in lines)

@@ -46,6 +46,7 @@ def write(folder):
     folder.mkdir(parents=True)
     sparse.save(model, folder)
     torch.save(layer.state_dict(), folder / "sparse_linear.pt")
+    torch.save(layer, folder / "pickled_sparse_linear.pt")
     torch.save(recurrent.state_dict(), folder / "lstm.pt")
     torch.save(paged_cache(), folder / "paged_cache.pt")
     with torch.no_grad():
@@ -78,6 +79,11 @@ def test_state_dict_of_a_sparse_layer_loads(release, expected):
     layer = sparse_layer()
     layer.load_state_dict(torch.load(release / "sparse_linear.pt"))
     torch.testing.assert_close(layer(expected["inputs"]), expected["sparse_linear"])
+
+
+def test_pickle_of_a_sparse_layer_loads(release, expected):
+    layer = torch.load(release / "pickled_sparse_linear.pt", weights_only=False)
+    torch.testing.assert_close(layer.float()(expected["inputs"]), expected["sparse_linear"])
 
 
 def test_state_dict_of_an_lstm_loads(release, expected):

@@ -132,13 +132,6 @@ def test_a_copy_is_equal_and_independent(dense, x, duplicate, weight_dtype):
     assert other.values.data_ptr() != layer.values.data_ptr()
 
 
-def test_pickle_with_only_the_first_releases_attributes_loads(layer, x):
-    first = {*vars(nn.Module()), "in_features", "out_features", "fast_accum", "_weight_dtype"}
-    for name in vars(layer).keys() - first:
-        delattr(layer, name)
-    assert torch.equal(through_pickle(layer).float()(x), layer(x))
-
-
 @pytest.mark.parametrize(
     ("cast", "dtype"),
     [

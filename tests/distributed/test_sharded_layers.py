@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import assert_close, on_every_rank, whole, with_four, with_two, with_two_and_four
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard
@@ -18,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torchkeel import rnn
 from torchkeel.attention import flex_attention, mods
 from torchkeel.distributed import ColwiseParallel, RowwiseParallel
-from torchkeel.sparse import SparseLinear, load_, save
+from torchkeel.sparse import SparseLinear, load_, save, sparsify_
 
 STYLES = {"columns": ColwiseParallel, "rows": RowwiseParallel}
 
@@ -259,3 +260,28 @@ def test_styles_dtensor_attention_and_ddp_in_bfloat16_match_one_process(ranks, k
     projected = sharded(layer, ColwiseParallel(use_local_output=False), mesh)(x)
     torch.testing.assert_close(projected.full_tensor(), expected)
     torch.testing.assert_close(attend(projected).full_tensor(), attend(projected.full_tensor()))
+
+
+@with_two
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@on_every_rank
+def test_trainable_layers_train_as_in_one_process_and_freeze(ranks, wrapper):
+    dense = nn.Sequential(nn.Linear(40, 25), nn.ReLU(), nn.Linear(25, 8, bias=False))
+    reference = sparsify_(dense, "magnitude", trainable=True)
+    model, inputs = copy.deepcopy(reference), torch.randn(ranks, 2, 6, 40)
+    if wrapper == "ddp":
+        model = DistributedDataParallel(model)
+    else:
+        for module in (model[0], model):
+            fully_shard(module, mesh=line())
+    for each, batches in (model, inputs[dist.get_rank()]), (reference, inputs.flatten(0, 1)):
+        torch.stack([each(batch) for batch in batches]).square().mean().backward()
+    assert_same_gradients(model, reference)
+    torch.optim.AdamW(model.parameters(), 0.01).step()
+    expected = model(inputs)
+    if wrapper == "fsdp":
+        with pytest.raises(TypeError, match="sparsify_: the model must not be sharded"):
+            sparsify_(model)
+    options = StateDictOptions(full_state_dict=True)
+    reference.load_state_dict(get_model_state_dict(model, options=options))
+    assert torch.equal(sparsify_(reference)(inputs), expected)

@@ -30,10 +30,11 @@ def errors_of(operator: str) -> Iterator[None]:
         raise
 
 
-def write(folder: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+def write(target: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     """A reader, even after a crash, finds the old file or the new one, never a part."""
     from safetensors.torch import save_file
 
+    folder = target.parent
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
         path = Path(scratch, "partial")
@@ -42,7 +43,7 @@ def write(folder: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) ->
         save_file(tensors, path, metadata)
         path.chmod(mode)
         _sync(path)
-        path.replace(folder / FILE_NAME)
+        path.replace(target)
     _sync(folder)
 
 
@@ -56,7 +57,7 @@ def read(path: Path) -> tuple[dict[str, Tensor], list[dict[str, str]]]:
 
 
 def read_files(paths: Iterable[Path]) -> tuple[dict[str, Tensor], list[dict[str, str]]]:
-    files = [_read_file(path) for path in paths]
+    files = [read_file(path) for path in paths]
     tensors = {name: tensor for held, _ in files for name, tensor in held.items()}
     return tensors, [metadata for _, metadata in files]
 
@@ -80,7 +81,7 @@ def _read_shards(index: Path) -> tuple[dict[str, Tensor], list[dict[str, str]]]:
         raise CheckpointError(
             f"{index} must map tensors to files in its own folder: {error!r}"
         ) from error
-    shards = {file: _read_file(file) for file in sorted(set(files.values())) if file.is_file()}
+    shards = {file: read_file(file) for file in sorted(set(files.values())) if file.is_file()}
     for name, file in files.items():
         if file not in shards or name not in shards[file][0]:
             fault = "does not hold it" if file in shards else "is missing"
@@ -89,7 +90,7 @@ def _read_shards(index: Path) -> tuple[dict[str, Tensor], list[dict[str, str]]]:
     return tensors, [metadata for _, metadata in shards.values()]
 
 
-def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+def read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     from safetensors import SafetensorError, safe_open
 
     try:

@@ -12,28 +12,32 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+Arguments = tuple[list[Any], dict[str, Any]]
+
 # An argument holds the tokens of the first of these streams that its name starts with.
 _STREAMS = ("decoder_", "encoder_", "")
 _IGNORED_LABEL = -100  # What transformers pads labels with.
 _MASKED_SCORE = -1e3  # Additive masks use anything from -1e4 to -inf.
 
 
-def calls_of(model: nn.Module, batch: Any) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+def calls_of(model: nn.Module, batch: Any, operator: str) -> Iterator[Arguments]:
     """The arguments and keyword arguments of one call, or of one for each padded sequence."""
     if isinstance(batch, Mapping):
         # A key-value cache would grow each time that a block is replayed.
         keywords = {key: False if key == "use_cache" else value for key, value in batch.items()}
-        yield from (([], sequence) for sequence in _unpadded(model, keywords))
+        yield from (([], sequence) for sequence in _unpadded(model, keywords, operator))
     else:
         values = batch if isinstance(batch, tuple | list) else [batch]
         names = itertools.chain(
             inspect.signature(model.forward).parameters, map(str, itertools.count())
         )
         arguments = dict(zip(names, values, strict=False))
-        yield from ((list(sequence.values()), {}) for sequence in _unpadded(model, arguments))
+        yield from (
+            (list(sequence.values()), {}) for sequence in _unpadded(model, arguments, operator)
+        )
 
 
-def _unpadded(model: nn.Module, batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _unpadded(model: nn.Module, batch: dict[str, Any], operator: str) -> Iterator[dict[str, Any]]:
     is_seq2seq = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     streams = {
         name: "decoder_" if is_seq2seq and name == "labels" else _stream_of(name)
@@ -48,7 +52,7 @@ def _unpadded(model: nn.Module, batch: dict[str, Any]) -> Iterator[dict[str, Any
     for name in streams:
         if size > 1 and len(batch[name]) not in (1, size):
             raise ValueError(
-                f"sparsify_: to leave out padding, {name} must have an entry for each of the "
+                f"{operator}: to leave out padding, {name} must have an entry for each of the "
                 f"batch's {size} sequences, got shape {list(batch[name].shape)}. "
                 "Use batches of one sequence"
             )

@@ -8,7 +8,7 @@ Any other argument, such as a mask, is kept as the dense model computed it.
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,14 +16,14 @@ from torch import Tensor, nn
 
 from torchkeel._internals import pytree, version_of
 
-from ._batches import calls_of
+from ._batches import Arguments
 from ._dense import weight_of
 from ._sites import Site
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
     """One call of a block."""
 
@@ -32,17 +32,18 @@ class Call:
     # Where the outputs go: (index of the output, the next call, index of its argument).
     feeds: list[tuple[int, "Call", int]] = field(default_factory=list)
 
-    def run(self, block: nn.Module) -> Any:
+    def run(self, block: Callable[..., Any]) -> Any:
         args, kwargs = pytree.tree_unflatten(_with_own_activations(self.arguments), self.structure)
         return block(*args, **kwargs)
 
-    def finish(self, block: nn.Module) -> None:
+    def finish(self, block: Callable[..., Any], *, needs_output: bool = False) -> Any:
         """Hands the block's outputs to the next call, and frees its inputs."""
-        if self.feeds:
-            outputs = pytree.tree_leaves(self.run(block))
-            for output, call, argument in self.feeds:
-                call.arguments[argument] = outputs[output]
+        result = self.run(block) if self.feeds or needs_output else None
+        outputs = pytree.tree_leaves(result)
+        for output, call, argument in self.feeds:
+            call.arguments[argument] = outputs[output]
         self.arguments.clear()
+        return result
 
 
 def find_blocks(model: nn.Module, sites: list[Site]) -> list[str]:
@@ -65,7 +66,9 @@ def _blocks_under(
             yield from _blocks_under(child, f"{prefix}{name}.", sizes)
 
 
-def record(model: nn.Module, blocks: list[str], batches: Iterable[Any]) -> dict[str, list[Call]]:
+def record(
+    model: nn.Module, blocks: list[str], inputs: Iterable[Arguments]
+) -> dict[str, list[Call]]:
     """The calls of each block that runs, in the order in which blocks have to be replayed."""
     recorder = _Recorder()
     device = next(model.parameters()).device
@@ -78,12 +81,20 @@ def record(model: nn.Module, blocks: list[str], batches: Iterable[Any]) -> dict[
                 block.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
             )
             hooks.enter_context(block.register_forward_hook(recorder.leave))
-        for batch in batches:
-            for call in calls_of(model, batch):
-                args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), call)
-                model(*args, **kwargs)
-                recorder.outputs.clear()
+        for call in inputs:
+            args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), call)
+            model(*args, **kwargs)
+            recorder.outputs.clear()
     return recorder.calls
+
+
+def duplicate(blocks: dict[str, list[Call]]) -> dict[str, list[Call]]:
+    """The same calls, for a second model to replay with its own outputs."""
+    originals = [call for calls in blocks.values() for call in calls]
+    twins = {call: Call(list(call.arguments), call.structure) for call in originals}
+    for call, twin in twins.items():
+        twin.feeds = [(output, twins[fed], argument) for output, fed, argument in call.feeds]
+    return {name: [twins[call] for call in calls] for name, calls in blocks.items()}
 
 
 @contextlib.contextmanager

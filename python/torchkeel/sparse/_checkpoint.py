@@ -32,7 +32,9 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
         storage = (tensor.device, tensor.untyped_storage().data_ptr())
         tensors[name] = tensor.clone() if storage in storages else tensor
         storages.add(storage)
-    _archive.write(Path(folder), tensors, Manifest.of(model, state).to_metadata())
+    _archive.write(
+        Path(folder, _archive.FILE_NAME), tensors, Manifest.of(model, state).to_metadata()
+    )
 
 
 def load_(

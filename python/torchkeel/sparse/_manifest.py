@@ -45,7 +45,7 @@ class Manifest:
         }
         groups = tied_names(state)
         aliases = {other: first for first, *others in groups for other in others}
-        return cls(layers, aliases, {first: _checksum(state[first]) for first, *_ in groups})
+        return cls(layers, aliases, {first: checksum(state[first]) for first, *_ in groups})
 
     def to_metadata(self) -> dict[str, str]:
         metadata = {
@@ -102,13 +102,13 @@ class Manifest:
         if self.checksums is None:
             return
         for name, tensor in stored.items():
-            if _checksum(tensor) != self.checksums.get(self.aliases.get(name, name)):
+            if checksum(tensor) != self.checksums.get(self.aliases.get(name, name)):
                 raise CheckpointError(f"{name} is damaged: its checksum differs")
         if missing := self.checksums.keys() - {self.aliases.get(name, name) for name in stored}:
             raise CheckpointError(f"the checkpoint lacks {min(missing)}")
 
 
-def _checksum(tensor: Tensor) -> str:
+def checksum(tensor: Tensor) -> str:
     flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
     description = zlib.crc32(f"{tensor.dtype} {list(tensor.shape)}".encode())
     return f"{zlib.crc32(flat.view(torch.uint8).numpy().data, description):08x}"

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ._linear import SparseLinear
 from ._sites import ADAPTER, OUTPUT_HEAD, REJECTED, Site
+from ._trainable import SPARSE_LAYERS
 
 _EMBEDDING = "it is an embedding"
 _EXPECTED = (_EMBEDDING, ADAPTER, OUTPUT_HEAD, REJECTED)
@@ -26,7 +26,7 @@ class _Dense(NamedTuple):
 def report(model: nn.Module, sites: list[Site]) -> str:
     """Logs the summary that it returns, and warns if much stayed dense unasked."""
     dense = list(_dense_weights(model, sites))
-    sparse = [site.layer for site in sites if isinstance(site.layer, SparseLinear)]
+    sparse = [site.layer for site in sites if isinstance(site.layer, SPARSE_LAYERS)]
     dense_size = sum(weight.size for weight in dense)
     total = max(1, dense_size + sum(layer.in_features * layer.out_features for layer in sparse))
 
@@ -54,6 +54,8 @@ def _dense_weights(model: nn.Module, sites: list[Site]) -> Iterator[_Dense]:
         if nn.parameter.is_lazy(parameter) or parameter.ndim < 2:
             continue
         owner = model.get_submodule(name.rpartition(".")[0])
+        if isinstance(owner, SPARSE_LAYERS):
+            continue
         if isinstance(owner, nn.Embedding | nn.EmbeddingBag):
             reason = _EMBEDDING
         elif parameter.ndim == 3 and "experts" in name:

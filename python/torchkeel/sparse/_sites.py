@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ._adapters import adapter_parts, follow_base_layer, why_not_under
 from ._dense import bias_of, is_dense, weight_of
 from ._linear import SparseLinear
+from ._trainable import SPARSE_LAYERS, TrainableSparseLinear
 
 # Reasons to stay dense that surprise nobody.
 ADAPTER = "it belongs to an adapter"
@@ -43,7 +44,7 @@ class Site:
     @property
     def shape(self) -> tuple[int, ...]:
         """`(out_features, in_features)`."""
-        if isinstance(layer := self.layer, SparseLinear):
+        if isinstance(layer := self.layer, SPARSE_LAYERS):
             return layer.out_features, layer.in_features
         return tuple(weight_of(layer).shape)
 
@@ -54,12 +55,14 @@ class Site:
         weight = layer.values if isinstance(layer, SparseLinear) else weight_of(layer)
         return torch.device("cpu") if weight.is_meta else weight.device
 
-    def replace(self, sparse: SparseLinear) -> None:
+    def replace(self, sparse: SparseLinear | TrainableSparseLinear) -> None:
         """Puts `sparse` here. It takes over the bias, which an optimiser may refer to."""
         bias = bias_of(self.layer)
         if bias is not None:
             sparse.bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias, False)
-        sparse._stand_in_for(self.layer)
+        if isinstance(sparse, SparseLinear) and is_dense(self.layer):
+            sparse._stand_in_for(self.layer)
+        sparse.train(self.layer.training)
         for name in self.names:
             parent, _, child = name.rpartition(".")
             setattr(self.model.get_submodule(parent), child, sparse)
@@ -80,7 +83,7 @@ def find_sites(model: nn.Module) -> list[Site]:
     def why_not(layer: nn.Module) -> str | None:
         if layer is model:
             return "it is the model itself; use SparseLinear.from_dense"
-        if isinstance(layer, SparseLinear):
+        if isinstance(layer, SPARSE_LAYERS):
             return None
         if layer in adapters:
             return ADAPTER
@@ -88,7 +91,7 @@ def find_sites(model: nn.Module) -> list[Site]:
             return reason
         if isinstance(layer, nn.Linear) and type(layer).forward is not nn.Linear.forward:
             return "it has a forward of its own"
-        if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
+        if has_hooks(layer):
             return "it has hooks"
         weight = layer._parameters.get("weight")
         if type(weight) is not nn.Parameter or not weight.is_floating_point():
@@ -103,8 +106,12 @@ def find_sites(model: nn.Module) -> list[Site]:
                     return f"{kind.__name__} reads its weight directly"
         return None
 
-    layers = (module for module in names if is_dense(module) or isinstance(module, SparseLinear))
+    layers = (module for module in names if is_dense(module) or isinstance(module, SPARSE_LAYERS))
     return [Site(model, names[layer], why_not(layer)) for layer in layers]
+
+
+def has_hooks(layer: nn.Module) -> bool:
+    return bool(layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
 
 
 def address(tensor: Tensor) -> object:

@@ -4,21 +4,22 @@ import contextlib
 import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from ._batches import calls_of
 from ._calibration import Call, find_blocks, record, repeatable
 from ._dense import is_dense, output_heads, quantizable, require_finite, weight_of
+from ._freezing import require_no_adapters, switch_, to_switch
 from ._functions import quantize_rows
 from ._linear import SparseLinear, require_fp8
+from ._progress import progress_bar, watched_console
 from ._pruning import is_two_of_four, prune_magnitude, prune_sparsegpt, prune_wanda
 from ._report import report
 from ._sites import OUTPUT_HEAD, REJECTED, Site, find_sites, watch_weights
-
-if TYPE_CHECKING:
-    from rich.console import Console
+from ._trainable import TrainableSparseLinear
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _METHODS = ("auto", "magnitude", "wanda", "sparsegpt")
@@ -31,6 +32,7 @@ def sparsify_(
     calibration: Iterable[Any] | None = None,
     filter_fn: Callable[[nn.Module, str], bool] | None = None,
     *,
+    trainable: bool = False,
     weight_dtype: torch.dtype = torch.float8_e4m3fn,
     fast_accum: bool = False,
     progress: bool = True,
@@ -46,6 +48,8 @@ def sparsify_(
         filter_fn: `(layer, name) -> bool`, true for the layers to convert. By default, all but the
             output head. Layers that cannot be replaced safely stay dense either way, and the
             logger `torchkeel.sparse` says why.
+        trainable: Makes `TrainableSparseLinear` layers instead, also of those that are sparse
+            already. After training, `sparsify_(model)` freezes them, and changes no other layer.
         weight_dtype: `torch.float8_e4m3fn`, or `torch.float8_e5m2`, which has less precision.
         fast_accum: Lets a GPU sum in its tensor cores' short accumulator throughout, which is
             faster and less accurate.
@@ -56,18 +60,23 @@ def sparsify_(
     method = _resolve(method, calibration)
     require_fp8(weight_dtype, "sparsify_")
     sites = find_sites(model)
-    selected = _select(model, sites, filter_fn)
+    switched = to_switch(model, sites, filter_fn, trainable=trainable)
+    selected = [] if switched and method == "auto" else _select(model, sites, filter_fn)
     for site in selected:
         _require_convertible(site, method)
+    if trainable:
+        require_no_adapters(selected + switched)
+    switch_(switched, weight_dtype, fast_accum=fast_accum)
     if not selected:
         return model
 
-    console = _console() if progress else None
+    console = watched_console() if progress else None
+    title = "Quantising" if method == "auto" else f"Pruning ({method})"
     with (
         torch.inference_mode(False),  # Adapters could not be trained over inference tensors.
         torch.no_grad(),
         repeatable(model),
-        _progress_bar(console, method, len(selected)) as advance,
+        progress_bar(console, title, len(selected)) as advance,
         _warn_if_interrupted(selected),
     ):
         if method == "magnitude" or calibration is None:
@@ -76,8 +85,12 @@ def sparsify_(
             layers = _calibrate(model, selected, calibration, full=method == "sparsegpt")
         for site, moments in layers:
             weight = _prune(quantizable(weight_of(site.layer)), moments)
-            quantized, scale = quantize_rows(weight, weight_dtype)
-            site.replace(SparseLinear.from_quantized(quantized, scale, fast_accum=fast_accum))
+            if trainable:
+                options = {"weight_dtype": weight_dtype, "fast_accum": fast_accum}
+                site.replace(TrainableSparseLinear._replacing(site.layer, weight, **options))
+            else:
+                quantized, scale = quantize_rows(weight, weight_dtype)
+                site.replace(SparseLinear.from_quantized(quantized, scale, fast_accum=fast_accum))
             advance()
     summary = report(model, sites)
     if console:
@@ -153,7 +166,8 @@ def _calibrate(
     """Each site with the moments of its input. The caller replaces it before taking the next."""
     names = find_blocks(model, sites)
     with watch_weights(sites):
-        blocks = record(model, names, batches)
+        inputs = (call for batch in batches for call in calls_of(model, batch, "sparsify_"))
+        blocks = record(model, names, inputs)
     sites = [site for site in sites if not site.why_not]
     if not blocks:
         raise ValueError("sparsify_: calibration must have a batch that reaches a linear layer")
@@ -221,29 +235,3 @@ def _warn_if_interrupted(sites: list[Site]) -> Iterator[None]:
                 stacklevel=4,
             )
         raise
-
-
-def _console() -> "Console | None":
-    """Of stderr, if somebody is watching it."""
-    # Imported here, so that a process which only runs layers does not pay for it.
-    from rich.console import Console
-
-    console = Console(stderr=True)
-    return console if console.is_terminal or console.is_jupyter else None
-
-
-@contextlib.contextmanager
-def _progress_bar(
-    console: "Console | None", method: str, total: int
-) -> Iterator[Callable[[], None]]:
-    if console is None:
-        yield lambda: None
-        return
-    from rich.progress import MofNCompleteColumn, Progress
-
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, redirect_stdout=False) as bar:
-        task = bar.add_task(
-            "Quantising" if method == "auto" else f"Pruning ({method})", total=total
-        )
-        yield lambda: bar.advance(task)

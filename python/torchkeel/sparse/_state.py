@@ -1,5 +1,6 @@
 """A model's state dict, as a checkpoint sees it."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -9,11 +10,18 @@ from torch import Tensor, nn
 from torchkeel._library import has_dtensor
 
 from ._sites import address
+from ._trainable import TrainableSparseLinear
 
 
 def state_of(model: nn.Module, operator: str) -> dict[str, Tensor]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{operator}: model must be an nn.Module, got {type(model).__name__}")
+    for name, module in model.named_modules():
+        if isinstance(module, TrainableSparseLinear):
+            raise ValueError(
+                f"{operator}: the sparse layers must be frozen, got the trainable {name!r}. "
+                "sparsify_(model) freezes them. To go on training later, use the state dict"
+            )
     state = model.state_dict(keep_vars=True)
     require_whole_tensors(state, operator)
     return state
@@ -27,6 +35,18 @@ def require_whole_tensors(state: Mapping[str, Any], operator: str) -> None:
             raise TypeError(
                 f"{operator}: {name} must be a whole tensor, got a DTensor. Call it before "
                 "sharding the model, or use torch.distributed.checkpoint"
+            )
+
+
+def require_unsharded(model: nn.Module, operator: str) -> None:
+    """FSDP goes on gathering the parameters of a layer that was replaced."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    wrappers = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
+    for name, module in model.named_modules():
+        if isinstance(module, wrappers) or has_dtensor(*module.parameters(recurse=False)):
+            raise TypeError(
+                f"{operator}: the model must not be sharded, got {type(module).__name__} at "
+                f"{name!r}. Load its full state dict into a copy that is not"
             )
 
 

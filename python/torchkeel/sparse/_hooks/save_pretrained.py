@@ -19,6 +19,7 @@ from torchkeel.sparse._adapters import is_adapted
 from torchkeel.sparse._linear import SparseLinear
 from torchkeel.sparse._manifest import Manifest
 from torchkeel.sparse._state import require_memory, require_whole_tensors
+from torchkeel.sparse._trainable import TrainableSparseLinear, kept_by
 
 
 def install() -> None:
@@ -26,6 +27,12 @@ def install() -> None:
 
     @functools.wraps(original)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(module, TrainableSparseLinear) for module in self.modules()):
+            call = inspect.signature(original).bind(self, *args, **kwargs)
+            call.arguments["state_dict"] = _with_pruned_masters(
+                self, call.arguments.get("state_dict")
+            )
+            args, kwargs = call.args[1:], call.kwargs
         is_sparse = any(isinstance(module, SparseLinear) for module in self.modules())
         saves_only_adapters = getattr(self, "_hf_peft_config_loaded", False)
         if is_sparse and not saves_only_adapters:
@@ -62,6 +69,19 @@ def _save_sparse(original: Callable[..., Any], model: Any, /, *args: Any, **kwar
         _lent(model.config, "quantization_config", writer.quantization_config),
     ):
         return original(*call.args, **call.kwargs)
+
+
+def _with_pruned_masters(model: Any, given: dict[str, Tensor] | None) -> dict[str, Tensor]:
+    """`from_pretrained` loads them dense, and would use what an optimiser left in pruned places."""
+    state = dict(model.state_dict() if given is None else given)
+    require_whole_tensors(state, "save_pretrained")
+    for name, layer in model.named_modules(remove_duplicate=False):
+        if isinstance(layer, TrainableSparseLinear) and (key := f"{name}.weight") in state:
+            kept = kept_by(layer.meta, layer.out_features, layer.in_features).to(state[key].device)
+            is_stray = ~(kept.T if layer.transposed else kept) & (state[key] != 0)
+            if is_stray.any():
+                state[key] = state[key].masked_fill(is_stray, 0)
+    return state
 
 
 def _stored_state(model: Any, given: dict[str, Tensor] | None) -> dict[str, Tensor]:

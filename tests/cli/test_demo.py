@@ -143,7 +143,7 @@ def test_long_text_is_cut_between_characters(tmp_path, monkeypatch):
         (None, "No such file or directory"),
         (b"", "has 0 bytes of text"),
         (codecs.BOM_UTF8 + b" \r\n" * 200, "has 0 bytes of text"),
-        (b"Tiny.", "has 5 bytes of text, and the demo needs at least 256"),
+        (b"Tiny.", "has 5 bytes of text, and at least 256 are needed"),
         (b"One\ntwo\0" * 50, r"not plain text: line 2 has the control character '\x00'"),
         (TEXT.encode("utf-16-le"), "--encoding utf-16-le"),
         (TEXT.encode("utf-16")[:-1], "is not valid utf-16"),

@@ -15,7 +15,7 @@ def test_module_runs_as_the_command():
     assert subprocess.check_output(command, text=True).strip() == package.__version__
 
 
-@pytest.mark.parametrize("command", [[], ["bench"], *COMMANDS, *REPORTS], ids=str)
+@pytest.mark.parametrize("command", [[], ["bench"], ["prune"], *COMMANDS, *REPORTS], ids=str)
 def test_every_command_has_help(torchkeel, command):
     status, out, _ = torchkeel(*command, "--help")
     assert status == 0

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import torchkeel
-from torchkeel.cli import bench, cache, demo, doctor, env, topology
+from torchkeel.cli import bench, cache, demo, doctor, env, prune, topology
 from torchkeel.cli.common import CommandError
 
 USAGE_ERROR = 2  # As argparse exits.
@@ -16,7 +16,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="torchkeel", description=torchkeel.__doc__)
     parser.add_argument("--version", action="version", version=torchkeel.__version__)
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for command in demo, bench, doctor, topology, env, cache:
+    for command in demo, prune, bench, doctor, topology, env, cache:
         name, summary = command.__name__.rpartition(".")[2], command.__doc__
         command.add_arguments(commands.add_parser(name, help=summary, description=summary))
     return parser

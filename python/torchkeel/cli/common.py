@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from torchkeel import _native
+from torchkeel.demo import corpus
 from torchkeel.doctor._backend import attention_backend
 
 Json = dict[str, Any]
@@ -48,6 +49,21 @@ def add_report_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output", type=writable_path, metavar="FILE", help="also write the JSON to this file"
     )
+
+
+def add_encoding_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--encoding",
+        type=_text_encoding,
+        help="of files with no byte order mark (default: UTF-8, else Windows-1252)",
+    )
+
+
+def read_text(path: Path, encoding: str | None) -> corpus.Corpus:
+    try:
+        return corpus.read(path, encoding)
+    except corpus.TextError as error:
+        raise CommandError(error) from error
 
 
 def add_subcommand(
@@ -137,6 +153,10 @@ def _without_nan(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def user_path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
 def writable_path(text: str) -> Path:
     """Checked first, so that a long run is not lost at its end."""
     path = Path(text).expanduser()
@@ -145,6 +165,14 @@ def writable_path(text: str) -> Path:
     if os.path.isdir(path) or not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
         raise argparse.ArgumentTypeError(f"cannot write a file at {path}")
     return path
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, UnicodeError):
+        raise argparse.ArgumentTypeError(f"there is no text encoding {name!r}") from None
+    return name
 
 
 def _why_no_gpu(try_gpu: Callable[[], None]) -> str | None:

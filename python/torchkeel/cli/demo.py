@@ -4,16 +4,14 @@ import argparse
 import dataclasses
 import itertools
 import math
-import os
 import statistics
-from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from torchkeel.cli import common
-from torchkeel.cli.common import CommandError, Json
+from torchkeel.cli.common import Json
 from torchkeel.demo import corpus, training
 
 CURVE_ROWS = 10
@@ -25,15 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
     parser.add_argument(
         "--text",
-        type=lambda text: Path(os.path.expanduser(text)),
+        type=common.user_path,
         metavar="PATH",
         help="a text file, or a folder of them (default: Python's library and reference)",
     )
-    parser.add_argument(
-        "--encoding",
-        type=_text_encoding,
-        help="of files with no byte order mark (default: UTF-8, else Windows-1252)",
-    )
+    common.add_encoding_argument(parser)
     on_gpu, on_cpu = (training.RECIPES[device].steps for device in ("cuda", "cpu"))
     parser.add_argument(
         "--steps",
@@ -47,7 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     console = common.make_console(stderr=True)
-    text = _load_text(arguments)
+    path = arguments.text
+    text = common.read_text(path, arguments.encoding) if path else corpus.python_library()
     device, why_cpu = common.choose_device(arguments.device)
     recipe = training.RECIPES[device]
     recipe = dataclasses.replace(
@@ -111,20 +106,3 @@ def _loss_table(ours: list[float], plain: list[float]) -> Table:
         curve = "#" * round(CURVE_WIDTH * loss / highest) if math.isfinite(loss) else ""
         table.add_row(steps, f"{loss:.4f}", f"{plain_loss:.4f}", curve)
     return table
-
-
-def _load_text(arguments: argparse.Namespace) -> corpus.Corpus:
-    if arguments.text is None:
-        return corpus.python_library()
-    try:
-        return corpus.read(arguments.text, arguments.encoding)
-    except corpus.TextError as error:
-        raise CommandError(error) from error
-
-
-def _text_encoding(name: str) -> str:
-    try:
-        "".encode(name)
-    except (LookupError, UnicodeError):
-        raise argparse.ArgumentTypeError(f"there is no text encoding {name!r}") from None
-    return name

@@ -71,7 +71,7 @@ def read(path: Path, encoding: str | None = None) -> Corpus:
         corpus = Corpus(str(path))
         _add_file(corpus, path, encoding, MAX_BYTES)
     if corpus.size < MIN_BYTES:
-        found = f"{path} has {corpus.size} bytes of text, and the demo needs at least {MIN_BYTES}"
+        found = f"{path} has {corpus.size} bytes of text, and at least {MIN_BYTES} are needed"
         raise TextError(". ".join([found, *corpus.notes]))
     return corpus
 

@@ -1,0 +1,18 @@
+"""How much text and training `torchkeel prune` spends."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Recipe:
+    tokens: int
+    length: int
+    batch: int = 2  # Sequences in a step. Many small steps recover more than a few large ones.
+    written: float = 0.5  # The model's own text keeps it good outside the given text's domain.
+    evaluated: int = 16  # Sequences of each text that perplexity is measured on.
+    steps: int | None = None
+    distill_steps: int | None = None
+    seed: int = 0
+
+
+RECIPES = {"cuda": Recipe(tokens=2**20, length=1024), "cpu": Recipe(tokens=2**17, length=256)}

@@ -3,28 +3,10 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
-#include <system_error>
-#include <thread>
-#include <vector>
+
+#include "base/thread_pool.h"
 
 namespace keel {
-namespace {
-
-// Threads live for one loop: a pool would not survive fork.
-void run_on_new_threads(int count, const std::function<void(int)>& work) {
-  std::vector<std::jthread> threads;
-  threads.reserve(count - 1);
-  for (int worker = 1; worker < count; ++worker) {
-    try {
-      threads.emplace_back(std::cref(work), worker);
-    } catch (const std::system_error&) {
-      break;  // The process is at its thread limit. The workers that did start take every task.
-    }
-  }
-  work(0);
-}
-
-}  // namespace
 
 void parallel_for(const Context& context, int64_t tasks,
                   const std::function<void(int64_t task, int worker)>& body) {
@@ -50,7 +32,7 @@ void parallel_for(const Context& context, int64_t tasks,
   if (context.run_workers) {
     context.run_workers(workers, work);
   } else {
-    run_on_new_threads(workers, work);
+    share_with_pool(workers, work);
   }
   if (first_error) std::rethrow_exception(first_error);
 }

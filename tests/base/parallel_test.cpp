@@ -89,6 +89,28 @@ TEST(ParallelFor, IsSafeFromManyThreads) {
   EXPECT_THAT(sums, Each(499500));
 }
 
+// The pool's threads are all stuck in another loop, as if they had no cores.
+TEST(ParallelFor, DoesNotWaitForThreadsThatCannotJoin) {
+  constexpr int kThreads = 32;  // More than any other loop of this process has asked for.
+  std::latch all_stuck(kThreads);
+  std::latch released(1);
+  const std::jthread other([&] {
+    parallel_for(with_threads(kThreads), kThreads, [&](int64_t, int) {
+      all_stuck.count_down();
+      released.wait();
+    });
+  });
+  all_stuck.wait();
+  EXPECT_EQ(sum_of_tasks(4, 1000), 499500);
+  released.count_down();
+}
+
+TEST(ParallelFor, LoopsMayBeNestedAndFollowEachOtherClosely) {
+  std::atomic<int64_t> sum = 0;
+  parallel_for(with_threads(3), 2000, [&](int64_t, int) { sum += sum_of_tasks(3, 4); });
+  EXPECT_EQ(sum, 2000 * 6);
+}
+
 TEST(ParallelForDeathTest, WorksAfterFork) {
   ASSERT_EQ(sum_of_tasks(4, 10), 45);
   EXPECT_EXIT(std::_Exit(static_cast<int>(sum_of_tasks(4, 10))), testing::ExitedWithCode(45), "");

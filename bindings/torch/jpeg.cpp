@@ -1,7 +1,4 @@
-// The private operators of python/torchkeel/image/_decode.py.
-//
-// Files come as the addresses of two arrays, of their own addresses and of their sizes: a tensor
-// for each would cost more than decoding it on a GPU.
+// The private operators of python/torchkeel/image that read and decode files.
 #include "keel/jpeg.h"
 
 #include <algorithm>
@@ -14,36 +11,14 @@
 
 #include "convert.h"
 #include "jpeg/nvjpeg/backend.h"
+#include "jpeg/read_files.h"
 #include "jpeg/rocjpeg/api.h"
+#include "jpeg_arguments.h"
 #include "json.h"
 #include "operators.h"
 
 namespace keel::torch_binding {
 namespace {
-
-std::vector<jpeg::File> files_at(int64_t addresses, int64_t sizes, int64_t count) {
-  std::vector<jpeg::File> files(count);
-  for (int64_t i = 0; i < count; ++i) {
-    files[i] = {std::bit_cast<const uint8_t* const*>(addresses)[i],
-                std::bit_cast<const uint64_t*>(sizes)[i]};
-  }
-  return files;
-}
-
-// `gpu` is -1 for the CPU.
-jpeg::Options options_of(int64_t mode, int64_t gpu, bool oriented, int64_t backend,
-                         int64_t max_pixels, int64_t max_scans, bool partial) {
-  return {.mode = static_cast<jpeg::Mode>(mode),
-          .device = gpu < 0 ? Device{} : Device{Device::Kind::kCuda, static_cast<int>(gpu)},
-          .apply_exif_orientation = oriented,
-          .backend = static_cast<jpeg::Backend>(backend),
-          .limits = {max_pixels, static_cast<int>(max_scans)},
-          .partial = partial};
-}
-
-Json json_of(const jpeg::Outcome& outcome) {
-  return {outcome.backend, unless_empty(outcome.declined), unless_empty(outcome.error)};
-}
 
 // The tensors that the library writes into, by the index of their file.
 class Buffers {
@@ -56,27 +31,16 @@ class Buffers {
         tensors_[index].emplace(allocate_bytes(dimensions, device, "pixels")).data_ptr());
   }
 
-  // Returns the images of the good files, the back end of those that have nothing more to tell, and
-  // [index, outcome] for the others.
+  // Returns the images of the good files, and then the outcomes' report.
   std::tuple<std::vector<Tensor>, int64_t, MaybeTensor> results(
       const std::vector<jpeg::Outcome>& outcomes) && {
-    const int64_t count = std::ssize(outcomes);
     std::vector<Tensor> images;
-    images.reserve(count);
-    jpeg::Backend usual = jpeg::Backend::kCpu;
-    Json notes = Json::array();
-    for (int64_t i = 0; i < count; ++i) {
-      const jpeg::Outcome& outcome = outcomes[i];
-      if (auto& image = tensors_[i]; image && !outcome.error) images.push_back(std::move(*image));
-      if (outcome.error || !outcome.declined.empty()) {
-        notes.push_back({i, json_of(outcome)});
-      } else {
-        usual = outcome.backend;
-      }
+    images.reserve(outcomes.size());
+    for (size_t i = 0; i < outcomes.size(); ++i) {
+      if (auto& image = tensors_[i]; image && !outcomes[i].error)
+        images.push_back(std::move(*image));
     }
-    MaybeTensor report;
-    if (!notes.empty()) report = json_tensor(notes);
-    return {std::move(images), static_cast<int64_t>(usual), std::move(report)};
+    return std::tuple_cat(std::tuple(std::move(images)), report_of(outcomes));
   }
 
  private:
@@ -92,8 +56,9 @@ std::tuple<std::vector<Tensor>, int64_t, MaybeTensor> decode_jpeg(
   const auto allocate = [&](size_t index, const jpeg::Shape& shape) {
     return buffers.allocate(index, shape, options.device);
   };
-  const std::vector<jpeg::Outcome> outcomes = jpeg::decode(
-      files_at(addresses, sizes, count), options, allocate, CallScope(options.device).context());
+  const std::vector<jpeg::Outcome> outcomes =
+      jpeg::decode(files_at(addresses, sizes, count), options, allocate,
+                   on_own_threads(CallScope(options.device).context()));
   return std::move(buffers).results(outcomes);
 }
 
@@ -106,7 +71,7 @@ std::tuple<std::vector<Tensor>, int64_t, MaybeTensor, Tensor> decode_jpeg_on_amd
   jpeg::Options options = options_of(mode, gpu, oriented, backend, max_pixels, max_scans, partial);
   options.amd = true;
   const CallScope host(Device{});
-  Context context = host.context();
+  Context context = on_own_threads(host.context());
   context.stream = std::bit_cast<void*>(stream);
 
   Buffers buffers(count);
@@ -153,9 +118,35 @@ Tensor inspect_jpeg(int64_t addresses, int64_t sizes, int64_t mode, int64_t gpu,
                       {"outcome", json_of(info.outcome)}});
 }
 
+// `sides` is the address of a height and a width for each file. They are zero for a bad header.
+void measure_jpegs(int64_t addresses, int64_t sizes, int64_t count, int64_t mode, int64_t /*gpu*/,
+                   bool oriented, int64_t /*backend*/, int64_t max_pixels, int64_t max_scans,
+                   bool partial, int64_t threads, int64_t sides) {
+  const jpeg::Options options = options_of(mode, -1, oriented, 0, max_pixels, max_scans, partial);
+  auto* next = std::bit_cast<int64_t*>(sides);
+  for (const jpeg::Shape& shape :
+       jpeg::measure(files_at(addresses, sizes, count), options, on_own_threads({}, threads))) {
+    *next++ = shape.height;
+    *next++ = shape.width;
+  }
+}
+
+void find_file_sizes(int64_t paths, int64_t sizes, int64_t count, int64_t threads) {
+  jpeg::find_sizes(array_at<const char*>(paths, count), array_at<int64_t>(sizes, count),
+                   on_own_threads({}, threads));
+}
+
+void read_files(int64_t paths, int64_t targets, int64_t sizes, int64_t count, int64_t threads) {
+  jpeg::read_files(array_at<const char*>(paths, count), array_at<uint8_t*>(targets, count),
+                   array_at<int64_t>(sizes, count), on_own_threads({}, threads));
+}
+
 }  // namespace
 
 KEEL_REGISTER(as_operator<decode_jpeg>("_decode_jpeg"), as_operator<inspect_jpeg>("_inspect_jpeg"),
+              as_operator<measure_jpegs>("_measure_jpegs"),
+              as_operator<find_file_sizes>("_find_file_sizes"),
+              as_operator<read_files>("_read_files"),
               as_operator<decode_jpeg_on_amd>("_decode_jpeg_on_amd"),
               as_operator<jpeg::rocjpeg::prefer_library>("_prefer_rocjpeg"))
 

@@ -49,6 +49,14 @@ struct Shape {
   int64_t bytes() const { return int64_t{channels} * height * width; }
 };
 
+// A rectangle of pixels.
+struct Box {
+  int64_t top = 0;
+  int64_t left = 0;
+  int64_t height = 0;
+  int64_t width = 0;
+};
+
 struct Outcome {
   Backend backend = Backend::kCpu;   // The one that had the last word.
   std::string declined;              // Why the back end that was asked for passed the file on.
@@ -96,5 +104,9 @@ std::vector<Outcome> decode(std::span<const File> files, const Options& options,
 
 // Needs no GPU, whatever the options' device.
 Info inspect(File file, const Options& options);
+
+// Each image's shape, from its header alone. It is all zeros if the header rules the file out.
+std::vector<Shape> measure(std::span<const File> files, const Options& options,
+                           const Context& context);
 
 }  // namespace keel::jpeg

@@ -1,4 +1,4 @@
-// From decoded images of any sizes to one batch for a model. See docs/reference/jpeg.md.
+// From images or files of any sizes to one batch for a model. See docs/reference/jpeg.md.
 //
 // Wrong arguments throw std::invalid_argument.
 #pragma once
@@ -6,8 +6,10 @@
 #include <array>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "keel/context.h"
+#include "keel/jpeg.h"
 #include "keel/tensor.h"
 
 namespace keel::jpeg {
@@ -28,10 +30,29 @@ struct Normalization {
   std::array<float, 3> shift{};
 };
 
-// Resizes each crop with an antialiased bilinear filter, in float32, and rounds once. `batch` is a
-// contiguous [crops, 3, height, width] of uint8, float32, bfloat16 or float16, with sides of at
-// most 16,384, on the images' device. On a GPU it cannot be captured in a graph.
+// Both are antialiased. Bicubic values are held to the range from 0 to 255.
+enum class Interpolation : uint8_t { kBilinear, kBicubic };
+
+// Resizes each crop in float32, and rounds once. `batch` is [crops, 3, height, width] of uint8,
+// float32, bfloat16 or float16, with sides of at most 16,384, on the images' device. It is
+// contiguous, or on the CPU it may have its channels last. A GPU has only the bilinear filter, and
+// there the call cannot be captured in a graph.
 void resize(std::span<const Crop> crops, const Normalization& normalization,
-            const TensorView& batch, const Context& context);
+            const TensorView& batch, const Context& context,
+            Interpolation interpolation = Interpolation::kBilinear);
+
+// A rectangle within a file's image, after any orientation.
+struct FileCrop {
+  Box box;
+  bool flip = false;
+};
+
+// `decode` to RGB and then `resize`, with a crop for each file. The CPU decodes and holds only the
+// crops, one on each thread. A GPU holds every whole image in scratch memory. A bad file's place in
+// the batch is zero.
+std::vector<Outcome> decode_resized(std::span<const File> files, std::span<const FileCrop> crops,
+                                    const Options& options, const Normalization& normalization,
+                                    const TensorView& batch, const Context& context,
+                                    Interpolation interpolation = Interpolation::kBilinear);
 
 }  // namespace keel::jpeg

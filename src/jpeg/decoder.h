@@ -20,10 +20,14 @@ struct Job {
   Shape shape;           // Its channels say what the mode asks for.
   int orientation = 1;   // The one to apply.
   bool partial = false;  // Lost pixels are no error.
+  // Only for the CPU: the part of the file's pixels, before any orientation, that makes the image.
+  std::optional<Box> window;
   uint8_t* image = nullptr;
   // Set by a back end that took the job and could not finish it. From the CPU that is an error.
   // From any other, the CPU has the next try.
   std::optional<std::string> failure;
+
+  Box window_or_all() const { return window.value_or(Box{0, 0, header.height, header.width}); }
 };
 
 // For std::bad_alloc. The file is not at fault, so this fails the call.

@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "base/parallel.h"
 #include "jpeg/cpu/backend.h"
+#include "jpeg/decode_boxes.h"
 #include "jpeg/decoder.h"
 #include "jpeg/loss.h"
 #include "jpeg/markers.h"
@@ -129,6 +130,21 @@ void choose_backend(const Job& job, const Decoder* gpu, const Options& options, 
   }
 }
 
+void check_box(const Box& box, const Shape& shape) {
+  const auto [top, left, height, width] = box;
+  require(top >= 0 && height > 0 && height <= shape.height - top && left >= 0 && width > 0 &&
+              width <= shape.width - left,
+          "decode_resized: a crop must lie within its image of height {} and width {}, got (top, "
+          "left, height, width) = ({}, {}, {}, {})",
+          shape.height, shape.width, top, left, height, width);
+}
+
+void narrow_to(const Box& box, Job& job) {
+  job.window = window_of(box, job.orientation, job.header.width, job.header.height);
+  job.shape.height = static_cast<int>(box.height);
+  job.shape.width = static_cast<int>(box.width);
+}
+
 class Batch {
  public:
   Batch(std::span<const File> files, const Options& options, const Context& context)
@@ -142,7 +158,14 @@ class Batch {
     });
   }
 
-  std::vector<Outcome> decode(const AllocateImage& allocate,
+  std::vector<Shape> shapes() const {
+    std::vector<Shape> shapes(jobs_.size());
+    std::ranges::transform(jobs_, shapes.begin(), &Job::shape);
+    return shapes;
+  }
+
+  // With no boxes, every image is whole.
+  std::vector<Outcome> decode(std::span<const Box> boxes, const AllocateImage& allocate,
                               const AllocatePlanes& allocate_planes) && {
     std::vector<Job*> gpu_jobs;
     std::vector<Job*> cpu_jobs;
@@ -150,7 +173,11 @@ class Batch {
     for (size_t i = 0; i < jobs_.size(); ++i) {
       choose_backend(jobs_[i], gpu.get(), options_, outcomes_[i]);
       if (outcomes_[i].error) continue;
-      (outcomes_[i].backend == Backend::kCpu ? cpu_jobs : gpu_jobs).push_back(&jobs_[i]);
+      const bool is_for_cpu = outcomes_[i].backend == Backend::kCpu;
+      (is_for_cpu ? cpu_jobs : gpu_jobs).push_back(&jobs_[i]);
+      if (boxes.empty()) continue;
+      check_box(boxes[i], jobs_[i].shape);
+      if (is_for_cpu) narrow_to(boxes[i], jobs_[i]);
     }
 
     if (!gpu_jobs.empty()) gpu->start(gpu_jobs);
@@ -201,11 +228,9 @@ class Batch {
   std::vector<Outcome> outcomes_;
 };
 
-}  // namespace
-
-std::vector<Outcome> decode(std::span<const File> files, const Options& options,
-                            const AllocateImage& allocate, const Context& context,
-                            const AllocatePlanes& allocate_planes) {
+std::vector<Outcome> decode_batch(std::span<const File> files, std::span<const Box> boxes,
+                                  const Options& options, const AllocateImage& allocate,
+                                  const Context& context, const AllocatePlanes& allocate_planes) {
   validate("decode_jpeg", options);
   require(!options.amd || allocate_planes,
           "decode_jpeg: an AMD GPU needs allocate_planes, got none");
@@ -218,7 +243,26 @@ std::vector<Outcome> decode(std::span<const File> files, const Options& options,
       lent.threads = 1;  // No other thread can reach it.
   }
 #endif
-  return Batch(files, options, lent).decode(allocate, allocate_planes);
+  return Batch(files, options, lent).decode(boxes, allocate, allocate_planes);
+}
+
+}  // namespace
+
+std::vector<Outcome> decode(std::span<const File> files, const Options& options,
+                            const AllocateImage& allocate, const Context& context,
+                            const AllocatePlanes& allocate_planes) {
+  return decode_batch(files, {}, options, allocate, context, allocate_planes);
+}
+
+std::vector<Outcome> decode_boxes(std::span<const File> files, std::span<const Box> boxes,
+                                  const Options& options, const AllocateImage& allocate,
+                                  const Context& context) {
+  return decode_batch(files, boxes, options, allocate, context, {});
+}
+
+std::vector<Shape> measure(std::span<const File> files, const Options& options,
+                           const Context& context) {
+  return Batch(files, options, context).shapes();
 }
 
 Info inspect(File file, const Options& options) {

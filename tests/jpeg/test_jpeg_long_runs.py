@@ -1,23 +1,19 @@
 """Decoding as a training job does it: for long, from threads and workers, and on side streams."""
 
 import contextlib
-import ctypes
 import gc
-import re
-import sys
 import timeit
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from memory import assert_flat, memory_in_use
 from operator_rules import in_many_threads, side_stream
 from samples import as_tensor, libjpeg, noise, photo, save
 from torch.utils.data import DataLoader
 from torch_settings import threads
 
 from torchkeel.image import JpegError, decode_jpeg, decode_resized, record_outcomes
-from torchkeel.testing.footprint import resident_bytes
 
 KIB, MIB = 2**10, 2**20
 
@@ -30,31 +26,6 @@ def mixed_files(seed):
 def assert_right(images, files):
     assert len(images) == len(files)
     assert all(map(torch.equal, (image.cpu() for image in images), map(libjpeg, files)))
-
-
-class MallocStatistics(ctypes.Structure):
-    _fields_ = (("counts", ctypes.c_size_t * 10),)
-
-
-def memory_in_use(device):
-    gc.collect()
-    sys._clear_type_cache()  # It keeps up to 4096 names, as they come.
-    statistics = ctypes.CDLL(None).mallinfo2
-    statistics.restype = MallocStatistics
-    counts = statistics().counts
-    used = {
-        "Python objects": sys.getallocatedblocks(),
-        "heap": counts[4] + counts[7],  # hblkhd and uordblks.
-        "resident": resident_bytes(),
-    }
-    if device == "cuda":
-        # The driver maps pinned memory from one of these two devices.
-        maps = Path("/proc/self/maps").read_text()
-        spans = re.findall(r"^(\w+)-(\w+) .*/dev/(?:zero|nvidia)", maps, re.MULTILINE)
-        used["pinned"] = sum(int(end, 16) - int(start, 16) for start, end in spans)
-        used["allocated"] = torch.cuda.memory_allocated()
-        used["reserved"] = torch.cuda.memory_reserved()
-    return used
 
 
 def test_memory_is_flat_over_a_thousand_batches(device, tmp_path):
@@ -76,11 +47,7 @@ def test_memory_is_flat_over_a_thousand_batches(device, tmp_path):
             pytest.fail("the bad files were decoded")
         return memory_in_use(device)
 
-    before, after = run(100), run(1000)
-    # Pools and caches may take one more step. A loss in each batch would be larger.
-    allowed = {"Python objects": 200, "heap": 100 * KIB, "resident": 16 * MIB, "pinned": 16 * MIB}
-    growth = {name: after[name] - before[name] for name in before}
-    assert all(growth[name] <= allowed.get(name, 0) for name in growth), growth
+    assert_flat(run(100), run(1000))
 
 
 def test_threads_decode_at_once(device):

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from torch_settings import threads
 
 from torchkeel import _native
-from torchkeel.image import JpegError, _resize, decode_resized
+from torchkeel.image import JpegError, _batch, decode_resized
 
 transforms = pytest.importorskip("torchvision.transforms.v2")
 
@@ -55,7 +55,7 @@ def assert_rounded_once(batch, pixels, mean=(0, 0, 0), std=(1, 1, 1)):
 @pytest.fixture(params=["kernel", "torch operators"])
 def either_path(request, monkeypatch):
     if request.param != "kernel":
-        monkeypatch.setattr(_resize, "_has_kernel", lambda device: False)
+        monkeypatch.setattr(_batch, "_has_kernel", lambda recipe: False)
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +111,7 @@ def test_torch_operators_agree_with_the_kernel(device, mixed, monkeypatch, dtype
     options = {"crops": crops, "flips": flips, "dtype": dtype, "device": device}
     options |= {} if dtype == torch.uint8 else {"mean": MEAN, "std": STD}
     expected = decode_resized(files, (20, 30), **options)
-    monkeypatch.setattr(_resize, "_has_kernel", lambda device: False)
+    monkeypatch.setattr(_batch, "_has_kernel", lambda recipe: False)
     # Torch finds each tap's position in float32, so its weights are off by an ulp of the side.
     allowed = 1 if dtype == torch.uint8 else 150 * torch.finfo(dtype).eps / min(STD)
     actual = decode_resized(files, (20, 30), **options)
@@ -224,7 +224,8 @@ def test_calls_queued_on_a_busy_side_stream_keep_their_own_crops():
         torch.cuda._sleep(50_000_000)
         late = image.clone()
         for top, batch in enumerate(batches):
-            _native.ops._resize_into([late], [top, 0, 16, 16, 0], [1, 1, 1, 0, 0, 0], batch)
+            crop = np.array([top, 0, 16, 16, 0])
+            _native.ops._resize_into([late], crop.ctypes.data, [1, 1, 1, 0, 0, 0], 0, 1, batch)
         expected = torch.stack([image[None, :, top : top + 16, :16] for top in range(8)])
         assert torch.equal(batches, expected)
 

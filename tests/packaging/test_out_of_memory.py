@@ -103,8 +103,8 @@ def failing(operator):
         (recur, "_rnn"),
         (recur, "_rnn_backward_into"),
         (estimate_advantages, "_gae_into"),
-        (decode_images, "_decode_jpeg"),
-        (decode_images, "_resize_into"),
+        (decode_images, "_measure_jpegs"),
+        (decode_images, "_decode_resized_into"),
     ],
 )
 def test_native_failure_arrives_as_torchs_error_and_the_next_call_works(family, operator):

@@ -12,7 +12,7 @@ from torchkeel._library import never_traced
 from . import _nvjpeg, _rocm
 from ._inputs import Files, Source
 from ._options import MAX_PIXELS, MAX_SCANS, Device, Options, on_real_device, parse_options
-from ._outcomes import error_of, outcome_of, publish
+from ._outcomes import Report
 
 _Source = TypeVar("_Source", bound=Source)
 _decode_jpeg = _native.ops._decode_jpeg.default
@@ -124,23 +124,29 @@ def decode_files(
         raise ValueError(f"{op}: on_error must be 'raise' or 'none', got {on_error!r}")
     options = on_real_device(op, options)
     files = Files(op, sources)
-    images: list[Tensor | None]
+    images, usual, notes = decode_batch(op, files, options)
+    report = Report(files)
+    report.add(usual, notes)
+    report.publish(op)
+    if notes is not None and on_error == "raise" and report.errors():
+        images.clear()  # The traceback would keep them.
+        report.raise_first_error(op)
+    return images
+
+
+def decode_batch(
+    op: str, files: Files, options: Options
+) -> tuple[list[Tensor | None], int, Tensor | None]:
+    """The images, with None for each bad file, and then what `Report.add` takes."""
     if options.backend == _nvjpeg.BACKEND:
         _nvjpeg.prefer_packaged_library()
     if _rocm.is_amd(options):
-        images, usual, report = _rocm.decode(op, files, options)
+        images, usual, notes = _rocm.decode(op, files, options)
     else:
-        images, usual, report = _native.call(_decode_jpeg, *files.arrays(), files.count, *options)
-    if report is None:
-        publish(op, files, usual, {})
-        return images
-
-    notes = {index: outcome_of(files, index, fields) for index, fields in _native.load_json(report)}
-    publish(op, files, usual, notes)
-    bad = [(index, outcome.error) for index, outcome in notes.items() if outcome.error]
-    if bad and on_error == "raise":
-        images.clear()  # The traceback would keep them.
-        raise error_of(op, files, *bad[0], others=len(bad) - 1)
-    for index, _ in bad:
-        images.insert(index, None)
-    return images
+        images, usual, notes = _native.call(_decode_jpeg, *files.arrays(), files.count, *options)
+    if len(images) < files.count:
+        assert notes is not None
+        for index, (_, _, error) in _native.load_json(notes):
+            if error:
+                images.insert(index, None)
+    return images, usual, notes

@@ -1,5 +1,6 @@
 """Finds the address and size of each file in host memory, copying only what has to be."""
 
+import copy
 import ctypes
 import functools
 import io
@@ -19,12 +20,13 @@ Source = bytes | bytearray | memoryview | str | os.PathLike[str] | Tensor | npt.
 
 _START_OF_IMAGE = b"\xff\xd8"
 _HEAD_BYTES = 4096
+_ENTRY_BYTES = 8  # Of an address, and of a size.
 
 
 class Files:
     """A batch as the native operators take it. Its addresses are good for as long as it lives."""
 
-    __slots__ = ("_addresses", "_owners", "_sizes", "count", "paths", "unreadable")
+    __slots__ = ("_arrays", "_owners", "count", "paths", "unreadable")
 
     def __init__(self, op: str, sources: Sequence[object]) -> None:
         self.paths: dict[int, str] = {}
@@ -55,13 +57,36 @@ class Files:
             self._owners[index], pointer, size = self._locate(op, index, source)
             pointers.append(pointer)
             sizes.append(size)
-        self._sizes = array("Q", sizes)
-        self._addresses = _pointer_array(self.count)()
-        self._addresses[:] = pointers
+        lengths = array("Q", sizes)
+        addresses = _pointer_array(self.count)()
+        addresses[:] = pointers
+        self._owners += addresses, lengths
+        self._arrays = ctypes.addressof(addresses), lengths.buffer_info()[0]
 
     def arrays(self) -> tuple[int, int]:
         """The addresses of the array of addresses and of the array of sizes."""
-        return ctypes.addressof(self._addresses), self._sizes.buffer_info()[0]
+        return self._arrays
+
+    def part(self, run: slice) -> "Files":
+        """A run of the files for the native operators. It does not know their names."""
+        part = copy.copy(self)
+        part.paths, part.unreadable, part.count = {}, {}, run.stop - run.start
+        part._arrays = self._entries(run.start)
+        return part
+
+    def extent(self, index: int) -> tuple[int, int]:
+        """A file's address and size."""
+        address, size = map(ctypes.c_uint64.from_address, self._entries(index))
+        return address.value, size.value
+
+    def content(self, index: int, most: int = 2**31 - 1) -> bytes:
+        """A copy. Of a path that is not a JPEG file, only the start may have been read."""
+        address, size = self.extent(index)
+        return ctypes.string_at(address, min(size, most))
+
+    def _entries(self, index: int) -> tuple[int, int]:
+        addresses, sizes = self._arrays
+        return addresses + index * _ENTRY_BYTES, sizes + index * _ENTRY_BYTES
 
     def _locate(self, op: str, index: int, source: object) -> tuple[object, bytes | int, int]:
         """What owns a file's bytes, where they are, and their number."""

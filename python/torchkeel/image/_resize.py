@@ -1,29 +1,24 @@
 """From JPEG files to one batch for a model."""
 
-import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchkeel import _native
-from torchkeel._arguments import wrong_dtype
-from torchkeel._library import WIDE_FLOATS, never_traced
+from torchkeel._library import never_traced
 
+from . import _batch
 from ._decode import decode_files
-from ._inputs import Source
-from ._options import MAX_PIXELS, MAX_SCANS, Device, parse_options
+from ._inputs import Files, Source
+from ._options import MAX_PIXELS, MAX_SCANS, Device, on_real_device, parse_options
+from ._recipe import Box, Recipe, parse_box, parse_normalization, parse_size, plain, require_choice
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _OP = "decode_resized"
-_DTYPES = (torch.uint8, *WIDE_FLOATS)
-_MAX_SIDE = 16384  # Matches src/jpeg/resizing/axis.h.
-
-Box = Sequence[int]  # Top, left, height and width.
 
 
 class _Options(TypedDict, total=False):
@@ -93,86 +88,65 @@ def decode_resized(
     """
     if not isinstance(files, list | tuple):
         raise TypeError(f"{_OP}: files must be a list or a tuple, got {type(files).__name__}")
-    if on_error not in ("raise", "mask"):
-        raise ValueError(f"{_OP}: on_error must be 'raise' or 'mask', got {on_error!r}")
-    shape = (len(files), 3, *_sides(size))
-    normalization = _normalization(mean, std, dtype)
-    mirrored = _flags("flips", _one_for_each("flips", flips, len(files)))
-    boxes = [crops] * len(files) if callable(crops) else _one_for_each("crops", crops, len(files))
-
+    require_choice(_OP, "on_error", on_error, ("raise", "mask"))
     options = parse_options(
         _OP, "RGB", device, apply_exif_orientation, backend, max_pixels, max_scans, partial
     )
-    decoded = decode_files(_OP, files, options, "none" if on_error == "mask" else "raise")
-    batch = torch.empty(shape, dtype=dtype, device=device)
-    images, regions = [], []
-    for index, (image, box, flip) in enumerate(zip(decoded, boxes, mirrored, strict=True)):
-        if image is None:
-            image, box = batch.new_zeros(3, 1, 1, dtype=torch.uint8), None
-        images.append(image)
-        regions += [*_box(index, box, image), flip]
-    if _has_kernel(batch.device):
-        _native.call(_native.ops._resize_into, images, regions, normalization, batch)
-    else:
-        _resize_with_torch(images, regions, normalization, batch)
-    if on_error == "raise":
-        return batch
-    for index in (index for index, image in enumerate(decoded) if image is None):
-        batch[index].zero_()
-    sound = [image is not None for image in decoded]
-    return batch, torch.tensor(sound, dtype=torch.bool, device="cpu")
+    recipe = Recipe(
+        _OP,
+        on_real_device(_OP, options),
+        parse_size(_OP, size),
+        parse_normalization(_OP, mean, std, dtype),
+        dtype,
+        torch.get_num_threads(),
+    )
+    mirrored = _flags("flips", _one_for_each("flips", flips, len(files)))
+    boxes = [crops] * len(files) if callable(crops) else _one_for_each("crops", crops, len(files))
+    fill = _from_whole_images if any(map(callable, boxes)) else _from_crops
+    batch, valid = fill(recipe, files, boxes, mirrored, raises=on_error == "raise")
+    return batch if on_error == "raise" else (batch, valid)
 
 
-def _plain(value: Any) -> Any:
-    """Tensors and arrays become numbers and lists."""
-    return value.tolist() if hasattr(value, "tolist") else value
+def _from_crops(
+    recipe: Recipe, sources: Sequence[Source], boxes: Sequence[Any], flips: list[int], raises: bool
+) -> tuple[Tensor, Tensor]:
+    files = Files(_OP, sources)
+    sides = _batch.measure(recipe, files)
+    crops = _crops(boxes, flips, sides.tolist())
+    batch = _batch.new_batch(recipe, files.count)
+    report = _batch.decode_into(batch, recipe, files, sides, crops)
+    report.publish(_OP)
+    if raises:
+        report.raise_first_error(_OP)
+    return batch, report.valid()
 
 
-def _integers(name: str, values: Any) -> list[int]:
-    try:
-        return [operator.index(value) for value in values]
-    except TypeError:
-        raise TypeError(f"{_OP}: {name} must hold integers, got {values!r}") from None
+def _from_whole_images(
+    recipe: Recipe, sources: Sequence[Source], boxes: Sequence[Any], flips: list[int], raises: bool
+) -> tuple[Tensor, Tensor]:
+    """For crops that are a function of the pixels."""
+    images = decode_files(_OP, sources, recipe.options, "raise" if raises else "none")
+    boxes = [
+        box(image) if callable(box) and image is not None else box
+        for box, image in zip(boxes, images, strict=True)
+    ]
+    sides = [(0, 0) if image is None else image.shape[1:] for image in images]
+    batch = _batch.new_batch(recipe, len(images))
+    _batch.resize_or_clear(batch, recipe, images, _crops(boxes, flips, sides))
+    return batch, torch.tensor([image is not None for image in images], device="cpu")
 
 
-def _sides(size: int | Sequence[int]) -> list[int]:
-    size = _plain(size)
-    sides = _integers("size", size if isinstance(size, Sequence) else (size, size))
-    if len(sides) != 2 or not all(1 <= side <= _MAX_SIDE for side in sides):
-        raise ValueError(
-            f"{_OP}: size must be a number or (height, width), from 1 to {_MAX_SIDE}, got {size!r}"
-        )
-    return sides
-
-
-def _normalization(mean: object, std: object, dtype: torch.dtype) -> list[float]:
-    """Each channel's scale, and then each one's shift."""
-    if dtype not in _DTYPES:
-        raise wrong_dtype(_OP, "dtype", dtype, _DTYPES)
-    if dtype == torch.uint8:
-        if mean is not None or std is not None:
-            raise ValueError(f"{_OP}: mean and std need a floating-point dtype, got {dtype}")
-        return [1.0] * 3 + [0.0] * 3
-    means = _per_channel("mean", 0 if mean is None else mean)
-    deviations = _per_channel("std", 1 if std is None else std)
-    if 0 in deviations:
-        raise ValueError(f"{_OP}: std must not be zero, got {std!r}")
-    shifts = [-m / deviation for m, deviation in zip(means, deviations, strict=True)]
-    return [1 / (255 * deviation) for deviation in deviations] + shifts
-
-
-def _per_channel(name: str, value: object) -> list[float]:
-    try:
-        numbers = torch.as_tensor(value, dtype=torch.float64, device="cpu").flatten().tolist()
-    except (TypeError, ValueError, RuntimeError):
-        raise TypeError(f"{_OP}: {name} must be one number or three, got {value!r}") from None
-    if len(numbers) not in (1, 3) or not all(map(math.isfinite, numbers)):
-        raise ValueError(f"{_OP}: {name} must be one finite number or three, got {value!r}")
-    return numbers * (3 // len(numbers))
+def _crops(boxes: Sequence[Any], flips: list[int], sides: Sequence[Sequence[int]]) -> _batch.Crops:
+    """A bad file has sides of zero, and its box is not looked at."""
+    rows = [
+        (*parse_box(_OP, f"file {index}", box if height else None, height, width), flip)
+        for index, (box, flip, (height, width)) in enumerate(zip(boxes, flips, sides, strict=True))
+    ]
+    return np.array(rows, np.int64).reshape(-1, 5)
 
 
 def _one_for_each(name: str, values: object, count: int) -> Sequence[Any]:
-    values = [None] * count if values is None else _plain(values)
+    values = [None] * count if values is None else plain(values)
     if not isinstance(values, Sequence):
         raise TypeError(f"{_OP}: {name} must have an entry for each file, got {values!r}")
     if len(values) != count:
@@ -182,46 +156,8 @@ def _one_for_each(name: str, values: object, count: int) -> Sequence[Any]:
 
 def _flags(name: str, values: Sequence[Any]) -> list[int]:
     """A probability or a list would count as true."""
-    flags = [0 if value is None else _plain(value) for value in values]
+    flags = [0 if value is None else plain(value) for value in values]
     for index, flag in enumerate(flags):
         if flag not in (0, 1):
             raise ValueError(f"{_OP}: {name} must hold bools, got {flag!r} for file {index}")
     return list(map(int, flags))
-
-
-def _box(index: int, box: Any, image: Tensor) -> Box:
-    _, rows, columns = image.shape
-    box = box(image) if callable(box) else box
-    if box is None:
-        return 0, 0, rows, columns
-    numbers = _integers(f"the crop of file {index}", _plain(box))
-    if len(numbers) == 4:
-        top, left, height, width = numbers
-        if 0 <= top < top + height <= rows and 0 <= left < left + width <= columns:
-            return numbers
-    raise ValueError(
-        f"{_OP}: the crop of file {index} must be a (top, left, height, width) that is not empty "
-        f"and lies within its height of {rows} and width of {columns}, got {tuple(numbers)}"
-    )
-
-
-def _has_kernel(device: torch.device) -> bool:
-    if device.type == "cpu":
-        return True
-    is_nvidia = _native.build_info().with_cuda and not torch.version.hip
-    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 0)
-
-
-def _resize_with_torch(
-    images: list[Tensor], regions: list[int], normalization: list[float], batch: Tensor
-) -> None:
-    factors = torch.tensor(normalization, dtype=torch.float32, device=batch.device)
-    scale, shift = factors.view(2, 3, 1, 1)
-    for index, image in enumerate(images):
-        top, left, height, width, flip = regions[5 * index : 5 * index + 5]
-        crop = image[None, :, top : top + height, left : left + width].float()
-        resized = torch.nn.functional.interpolate(
-            crop, batch.shape[2:], mode="bilinear", antialias=True
-        )[0]
-        values = torch.addcmul(shift, resized.flip(-1) if flip else resized, scale)
-        batch[index] = values if batch.is_floating_point() else values.round()

@@ -20,12 +20,15 @@ namespace {
 int64_t cost_of(const Job* job) { return 16 * std::ssize(job->file) + job->shape.bytes(); }
 
 void read_rows(Reader& reader, const Job& job, uint8_t* image) {
+  const Box window = job.window_or_all();
   PlaneWriter writer(job, reader.start(), image);
-  for (int row = 0; row < job.header.height; row += PlaneWriter::kBandRows) {
-    const int rows = std::min(PlaneWriter::kBandRows, job.header.height - row);
+  reader.skip_to(window.top, writer.band());
+  for (int row = 0; row < window.height; row += PlaneWriter::kBandRows) {
+    const int rows = std::min<int>(PlaneWriter::kBandRows, static_cast<int>(window.height) - row);
     reader.read(writer.band().first(rows));
     writer.write_band(row, rows);
   }
+  reader.finish(writer.band());
 }
 
 // What libjpeg-turbo makes of a file's first scans, or of fewer if it gives up on one.

@@ -28,14 +28,15 @@ std::array<uint8_t, 3> rgb_of(const uint8_t* pixel, int samples) {
 
 }  // namespace
 
-PlaneWriter::PlaneWriter(const Job& job, int samples, uint8_t* image)
-    : width_(job.header.width),
-      plane_bytes_(width_ * job.header.height),
-      samples_(samples),
+PlaneWriter::PlaneWriter(const Job& job, const RowLayout& layout, uint8_t* image)
+    : width_(job.window_or_all().width),
+      plane_bytes_(width_ * job.window_or_all().height),
+      samples_(layout.samples),
+      margin_bytes_(layout.margin * layout.samples),
       channels_(job.shape.channels),
-      placement_(placement_of(job.orientation, width_, job.header.height)),
+      placement_(placement_of(job.orientation, width_, job.window_or_all().height)),
       image_(image),
-      row_step_(round_up(width_ * samples, kRowAlignment)),
+      row_step_(round_up(layout.pixels * layout.samples, kRowAlignment)),
       pixels_(kBandRows * row_step_),
       planes_(placement_.x_step == 1 ? 0 : width_ * kBandRows * channels_) {
   for (int row = 0; row < kBandRows; ++row) rows_[row] = &pixels_[row * row_step_];
@@ -60,6 +61,7 @@ void PlaneWriter::split_row(const uint8_t* pixels, uint8_t* planes, int64_t plan
   // Locals, since a store of a byte might change any member as far as the compiler knows.
   const int64_t width = width_;
   const int samples = samples_;
+  pixels += margin_bytes_;
   if (samples == 1) {
     for (int channel = 0; channel < channels_; ++channel) {
       std::copy_n(pixels, width, planes + channel * plane_step);

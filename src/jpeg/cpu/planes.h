@@ -6,6 +6,7 @@
 #include <span>
 
 #include "base/cpu/buffer.h"
+#include "jpeg/cpu/reader.h"
 #include "jpeg/decoder.h"
 #include "jpeg/orientation.h"
 
@@ -16,8 +17,8 @@ class PlaneWriter {
   // Few enough to stay in cache, and enough for long runs of bytes in a transposed image.
   static constexpr int kBandRows = 32;
 
-  // A pixel of the rows has `samples` bytes: as many as the job has channels, or grey, RGB or CMYK.
-  PlaneWriter(const Job& job, int samples, uint8_t* image);
+  // The image is made of the job's window, and its rows are counted from there.
+  PlaneWriter(const Job& job, const RowLayout& layout, uint8_t* image);
 
   // The rows to fill before each `write_band`.
   std::span<uint8_t*> band() { return rows_; }
@@ -31,6 +32,7 @@ class PlaneWriter {
   int64_t width_;
   int64_t plane_bytes_;
   int samples_;
+  int64_t margin_bytes_;
   int channels_;
   Placement placement_;
   uint8_t* image_;

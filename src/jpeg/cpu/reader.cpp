@@ -60,6 +60,8 @@ struct Reader::State {
   int64_t zeros_supplied = 0;
   std::optional<ScanDecoder> decoder;  // Of the current scan.
   std::exception_ptr decoder_error;
+  std::optional<Box> needed;     // The pixels that must be transformed, if not all.
+  unsigned used_components = 0;  // A bit for each.
 
   jpeg_decompress_struct info{};
   jpeg_error_mgr errors{};
@@ -133,10 +135,33 @@ boolean decode_mcu(j_decompress_ptr info, JBLOCKROW* blocks) {
   escape(info);
 }
 
+// The library leaves a component that it does not need untransformed. Its own way of skipping rows
+// would take them past the checks for damage.
+void choose_transforms(Reader::State& state, const Box& needed) {
+  jpeg_decompress_struct& info = state.info;
+  const int64_t height = int64_t{DCTSIZE} * info.max_v_samp_factor;
+  const int64_t top = info.output_iMCU_row * height;
+  const bool is_needed = top < needed.top + needed.height && top + height > needed.top;
+  for (int i = 0; i < info.num_components; ++i) {
+    info.comp_info[i].component_needed = is_needed && (state.used_components >> i & 1) != 0;
+  }
+}
+
+// The window, and the pixels around it that upsampling blends into it. The library treats the ends
+// of shortened rows as the image's edges, and upsamples very short rows in another way.
+Box with_margin(const Box& window, const Header& header) {
+  constexpr int64_t kRows = 4;
+  constexpr int64_t kColumns = 16;
+  const int64_t left = std::max<int64_t>(window.left - kColumns, 0);
+  const int64_t right = std::min<int64_t>(window.left + window.width + kColumns, header.width);
+  return {window.top - kRows, left, window.height + 2 * kRows, right - left};
+}
+
 // The library calls this before each row of MCUs, and before it looks for the next scan.
 void steer_scans(j_common_ptr common) {
   Reader::State& state = state_of(common);
   jpeg_decompress_struct& info = state.info;
+  if (state.needed) choose_transforms(state, *state.needed);
   if (info.input_iMCU_row == info.total_iMCU_rows) {
     state.decoder.reset();
     state.finished_scans = info.input_scan_number;
@@ -181,7 +206,7 @@ Reader::Reader(const Job& job, OnLoss on_loss, int scans)
 
 Reader::~Reader() = default;
 
-int Reader::start() {
+RowLayout Reader::start() {
   jpeg_decompress_struct& info = state_->info;
   const Header& header = state_->job.header;
   state_->guard([&] { jpeg_read_header(&info, TRUE); });
@@ -193,7 +218,33 @@ int Reader::start() {
   }
   info.out_color_space = output_space(header, state_->job.shape.channels, info.out_color_space);
   state_->guard([&] { jpeg_start_decompress(&info); });
-  return info.output_components;
+
+  JDIMENSION first_column = 0;
+  // The blocks of an unfinished image are smoothed with their neighbours, so it is decoded whole.
+  const bool is_finished = state_->on_loss == OnLoss::kThrow && header.loss.empty();
+  if (state_->job.window && is_finished && header.process != Process::kLossless) {
+    const Box& needed = state_->needed.emplace(with_margin(*state_->job.window, header));
+    for (int i = 0; i < info.num_components; ++i) {
+      if (info.comp_info[i].component_needed != FALSE) state_->used_components |= 1U << i;
+    }
+    first_column = static_cast<JDIMENSION>(needed.left);
+    auto columns = static_cast<JDIMENSION>(needed.width);
+    state_->guard([&] { jpeg_crop_scanline(&info, &first_column, &columns); });
+  }
+  return {.samples = info.output_components,
+          .pixels = info.output_width,
+          .margin = state_->job.window_or_all().left - first_column};
+}
+
+void Reader::skip_to(int64_t row, std::span<uint8_t*> scratch) {
+  jpeg_decompress_struct& info = state_->info;
+  const auto convert =
+      std::exchange(info.cconvert->color_convert,
+                    [](j_decompress_ptr, JSAMPIMAGE, JDIMENSION, JSAMPARRAY, int) {});
+  while (info.output_scanline < row) {
+    read(scratch.first(std::min<size_t>(scratch.size(), row - info.output_scanline)));
+  }
+  info.cconvert->color_convert = convert;
 }
 
 void Reader::read(std::span<uint8_t*> rows) {
@@ -202,6 +253,13 @@ void Reader::read(std::span<uint8_t*> rows) {
       done += jpeg_read_scanlines(&state_->info, &rows[done], rows.size() - done);
     }
   });
+}
+
+void Reader::finish(std::span<uint8_t*> scratch) {
+  // A file of several scans was read to its end at the start.
+  if (state_->info.inputctl->has_multiple_scans != FALSE) return;
+  if (state_->decoder) return std::move(*state_->decoder).check();
+  skip_to(state_->job.header.height, scratch);
 }
 
 int Reader::finished_scans() const { return state_->finished_scans; }

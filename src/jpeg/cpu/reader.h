@@ -11,6 +11,15 @@ namespace keel::jpeg::cpu {
 
 enum class OnLoss : uint8_t { kThrow, kFillIn };
 
+// What the reader's rows hold.
+struct RowLayout {
+  // Of a pixel. That is not the job's channels where the conversion is left to the caller: from
+  // grey, from CMYK, and in a lossless file.
+  int samples;
+  int64_t pixels;
+  int64_t margin;  // The pixels before those of the job's window.
+};
+
 // Throws BadFile, or std::bad_alloc.
 class Reader {
  public:
@@ -20,11 +29,15 @@ class Reader {
   Reader& operator=(const Reader&) = delete;
   ~Reader();
 
-  // Returns how many samples a pixel of the rows will have. That is not the job's channels where
-  // the conversion is left to the caller: from grey, from CMYK, and in a lossless file.
-  int start();
+  RowLayout start();
+
+  // Passes over the rows before `row`, and may write anything to `scratch`.
+  void skip_to(int64_t row, std::span<uint8_t*> scratch);
 
   void read(std::span<uint8_t*> rows);
+
+  // Looks for damage in the rest of the file.
+  void finish(std::span<uint8_t*> scratch);
 
   int finished_scans() const;
 

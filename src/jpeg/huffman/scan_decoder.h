@@ -25,7 +25,7 @@ class ScanDecoder {
   // Writes only the coefficients that are coded, so the blocks should start as zeros.
   void decode_mcu(std::span<Block* const> blocks);
 
-  // Reads the whole scan, and keeps nothing.
+  // Reads the rest of the scan, and keeps nothing.
   void check() &&;
 
  private:

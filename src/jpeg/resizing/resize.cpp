@@ -2,7 +2,6 @@
 #include "keel/resize.h"
 
 #include <algorithm>
-#include <array>
 #include <string_view>
 #include <vector>
 
@@ -10,6 +9,7 @@
 #include "base/backend.h"
 #include "jpeg/resizing/arguments.h"
 #include "jpeg/resizing/axis.h"
+#include "jpeg/resizing/batch.h"
 #include "jpeg/resizing/cpu/backend.h"
 
 #if KEEL_WITH_CUDA
@@ -23,7 +23,6 @@ namespace {
 using resizing::kChannels;
 
 constexpr std::string_view kOp = "resize";
-constexpr std::array kBatchTypes{DType::kUInt8, DType::kFloat32, DType::kBFloat16, DType::kFloat16};
 
 bool lies_within(int64_t start, int64_t size, int64_t side) {
   return start >= 0 && size > 0 && size <= side - start;
@@ -53,35 +52,30 @@ resizing::Region region_of(const Crop& crop, int number, Device device) {
 }  // namespace
 
 void resize(std::span<const Crop> crops, const Normalization& normalization,
-            const TensorView& batch, const Context& context) {
-  const Argument checked(kOp, "batch", batch);
-  checked.has_dimensions(4, "[crops, 3, height, width]").has_dtype_in(kBatchTypes);
-  const int64_t height = batch.sizes[2];
-  const int64_t width = batch.sizes[3];
-  checked.has_shape({std::ssize(crops), kChannels, height, width}).is_contiguous();
-  if (std::max(height, width) > resizing::kMaxTargets) {
-    checked.reject("have sides of at most {}, got shape {}", resizing::kMaxTargets,
-                   checked.sizes());
-  }
+            const TensorView& batch, const Context& context, Interpolation interpolation) {
+  resizing::check_batch(kOp, batch, std::ssize(crops));
   std::vector<resizing::Region> regions;
   regions.reserve(crops.size());
   for (const Crop& crop : crops) {
     regions.push_back(region_of(crop, static_cast<int>(regions.size()), batch.device));
   }
-  if (checked.is_empty()) return;
+  if (batch.numel() == 0) return;
 
   const auto& [scale, shift] = normalization;
   const resizing::Arguments arguments{.regions = regions.data(),
                                       .batch = batch.data,
-                                      .height = static_cast<unsigned>(height),
-                                      .width = static_cast<unsigned>(width),
+                                      .height = static_cast<unsigned>(batch.sizes[2]),
+                                      .width = static_cast<unsigned>(batch.sizes[3]),
                                       .scale = {scale[0], scale[1], scale[2]},
                                       .shift = {shift[0], shift[1], shift[2]}};
+  const bool is_cubic = interpolation == Interpolation::kBicubic;
   if (batch.device.kind == Device::Kind::kCpu) {
-    resizing::cpu::resize(arguments, std::ssize(crops), batch.dtype, context);
+    resizing::cpu::resize(arguments, std::ssize(crops),
+                          {batch.dtype, resizing::has_channels_last(batch), is_cubic}, context);
     return;
   }
 #if KEEL_WITH_CUDA
+  if (is_cubic) require_backend(kOp, "GPU", "the interpolation must be bilinear, got bicubic");
   const runtime::DeviceInfo& gpu = runtime::device_info(batch.device.index);
   require_backend(kOp, "GPU", resizing::cuda::why_not(arguments, std::ssize(crops), gpu));
   resizing::cuda::resize(arguments, std::ssize(crops), batch.dtype, batch.device.index, context);

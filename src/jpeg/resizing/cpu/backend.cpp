@@ -1,6 +1,6 @@
 // A row of the batch is made in three steps. Source rows are blended into one line of pixels, each
 // four floats, so that blending along the line takes one vector operation for a tap and needs no
-// gather. Then the channels are parted again.
+// gather. Then the channels are parted again, normalised and rounded.
 #include "jpeg/resizing/cpu/backend.h"
 
 #include <algorithm>
@@ -77,6 +77,14 @@ void blend_columns(const float* line, const Filter& filter, int width, bool flip
   }
 }
 
+// The cubic filter overshoots at edges.
+void clamp_to_bytes(float* values, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Floats clamped = hn::Min(hn::Max(hn::Load(kFloats, values + i), splat(0)), splat(255));
+    hn::Store(clamped, kFloats, values + i);
+  }
+}
+
 template <class T>
 HWY_INLINE void store_rounded(Floats values, T* target) {
   if constexpr (std::is_same_v<T, uint8_t>) {
@@ -89,11 +97,11 @@ HWY_INLINE void store_rounded(Floats values, T* target) {
 
 // `pixels` is padded to whole vectors. `row` is the red one.
 template <class T>
-void write_row(const float* pixels, const Arguments& arguments, T* row) {
+void write_row(const float* pixels, const Arguments& arguments, T* row, int64_t plane_stride) {
   const int64_t width = arguments.width;
   for (int64_t x = 0; x < width; x += kLanes) {
     const auto write = [&](int channel, Floats values) HWY_ATTR {
-      T* target = row + channel * width * arguments.height + x;
+      T* target = row + channel * plane_stride + x;
       values = hn::MulAdd(values, splat(arguments.scale[channel]), splat(arguments.shift[channel]));
       if (x + kLanes <= width) {
         store_rounded(values, target);
@@ -114,28 +122,52 @@ void write_row(const float* pixels, const Arguments& arguments, T* row) {
   }
 }
 
-}  // namespace
+template <class T>
+void interleave(const T* planes, int64_t width, T* row) {
+  for (int64_t x = 0; x < width; ++x) {
+    for (int channel = 0; channel < kChannels; ++channel) {
+      row[x * kChannels + channel] = planes[channel * width + x];
+    }
+  }
+}
 
-void resize_band(const Arguments& arguments, DType dtype, int64_t image, int top, int count) {
+template <class T>
+void resize_rows(const Arguments& arguments, Format format, int64_t image, int top, int count) {
   const Region& region = arguments.regions[image];
   const auto width = static_cast<int>(arguments.width);
-  const Filter down({region.height, arguments.height}, top, count);
-  const Filter across({region.width, arguments.width}, 0, width);
+  const int64_t plane = int64_t{arguments.height} * width;
+  T* const place = static_cast<T*>(arguments.batch) + image * kChannels * plane;
+  const Filter down({region.height, arguments.height, format.is_cubic}, top, count);
+  const Filter across({region.width, arguments.width, format.is_cubic}, 0, width);
   const Buffer<float> line(region.width * kPixelFloats);
-  Buffer<float> pixels(round_up(width, kLanes) * kPixelFloats);
+  const int64_t floats = round_up(width, kLanes) * kPixelFloats;
+  Buffer<float> pixels(floats);
   pixels.fill(0);
+  const Buffer<T> planes(format.has_channels_last ? kChannels * width : 0);
   for (int y = 0; y < count; ++y) {
     blend_rows(region, down.first(y), down.weights(y), line.data());
     blend_columns(line.data(), across, width, region.flip, pixels.data());
-    const int64_t offset = (image * kChannels * arguments.height + top + y) * width;
-    const auto write = [&]<class T>(T /*type*/) {
-      write_row(pixels.data(), arguments, static_cast<T*>(arguments.batch) + offset);
-    };
-    if (dtype == DType::kUInt8) {
-      write(uint8_t{});
+    if (format.is_cubic) clamp_to_bytes(pixels.data(), floats);
+    const int64_t first_pixel = int64_t{top + y} * width;
+    if (format.has_channels_last) {
+      write_row(pixels.data(), arguments, planes.data(), width);
+      interleave(planes.data(), width, place + kChannels * first_pixel);
     } else {
-      with_float_type(dtype, write);
+      write_row(pixels.data(), arguments, place + first_pixel, plane);
     }
+  }
+}
+
+}  // namespace
+
+void resize_band(const Arguments& arguments, Format format, int64_t image, int top, int count) {
+  const auto run = [&]<class T>(T /*type*/) {
+    resize_rows<T>(arguments, format, image, top, count);
+  };
+  if (format.dtype == DType::kUInt8) {
+    run(uint8_t{});
+  } else {
+    with_float_type(format.dtype, run);
   }
 }
 
@@ -147,17 +179,18 @@ namespace keel::jpeg::resizing::cpu {
 
 HWY_EXPORT(resize_band);
 
-void resize(const Arguments& arguments, int64_t images, DType dtype, const Context& context) {
+void resize(const Arguments& arguments, int64_t images, Format format, const Context& context) {
   // Each band works out the filter across again, so images are cut up only to feed the threads.
   constexpr int64_t kTasksPerThread = 4;
   const int64_t height = arguments.height;
-  const int64_t tasks = kTasksPerThread * thread_count(context);
+  const int64_t tasks = context.threads <= 1 ? 1 : kTasksPerThread * context.threads;
   const int64_t rows = ceil_div(height, ceil_div(tasks, images));
   const int64_t bands = ceil_div(height, rows);
   const auto run = HWY_DYNAMIC_DISPATCH(resize_band);
   parallel_for(context, images * bands, [&](int64_t task, int /*worker*/) {
     const Range band = part_of(height, rows, task % bands);
-    run(arguments, dtype, task / bands, static_cast<int>(band.first), static_cast<int>(band.count));
+    run(arguments, format, task / bands, static_cast<int>(band.first),
+        static_cast<int>(band.count));
   });
 }
 

@@ -8,6 +8,12 @@
 
 namespace keel::jpeg::resizing::cpu {
 
-void resize(const Arguments& arguments, int64_t images, DType dtype, const Context& context);
+struct Format {
+  DType dtype;
+  bool has_channels_last;
+  bool is_cubic;
+};
+
+void resize(const Arguments& arguments, int64_t images, Format format, const Context& context);
 
 }  // namespace keel::jpeg::resizing::cpu

@@ -69,6 +69,7 @@ nav:
       - reference/transformers.md
       - reference/sparse-models.md
       - reference/sparse.md
+      - reference/image-loader.md
       - reference/jpeg.md
       - reference/jpeg-vendors.md
       - reference/rnn.md

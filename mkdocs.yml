@@ -54,6 +54,7 @@ nav:
       - guides/serving.md
       - guides/diffusers.md
       - guides/sparse-models.md
+      - guides/sparse-recovery.md
       - guides/sparse-transformers.md
       - guides/jpeg-training.md
       - guides/rnn-training.md
@@ -68,6 +69,7 @@ nav:
       - reference/paged-cache.md
       - reference/transformers.md
       - reference/sparse-models.md
+      - reference/sparse-recovery.md
       - reference/sparse.md
       - reference/image-loader.md
       - reference/jpeg.md

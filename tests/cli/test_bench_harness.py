@@ -207,18 +207,6 @@ def test_tables_say_what_a_mean_covers_and_who_refused_or_failed(shown):
         assert text in out
 
 
-@pytest.mark.usefixtures("same_process")
-def test_spare_worker_is_hired_unless_an_environment_is_asked_for():
-    harness.start_spares(1)
-    (spare,), bench = harness._spares, harness.Harness("cpu", print, timeout=7, deadline=9)
-    assert [bench.hire({"A": "b"}) is spare, bench.hire() is spare, bench.hire() is spare] == [
-        False,
-        True,
-        False,
-    ]
-    assert (spare.timeout, spare.deadline) == (7, 9)
-
-
 @pytest.mark.any_torch
 def test_worker_goes_on_after_an_error_a_crash_and_a_hang():
     with contextlib.closing(Worker(60, {"GREETING": "hello"})) as worker:

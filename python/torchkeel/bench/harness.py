@@ -22,13 +22,11 @@ from torchkeel.bench.report import Result
 from torchkeel.bench.worker import DIED, Worker, WorkerError
 from torchkeel.env._host import cores
 
-START_SECONDS = 300
 MAX_WORKERS = 16  # Each takes some gigabytes of host memory.
 # A contender that meets this beside other cases gets a second chance alone.
 _OUT_OF_MEMORY = re.compile("out of memory|ALLOC_FAILED")
 # The workers fill the cores already, and share what FlashAttention-4 has compiled.
 _DEFAULTS = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1"}
-_spares: list[Worker] = []
 
 
 @dataclass
@@ -75,8 +73,8 @@ class Harness(contextlib.AbstractContextManager["Harness"]):
         return max(1, min(fitting, cores(), MAX_WORKERS))
 
     def hire(self, environment: Mapping[str, str] | None = None) -> Worker:
-        worker = _spares.pop() if _spares and not environment else _new_worker(environment or {})
-        worker.timeout, worker.deadline = self.timeout, self.deadline
+        worker = Worker(self.timeout, {**_DEFAULTS, **os.environ, **(environment or {})})
+        worker.deadline = self.deadline
         self._hired.append(worker)
         return worker
 
@@ -122,17 +120,6 @@ class Harness(contextlib.AbstractContextManager["Harness"]):
             except WorkerError as error:
                 entries = entries | _casualties(case, entries, str(error))
         return {contender.name: entries[contender.name] for contender in case.contenders}
-
-
-def start_spares(count: int) -> None:
-    """Workers that have imported torch when this returns, for a later harness to hire."""
-    _spares.extend(_new_worker({}) for _ in range(count))
-    for worker in _spares:
-        worker.call(race.entry)
-
-
-def _new_worker(environment: Mapping[str, str]) -> Worker:
-    return Worker(START_SECONDS, {**_DEFAULTS, **os.environ, **environment})
 
 
 def is_installed(peer: str) -> bool:

@@ -10,20 +10,17 @@ import tempfile
 import time
 import traceback
 from collections.abc import Sequence
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import NamedTuple
 
 from rich.console import Console
 
 from torchkeel.bench import report
-from torchkeel.bench.harness import start_spares
 from torchkeel.bench.worker import OUT_OF_TIME, Worker, WorkerError
 from torchkeel.cli import common
 from torchkeel.cli.bench import shared, tables
 from torchkeel.cli.bench.shared import Option
 from torchkeel.cli.common import Json
-from torchkeel.env._host import cores
 
 # A benchmark is told to stop this much sooner than its process is killed, so that it can report.
 GRACE_SECONDS = 6
@@ -35,19 +32,18 @@ class Part(NamedTuple):
     # Under a time limit, the parts before it leave it this long. About what it takes on an H100.
     reserved_seconds: int = 0
     needs_gpu: bool = False
-    spares: int = 0  # Its workers that start with the whole run, and not one part after another.
     module: str = "torch"  # Without it, the part runs only on request, to say what to install.
 
 
 PARTS = {
     "attention": Part("bench attention --device {device}"),
-    "sparse": Part("bench sparse --device {device}", 60, spares=8),
-    "rnn": Part("bench rnn --device {device}", 35, spares=8),
+    "sparse": Part("bench sparse --device {device}", 60),
+    "rnn": Part("bench rnn --device {device}", 35),
     "jpeg": Part("bench jpeg --device {device}", 35),
     "models": Part("bench models --device {device}", 60, module="transformers"),
     "topology": Part("topology --measure", needs_gpu=True),
-    "attention-cpu": Part("bench attention --device cpu --suite sdpa", needs_gpu=True, spares=1),
-    "sparse-cpu": Part("bench sparse --device cpu", needs_gpu=True, spares=1),
+    "attention-cpu": Part("bench attention --device cpu --suite sdpa", needs_gpu=True),
+    "sparse-cpu": Part("bench sparse --device cpu", needs_gpu=True),
     "demo": Part("demo --device {device}"),
 }
 OPTIONS = (
@@ -64,16 +60,10 @@ def run(arguments: argparse.Namespace) -> int:
         names = list(dict.fromkeys(arguments.part or installed))
         shared.require_on_cpu("--part", names, possible)
         results = {**report.environment(device), "parts": {x: _failed("not run") for x in names}}
-        # All import torch now, and none still does when the first time is taken.
         workers = {name: harness.hire() for name in names}
-
-        def start(name: str) -> None:
-            spares = min(PARTS[name].spares, cores() // 2) if device == "cuda" else 0
+        for worker in workers.values():  # None may still import when the first time is taken.
             with contextlib.suppress(WorkerError):
-                workers[name].call(_ready, spares)
-
-        with ThreadPool(len(names)) as threads:
-            threads.map(start, names)
+                worker.call(_ready)
         for index, (name, worker) in enumerate(workers.items()):
             harness.log(f"== {name}")
             seconds = allowance(harness.deadline - time.monotonic(), names[index + 1 :])
@@ -95,11 +85,9 @@ def allowance(seconds_left: float, later: Sequence[str]) -> float:
 
 def render(results: Json, console: Console) -> None:
     parts = results["parts"]
-    columns = {
-        "seconds": [f"{part['seconds']:.0f}" for part in parts.values()],
-        "outcome": ["FAILED" if part["problem"] else "done" for part in parts.values()],
-    }
-    console.print(tables.make_table("part", parts, columns))
+    seconds = [f"{part['seconds']:.0f}" for part in parts.values()]
+    outcomes = ["FAILED" if part["problem"] else "done" for part in parts.values()]
+    console.print(tables.make_table("part", parts, {"seconds": seconds, "outcome": outcomes}))
     failed = {name: part["problem"] for name, part in parts.items() if part["problem"]}
     tables.print_problems((f"{name}: {problem}" for name, problem in failed.items()), console)
 
@@ -135,9 +123,8 @@ def _failed(problem: str) -> Json:
     return {"problem": problem, "report": None, "seconds": 0}
 
 
-def _ready(spares: int) -> None:
+def _ready() -> None:
     """Receiving this function makes a worker import the commands."""
-    start_spares(spares)
 
 
 def _run_command(command: list[str]) -> tuple[Json, str]:

@@ -33,6 +33,8 @@ std::string_view public_name(Operator op) {
       return "scaled_linear";
     case Operator::kDecompress:
       return "decompress";
+    case Operator::kRotary:
+      return "apply_rotary";
   }
   fail("torchkeel: a fault names the unknown operator {}", static_cast<int>(op));
 }
@@ -76,6 +78,8 @@ std::string requirement_of(const device::Fault& fault) {
       return fmt::format(
           "a key or value divided by its scale must be at most {} to fit in float8, got",
           fault.size);
+    case FaultKind::kAngle:
+      return fmt::format("a position must be within the {} rows of cos and sin, got", fault.size);
     case FaultKind::kNone:
       break;
   }

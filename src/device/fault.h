@@ -14,6 +14,7 @@ enum class Operator : unsigned char {
   kDocumentIds,
   kScaledLinear,
   kDecompress,
+  kRotary,
 };
 
 // Each comment says what Fault::value is.
@@ -35,6 +36,7 @@ enum class FaultKind : unsigned char {
   kOffsetStep,     // The negative step from one document's offset to the next.
   kWidth,          // The column of a weight that lies past the input's last.
   kOverflow,       // The magnitude of a scaled key or value, which float8 cannot hold.
+  kAngle,          // A token's position, for which the rotary tables have no row.
 };
 
 struct Fault {

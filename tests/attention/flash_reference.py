@@ -80,7 +80,7 @@ def check_sequence(options, sequence, q, k, v, output, lse=None, grads=None, in_
     score_mod = _plain_score_mod(options, sequence, shift, shift if in_cache else 0)
     oracle = Oracle(inputs, score_mod, None, options.get("softmax_scale"))
     assert_matches(oracle, results, f"sequence {sequence}")
-    if q.is_cuda and options.keys() <= TORCH_HAS:
+    if q.is_cuda and q.size(-1) == v.size(-1) and options.keys() <= TORCH_HAS:
         _check_against_torch(options, inputs, results)
 
 

@@ -232,7 +232,6 @@ MISTAKES = [
     ({"block_table": TABLE, "page_table": TABLE}, ValueError, "got both"),
     ({"block_table": TABLE, "cache_batch_idx": TABLE[:, 0]}, ValueError, "takes neither"),
     ({"rotary_cos": COS}, TypeError, "sin must be a tensor"),
-    ({"rotary_cos": COS, "rotary_sin": COS}, ValueError, "within the 4 rows of cos and sin, got 4"),
     ({"rotary_cos": COS, "rotary_sin": COS, "k": None, "v": None}, ValueError, "need new keys"),
 ]
 
@@ -243,4 +242,11 @@ def test_a_mistake_is_named_and_leaves_the_cache_alone(change, error, message):
     arguments = {"q": X, "k_cache": cache[0], "v_cache": cache[1], "k": X, "v": X}
     with pytest.raises(error, match=f"^flash_attn_with_kvcache: .*{re.escape(message)}"):
         flash_attn_with_kvcache(**arguments | {"cache_seqlens": 4} | change)
+    assert not cache.any()
+
+
+def test_a_position_outside_the_rotary_tables_leaves_the_cache_alone():
+    cache = torch.zeros(2, 2, 6, 2, 8)
+    with pytest.raises(ValueError, match="within the 4 rows of cos and sin, got 4"):
+        flash_attn_with_kvcache(X, *cache, X, X, COS, COS, 4)
     assert not cache.any()

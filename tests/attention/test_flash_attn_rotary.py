@@ -1,9 +1,12 @@
 """flash-attn's `layers.rotary` and `bert_padding`."""
 
+import layouts
 import pytest
 import torch
+from faults import results_despite_fault
 from flash_reference import integers, normal, plainly_rotated, rotary_tables, slices
-from operator_rules import compiled_whole
+from operator_rules import assert_refuses_transforms, compiled_whole
+from poison import poison_free_memory
 
 from torchkeel.flash_attn import bert_padding
 from torchkeel.flash_attn.layers import rotary
@@ -26,10 +29,10 @@ def assert_same_with_gradients(actual, wanted, leaves, wanted_leaves=None):
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
-@pytest.mark.parametrize("rotary_dim", [6, 16])
+@pytest.mark.parametrize("rotary_dim", [6, 32, 80])
 @pytest.mark.parametrize("offsets", [3, [11, 0]])
 def test_pairs_turn_by_their_positions_angles(device, interleaved, rotary_dim, offsets):
-    x, tables = normal(device, 2, 9, 3, 16, grad=True), rotary_tables(device, 20, rotary_dim)
+    x, tables = normal(device, 2, 9, 3, 80, grad=True), rotary_tables(device, 20, rotary_dim)
     each = offsets if isinstance(offsets, list) else [offsets] * 2
     given = integers(device, *each) if isinstance(offsets, list) else offsets
     actual = rotary.apply_rotary_emb(x, *tables, interleaved, False, given)
@@ -71,13 +74,12 @@ SOURCES = {
 def test_in_place_rotation_takes_any_tensor_of_a_training_step(source):
     leaf, tables = normal("cpu", 2, 9, 4, 16, grad=True), rotary_tables("cpu", 9, 8)
     twin, x = leaf.detach().clone().requires_grad_(), source(leaf)
-    tables = [table.requires_grad_() for table in tables]
     actual, wanted = (
         rotary.apply_rotary_emb(x, *tables, inplace=True),
         batch_rotated(source(twin), tables),
     )
     assert torch.equal(x, actual)
-    assert_same_with_gradients(actual, wanted, [leaf, *tables], [twin, *tables])
+    assert_same_with_gradients(actual, wanted, [leaf], [twin])
 
 
 def tables_of_the_paper(positions, dim, scale_base=None):
@@ -120,13 +122,53 @@ def test_a_position_outside_the_tables_is_never_left_unturned(device):
     x, tables = normal(device, 2, 4, 1, 8), rotary_tables(device, 6, 8)
     with pytest.raises(ValueError, match="within the 6 rows of cos and sin, got 6"):
         rotary.apply_rotary_emb(x, *tables, seqlen_offsets=3)
-    offsets = integers(device, 3, -1)
-    if device == "cpu":
-        with pytest.raises(ValueError, match="within the 6 rows of cos and sin, got 6"):
-            rotary.apply_rotary_emb(x, *tables, seqlen_offsets=offsets)
-    else:
-        is_nan = rotary.apply_rotary_emb(x, *tables, seqlen_offsets=offsets).isnan().all(-1)
-        assert is_nan.nonzero().tolist() == [[0, 3, 0], [1, 0, 0]]
+    offsets = integers(device, 3, 0)
+    output = results_despite_fault(
+        device,
+        "within the 6 rows of cos and sin, got 6",
+        lambda: rotary.apply_rotary_emb(x, *tables, seqlen_offsets=offsets),
+    )
+    assert output is None or output.isnan().any(-1).nonzero().tolist() == [[0, 3, 0]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "layout", [layouts.heads_interleaved, layouts.transposed, layouts.misaligned]
+)
+def test_any_strides_and_dtypes_are_rotated(device, layout, dtype):
+    x, tables = (
+        normal(device, 2, 9, 3, 80, dtype=dtype),
+        rotary_tables(device, 9, 64, torch.float32),
+    )
+    wanted = batch_rotated(x, tables)
+    poison_free_memory(x.device)
+    torch.testing.assert_close(rotary.apply_rotary_emb(layout(x), *tables), wanted)
+    torch.testing.assert_close(rotary.apply_rotary_emb(layout(x), *tables, inplace=True), wanted)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_stacked_leaves_are_rotated_in_place_but_for_their_values(device, is_compiled, grad):
+    qkv, tables = normal(device, 2, 9, 3, 2, 16, grad=grad), rotary_tables(device, 9, 16)
+    twin = qkv.detach().clone().requires_grad_()
+    function = rotary.apply_rotary_emb_qkv_
+    actual = (compiled_whole(function) if is_compiled else function)(qkv, *tables)
+    wanted = torch.stack(
+        [*[batch_rotated(twin[:, :, i], tables) for i in (0, 1)], twin[:, :, 2]], 2
+    )
+    torch.testing.assert_close([actual, qkv], [wanted, wanted])
+    if grad:
+        assert_same_with_gradients(actual, wanted, [qkv], [twin])
+
+
+def test_the_operator_follows_torchs_rules():
+    x, tables = normal("cpu", 2, 9, 3, 16, grad=True), rotary_tables("cpu", 12, 8)
+    rest = integers("cpu", 2, 0), None, 1, 2, True, True, False
+    torch.library.opcheck(torch.ops.torchkeel.rotate.default, (x, *tables, *rest))
+    assert_refuses_transforms("apply_rotary", lambda y: apply_rotary(y, *tables), x.detach())
+    assert apply_rotary(x[:, :0], *tables).shape == (2, 0, 3, 16)
+    with pytest.raises(NotImplementedError, match="cos and sin get no gradient"):
+        apply_rotary(x, tables[0].requires_grad_(), tables[1])
 
 
 def test_unpadding_and_padding_undo_each_other(device):

@@ -82,7 +82,7 @@ def python_entries(module_name):
 
 def operator_entries():
     """Those that exported programs name. The others are between the package and its extension."""
-    for family in "attention", "image", "rnn", "sparse":
+    for family in "attention", "flash_attn", "image", "rnn", "sparse":
         getattr(torchkeel, family)
     for name in sorted(torch._C._dispatch_get_all_op_names()):
         if name.startswith("torchkeel::") and not name.startswith("torchkeel::_"):

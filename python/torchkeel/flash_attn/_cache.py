@@ -32,7 +32,7 @@ from ._checks import (
 from ._forward_only import forward_only
 from ._modifications import modifications, needs_shift
 from ._options import NO_WINDOW, UNBOUNDED, Options
-from ._rotation import angles_of, rotated
+from ._rotation import rotated, rotation_by
 
 _MOST_DECODED_QUERIES = 8  # As in src/attention. Tiles of many rows serve more queries better.
 _MOST_SPLITS = 1024
@@ -236,18 +236,12 @@ def _rotate(
     rotary: Rotary,
     lengths: Tensor,
 ) -> tuple[Tensor, NewTokens]:
+    op, interleaved = options.op, rotary.interleaved
     tables = rotary.cos, rotary.sin, lengths if rotary.seqlens is None else rotary.seqlens
-    key_angles = angles_of(options.op, new.k, *tables, new.cu_seqlens)
     # flash-attn puts all the queries at the first new position unless their order matters.
     advances = options.window != NO_WINDOW or options.chunk != 0
-    is_dense = cu_seqlens_q is None and new.cu_seqlens is None
-    if is_dense and q.size(1) == new.k.size(1) == 1:  # A step's time goes into its launches.
-        both = rotated(torch.cat([q, new.k], 2), key_angles, rotary.interleaved)
-        q, k = both.split_with_sizes([q.size(2), new.k.size(2)], 2)
-    else:
-        query_angles = angles_of(options.op, q, *tables, cu_seqlens_q, advances)
-        q = rotated(q, query_angles, rotary.interleaved)
-        k = rotated(new.k, key_angles, rotary.interleaved)
+    q = rotated(q, rotation_by(op, *tables, cu_seqlens_q, interleaved, advances=advances))
+    k = rotated(new.k, rotation_by(op, *tables, new.cu_seqlens, interleaved))
     return q, NewTokens(k, new.v, new.cu_seqlens)
 
 

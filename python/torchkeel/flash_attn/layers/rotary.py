@@ -5,16 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkeel._arguments import require_tensor
+from torchkeel._library import needs_grad
 from torchkeel.flash_attn._checks import DENSE, split_heads, unpacked
-from torchkeel.flash_attn._rotation import (
-    angles_of,
-    apply_tables,
-    rotated,
-    rotated_by_formula,
-    spared,
-    stored,
-)
+from torchkeel.flash_attn._rotation import Rotation, rotate_in_place, rotated, rotation_by, stored
 
 __all__ = [
     "RotaryEmbedding",
@@ -37,10 +30,13 @@ def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
 def apply_rotary_emb_torch(
     x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False
 ) -> Tensor:
-    """Rotates `x` by tables with a row for each token: `[seqlen, n]` or `[batch, seqlen, n]`."""
-    return rotated_by_formula(
-        x.to(torch.promote_types(x.dtype, cos.dtype)), (cos, sin), interleaved
+    """Rotates `x` in plain torch, by tables of `[seqlen, pairs]` or `[batch, seqlen, pairs]`."""
+    cos, sin = (
+        (table.repeat_interleave(2, -1) if interleaved else table.tile(2)).unsqueeze(-2)
+        for table in (cos, sin)
     )
+    turned, rest = x[..., : cos.size(-1)], x[..., cos.size(-1) :]
+    return torch.cat([turned * cos + rotate_half(turned, interleaved) * sin, rest], -1)
 
 
 def apply_rotary_emb(
@@ -57,8 +53,8 @@ def apply_rotary_emb(
 
     Args:
         x: `[batch, seqlen, heads, head_dim]`, or with `cu_seqlens` `[tokens, heads, head_dim]`.
-        cos: `[positions, rotary_dim / 2]`. A position outside it raises `ValueError`. If the
-            position is known only on a GPU or in a compiled graph, its token becomes NaN instead.
+        cos: `[positions, rotary_dim / 2]`. It gets no gradient. A position outside it is a
+            `ValueError`.
         sin: Like `cos`.
         interleaved: Pairs each feature with its neighbour, as GPT-J does. Otherwise the first half
             is paired with the second, as in GPT-NeoX.
@@ -67,9 +63,8 @@ def apply_rotary_emb(
         cu_seqlens: `[sequences + 1]`: 0, and then the end of each packed sequence.
         max_seqlen: Not needed.
     """
-    return apply_tables(
-        "apply_rotary_emb", x, cos, sin, seqlen_offsets, cu_seqlens, interleaved, inplace
-    )
+    rotation = rotation_by("apply_rotary_emb", cos, sin, seqlen_offsets, cu_seqlens, interleaved)
+    return rotate_in_place(x, rotation) if inplace else rotated(x, rotation)
 
 
 apply_rotary_emb_func = apply_rotary_emb
@@ -91,14 +86,13 @@ def apply_rotary_emb_qkv_(
     `[batch, seqlen, num_heads_q + 2 * key_heads, head_dim]`.
     """
     op = "apply_rotary_emb_qkv_"
-    require_tensor(op, "qkv", qkv)
+    q, k, v = split_heads(op, qkv, num_heads_q)
     cos_k, sin_k = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
-    query_angles = key_angles = angles_of(op, qkv, cos, sin, seqlen_offsets)
-    if cos_k is not cos or sin_k is not sin:
-        key_angles = angles_of(op, qkv, cos_k, sin_k, seqlen_offsets)
-    q, k, v = split_heads(op, spared(qkv, *query_angles, *key_angles), num_heads_q)
-    parts = [rotated(q, query_angles, interleaved), rotated(k, key_angles, interleaved), v]
-    return stored(qkv, torch.cat(parts, 2).view(qkv.shape))
+    rotation = rotation_by(op, cos, sin, seqlen_offsets, None, interleaved)
+    if cos_k is cos and sin_k is sin:
+        return _rotate_first_heads(qkv, q.size(2) + k.size(2), rotation)
+    of_keys = rotation_by(op, cos_k, sin_k, seqlen_offsets, None, interleaved)
+    return stored(qkv, torch.cat([rotated(q, rotation), rotated(k, of_keys), v], 2).view(qkv.shape))
 
 
 def apply_rotary_emb_kv_(
@@ -110,10 +104,19 @@ def apply_rotary_emb_kv_(
 ) -> Tensor:
     """Rotates the keys of `[batch, seqlen, 2, heads, head_dim]` in place."""
     op = "apply_rotary_emb_kv_"
-    require_tensor(op, "kv", kv)
-    angles = angles_of(op, kv, cos, sin, seqlen_offsets)
-    k, v = unpacked(op, "kv", spared(kv, *angles), DENSE, 2)
-    return stored(kv, torch.stack([rotated(k, angles, interleaved), v], 2))
+    k, _ = unpacked(op, "kv", kv, DENSE, 2)
+    rotation = rotation_by(op, cos, sin, seqlen_offsets, None, interleaved)
+    return _rotate_first_heads(kv, k.size(2), rotation)
+
+
+def _rotate_first_heads(packed: Tensor, count: int, rotation: Rotation) -> Tensor:
+    """Counts the heads of stacked tensors one after another."""
+    heads = packed.flatten(2, -2)
+    rotation = rotation._replace(turned_heads=count)
+    if packed.is_contiguous() and not needs_grad(packed):  # Then `heads` is a view.
+        rotate_in_place(heads, rotation)
+        return packed
+    return stored(packed, rotated(heads, rotation).view(packed.shape))
 
 
 class RotaryEmbedding(torch.nn.Module):
@@ -199,7 +202,7 @@ class RotaryEmbedding(torch.nn.Module):
     ) -> None:
         kept = self._cos_cached
         fits = kept is not None and kept.device == device and kept.dtype == dtype
-        if fits and seqlen <= self._seq_len_cached and not _would_fail_autograd(kept):
+        if fits and seqlen <= self._seq_len_cached:
             return
         self._seq_len_cached = seqlen = max(seqlen, self._seq_len_cached)
         positions = torch.arange(seqlen, dtype=torch.float32, device=device).unsqueeze(1)
@@ -214,8 +217,3 @@ class RotaryEmbedding(torch.nn.Module):
             self._cos_k_cached, self._sin_k_cached = (tables / decay).to(dtype)
             tables = tables * decay
         self._cos_cached, self._sin_cached = tables.to(dtype)
-
-
-def _would_fail_autograd(table: Tensor) -> bool:
-    """A table that was made in inference mode cannot be saved for a backward pass."""
-    return not torch.compiler.is_compiling() and torch.is_grad_enabled() and table.is_inference()

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torchkeel.flash_attn._rotation import apply_tables
+from torchkeel.flash_attn._rotation import rotate_in_place, rotated, rotation_by
 
 __all__ = ["apply_rotary"]
 
@@ -19,6 +19,6 @@ def apply_rotary(
     conjugate: bool = False,
 ) -> Tensor:
     """Like `layers.rotary.apply_rotary_emb`. With `conjugate` it rotates the other way."""
-    return apply_tables(
-        "apply_rotary", x, cos, sin, seqlen_offsets, cu_seqlens, interleaved, inplace, conjugate
-    )
+    tables = cos, sin, seqlen_offsets, cu_seqlens
+    rotation = rotation_by("apply_rotary", *tables, interleaved, conjugate=conjugate)
+    return rotate_in_place(x, rotation) if inplace else rotated(x, rotation)

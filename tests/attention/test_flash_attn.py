@@ -299,7 +299,7 @@ X = torch.zeros(2, 6, 4, 8)
 MISTAKES = [
     ({"q": X[0]}, ValueError, "q must be [batch, seqlen, heads, head_dim], got shape [6, 4, 8]"),
     ({"k": None}, TypeError, "k must be a tensor"),
-    ({"v": X.double()}, ValueError, "v must be float32, bfloat16 or float16"),
+    ({"v": X.double()}, ValueError, "v must be float32, bfloat16, float16"),
     ({"k": X[:, :, :3], "v": X[:, :, :3]}, ValueError, "heads"),
     ({"k": X[:1], "v": X[:1]}, ValueError, "batch"),
     ({"dropout_p": 1.5}, ValueError, "dropout_p must be in [0, 1]"),
@@ -312,7 +312,8 @@ MISTAKES = [
     ({"sinks": torch.ones(4), "s_aux": torch.ones(4)}, ValueError, "got several"),
     ({"out": X[:1]}, ValueError, "out must be [2, 6, 4, 8]"),
     ({"out": X.half()}, ValueError, "out must be torch.float32"),
-    ({"k_descale": torch.ones(2, 4)}, NotImplementedError, "k_descale must be None"),
+    ({"k_descale": torch.ones(2, 4)}, ValueError, "k_descale belongs to float8"),
+    ({"k": X.to(torch.float8_e5m2)}, NotImplementedError, "float8 is implemented only in"),
     ({"mask_mod": X}, TypeError, "mask_mod must be a function"),
     ({"is_causal": True}, TypeError, "unexpected keyword argument 'is_causal'"),
 ]

@@ -140,6 +140,65 @@ def test_one_length_serves_the_batch(device, length):
         check_sequence({}, b, q[b], k[b, :length], v[b, :length], output[b])
 
 
+FLOAT8 = torch.float8_e4m3fn
+
+
+def powers_of_two(device, *exponents):
+    """For each sequence and key head."""
+    return 2.0 ** torch.tensor(exponents, device=device).view(3, KEY_HEADS)
+
+
+@pytest.mark.parametrize("is_all_float8", [False, True])
+@pytest.mark.parametrize("tokens", [1, 12])
+def test_a_float8_cache_is_written_and_read_with_its_scales(device, tokens, is_all_float8):
+    cache = Cache(device, [135, 0, 3], LAYOUTS["pages"])
+    cache.k, cache.v = cache.k.to(FLOAT8), cache.v.to(FLOAT8)
+    codes = [x.to(FLOAT8) for x in operands(device, (3, tokens), (3, tokens))]
+    scales = {"k_descale": powers_of_two(device, 0, -1, 1, 0, -2, 1)}
+    scales["v_descale"] = powers_of_two(device, 1, 2, 0, -1, 3, 0)
+    factors = [x[:, None, :, None] for x in scales.values()]
+    q, *new = (
+        codes[0].bfloat16(),
+        *[(x.float() * f).bfloat16() for x, f in zip(codes[1:], factors, strict=True)],
+    )
+    if is_all_float8:
+        halved = torch.full((3, KEY_HEADS), 0.5, device=device)
+        output, q = cache.attend(*codes, causal=True, q_descale=halved, **scales), q / 2
+    else:
+        output = cache.attend(q, *new, causal=True, **scales)
+    assert output.dtype == torch.bfloat16
+
+    starts = torch.arange(4, device=device) * tokens
+    pages = {"seqused_k": cache.lengths + tokens, "block_table": cache.layout["block_table"]}
+    packed = flash_attn_varlen_func(
+        q.flatten(0, 1),
+        cache.k,
+        cache.v,
+        starts,
+        causal=True,
+        seqused_q=starts.diff(),
+        **pages,
+        **scales,
+    )
+    cache.k, cache.v = cache.k.bfloat16(), cache.v.bfloat16()
+    for b in range(3):
+        held = [(x * f[b]).bfloat16() for x, f in zip(cache.held(b, tokens), factors, strict=True)]
+        assert all(torch.equal(x[-tokens:], y[b]) for x, y in zip(held, new, strict=True))
+        for result in output, packed.view(output.shape):
+            check_sequence({"causal": True}, b, q[b], *held, result[b])
+
+
+@pytest.mark.parametrize("is_one_tensor", [False, True])
+def test_qv_reads_a_latent_cache(device, is_one_tensor):
+    latent, query = normal(device, 2, 150, 1, 576), normal(device, 2, 1, 16, 576)
+    v, k = [x if is_one_tensor else x.clone() for x in latent.split([512, 64], -1)]
+    qv, q = query.split([512, 64], -1)
+    lengths = integers(device, 150, 9)
+    output = hopper.flash_attn_with_kvcache(q, k, v, qv=qv, cache_seqlens=lengths)
+    for b, length in enumerate(lengths):
+        check_sequence({}, b, query[b], latent[b, :length], v[b, :length], output[b])
+
+
 def step(cache, *arguments):
     return cache.attend(*arguments, causal=True, window_size=(20, 0))
 
@@ -224,7 +283,7 @@ MISTAKES = [
     ({"q": X.half()}, ValueError, "must have one dtype"),
     ({"k": None, "v": None, "cache_seqlens": TABLE}, ValueError, "cache_seqlens must be [2]"),
     ({"k": None, "v": None, "cache_seqlens": TABLE[:, 0], "v_cache": None}, TypeError, "v_cache"),
-    ({"qv": X}, NotImplementedError, "qv is not implemented for a cache"),
+    ({"qv": X[:1]}, ValueError, "qv must be [2, 1, 2, 8]"),
     ({"cache_seqlens": None}, ValueError, "needs cache_seqlens"),
     ({"cache_seqlens": 7}, ValueError, "cache_seqlens must be at most 6, got 7"),
     ({"cache_seqlens": torch.ones(2)}, ValueError, "cache_seqlens must be int32 or int64"),

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from torchkeel._arguments import checked_size, require_tensors
 from torchkeel._internals import has_autocast
-from torchkeel._library import needs_dispatch, needs_grad
+from torchkeel._library import autocast_dtype, needs_dispatch, needs_grad
 from torchkeel.attention import _formulas
 from torchkeel.attention._append import append_to_cache
 from torchkeel.attention._checks import checked_scale, name_fault
 from torchkeel.attention._decode import attend_to_cache
+from torchkeel.attention._scales import FLOAT8
 from torchkeel.attention._tracer import Mods
 
 from . import _packed
@@ -31,6 +32,7 @@ from ._checks import (
 )
 from ._forward_only import forward_only
 from ._modifications import modifications, needs_shift
+from ._operands import query_for_cache, scales_of, with_qv
 from ._options import NO_WINDOW, UNBOUNDED, Options
 from ._rotation import rotated, rotation_by
 
@@ -92,21 +94,16 @@ def attend(
     splits = min(checked_size(op, "num_splits", splits), _MOST_SPLITS)
     appends = new.k is not None or new.v is not None
     rotates = rotary.cos is not None or rotary.sin is not None
-    if (
-        not (appends or rotates)
-        and cu_seqlens_q is None
-        and (plain := _plain_pool(options, q, cache))
-    ):
+    only_attends = not (appends or rotates) and cu_seqlens_q is None
+    if only_attends and (plain := _plain_pool(options, q, cache)):
         try:
-            return _decode(options, q, plain, checked_scale(op, options.scale, q.size(3)), splits)[
-                0
-            ]
+            return _decode(options, q, plain, splits)[0]
         except Exception:
             name_fault(_checked_operands, options, q, None, cache)
             raise
 
     q, pool = _checked_operands(options, q, cu_seqlens_q, cache)
-    scale = checked_scale(op, options.scale, q.size(-1))
+    checked_scale(op, options.scale, 1)  # Before the cache is written.
     if appends:
         new = _checked_tokens(options, new, q, cache, pool.lengths.size(0))
     elif rotates:
@@ -119,16 +116,18 @@ def attend(
         if rotates:
             query, tokens = _rotate(options, q, cu_seqlens_q, new, rotary, pool.lengths)
         if appends:
-            keys = _append(pool, tokens)
+            keys = _append(options, pool, tokens)
         if cache.leftpad is not None:
             keys = _without_left_padding(keys, cache.leftpad)
+        query, k, v = with_qv(options, query, keys.k, keys.v)
+        keys = _Pool(k, v, keys.lengths, keys.table)
         if cu_seqlens_q is not None:
-            return options.returned(_prefill(options, query, cu_seqlens_q, keys, scale))
+            return options.returned(_prefill(options, query, cu_seqlens_q, keys))
         if _suits_decoding(options, q.size(1)):
-            return options.returned(_decode(options, query, keys, scale, splits))
-        return options.returned(_prefill_evenly(options, query, keys, scale))
+            return options.returned(_decode(options, query, keys, splits))
+        return options.returned(_prefill_evenly(options, query, keys))
 
-    read = q, cache.k, cache.v, new.k, new.v, rotary.cos, rotary.sin, options.slopes, options.sinks
+    read = q, cache.k, cache.v, new.k, new.v, rotary.cos, rotary.sin, *options.read_tensors()
     return forward_only(op, run, *read) if needs_grad(*read) else run()
 
 
@@ -139,7 +138,7 @@ def _plain_pool(options: Options, q: Tensor, cache: Cache) -> _Pool | None:
         return None
     if needs_dispatch(None, q, k, v, lengths, table) or needs_grad(q, k, v):
         return None
-    if not isinstance(lengths, Tensor) or q.ndim != 4 or q.size(1) != 1:
+    if not isinstance(lengths, Tensor) or q.ndim != 4 or q.size(1) != 1 or q.dtype in FLOAT8:
         return None
     return _Pool(k, v, lengths, table)
 
@@ -153,7 +152,7 @@ def _checked_operands(
     if cu_seqlens_q is not None:
         batch = sequence_count(op, "cu_seqlens_q", cu_seqlens_q, q.device)
     pool = _checked_pool(op, cache, q, batch)
-    q = options.for_cache(q, cache.k)
+    q = query_for_cache(q, cache.k)
     _require_fit(op, q, cache)
     options.require_fit(q, cache.v, batch)
     return q, pool
@@ -199,9 +198,9 @@ def _require_fit(op: str, q: Tensor, cache: Cache) -> None:
             f"{op}: q must have a multiple of {key_heads} heads of dimension {head_dim}, "
             f"like k_cache, got shape {list(q.shape)}"
         )
-    if not q.dtype == cache.k.dtype == cache.v.dtype:
+    if cache.k.dtype != cache.v.dtype or cache.k.dtype not in (q.dtype, *FLOAT8):
         raise ValueError(
-            f"{op}: q, k_cache and v_cache must have one dtype, "
+            f"{op}: q, k_cache and v_cache must have one dtype, but for a float8 cache, "
             f"got {q.dtype}, {cache.k.dtype} and {cache.v.dtype}"
         )
 
@@ -220,8 +219,11 @@ def _checked_tokens(
         rows = [new.k.size(0)] if is_packed else [batch, new.k.size(1)]
         if list(tensor.shape) != [*rows, *pool.shape[2:]]:
             raise wrong_layout(op, name, tensor, (*rows, *pool.shape[2:]))
-        tokens.append(options.for_cache(tensor, pool))
-        if tokens[-1].dtype != pool.dtype:
+        quantizes = pool.dtype in FLOAT8 and tensor.dtype not in FLOAT8  # The kernel does that.
+        tokens.append(
+            tensor.to(pool.dtype) if autocast_dtype(q) and pool.dtype not in FLOAT8 else tensor
+        )
+        if tokens[-1].dtype != pool.dtype and not quantizes:
             raise ValueError(
                 f"{op}: {name} must be {pool.dtype}, like the cache, got {tensor.dtype}"
             )
@@ -245,7 +247,7 @@ def _rotate(
     return q, NewTokens(k, new.v, new.cu_seqlens)
 
 
-def _append(pool: _Pool, new: NewTokens) -> _Pool:
+def _append(options: Options, pool: _Pool, new: NewTokens) -> _Pool:
     """The operator advances the lengths, which flash-attn leaves to the caller: it gets a copy."""
     lengths = _as_int32(pool.lengths)
     lengths = lengths.clone() if lengths is pool.lengths else lengths
@@ -253,7 +255,9 @@ def _append(pool: _Pool, new: NewTokens) -> _Pool:
     none_is_shared = lengths.new_zeros((), dtype=torch.bool).expand(pool.k.size(0))
     pages = pool.k.transpose(1, 2), pool.v.transpose(1, 2)
     table = _as_int32(pool.page_table())
-    append_to_cache(k, v, new.cu_seqlens, None, *pages, lengths, table, none_is_shared)
+    append_to_cache(
+        k, v, new.cu_seqlens, None, *pages, lengths, table, none_is_shared, *options.descales[1:]
+    )
     return _Pool(pool.k, pool.v, lengths, pool.table)
 
 
@@ -282,30 +286,27 @@ def _suits_decoding(options: Options, queries: int) -> bool:
     return queries <= _MOST_DECODED_QUERIES and not reads_positions
 
 
-def _decode(
-    options: Options, q: Tensor, pool: _Pool, scale: float, splits: int
-) -> Sequence[Tensor]:
-    batch, queries, _, _ = q.shape
+def _decode(options: Options, q: Tensor, pool: _Pool, splits: int) -> Sequence[Tensor]:
+    batch, queries, _, head_dim = q.shape
+    scale = checked_scale(options.op, options.scale, head_dim)
     k, v, lengths, table = pool
     if table is None and k.size(0) != batch:
         k, v = k[:batch], v[:batch]
     mods = modifications(options, (options.window[0], UNBOUNDED), None)
     causal = queries == 1 or options.window[1] == 0
-    arguments = q, k, v, lengths, table, scale, splits, causal, True
+    arguments = q, k, v, lengths, table, scale, splits, causal, True, *scales_of(options)
     return attend_to_cache(options.op, mods, *arguments, options.result_count())
 
 
-def _prefill_evenly(options: Options, q: Tensor, pool: _Pool, scale: float) -> Sequence[Tensor]:
+def _prefill_evenly(options: Options, q: Tensor, pool: _Pool) -> Sequence[Tensor]:
     rows = q.shape[:2]
     starts = torch.arange(rows[0] + 1, device=q.device) * rows[1]
-    output, *statistics = _prefill(options, q.flatten(0, 1), starts, pool, scale)
+    output, *statistics = _prefill(options, q.flatten(0, 1), starts, pool)
     by_sequence = [torch.unflatten(x, 1, rows).transpose(0, 1).contiguous() for x in statistics[:1]]
     return torch.unflatten(output, 0, rows), *by_sequence
 
 
-def _prefill(
-    options: Options, q: Tensor, starts: Tensor, pool: _Pool, scale: float
-) -> Sequence[Tensor]:
+def _prefill(options: Options, q: Tensor, starts: Tensor, pool: _Pool) -> Sequence[Tensor]:
     sequences = _packed.Sequences(starts, None, None, pool.lengths, pool.page_table())
     score_mod, mask_mod, _ = modifications(options, NO_WINDOW, None)
     # As in `decode`, the user's modifications too see a query's position in the cache.
@@ -315,6 +316,7 @@ def _prefill(
             None if score_mod is None else partial(_formulas.shifted_score, score_mod, shift)
         )
         mask_mod = None if mask_mod is None else partial(_formulas.shifted_mask, mask_mod, shift)
+    scale = checked_scale(options.op, options.scale, q.size(-1))
     return _packed.run(
         options, q, pool.k, pool.v, sequences, Mods(score_mod, mask_mod), scale, None
     )

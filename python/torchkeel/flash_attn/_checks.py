@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from torchkeel._arguments import positive_size, require_tensor, wrong_dtype
-from torchkeel._library import WIDE_FLOATS, autocast_dtype
+from torchkeel._library import WIDE_FLOATS
 from torchkeel.attention._checks import on_another_device
+from torchkeel.attention._scales import FLOAT8
 
 DENSE = ("batch", "seqlen", "heads", "head_dim")
 PACKED = ("tokens", "heads", "head_dim")
 PAGED = ("pages", "page_size", "heads", "head_dim")
 
+_FLOATS = (*WIDE_FLOATS, *FLOAT8)
 _INDEX_DTYPES = (torch.int32, torch.int64)
 
 
@@ -23,8 +25,8 @@ def require_operand(
     require_tensor(op, name, tensor)
     if tensor.dim() != len(layout):
         raise wrong_layout(op, name, tensor, layout)
-    if tensor.dtype not in WIDE_FLOATS:
-        raise wrong_dtype(op, name, tensor.dtype, WIDE_FLOATS)
+    if tensor.dtype not in _FLOATS:
+        raise wrong_dtype(op, name, tensor.dtype, _FLOATS)
     if tensor.device != query.device:
         raise on_another_device(op, name, tensor, query.device)
 
@@ -78,14 +80,6 @@ def split_heads(op: str, qkv: Tensor, num_heads_q: int | None) -> Sequence[Tenso
         layout = "batch", "seqlen", f"{num_heads_q} + 2 * key_heads", "head_dim"
         raise wrong_layout(op, "qkv", qkv, layout)
     return qkv.split_with_sizes([num_heads_q, key_heads, key_heads], 2)
-
-
-def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """As in flash-attn, operands that share a 16-bit dtype keep it."""
-    dtype = autocast_dtype(q)
-    if dtype is None or q.dtype == k.dtype == v.dtype != torch.float32:
-        return q, k, v
-    return q.to(dtype), k.to(dtype), v.to(dtype)
 
 
 def wrong_layout(op: str, name: str, tensor: Tensor, layout: tuple[int | str, ...]) -> ValueError:

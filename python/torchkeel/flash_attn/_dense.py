@@ -10,9 +10,11 @@ from torchkeel._library import needs_dispatch
 from torchkeel.attention import _dispatch
 from torchkeel.attention._checks import checked_scale, name_fault
 from torchkeel.attention._preparation import dropout_seed
+from torchkeel.attention._scales import FLOAT8
 
-from ._checks import DENSE, autocast, require_operands
+from ._checks import DENSE, require_operands
 from ._modifications import CAUSAL, PLAIN, modifications, needs_shift
+from ._operands import autocast, with_qv
 from ._options import NO_WINDOW, UNBOUNDED, Options
 from ._probabilities import signed_probabilities
 
@@ -26,13 +28,13 @@ def attend(options: Options, q: Tensor, k: Tensor, v: Tensor) -> Any:
             inputs, mods = _arranged(options, q, k, v)
             return _dispatch.attend_plain(op, mods, inputs, 1)[0].contiguous()
         except Exception:
-            name_fault(require_operands, op, q, k, v, DENSE, DENSE)
+            name_fault(_check, op, q, k, v)
             raise
 
-    require_operands(op, q, k, v, DENSE, DENSE)
+    _check(op, q, k, v)
     q, k, v = autocast(q, k, v)
     options.require_fit(q, v, q.size(0))
-    q, k = options.with_qv(q, k, v)
+    q, k, v = with_qv(options, q, k, v)
     seed = dropout_seed(q) if options.dropout_p > 0 else None
     inputs, mods = _arranged(options, q, k, v, seed)
     results = _dispatch.attend(op, mods, inputs, options.result_count())
@@ -40,6 +42,15 @@ def attend(options: Options, q: Tensor, k: Tensor, v: Tensor) -> Any:
     if options.wants_probabilities and seed is not None:
         probabilities = signed_probabilities(options, q, k, inputs[3], seed)
     return options.returned(results, probabilities)
+
+
+def _check(op: str, q: Tensor, k: Tensor, v: Tensor) -> None:
+    require_operands(op, q, k, v, DENSE, DENSE)
+    if q.dtype in FLOAT8 or k.dtype in FLOAT8 or v.dtype in FLOAT8:
+        raise NotImplementedError(
+            f"{op}: float8 is implemented only in flash_attn_varlen_func and "
+            "flash_attn_with_kvcache"
+        )
 
 
 def _arranged(

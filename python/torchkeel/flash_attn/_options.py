@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from torchkeel._arguments import checked_size, require_tensor
-from torchkeel._library import autocast_dtype
 from torchkeel.attention._checks import on_another_device, require_mods, require_probability
+from torchkeel.attention._scales import FLOAT8
 from torchkeel.attention._tracer import MaskMod, ScoreMod
 
 from ._checks import wrong_layout
@@ -38,6 +38,7 @@ class Options:
     chunk = 0
     sinks: Tensor | None = None
     qv: Tensor | None = None
+    descales: tuple[Tensor | None, ...] = None, None, None
     score_mod: ScoreMod | None = None
     mask_mod: MaskMod | None = None
     out: Tensor | None = None
@@ -83,10 +84,8 @@ class Options:
                 raise ValueError(f"{self.op}: pass one of {', '.join(_SINK_NAMES)}, got several")
             self.sinks = self.sinks if value is None else value
         elif name in _DESCALES:
-            if value is not None:
-                raise NotImplementedError(
-                    f"{self.op}: float8 is not implemented, so {name} must be None"
-                )
+            place = _DESCALES.index(name)
+            self.descales = *self.descales[:place], value, *self.descales[place + 1 :]
         elif name == "attention_chunk":
             self.chunk = 0 if value is None else checked_size(self.op, name, value)
         elif name == "return_softmax_lse":
@@ -120,6 +119,24 @@ class Options:
             self._require_tensor("out", self.out, q, [*q.shape[:-1], v.size(-1)])
             if self.out.dtype != q.dtype:
                 raise ValueError(f"{self.op}: out must be {q.dtype}, got {self.out.dtype}")
+        if self.qv is not None and v.dtype in FLOAT8:
+            raise NotImplementedError(f"{self.op}: qv is not implemented for float8 values")
+        for name, scale in zip(_DESCALES, self.descales, strict=True):
+            if scale is not None:
+                self._require_descale(name, scale, q, v, batch)
+
+    def _require_descale(self, name: str, scale: Tensor, q: Tensor, v: Tensor, batch: int) -> None:
+        if v.dtype not in FLOAT8:
+            raise ValueError(f"{self.op}: {name} belongs to float8 keys and values, got {v.dtype}")
+        require_tensor(self.op, name, scale)
+        shapes = [[v.size(-2)], [batch, v.size(-2)]] if scale.dim() else [[]]
+        self._require_tensor(name, scale, q, *shapes)
+        if scale.dtype != torch.float32:
+            raise ValueError(f"{self.op}: {name} must be float32, got {scale.dtype}")
+
+    def read_tensors(self) -> tuple[Tensor | None, ...]:
+        """Those among the options that a result depends on."""
+        return self.slopes, self.sinks, self.qv, *self.descales
 
     def _require_tensor(self, name: str, tensor: Tensor, q: Tensor, *shapes: list[int]) -> None:
         require_tensor(self.op, name, tensor)
@@ -128,20 +145,6 @@ class Options:
             raise wrong_layout(self.op, name, tensor, tuple(wanted))
         if tensor.device != q.device:
             raise on_another_device(self.op, name, tensor, q.device)
-
-    def with_qv(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """The queries and keys whose product has the term `qv @ v.mT` too."""
-        if self.qv is None:
-            return q, k
-        if k.shape[:-1] != v.shape[:-1]:
-            raise wrong_layout(self.op, "v", v, (*k.shape[:-1], "value_dim"))
-        return torch.cat([q, self.qv.to(q.dtype)], -1), torch.cat([k, v], -1)
-
-    def for_cache(self, tokens: Tensor, cache: Tensor) -> Tensor:
-        """Under autocast a cache sets the dtype, since casting it would cost more than the call."""
-        if self.qv is not None:
-            raise NotImplementedError(f"{self.op}: qv is not implemented for a cache")
-        return tokens.to(cache.dtype) if autocast_dtype(tokens) else tokens
 
     def returned(self, results: Sequence[Tensor], probabilities: Tensor | None = None) -> Any:
         """What the call returns, given what the kernel did."""

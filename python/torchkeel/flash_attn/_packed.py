@@ -12,11 +12,13 @@ from torchkeel._library import needs_dispatch, needs_grad
 from torchkeel.attention import _dispatch
 from torchkeel.attention._checks import checked_scale, name_fault
 from torchkeel.attention._preparation import dropout_seed
+from torchkeel.attention._scales import FLOAT8
 from torchkeel.attention._tracer import Mods
 
-from ._checks import PACKED, PAGED, autocast, require_indices, require_operands, sequence_count
+from ._checks import PACKED, PAGED, require_indices, require_operands, sequence_count
 from ._forward_only import forward_only
 from ._modifications import PLAIN, modifications, needs_shift
+from ._operands import autocast, query_for_cache, scales_of, with_qv
 from ._options import NO_WINDOW, Options
 from ._probabilities import packed_probabilities
 
@@ -53,23 +55,23 @@ def attend(
     op, is_paged = options.op, sequences.block_table is not None
     if _is_plain(options, q, k, v, sequences):
         try:
-            inputs = _inputs(
-                options, q, k, v, sequences, checked_scale(op, options.scale, q.size(2))
-            )
+            scale = checked_scale(op, options.scale, q.size(2))
+            inputs = _inputs(options, q, k, v, sequences, scale)
             return _dispatch.attend_plain(op, PLAIN, inputs, 1)[0].contiguous()
         except Exception:
             name_fault(_check, op, q, k, v, sequences)
             raise
 
     _check(op, q, k, v, sequences)
-    options.require_fit(q, v, sequences.cu_seqlens_q.size(0) - 1)
-    if is_paged:
-        if needs_grad(*(read := (q, k, v, options.slopes, options.sinks))):
+    if is_paged or k.dtype in FLOAT8:
+        q = query_for_cache(q, k)
+        options.require_fit(q, v, sequences.cu_seqlens_q.size(0) - 1)
+        if needs_grad(*(read := (q, k, v, *options.read_tensors()))):
             return forward_only(op, partial(attend, options, q, k, v, sequences, longest), *read)
-        q = options.for_cache(q, k)
     else:
         q, k, v = autocast(q, k, v)
-    q, k = options.with_qv(q, k, v)
+        options.require_fit(q, v, sequences.cu_seqlens_q.size(0) - 1)
+    q, k, v = with_qv(options, q, k, v)
 
     scale = checked_scale(op, options.scale, q.size(2))
     seed = dropout_seed(q) if options.dropout_p > 0 else None
@@ -78,9 +80,9 @@ def attend(
     results = run(options, q, k, v, sequences, mods, scale, seed)
     probabilities = None
     if options.wants_probabilities and seed is not None:
-        if is_paged or sequences.seqused_q is not None:
+        if is_paged or k.dtype in FLOAT8 or sequences.seqused_q is not None:
             raise NotImplementedError(
-                f"{op}: return_attn_probs with dropout takes neither block_table nor seqused_q"
+                f"{op}: return_attn_probs with dropout takes no block_table, float8 or seqused_q"
             )
         starts = sequences.cu_seqlens_q, sequences.key_starts()
         counts = sequences.query_counts(), sequences.key_counts()
@@ -103,14 +105,17 @@ def run(
     scale: float,
     seed: Tensor | None,
 ) -> Sequence[Tensor]:
+    scales: Sequence[Tensor | None] = scales_of(options)
     if sequences.seqused_q is not None:
+        scales = [x if x is None or x.dim() < 2 else x.repeat_interleave(2, 0) for x in scales]
         sequences = _with_unused_queries_apart(sequences, sequences.seqused_q)
         mods = Mods(
             None if mods.score is None else partial(_score_of_halves, mods.score),
             None if mods.mask is None else partial(_mask_of_halves, mods.mask),
         )
-    inputs, count = _inputs(options, q, k, v, sequences, scale, seed), options.result_count()
-    if sequences.block_table is None or (options.score_mod is None and options.mask_mod is None):
+    inputs = *_inputs(options, q, k, v, sequences, scale, seed), *scales
+    count, is_cache = options.result_count(), sequences.block_table is not None or k.dtype in FLOAT8
+    if not is_cache or (options.score_mod is None and options.mask_mod is None):
         return _dispatch.attend(options.op, mods, inputs, count)
     # This way refuses a modification that captures a tensor which requires grad.
     results: Sequence[Tensor] = _dispatch.call_traced(
@@ -139,6 +144,8 @@ def _is_plain(options: Options, q: Tensor, k: Tensor, v: Tensor, sequences: Sequ
     if not options.is_plain or seqused_q is not None or has_autocast():
         return False
     if needs_dispatch(None, cu_seqlens_q, q, k, v, cu_seqlens_k, seqused_k, block_table):
+        return False
+    if k is None or k.dtype in FLOAT8:
         return False
     if block_table is None:
         return cu_seqlens_k is not None

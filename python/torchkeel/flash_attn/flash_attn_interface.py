@@ -62,6 +62,8 @@ def flash_attn_func(
             - `score_mod` and `mask_mod`, as in `flex_attention`. They follow the other options.
             - `attention_chunk`: a query sees only the keys in its own run of so many positions.
             - `qv`: `[batch, queries, heads, value_dim]`. Scores are `q @ k.mT + qv @ v.mT`.
+            - `q_descale`, `k_descale` and `v_descale`: float32 `[batch, key_heads]`, by which
+              float8 operands are multiplied. Only the packed and the cached calls take float8.
             - `out`: a tensor to copy the output into.
             - `return_softmax_lse`: returns `(output, lse)`.
             - `num_splits`, `pack_gqa`, `sm_margin`, `scheduler_metadata` and `fa_version`, which

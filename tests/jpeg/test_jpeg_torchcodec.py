@@ -35,6 +35,12 @@ def test_alpha_is_opaque_and_uint16_has_the_full_range(
     assert (image[len(expected) :].int() == white).all()
 
 
+def test_unchanged_cmyk_has_zero_for_no_ink(device):
+    file = photo(mode="CMYK")
+    image = decode_jpeg(file, mode="UNCHANGED", device=device)
+    assert torch.equal(image.cpu(), 255 - libjpeg(file, "UNCHANGED"))
+
+
 def test_errors_have_torchcodecs_types(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"gone\.jpg"):
         decode_jpeg([FILE, tmp_path / "gone.jpg"])

@@ -90,6 +90,8 @@ def decode_jpeg(
         if isinstance(error.__cause__, OSError):
             raise error.__cause__ from None
         raise
+    if name == "UNCHANGED":  # In torchcodec's CMYK, zero means no ink.
+        images = [image.bitwise_not_() if len(image) == 4 else image for image in images]
     if name != colors:
         images = [torch.cat([image, torch.full_like(image[:1], 255)]) for image in images]
     if output_dtype == torch.uint16:

@@ -74,6 +74,20 @@ TEST_P(JpegResize, PixelsAreTheTriangleFiltersRoundedOnce) {
   expect_right_pixels(DType::kFloat16, 0x1p-4);
 }
 
+TEST_P(JpegResize, ChannelsLastAndBicubicKeepAFlatImageFlat) {
+  HostTensor image(DType::kUInt8, {3, kHeight, kWidth});
+  for (int i = 0; i < image.view().numel(); ++i) {
+    image.element<uint8_t>(i) = 50 * (1 + i / (kHeight * kWidth));
+  }
+  const HostTensor batch(DType::kUInt8, {1, 5, 21, 3});
+  TensorView channels_last = batch.view();
+  channels_last.sizes = {1, 3, 5, 21};
+  channels_last.strides = {315, 1, 63, 3};
+  const Crop crop{image.view(), 0, 0, kHeight, kWidth};
+  resize({&crop, 1}, {}, channels_last, {}, Interpolation::kBicubic);
+  for (int i = 0; i < channels_last.numel(); ++i) ASSERT_EQ(batch.get(i), 50 * (1 + i % 3)) << i;
+}
+
 TEST(JpegResizeArguments, RefusalsGiveTheRequirementAndTheValue) {
   const HostTensor image = noise();
   const auto expect_refusal = [&](const Crop& crop, DType dtype, const char* message) {

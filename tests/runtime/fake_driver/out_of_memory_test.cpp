@@ -110,6 +110,16 @@ void resize(Gpu& gpu) {
   jpeg::resize(crops, {}, gpu.tensor(kFloat32, {1, 3, 4, 4}), gpu.context);
 }
 
+void decode_resized(Gpu& gpu) {
+  const std::vector<uint8_t> file = smallest_jpeg();
+  const std::array files{jpeg::File(file), jpeg::File()};
+  const std::array crops{jpeg::FileCrop{.box = {1, 1, 6, 6}}, jpeg::FileCrop{}};
+  jpeg::Options options;
+  options.mode = jpeg::Mode::kRgb;
+  options.device = gpu.device;
+  jpeg::decode_resized(files, crops, options, {}, gpu.tensor(kFloat32, {2, 3, 4, 4}), gpu.context);
+}
+
 struct Operation {
   const char* name;
   void (*run)(Gpu&);
@@ -123,6 +133,7 @@ constexpr std::array kOperations{
     Operation{"rnn", [](Gpu& gpu) { recur(gpu, false); }},
     Operation{"rnn_backward", [](Gpu& gpu) { recur(gpu, true); }},
     Operation{"decode_jpeg", decode_jpeg},
+    Operation{"decode_resized", decode_resized},
     Operation{"resize", resize},
 };
 

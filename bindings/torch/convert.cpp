@@ -18,6 +18,7 @@
 #include "base/error.h"
 #include "base/out_of_memory.h"
 #include "base/shared_library.h"
+#include "base/stall_guard.h"
 #include "base/view.h"
 
 namespace keel::torch_binding {
@@ -115,6 +116,11 @@ void run_on_torch_threads(int count, const std::function<void(int)>& work) {
   });
 }
 
+void run_workers(int count, const std::function<void(int)>& work) {
+  static StallGuard guard;
+  guard.run(run_on_torch_threads, count, work);
+}
+
 }  // namespace
 
 DType dtype_of(ScalarType type) { return dtype_with_code(static_cast<int32_t>(type)); }
@@ -188,7 +194,7 @@ CallScope::CallScope(Device device) : device_(device) {
     context_.allocate = [this](size_t bytes) { return take(bytes); };
   }
   context_.threads = static_cast<int>(torch::stable::get_num_threads());
-  if (kForkWatch == 0 && !in_forked_child) context_.run_workers = run_on_torch_threads;
+  if (kForkWatch == 0 && !in_forked_child) context_.run_workers = run_workers;
 }
 
 TensorView CallScope::scratch(DType dtype, std::span<const int64_t> sizes) {

@@ -269,7 +269,7 @@ def test_example_classifies_a_folder(tmp_path, capsys):
     transformers.ResNetForImageClassification(config).save_pretrained(tmp_path / "model")
     (tmp_path / "a.jpg").write_bytes(photo())
     (tmp_path / "b.JPEG").write_bytes(b"junk")
-    arguments = [str(tmp_path), "--model", str(tmp_path / "model"), "--workers", "0"]
+    arguments = [str(tmp_path), "--model", str(tmp_path / "model")]
     runpy.run_path(str(EXAMPLE))["main"]([*arguments, "--device", "cpu"])
     first, second = capsys.readouterr().out.splitlines()
     assert first.startswith("a.jpg: LABEL_")

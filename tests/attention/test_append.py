@@ -98,9 +98,9 @@ def test_tokens_are_cast_to_the_caches_dtype_and_leave_autograd(device):
     assert not cache.key.requires_grad
 
 
-def test_appending_before_any_page_was_reserved_is_an_error(device):
-    cache = make_cache(device, reserved=(0, 0, 0))
-    tokens = torch.ones(3, 2, 2, 64, device=device)
+def test_appending_before_any_page_was_reserved_is_an_error_on_the_cpu():
+    cache = make_cache("cpu", reserved=(0, 0, 0))
+    tokens = torch.ones(3, 2, 2, 64)
     with pytest.raises(ValueError, match="no sequence has ever had one"):
         cache.append(tokens, tokens)
 

@@ -203,10 +203,8 @@ class PagedCache:
         append_to_cache(key, value, cu_seq, sequence, *cache, self.key_scale, self.value_scale)
 
     def _is_untouched(self) -> bool:
-        """Whether every sequence has always been idle. A graph may be captured before that ends."""
-        if self._references or version_of(self.page_table) > 0:
-            return False
-        return not (self.key.is_cuda and torch.cuda.is_current_stream_capturing())
+        """Whether every sequence has always been idle. On a GPU, that is how a step warms up."""
+        return self.key.is_cpu and not self._references and version_of(self.page_table) == 0
 
     def _take_pages(self, count: int, length: int) -> list[int]:
         if count > len(self._free):

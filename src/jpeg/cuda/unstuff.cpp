@@ -16,12 +16,12 @@ void unstuff(const Scan& scan, File data, uint8_t* stream, std::span<Interval> i
   intervals[0] = {};
   for (size_t next = 1; next < intervals.size(); ++next) {
     uint8_t* const begin = end;
-    const int ending = copy_to_marker(data, end);
+    const auto [ending, saw_zeros] = copy_to_marker(data, end);
     if (next + 1 < intervals.size() && ending != marker::restart_after(next - 1)) {
       throw BadFile("a restart marker is missing or out of order");
     }
     // Zeros may fill the place of lost data. If the blocks need them, the CPU has to judge.
-    if (may_have_holes) end = begin + find_hole({begin, end});
+    if (may_have_holes && saw_zeros) end = begin + find_hole({begin, end});
     if (ending == kNoMarker) end -= trailing_zeros({begin, end});
     if (end == begin) throw BadFile("a part of its data is empty");
     const Interval& last = intervals[next - 1];

@@ -18,13 +18,14 @@ constexpr uint8_t kEscape = 0xff;
 // Both sides are cold, and the processor's own prefetcher stops at every page.
 constexpr int kAhead = 2048;
 
-int copy(File& data, uint8_t*& stream) {
+Copied copy(File& data, uint8_t*& stream) {
   const hn::ScalableTag<uint8_t> bytes;
   const auto lanes = static_cast<intptr_t>(hn::Lanes(bytes));
   const uint8_t* in = data.data();
   const uint8_t* const end = in + data.size();
   uint8_t* out = stream;
   int marker = kNoMarker;
+  bool saw_zeros = false;
   for (;;) {
     while (end - in >= lanes) {
       __builtin_prefetch(in + kAhead);
@@ -38,6 +39,7 @@ int copy(File& data, uint8_t*& stream) {
         out += plain;
         break;
       }
+      saw_zeros |= hn::AllTrue(bytes, hn::Eq(vector, hn::Zero(bytes)));
       in += lanes;
       out += lanes;
     }
@@ -50,7 +52,7 @@ int copy(File& data, uint8_t*& stream) {
   }
   data = {in, end};
   stream = out;
-  return marker;
+  return {marker, saw_zeros};
 }
 
 }  // namespace keel::jpeg::HWY_NAMESPACE
@@ -61,7 +63,7 @@ namespace keel::jpeg {
 
 HWY_EXPORT(copy);
 
-int copy_to_marker(File& data, uint8_t*& stream) {
+Copied copy_to_marker(File& data, uint8_t*& stream) {
   return HWY_DYNAMIC_DISPATCH(copy)(data, stream);
 }
 

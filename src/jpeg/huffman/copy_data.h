@@ -10,8 +10,13 @@ namespace keel::jpeg {
 // No marker has this code. It stands for the end of a file.
 inline constexpr int kNoMarker = 0;
 
-// Copies `data` up to its next marker, moves both sides past what it has read, and returns the
-// marker. `stream` has room for all of `data`.
-int copy_to_marker(File& data, uint8_t*& stream);
+struct Copied {
+  int marker = kNoMarker;
+  bool saw_zeros = false;  // A whole vector of them. Without any, there is no hole to look for.
+};
+
+// Copies `data` up to its next marker, and moves both sides past what it has read. `stream` has
+// room for all of `data`.
+Copied copy_to_marker(File& data, uint8_t*& stream);
 
 }  // namespace keel::jpeg

@@ -143,7 +143,7 @@ void ScanDecoder::start_interval() {
     refuse_loss(kBadRestart);
   }
   uint8_t* end = stream_.data();
-  ending_ = copy_to_marker(rest_, end);
+  ending_ = copy_to_marker(rest_, end).marker;
   std::fill_n(end, kPadding, 0);
   stream_bytes_ = end - stream_.data();
   bit_ = 0;

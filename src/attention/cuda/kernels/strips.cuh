@@ -3,7 +3,6 @@
 
 #include "attention/cuda/kernels/schedule.cuh"
 #include "attention/cuda/kernels/strided.cuh"
-#include "device/memory.cuh"
 #include "device/tile.cuh"
 
 namespace keel::attention::cuda {
@@ -100,17 +99,6 @@ KEEL_DEVICE void store_totals(const Totals& totals, const ProgramArguments& prog
   totals.lse[index] = lse;
   totals.lse_residual[index] = lse_residual;
   if (kMayFindMaxScores && totals.max_scores != nullptr) totals.max_scores[index] = max_score;
-}
-
-// Asks L2 for a strip of 16-bit rows, a line in each lane.
-template <int kWidth, int kStep>
-KEEL_DEVICE void prefetch_strip(const Matrices& from, const Rows& strip) {
-  const Rows row = strip.moved(lane_index() % kStripRows * kStep);
-#pragma unroll
-  for (int across = 0; across < kWidth; across += 2 * kPanelColumns) {
-    const int column = across + lane_index() / kStripRows * kPanelColumns;
-    prefetch_if(row.count > 0 && column < from.columns, start_of<u16>(from.tensor, row) + column);
-  }
 }
 
 // For bare products, which are scaled and shifted in one step. Their whole LSE is in the correction

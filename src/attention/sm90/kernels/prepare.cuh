@@ -34,21 +34,8 @@ KEEL_DEVICE void prepare_backward(const SupportArguments& arguments) {
   const Rows rows = query_rows<Program::kPacked>(sweep.sequence, head, query)
                         .moved(strip * kStripRows * Program::kPeriod);
 
-  // The search runs while the rows arrive.
-  constexpr int kWidth = Operands::kValueWidth * kTiling.parts;
-  constexpr int kVariant = 1;
-  if (kVariant) prefetch_strip<kWidth, Program::kPeriod>(arguments.saved.output, rows);
-  if (kVariant) prefetch_strip<kWidth, Program::kPeriod>(arguments.saved.d_output, rows);
   TileStatistics& statistics = scratch.statistics();
-  const auto clear_sums = [&] {
-    const Visitors visitors = count_visitors(program, sweep);
-    if (threadIdx.x == 0) statistics.visitors = visitors;
-    if (visitors != Visitors::kSeveral || rows.count <= 0) return;
-    write_chunks(scratch.sums(strip), Accumulator<Operands::kQkWidth>{});
-    if (kFeatures.deterministic && lane_index() < 2) scratch.counters(strip)[lane_index()] = 0;
-  };
-  if (kVariant) clear_sums();
-  summarise_strip<typename Operands::Element, kWidth, Program>(
+  summarise_strip<typename Operands::Element, Operands::kValueWidth * kTiling.parts, Program>(
       arguments.saved, arguments.call, rows, [&](int row, const Statistics& own) {
         const int place = TileStatistics::place_of(strip * kStripRows + row, Program::kUnmodified);
         statistics.pivot[place] = own.pivot;
@@ -57,7 +44,11 @@ KEEL_DEVICE void prepare_backward(const SupportArguments& arguments) {
         if (row == 0) reinterpret_cast<u8*>(&statistics.has_pivots)[strip] = own.strip_has_pivots;
       });
 
-  if (!kVariant) clear_sums();
+  const Visitors visitors = count_visitors(program, sweep);
+  if (threadIdx.x == 0) statistics.visitors = visitors;
+  if (visitors != Visitors::kSeveral || rows.count <= 0) return;
+  write_chunks(scratch.sums(strip), Accumulator<Operands::kQkWidth>{});
+  if (kFeatures.deterministic && lane_index() < 2) scratch.counters(strip)[lane_index()] = 0;
 }
 
 }  // namespace keel::attention::sm90

@@ -31,10 +31,12 @@ struct Forward : Pipeline {
     using Shared = typename Pipeline::Shared;
     using Work = typename Pipeline::Work;
 
-    // Where the softmax is the limit, it pays to skip the search for the greatest scores, and to
-    // weigh a tile twice in the rare case that they have grown. Short items gain nothing, and
-    // looking up blocks leaves no registers.
-    static constexpr bool kSpeculates = Operands::kQkWidth <= 128 && !Program::kPacked &&
+    static constexpr bool kSoftmaxIsLimit =
+        Operands::kQkWidth <= (Program::kUnmodified && !kTiling.holds_queries ? 96 : 128);
+    // There it pays to skip the search for the greatest scores, and to weigh a tile twice in the
+    // rare case that they have grown. Short items gain nothing, and looking up blocks leaves no
+    // registers.
+    static constexpr bool kSpeculates = kSoftmaxIsLimit && !Program::kPacked &&
                                         Program::kBlocks != Blocks::kAnySize &&
                                         !kFeatures.finds_max_scores && !kFeatures.drops;
     static constexpr u32 kStartsItem = 2 * Work::kHasHoles;  // A flag of the consumers' own.

@@ -78,17 +78,18 @@ struct WideBackward : Pipeline {
       }
       const Gradients gradients(arguments_, this->notes(), this->statistics(), this->flags_,
                                 this->first_key());
-      finish<0>(product);
+      const auto statistic = finish_and_read<0, Program::kUnmodified>(
+          product, [&] { return is_key_side() ? gradients.deltas() : gradients.corrections(); });
 
       typename Gradients::Operand operand;
       if (is_key_side()) {
         among_consumers(kWeighed).sync();
         operand = gradients.chain(read_chunks<kBackwardTileQueries>(handover().weighed), product,
-                                  gradients.deltas());
+                                  statistic);
         store_fragment(pooled, this->first_key(), operand);
         fence_async_proxy();
       } else {
-        operand = gradients.weigh(product, gradients.corrections());
+        operand = gradients.weigh(product, statistic);
         write_chunks(handover().weighed, product);
         among_consumers(kWeighed).arrive();
       }

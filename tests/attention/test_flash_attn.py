@@ -181,10 +181,10 @@ def test_qv_adds_a_product_with_the_values(device):
 
 def test_version_3_splits_qkv_along_the_heads(device):
     q, k, v = operands(device, (2, 20), (2, 20))
-    results = hopper.flash_attn_qkvpacked_func(
-        torch.cat([q, k, v], 2), causal=True, num_heads_q=HEADS, return_attn_probs=True
-    )
-    check_batch({"causal": True}, q, k, v, *results)
+    qkv, function = torch.cat([q, k, v], 2), hopper.flash_attn_qkvpacked_func
+    for attend in function, compiled_whole(function, dynamic=True):
+        results = attend(qkv, causal=True, num_heads_q=HEADS, return_attn_probs=True)
+        check_batch({"causal": True}, q, k, v, *results)
 
 
 def test_combining_parts_of_the_keys_gives_the_whole(device):

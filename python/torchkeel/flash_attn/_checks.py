@@ -75,11 +75,11 @@ def split_heads(op: str, qkv: Tensor, num_heads_q: int | None) -> Sequence[Tenso
     require_tensor(op, "qkv", qkv)
     if qkv.dim() != len(DENSE) or num_heads_q is None:
         return unpacked(op, "qkv", qkv, DENSE, 3)
-    key_heads, odd = divmod(qkv.size(2) - positive_size(op, "num_heads_q", num_heads_q), 2)
-    if key_heads < 1 or odd:
+    other_heads = qkv.size(2) - positive_size(op, "num_heads_q", num_heads_q)
+    if other_heads < 2 or other_heads % 2 != 0:
         layout = "batch", "seqlen", f"{num_heads_q} + 2 * key_heads", "head_dim"
         raise wrong_layout(op, "qkv", qkv, layout)
-    return qkv.split_with_sizes([num_heads_q, key_heads, key_heads], 2)
+    return qkv.split_with_sizes([num_heads_q, other_heads // 2, other_heads // 2], 2)
 
 
 def wrong_layout(op: str, name: str, tensor: Tensor, layout: tuple[int | str, ...]) -> ValueError:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from memory import assert_flat, memory_in_use
+from memory import MIB, assert_flat, memory_in_use
 from operator_rules import side_stream
 from processes import run_python
 from samples import photo, save
@@ -194,7 +194,7 @@ def check_long_epoch(folder, count, device):
     options = {"crops": "random", "flip": 0.5, "dtype": torch.uint8, "on_error": "mask"}
     seen, used = torch.zeros(200, dtype=torch.int64), []
     for number, (images, labels, valid) in enumerate(
-        ImageLoader(batches, 4, device=device, **options)
+        ImageLoader(batches, 4, device=device, threads=3, **options)
     ):
         assert torch.equal(valid, labels % 50 != 0)
         assert (images.cpu().flatten(1) == (labels * valid)[:, None]).all()
@@ -203,7 +203,8 @@ def check_long_epoch(folder, count, device):
             time.sleep(0.2)  # The batches that are under way hold scratch memory.
             used.append(memory_in_use(device))
     assert (seen == count // 200).all()
-    assert_flat(*used, reserved=32 * 2**20)  # A stream may need one more block.
+    # malloc caches up to a quarter of a MiB for each thread, and a stream may need one more block.
+    assert_flat(*used, heap=MIB, reserved=32 * MIB)
     return used
 
 
@@ -220,16 +221,15 @@ def two_classes(tmp_path):
             (tmp_path / name / f"{level}.jpg").write_bytes(grey(level))
     (tmp_path / "dark" / "0.jpg").write_bytes(b"junk")
     (tmp_path / "dark" / "1.jpg").write_bytes(grey(1, format="PNG"))
-    options = "--model shufflenet_v2_x0_5 --size 16 --batch 9 --learning-rate 0.003"
-    return [str(tmp_path), *options.split(), "--save", str(tmp_path / "weights.pt")]
+    return [str(tmp_path), "--size=16", "--batch=18", "--save", str(tmp_path / "weights.pt")]
 
 
 @pytest.mark.any_torch
 def test_example_learns(device, two_classes, capsys):
-    runpy.run_path(str(EXAMPLE))["main"]([*two_classes, "--epochs", "6", "--device", device])
+    runpy.run_path(str(EXAMPLE))["main"]([*two_classes, "--epochs", "5", "--device", device])
     losses = re.findall(r"loss ([\d.]+), \d of 4 right, 1 bad files", capsys.readouterr().out)
-    assert len(losses) == 6
-    assert float(losses[-1]) < float(losses[0]) / 2
+    assert len(losses) == 5
+    assert min(map(float, losses[-2:])) < 0.1  # Guessing gives 0.69.
     assert torch.load(two_classes[-1], "cpu")["classes"] == ["dark", "light"]
 
 

@@ -35,8 +35,8 @@ enum class Interpolation : uint8_t { kBilinear, kBicubic };
 
 // Resizes each crop in float32, and rounds once. `batch` is [crops, 3, height, width] of uint8,
 // float32, bfloat16 or float16, with sides of at most 16,384, on the images' device. It is
-// contiguous, or on the CPU it may have its channels last. A GPU has only the bilinear filter, and
-// there the call cannot be captured in a graph.
+// contiguous, or on the CPU it may have its channels last. On a GPU the call cannot be captured in
+// a graph.
 void resize(std::span<const Crop> crops, const Normalization& normalization,
             const TensorView& batch, const Context& context,
             Interpolation interpolation = Interpolation::kBilinear);

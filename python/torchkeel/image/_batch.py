@@ -109,8 +109,6 @@ def _decode_then_resize(
 def _has_kernel(recipe: Recipe) -> bool:
     if recipe.options.gpu == CPU:
         return True
-    if recipe.interpolation != "bilinear":
-        return False
     is_nvidia = _native.build_info().with_cuda and not torch.version.hip
     return is_nvidia and torch.cuda.get_device_capability(recipe.device) >= (8, 0)
 

@@ -75,10 +75,10 @@ void resize(std::span<const Crop> crops, const Normalization& normalization,
     return;
   }
 #if KEEL_WITH_CUDA
-  if (is_cubic) require_backend(kOp, "GPU", "the interpolation must be bilinear, got bicubic");
   const runtime::DeviceInfo& gpu = runtime::device_info(batch.device.index);
   require_backend(kOp, "GPU", resizing::cuda::why_not(arguments, std::ssize(crops), gpu));
-  resizing::cuda::resize(arguments, std::ssize(crops), batch.dtype, batch.device.index, context);
+  resizing::cuda::resize(arguments, std::ssize(crops), {batch.dtype, is_cubic}, batch.device.index,
+                         context);
 #else
   reject_without_cuda(kOp, batch.device);
 #endif

@@ -29,16 +29,17 @@ std::optional<std::string> why_not(const Arguments& arguments, int64_t images,
   return std::nullopt;
 }
 
-jit::Source source(DType dtype, const runtime::DeviceInfo& device) {
-  return jit::kernel_source("keel_jpeg_resize", "jpeg/resizing/cuda", "resize", "kBlockThreads",
-                            "Arguments", fmt::format("resize<{}>", jit::device_type(dtype)),
-                            device);
+jit::Source source(Variant variant, const runtime::DeviceInfo& device) {
+  return jit::kernel_source(
+      "keel_jpeg_resize", "jpeg/resizing/cuda", "resize", "kBlockThreads", "Arguments",
+      fmt::format("resize<{}, {}>", jit::device_type(variant.dtype), variant.is_cubic), device);
 }
 
-void resize(Arguments arguments, int64_t images, DType dtype, int device, const Context& context) {
+void resize(Arguments arguments, int64_t images, Variant variant, int device,
+            const Context& context) {
   const runtime::CallStream stream(device, context);
   runtime::require_no_capture("resize", stream);
-  const auto kernel = jit::kernel_of<source>(dtype, device);
+  const auto kernel = jit::kernel_of<source>(variant, device);
 
   const int64_t bytes = checked_product({images, sizeof(Region)});
   void* regions = stream.allocate(bytes);

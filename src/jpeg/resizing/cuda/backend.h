@@ -16,9 +16,17 @@ namespace keel::jpeg::resizing::cuda {
 std::optional<std::string> why_not(const Arguments& arguments, int64_t images,
                                    const runtime::DeviceInfo& device);
 
-jit::Source source(DType dtype, const runtime::DeviceInfo& device);
+struct Variant {
+  DType dtype;
+  bool is_cubic = false;
+
+  auto operator<=>(const Variant&) const = default;
+};
+
+jit::Source source(Variant variant, const runtime::DeviceInfo& device);
 
 // `arguments.regions` is in host memory.
-void resize(Arguments arguments, int64_t images, DType dtype, int device, const Context& context);
+void resize(Arguments arguments, int64_t images, Variant variant, int device,
+            const Context& context);
 
 }  // namespace keel::jpeg::resizing::cuda

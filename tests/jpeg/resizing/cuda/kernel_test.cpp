@@ -11,9 +11,10 @@ namespace {
 TEST(JpegResizeKernel, CompilesForEachDtypeFromAmpereOn) {
   constexpr std::array kDtypes{DType::kUInt8, DType::kFloat32, DType::kBFloat16, DType::kFloat16};
   jit::spread_over_cards(kDtypes, [](DType dtype, const runtime::DeviceInfo& card) {
-    jit::expect_no_spills(source(dtype, card));
+    jit::expect_no_spills(source({dtype}, card));
   });
-  jit::expect_no_spills(source(DType::kFloat32, cards::kH100));
+  jit::expect_no_spills(source({DType::kFloat32}, cards::kH100));
+  jit::expect_no_spills(source({.dtype = DType::kBFloat16, .is_cubic = true}, cards::kH100));
 }
 
 TEST(JpegResizeKernel, RefusalsGiveTheRequirementAndTheValue) {

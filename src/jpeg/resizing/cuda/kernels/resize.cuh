@@ -53,7 +53,7 @@ KEEL_DEVICE T rounded(float value) {
   }
 }
 
-template <class T>
+template <class T, bool kIsCubic>
 KEEL_DEVICE void resize(const Arguments& arguments) {
   __shared__ Blend line[kChunkColumns];
 
@@ -65,8 +65,8 @@ KEEL_DEVICE void resize(const Arguments& arguments) {
   const unsigned x = min(first_x + threadIdx.x, last_x);
 
   const Region region = arguments.regions[image];
-  const Axis across{region.width, arguments.width};
-  const Taps rows = Axis{region.height, arguments.height}.taps(y);
+  const Axis across{region.width, arguments.width, kIsCubic};
+  const Taps rows = Axis{region.height, arguments.height, kIsCubic}.taps(y);
   const Taps columns = across.taps(x);
   const int run_end = across.taps(last_x).end;
 
@@ -90,8 +90,10 @@ KEEL_DEVICE void resize(const Arguments& arguments) {
               i64{y} * arguments.width + (region.flip ? arguments.width - 1 - x : x);
   const float inverse = 1 / sum.weight;
   const auto write = [&](int channel, float value) {
+    value *= inverse;
+    if constexpr (kIsCubic) value = fminf(fmaxf(value, 0), 255);  // It overshoots at edges.
     target[channel * plane] =
-        rounded<T>(value * inverse * arguments.scale[channel] + arguments.shift[channel]);
+        rounded<T>(value * arguments.scale[channel] + arguments.shift[channel]);
   };
   write(0, sum.red);
   write(1, sum.green);

@@ -43,7 +43,7 @@ inline constexpr Float8Format kE4M3 = make_format(3, 7, 0x7E, /*has_infinity=*/f
 inline constexpr Float8Format kE5M2 = make_format(2, 15, 0x7B, /*has_infinity=*/true);
 static_assert(kE4M3.largest == 448 && kE5M2.largest == 57344);
 
-constexpr const Float8Format& format_of(DType dtype) {
+constexpr const Float8Format& float8_format(DType dtype) {
   return dtype == DType::kFloat8E4M3 ? kE4M3 : kE5M2;
 }
 

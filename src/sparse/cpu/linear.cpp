@@ -143,7 +143,7 @@ class Product {
   const Linear& linear_;
   const TensorView& output_;
   const Context& context_;
-  const float* input_values_ = format_of(linear_.input.dtype).values.data();
+  const float* input_values_ = float8_format(linear_.input.dtype).values.data();
   PackedRows weight_;
   std::vector<float> weight_scale_;
   std::vector<float> bias_;  // Without one, -0, which changes no sum.

@@ -29,7 +29,7 @@ KEEL_ON_EACH_TARGET(SparseKernels);
 
 TEST_P(SparseKernels, QuantizingKeepsEveryValueAndRoundsHalvesToEven) {
   for (const DType dtype : {DType::kFloat8E4M3, DType::kFloat8E5M2}) {
-    const Float8Format& format = format_of(dtype);
+    const Float8Format& format = float8_format(dtype);
     std::vector<Float16> row{Float16(format.largest)};
     std::vector<uint8_t> expected{static_cast<uint8_t>(dtype == DType::kFloat8E4M3 ? 0x7E : 0x7B)};
     for (int code = 0; code < 256; ++code) {
@@ -80,7 +80,7 @@ void check_every_code(DType dtype, int64_t tokens) {
 
   for (int64_t i = 0; i < tokens * kRows; ++i) {
     const int64_t row = i % kRows;
-    const float expected = format_of(dtype).values[row % 256] *
+    const float expected = float8_format(dtype).values[row % 256] *
                            kE4M3.values[input[i / kRows * kColumns + places[row]]];
     ASSERT_TRUE(std::isnan(expected) ? std::isnan(output[i]) : output[i] == expected)
         << output[i] << " for " << expected << " in row " << row << " of token " << i / kRows

@@ -16,7 +16,7 @@ namespace keel::attention::cpu::HWY_NAMESPACE {
 using namespace keel::HWY_NAMESPACE;
 
 inline void dequantize_rows(const TensorRows& source, float scale, Matrix target) {
-  const float* values = format_of(source.dtype).values.data();
+  const float* values = float8_format(source.dtype).values.data();
   const int64_t vectorised = vector_columns(source);
   for (int64_t row = 0; row < source.rows && source.columns > 0; ++row) {
     const uint8_t* from = static_cast<const uint8_t*>(source.data) + row * source.row_stride;

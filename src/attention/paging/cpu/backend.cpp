@@ -58,7 +58,7 @@ void quantize(DTypes dtypes, const char* from, char* to, float scale) {
     std::memcpy(&element, from, sizeof(T));
     return static_cast<float>(element);
   });
-  const Float8Format& format = format_of(dtypes.cache);
+  const Float8Format& format = float8_format(dtypes.cache);
   if (std::isfinite(value)) throw_if_any(check_fit(value / scale, format.largest));
   *to =
       static_cast<char>(std::isfinite(value) ? round_to_float8(format, value / scale) : kFloat8NaN);

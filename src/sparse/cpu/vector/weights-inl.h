@@ -66,7 +66,7 @@ HWY_INLINE Floats load_weights(const uint8_t* codes) {
     return hn::PromoteTo(kFloats, hn::BitCast(Float16Tag(), bits));
   } else {
     std::array<float, kLanes> lanes;
-    for (int i = 0; i < kLanes; ++i) lanes[i] = format_of(kDType).values[codes[i]];
+    for (int i = 0; i < kLanes; ++i) lanes[i] = float8_format(kDType).values[codes[i]];
     return hn::Mul(load(lanes.data()),
                    splat(kDType == DType::kFloat8E4M3 ? 1 / kE4M3Shortfall : 1));
   }

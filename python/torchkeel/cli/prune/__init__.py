@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--written",
         type=_share,
         metavar="SHARE",
-        help="the least share of the tokens that the model writes itself (default: 0.5)",
+        help="the least share of the tokens that the model writes itself (default: 0.75)",
     )
     add("--steps", type=_count, help="for each block (default: two passes over the tokens)")
     add("--distill-steps", type=_count, help="for the whole model (default: half of --steps)")

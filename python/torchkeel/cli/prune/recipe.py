@@ -8,7 +8,7 @@ class Recipe:
     tokens: int
     length: int
     batch: int = 2  # Sequences in a step. Many small steps recover more than a few large ones.
-    written: float = 0.5  # The model's own text keeps it good outside the given text's domain.
+    written: float = 0.75  # Other domains lose more than the given text's, and need broad text.
     evaluated: int = 16  # Sequences of each text that perplexity is measured on.
     steps: int | None = None
     distill_steps: int | None = None

@@ -199,11 +199,13 @@ def test_like_images_keep_their_order(rocm, monkeypatch):
     assert decode_jpeg([], device="cuda") == []
 
 
-def test_a_resized_batch_is_decoded_by_it_too(rocm):
+def test_a_resized_batch_is_decoded_by_it_too(rocm, monkeypatch):
     files = [file_of(sampling) for sampling in TAKEN]
     with record_outcomes() as outcomes:
         batch = decode_resized(files, 16, device="cuda")
     assert outcomes == [Outcome("rocjpeg")] * len(files)
+    # An AMD GPU resizes with torch's operators, so the CPU does the same here.
+    monkeypatch.setattr("torchkeel.image._batch._has_kernel", lambda recipe: False)
     torch.testing.assert_close(batch, decode_resized(files, 16), rtol=0, atol=0)
 
 

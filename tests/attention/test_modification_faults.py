@@ -296,7 +296,10 @@ def test_wrong_values_that_make_a_mask_are_faults(device, is_compiled):
     def assert_fault(error, message, function, *values):
         call = compiled_whole(function) if is_compiled else function
         tensors = [torch.tensor(value, device=device) for value in values]
-        results_despite_fault(device, message, lambda: call(*tensors), error)
+        # The function calls several operators, so on a GPU a later one may raise before `check`.
+        with pytest.raises(error, match=message):
+            torchkeel.check(call(*tensors).device)
+        torchkeel.check(device)
 
     def listed(counts, columns):
         return BlockMask.from_kv_blocks(counts, columns).to_dense()

@@ -105,9 +105,10 @@ void decode_jpeg(Gpu& gpu) {
   jpeg::decode(std::array{jpeg::File(file)}, options, pixels, gpu.context);
 }
 
+// Not float32, whose kernel `decode_resized` may have loaded already.
 void resize(Gpu& gpu) {
   const std::array crops{jpeg::Crop{gpu.tensor(kUInt8, {3, 8, 8}), 0, 0, 8, 8}};
-  jpeg::resize(crops, {}, gpu.tensor(kFloat32, {1, 3, 4, 4}), gpu.context);
+  jpeg::resize(crops, {}, gpu.tensor(kBFloat16, {1, 3, 4, 4}), gpu.context);
 }
 
 void decode_resized(Gpu& gpu) {

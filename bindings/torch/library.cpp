@@ -16,6 +16,7 @@
 #include "jpeg/rocjpeg/api.h"
 #include "json.h"
 #include "operators.h"
+#include "runtime/fault_log.h"
 #include "text.h"
 
 namespace keel::torch_binding {
@@ -71,6 +72,7 @@ KEEL_REGISTER(as_operator<built_with_cuda>("_built_with_cuda"),
 #if KEEL_WITH_CUDA
 KEEL_REGISTER(as_operator<jit_statistics>("_jit_statistics"),
               as_operator<jit::prefer_nvrtc>("_prefer_nvrtc"),
+              as_operator<runtime::leave_faults_to_other_threads>("_leave_faults_to_other_threads"),
               as_operator<kernel_cache_folder>("_kernel_cache_folder"),
               as_operator<compile_kernel>("_compile_kernel"),
               as_operator<list_kernel_cache>("_list_kernel_cache"),

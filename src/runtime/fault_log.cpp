@@ -21,6 +21,7 @@ using device::FaultRecord;
 // Not a PerDevice, which would open the driver just to find that there is no record.
 constexpr size_t kMostDevices = 256;
 std::array<std::atomic<FaultRecord*>, kMostDevices> records;
+thread_local bool leaves_faults = false;
 
 FaultRecord* existing_record(int device) {
   const auto index = static_cast<size_t>(device);
@@ -70,7 +71,7 @@ device::FaultLog fault_log(int device, device::Operator op) {
 
 void throw_recorded_fault(int device) {
   FaultRecord* record = existing_record(device);
-  if (record == nullptr) return;
+  if (record == nullptr || leaves_faults) return;
   if (const std::optional<Fault> fault = take_fault(*record)) {
     throw_fault(
         *fault,
@@ -78,5 +79,7 @@ void throw_recorded_fault(int device) {
                     device));
   }
 }
+
+void leave_faults_to_other_threads() { leaves_faults = true; }
 
 }  // namespace keel::runtime

@@ -11,7 +11,11 @@ namespace keel::runtime {
 device::FaultLog fault_log(int device, device::Operator op);
 
 // If the device has a fault on record, clears it and throws std::invalid_argument. Otherwise it
-// costs two loads and no call of the driver. CallStream does this for every operator.
+// costs a few loads and no call of the driver. CallStream does this for every operator.
 void throw_recorded_fault(int device);
+
+// From now on, `throw_recorded_fault` does nothing on this thread. It is for a thread that works
+// ahead of the program, which may discard that work and would lose a fault with it.
+void leave_faults_to_other_threads();
 
 }  // namespace keel::runtime

@@ -17,6 +17,8 @@ from processes import run_python
 from samples import photo, save
 from torch.utils.data import DataLoader, Dataset
 
+import torchkeel
+from torchkeel.attention._bounds import within_bounds
 from torchkeel.image import ImageLoader, JpegError, _batch, decode_resized
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "jpeg" / "train.py"
@@ -161,6 +163,19 @@ def test_native_threads_end_when_there_is_no_work():
     assert any(native_threads() for _ in itertools.islice(batches, 1000))
     batches.close()
     assert any(time.sleep(0.1) or not native_threads() for _ in range(300))
+
+
+@pytest.mark.gpu
+def test_another_operators_fault_outlasts_a_loop_that_is_left_early():
+    batches = iter(ImageLoader([FILES] * 8, 8, device="cuda"))
+    next(batches)
+    within_bounds("block column", torch.tensor([3], device="cuda"), -1, 2)
+    torch.cuda.synchronize()
+    for _ in range(5):
+        next(batches)
+    batches.close()
+    with pytest.raises(ValueError, match=r"got 3\. An earlier call"):
+        torchkeel.check()
 
 
 @pytest.mark.gpu

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchkeel import _native
+
 from . import _batch, _pillow
 from ._batch import Crops, Sides
 from ._inputs import Files
@@ -106,6 +108,9 @@ class Workshop:
 
 
 def _start_lane(gpu: int, next_lane: Callable[[], int]) -> None:
+    if _native.build_info().with_cuda:
+        # A loop that ends early discards the batches ahead of it, and would lose a fault with them.
+        _native.ops._leave_faults_to_other_threads()
     if gpu != CPU:
         torch.cuda.set_device(gpu)
         torch.cuda.set_stream(_stream_of(gpu, next_lane()))

@@ -28,8 +28,8 @@ constexpr Device kGpu{.kind = Device::Kind::kCuda, .index = 1};
 // What device::report does in a kernel.
 void report_length(int device, long long length) {
   const device::FaultLog log = fault_log(device, Operator::kDecode);
-  *log.record = {length,
-                 static_cast<unsigned>(FaultKind::kLength) + 256 * static_cast<unsigned>(log.op)};
+  *log.record = {
+      length, static_cast<unsigned>(FaultKind::kLength) + 256 * static_cast<unsigned>(log.op), 0};
 }
 
 void start_call(int device) {
@@ -95,6 +95,15 @@ TEST_F(Faults, OneOfManyThreadsGetsTheFault) {
   }
   threads.clear();
   EXPECT_EQ(errors, 1);
+}
+
+TEST_F(Faults, AThreadThatWorksAheadLeavesTheFaultOnRecord) {
+  report_length(1, 100);
+  std::jthread([] {
+    leave_faults_to_other_threads();
+    EXPECT_NO_THROW(start_call(1));
+  }).join();
+  EXPECT_THAT(error_of([] { start_call(1); }), HasSubstr("got 100. An earlier call"));
 }
 
 TEST_F(Faults, CheckWaitsForTheDeviceAndACallDoesNot) {

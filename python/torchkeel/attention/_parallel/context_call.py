@@ -14,6 +14,7 @@ from torchkeel._ranks.agreement import is_capturing
 from torchkeel.attention import _operators
 from torchkeel.attention._block_lists import EMPTY, block_count
 from torchkeel.attention._block_mask import DEFAULT_BLOCK_SIZE
+from torchkeel.attention._tracer.nodes import reads_leaf
 
 from .exchange import Exchange
 from .layout import SequenceLayout, layout_of
@@ -112,7 +113,7 @@ class Call:
         keys = torch.arange(x.keys, dtype=torch.int32, device=self._device)
         names, blocks = ("batch", "head"), block_count(x.keys, block)
         batch, heads = (
-            size if _reads(x.program, name) else 1
+            size if x.program and reads_leaf(x.program, name) else 1
             for name, size in zip(names, x.query.shape, strict=False)
         )
         rows = max(_SURVEY_BYTES // max(batch * heads * blocks, 1), 1) * block
@@ -141,23 +142,23 @@ class Call:
 
     def forward(self, step: Step | None, key: Tensor, value: Tensor) -> list[Tensor]:
         """The output, the LSE and its residual, over the keys of one step."""
-        first, dropout, packing = self._inputs(step, key, value)
-        output, lse, saved = _operators.flex_attention(*first, *dropout, False, *packing)
+        output, lse, saved = _operators.dispatch_forward(*self._inputs(step, key, value), False)
         return [self._in_rows(tensor) for tensor in (output, lse, saved[0])]
 
     def backward(
         self, step: Step | None, key: Tensor, value: Tensor, merged: list[Any], trainable: list[int]
     ) -> list[Tensor]:
         """Given the merged results and their gradients, a step yields its keys' exact share."""
-        first, dropout, packing = self._inputs(step, key, value)
         output, lse, residual, *upstream = (x if x is None else self._as_packed(x) for x in merged)
-        gradients = _operators.flex_attention_backward(
-            *first, output, lse, [residual], *upstream, *dropout, trainable or None, *packing
+        gradients = _operators.dispatch_backward(
+            *self._inputs(step, key, value), (output, lse, [residual], *upstream), trainable
         )
         return [*map(self._in_rows, gradients[:3]), *gradients[3:]]
 
-    def _inputs(self, step: Step | None, key: Tensor, value: Tensor) -> list[tuple[Any, ...]]:
-        """The three runs of arguments that the forward and the backward operator share."""
+    def _inputs(
+        self, step: Step | None, key: Tensor, value: Tensor
+    ) -> tuple[str, list[Tensor], _operators.Fields]:
+        """The program, its captures and the inputs, which both passes take."""
         x, states, seed = self.arguments, self._states, self.arguments.dropout_seed
         keys = step.positions if step else self.key_layout._positions(self._rank, self._device)
         positions = Positions(self._queries, keys, self._query_starts, self._starts(keys))
@@ -166,8 +167,8 @@ class Call:
         if seed is not None:  # Ranks are often seeded alike, and must still drop different pairs.
             seed = seed + ((step.number if step else 0) * self.group.size() + self._rank)
         tensors = map(self._as_packed, (x.query, key, value))
-        first = x.program, self._captures(positions), *tensors, x.scale
-        return [(*first, states, x.query_block, x.key_block), (seed, x.dropout_p), positions[2:]]
+        dense = *tensors, x.scale, states, x.query_block, x.key_block, seed, x.dropout_p
+        return x.program, self._captures(positions), _operators.completed(dense + positions[2:])
 
     def _captures(self, positions: Positions) -> list[Tensor]:
         by_place = dict(zip(self.arguments.places, positions, strict=True))
@@ -189,12 +190,6 @@ class Call:
         if self.arguments.cu_seq is None:
             return tensor
         return (tensor.transpose(0, 1) if tensor.dim() == 3 else tensor)[None]
-
-
-def _reads(program: str, index: str) -> bool:
-    """Whether any node of a traced program could have that index as an operand."""
-    nodes = [node.split() for node in program.split(";")]
-    return bool(program) and any(str(nodes.index([index, "int"])) in node[2:] for node in nodes[5:])
 
 
 def _documents_of_blocks(positions: Tensor, block: int, cu_seq: Tensor) -> Tensor:

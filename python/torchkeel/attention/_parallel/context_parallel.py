@@ -18,7 +18,7 @@ from torchkeel._ranks.agreement import agreement, member_group
 from torchkeel.attention._block_mask import BlockMask
 from torchkeel.attention._checks import on_another_device
 from torchkeel.attention._dispatch import call_traced
-from torchkeel.attention._preparation import NO_DROPOUT, check_options, prepare
+from torchkeel.attention._preparation import NO_DROPOUT, check_options, dropout_seed, prepare
 from torchkeel.attention._tracer import MaskMod, Mods, ScoreMod, trace
 
 from .context_call import Call, Positions
@@ -138,7 +138,7 @@ def _prepare(request: _Request, group: dist.ProcessGroup) -> tuple[Mods, tuple[A
         mods = reindexed(mods, lambda b, h, q, k: (b * 0, h, *_in_documents(at, b, q, k)))
 
     steps = None if request.steps is None else positive_size(NAME, "steps", request.steps)
-    seed = torch.randint(2**32, (2,), device=query.device) if request.dropout_p > 0 else None
+    seed = dropout_seed(query) if request.dropout_p > 0 else None
     local = query, key, value, scale, states, query_block, key_block, seed, float(request.dropout_p)
     layouts = [None if x is None else x._numbers for x in (layout, key_layout)]
     return mods, (*at, *local, cu_seq, *layouts, keys, steps, group.group_name)

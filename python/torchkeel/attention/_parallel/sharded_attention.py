@@ -21,7 +21,7 @@ from torchkeel._ranks.mesh import from_local, own_span, require_own_shape
 from torchkeel.attention import _operators
 from torchkeel.attention._dispatch import call_traced
 from torchkeel.attention._eager import OPERATORS
-from torchkeel.attention._preparation import check_options, prepare
+from torchkeel.attention._preparation import check_options, dropout_seed, prepare
 from torchkeel.attention._tracer import Mods, trace
 
 from .parts import describe_attention, reindexed
@@ -78,7 +78,7 @@ def _plan(
     seed = None
     if dropout_p > 0:
         # Ranks that are seeded alike drop the same pairs only if they are replicas.
-        seed = torch.randint(2**32, (2,), device=query.device)
+        seed = dropout_seed(query)
         seed += torch.stack([first_batch, first_head])
     wants_max = return_aux is not None and bool(return_aux.max_scores)
     return mods, (*arguments, seed, float(dropout_p), wants_max)

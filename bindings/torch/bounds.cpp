@@ -1,4 +1,4 @@
-// The private operator behind python/torchkeel/_bounds.py.
+// The private operator behind python/torchkeel/attention/_bounds.py.
 #include "bounds/bounds.h"
 
 #include <cstdint>

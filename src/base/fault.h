@@ -15,4 +15,8 @@ std::string describe(const device::Fault& fault);
 // a kernel calls device::report.
 [[noreturn]] void throw_fault(const device::Fault& fault, std::string_view remark = "");
 
+inline void throw_if_any(const device::Fault& fault) {
+  if (fault.kind != device::FaultKind::kNone) throw_fault(fault);
+}
+
 }  // namespace keel

@@ -65,8 +65,7 @@ Indices indices_of(const std::optional<TensorView>& tensor) {
 void check_known_positions(const Rotation& rotation) {
   if (rotation.rows == 0 || rotation.offsets.exists() || rotation.cu_seq.exists()) return;
   for (const int row : {0, rotation.tokens - 1}) {
-    const Fault fault = rotation.check(rotation.position_of(row));
-    if (fault.kind != FaultKind::kNone) throw_fault(fault);
+    throw_if_any(rotation.check(rotation.position_of(row)));
   }
 }
 

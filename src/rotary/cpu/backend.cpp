@@ -94,10 +94,6 @@ namespace {
 
 constexpr int64_t kTaskFeatures = 1 << 15;  // Enough to outweigh handing out a task.
 
-void throw_if_any(const Fault& fault) {
-  if (fault.kind != FaultKind::kNone) throw_fault(fault);
-}
-
 }  // namespace
 
 HWY_EXPORT(turn_rows);

@@ -21,10 +21,6 @@ struct Tile {
   int position;  // Of the first, in the sequence.
 };
 
-void throw_if_any(const Fault& fault) {
-  if (fault.kind != FaultKind::kNone) throw_fault(fault);
-}
-
 bool is_idle(const Append& append, int sequence) {
   const auto has_page = [&](int column) { return append.page_at(sequence, column) != kNoPage; };
   return append.lengths[sequence] == 0 &&

@@ -9,8 +9,8 @@ import torch
 
 transformers = pytest.importorskip("transformers")
 
-from test_transformers import random_tokens, small_model  # noqa: E402
 from test_transformers_pretrained import GPT2, TEXTS, download  # noqa: E402
+from transformers_models import random_tokens, small_model  # noqa: E402
 
 pytestmark = pytest.mark.any_torch
 

@@ -291,3 +291,9 @@ def test_flex_gets_the_block_mask_that_pytorch_would_make():
     expected = create_block_mask(even_heads_causal, None, 3, 300, 300, "cpu")
     for actual, wanted in zip(made.as_tuple(), expected.as_tuple(), strict=True):
         assert actual.equal(wanted) if torch.is_tensor(wanted) else actual == wanted
+
+
+def test_published_layers_are_checked_in_their_own_layouts(run_small):
+    rows = run_small("--suite", "real", "--batch", 1, "--no-peers")["suites"]["real"]["rows"]
+    assert len(rows) >= 20
+    assert all(0 < row["ours"]["share_of_tolerance"] <= 1 for row in rows)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchkeel import attention, flash_attn
 from torchkeel.bench import bandwidth
-from torchkeel.bench.attention.problems import Dense, Packed
+from torchkeel.bench.attention.problems import Dense, Packed, Published
 from torchkeel.bench.case import Contender, Json, Run
 
 _REFUSAL = r"^(NotImplemented|Value)Error: (\w+_attention|create_block_mask|decode|\w+_attn\w*): "
@@ -43,8 +43,10 @@ def as_flash_attn(problem: Dense) -> Run:
     return problem.run(attend, by_token=True)
 
 
-def as_sdpa(problem: Dense) -> Run:
+def as_sdpa(problem: Dense | Published) -> Run:
     attend = attention.scaled_dot_product_attention
+    if isinstance(problem, Published):
+        return problem.through(attend)
     return problem.run(functools.partial(attend, is_causal=problem.is_causal))
 
 

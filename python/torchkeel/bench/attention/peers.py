@@ -10,7 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from torchkeel.bench.attention.problems import Dense, Packed
+from torchkeel.bench.attention.problems import Dense, Packed, Published
 from torchkeel.bench.attention.settings import Settings
 from torchkeel.bench.case import Contender, Run
 from torchkeel.testing.attention.workloads import MaskMod, Workload
@@ -18,7 +18,9 @@ from torchkeel.testing.attention.workloads import MaskMod, Workload
 _REFUSAL = "No available kernel|No viable backend|is not supported|Unsupported|cannot be used"
 
 
-def _sdpa(problem: Dense) -> Run:
+def _sdpa(problem: Dense | Published) -> Run:
+    if isinstance(problem, Published):
+        return problem.through(scaled_dot_product_attention)
     return problem.run(functools.partial(scaled_dot_product_attention, is_causal=problem.is_causal))
 
 
@@ -125,6 +127,7 @@ SDPA = Contender("SDPA", _sdpa_with_bias)
 PLAIN_SDPA = Contender("SDPA", _sdpa)
 CUDNN = Contender("cuDNN", functools.partial(_sdpa_on, "CUDNN_ATTENTION"), _REFUSAL)
 FA2 = Contender("FA2", functools.partial(_sdpa_on, "FLASH_ATTENTION"), _REFUSAL)
+EFFICIENT = Contender("efficient", functools.partial(_sdpa_on, "EFFICIENT_ATTENTION"), _REFUSAL)
 FA4 = Contender("FA4", _flash_attention_4, _REFUSAL, "flash-attention-4", compile_seconds=15)
 TORCH_VARLEN = Contender("torch", _torch_varlen)
 FLEX = Contender("flex", functools.partial(flex, {}), compile_seconds=16)

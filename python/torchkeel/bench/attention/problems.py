@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from torchkeel.bench.attention.layers import Layer
 from torchkeel.bench.attention.settings import Settings
 from torchkeel.bench.case import Json, Run
 from torchkeel.testing.attention import workloads
 from torchkeel.testing.attention.oracle import Inputs
 from torchkeel.testing.attention.samples import Sample, SampledOracle
 from torchkeel.testing.attention.workloads import Workload
+from torchkeel.testing.tolerance import Mismatch
 
 HEADS_IN_GROUP = 4  # Of packed sequences: query heads for each key head.
 BACKWARD_OPERATIONS = 2.5  # For each of the forward pass's.
@@ -86,6 +88,39 @@ class Dense(Problem):
         pairs = {"no_mask": length**2, "causal": length * (length + 1) // 2}.get(workload)
         made = workloads.named(workload, *rows, settings.device)
         super().__init__(inputs, made, samples, pairs and batch * heads * pairs)
+
+
+class Published(Problem):
+    """A layer of a model, as it calls `scaled_dot_product_attention`."""
+
+    def __init__(self, layer: Layer, device: str) -> None:
+        self.layer, heads = layer, layer.key_heads or layer.heads
+        samples = [Sample(0, slice(0, 1)), Sample(layer.batch - 1, slice(heads - 1, heads))]
+        workload = workloads.named(layer.workload, *layer[:3], device)
+        pairs = layer.batch * layer.heads * layer.length * (layer.keys or layer.length)
+        pairs //= 2 if layer.workload == "causal" else 1
+        super().__init__(layer.random_inputs(device), workload, samples, pairs)
+
+    def through(self, sdpa: Callable[..., Tensor]) -> Run:
+        layer = self.layer
+        options = {"is_causal": layer.workload == "causal", "enable_gqa": bool(layer.key_heads)}
+        plain = self.run(functools.partial(sdpa, **options))
+        if not layer.dropout:
+            return plain
+        run = self.run(functools.partial(sdpa, **options, dropout_p=layer.dropout))
+
+        def check(results: Sequence[Tensor]) -> Json:
+            """Each library drops other weights, but that moves a result by a known amount."""
+            undropped, expected = plain.once(), (layer.dropout / (1 - layer.dropout)) ** 0.5
+            for actual, whole in zip(results[::3], undropped[::3], strict=True):
+                moved = float(
+                    (actual - whole).detach().float().norm() / whole.detach().float().norm()
+                )
+                if not 0.8 < moved / expected < 1.25:
+                    raise Mismatch(f"dropout moved a result by {moved:.2f}, not {expected:.2f}")
+            return plain.check(undropped)
+
+        return run._replace(check=check)
 
 
 def in_float8(inputs: Inputs) -> Inputs:

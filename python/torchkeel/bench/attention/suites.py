@@ -10,8 +10,9 @@ from typing import Any
 from torchkeel.bench import bandwidth
 from torchkeel.bench.attention import contenders, peers, probes
 from torchkeel.bench.attention.contenders import ours
+from torchkeel.bench.attention.layers import PUBLISHED
 from torchkeel.bench.attention.peers import CUDNN, FA2, FA4, FLEX, FLEX_FLASH, SDPA, TORCH_VARLEN
-from torchkeel.bench.attention.problems import Dense, Packed, in_float8, latent
+from torchkeel.bench.attention.problems import Dense, Packed, Published, in_float8, latent
 from torchkeel.bench.attention.settings import Settings
 from torchkeel.bench.case import ERROR, Case, Clock, Comparison, Contender, Entries, Suite, union
 from torchkeel.testing.attention import workloads
@@ -125,6 +126,17 @@ def cudnn_shapes(s: Settings) -> Suite:
             batch, heads = s.batch * s.length // length or 1, s.heads * s.head_dim // head_dim or 1
             cases += _shaped(replace(s, batch=batch, heads=heads, length=length, head_dim=head_dim))
     return _training("No mask and causal, by head dimension and length", cases)
+
+
+@_suite
+def real(s: Settings) -> Suite:
+    own, backends = ours("ours", contenders.as_sdpa), [CUDNN, FA2, peers.EFFICIENT]
+    layers = {name: x.scaled(s.batch / 4, s.length / 8192) for name, x in PUBLISHED.items()}
+    cases = (
+        Case(f"{name} {x}", partial(Published, x, s.device), [own], backends, repeats_factor=2)
+        for name, x in layers.items()
+    )
+    return _training("Published models, as batch x heads x tokens, dimension", cases, rates=True)
 
 
 @_suite

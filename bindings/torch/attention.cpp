@@ -101,12 +101,13 @@ struct WithInputs<kernel> {
                     const MaybeTensor& key_lengths, const MaybeTensor& page_table,
                     int64_t window_left, int64_t window_right, bool tokens_first,
                     bool deterministic, const MaybeTensor& key_scale,
-                    const MaybeTensor& value_scale) {
+                    const MaybeTensor& value_scale, bool eight_bit) {
     const std::vector<TensorView> captured = views(captures);
     Call call{query, key, value, tokens_first, deterministic};
     attention::Inputs& inputs = call.inputs;
     inputs.scale = static_cast<float>(scale);
     inputs.modification = {program, captured};
+    inputs.eight_bit = eight_bit;
     if (block_states) inputs.block_mask = {view(*block_states), query_block, key_block};
     if (dropout_seed) inputs.dropout = {dropout_p, view(*dropout_seed)};
     if (query_starts) {

@@ -86,6 +86,8 @@ struct Inputs {
   std::optional<Packing> packing{};  // Not with a block mask.
   // What will follow `forward`, so that a GPU can compile both at once. It changes no result.
   ExpectedBackward expected_backward = ExpectedBackward::kNone;
+  // Lets `forward` multiply in 8 bits where a back end can. There is then no backward pass.
+  bool eight_bit = false;
 };
 
 // A fully masked row has a zero output, an LSE of -inf and a zero residual.
@@ -123,7 +125,8 @@ void classify_blocks(const Modification& mask, int64_t queries, int64_t keys,
                      const BlockMask& blocks, const Context& context);
 
 struct Explanation {
-  std::string backend;  // "sm80", "sm90", or "cpu" and its vector level, as in "cpu/avx2".
+  // "sm80", "sm90", "sm90/8bit", or "cpu" and its vector level, as in "cpu/avx2".
+  std::string backend;
   std::string program;  // After simplification, for people to read.
   // Whether `forward` runs the kernels of keel/decode.h. It never does when asked for `max_scores`.
   bool decodes = false;

@@ -292,6 +292,7 @@ void validate_gradients(const Problem& problem, const Gradients& gradients) {
   require(!problem.keys.page_table, "{}: there is no backward pass with a block_table", op);
   require(!is_float8(problem.inputs.key.dtype), "{}: there is no backward pass with float8 keys",
           op);
+  require(!problem.inputs.eight_bit, "{}: there is no backward pass in 8 bits", op);
   like_output(op, problem, "the output's gradient", gradients.output);
   if (gradients.lse) like_lse(op, problem, "the LSE's gradient", *gradients.lse);
   validate_gradient(op, "the query's gradient", gradients.query, problem.inputs.query);

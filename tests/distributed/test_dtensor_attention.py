@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
+from operator_rules import OperatorSpy
 from ranks import assert_close, on_every_rank, whole, with_four, with_two, with_two_and_four
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -120,6 +121,17 @@ def test_dropout_differs_between_shards_and_agrees_between_replicas(ranks):
     parts = [torch.empty_like(local) for _ in range(4)]
     dist.all_gather(parts, local)
     assert [torch.equal(parts[0], part) for part in parts] == [True, False, True, False]
+
+
+@with_two
+@on_every_rank
+def test_precision_reaches_the_shards(ranks):
+    x = spread(torch.eye(16).expand(1, 2, 16, 16), mesh_of(2), [HEADS])
+    with pytest.raises(NotImplementedError, match='no gradients with precision="8bit"'):
+        flex_attention(x, x, x, precision="8bit")
+    with torch.no_grad(), OperatorSpy(lambda _, arguments, __: arguments[-1]) as spy:
+        flex_attention(x, x, x, precision="8bit")
+    assert spy.seen == [True]
 
 
 @pytest.mark.any_torch

@@ -16,6 +16,7 @@ from ._checks import (
 from ._dispatch import attend, attend_plain
 from ._explanation import Call, Explanation
 from ._operators import completed
+from ._precision import Precision, with_precision
 from ._preparation import (
     NO_DROPOUT,
     Constant,
@@ -58,6 +59,7 @@ def flex_attention(
     return_aux: AuxRequest | None = None,
     mask_mod: MaskMod | None = None,
     dropout_p: float = NO_DROPOUT,
+    precision: Precision = None,
 ) -> Any:
     """Computes `softmax(score_mod(scale * query @ key.mT)) @ value` over the pairs that are kept.
 
@@ -77,6 +79,8 @@ def flex_attention(
             one, a pair must be kept by both.
         dropout_p: The probability of zeroing each weight, drawn from torch's generator. It applies
             whenever it is not 0, so pass 0 for evaluation.
+        precision: `"8bit"` lets Hopper multiply in 8 bits, which is faster on long sequences and
+            changes the output by about 4%. There are then no gradients.
 
     Returns:
         The output, `[batch, heads, queries, value_dim]`, or a pair of it and the LSE or the
@@ -86,6 +90,7 @@ def flex_attention(
     if type(dropout_p) is Constant:
         dropout_p = 0.0
     is_usual = return_aux is None and not return_lse and type(dropout_p) is float
+    is_usual = is_usual and precision is None
     if is_usual and not needs_dispatch(None, query, key, value) and not dropout_p:
         try:
             return attend_plain("flex_attention", *arranged(*inputs), 1)[0]
@@ -95,12 +100,14 @@ def flex_attention(
     if has_dtensor(query, key, value):
         from ._parallel.sharded_attention import sharded_attention  # DTensor takes seconds.
 
-        results = sharded_attention(inputs, return_lse, return_aux, dropout_p)
+        results = sharded_attention(inputs, return_lse, return_aux, dropout_p, precision)
     else:
         check_options(return_lse, return_aux, dropout_p)
         mods, arguments = prepare(*inputs)
         if dropout_p > 0:
             arguments += dropout_seed(query), float(dropout_p)
+        if precision is not None:
+            arguments = with_precision("flex_attention", precision, arguments)
         if return_aux is None:
             count = 2 if return_lse else 1
         else:
@@ -126,6 +133,7 @@ def explain(
     return_aux: AuxRequest | None = None,
     mask_mod: MaskMod | None = None,
     dropout_p: float = 0.0,
+    precision: Precision = None,
 ) -> Explanation:
     """The back end, the simplified program and the tiles that `flex_attention` would run."""
     check_options(return_lse, return_aux, dropout_p)
@@ -133,6 +141,8 @@ def explain(
     traced = trace(mods, query.device)
     seed = query.new_empty(2, dtype=torch.int64) if dropout_p > 0 else None
     arguments = completed((*arguments, seed, float(dropout_p)))
+    if precision is not None:
+        arguments = with_precision("flex_attention", precision, arguments)
     backend, program, decodes = _native.call(_native.ops._explain_attention, *traced, *arguments)
     shape = query.size(0), query.size(1), query.size(2), key.size(2)
     call = Call(*traced, shape, arguments[4], arguments[5:7])

@@ -12,7 +12,8 @@ from torchkeel._internals import any_requires_grad, is_batched_gradient, plain_a
 from torchkeel._library import needs_dispatch
 
 from . import _operators
-from ._operators import Fields, ForwardResults, Inputs, completed
+from ._checks import unwanted_gradient
+from ._operators import NO_GRADIENTS_IN_8_BITS, Fields, ForwardResults, Inputs, completed
 
 _OUTPUT_ALONE = _native.kernel("_flex_attention_output")
 
@@ -22,8 +23,8 @@ _OPTIONAL = [place for place, kind in enumerate(_KINDS) if kind == Tensor | None
 _SETTINGS = [place for place in range(3, len(_KINDS)) if place not in _OPTIONAL]
 _optional_tensors, _settings = itemgetter(*_OPTIONAL), itemgetter(*_SETTINGS)
 _joined = itemgetter(*map([0, 1, 2, *_OPTIONAL, *_SETTINGS].index, range(len(_KINDS))))
-_STATES, _SEED, _STARTS = map(
-    Inputs._fields.index, ("block_states", "dropout_seed", "query_starts")
+_STATES, _SEED, _STARTS, _EIGHT_BIT = map(
+    Inputs._fields.index, ("block_states", "dropout_seed", "query_starts", "eight_bit")
 )
 
 
@@ -104,6 +105,9 @@ def _save(
     trainable: list[int],
     results: ForwardResults,
 ) -> None:
+    if inputs[_EIGHT_BIT]:
+        name = "a captured tensor" if trainable else "an operand"
+        raise unwanted_gradient(f"flex_attention: {NO_GRADIENTS_IN_8_BITS}", name)
     output, lse, saved = results
     # Every other optional tensor comes with `query_starts`.
     if captures or not inputs[_STATES] is inputs[_SEED] is inputs[_STARTS] is None:

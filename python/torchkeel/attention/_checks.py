@@ -70,9 +70,13 @@ def refuse_gradients(refusal: str, *operands: Tensor, captures: Sequence[Tensor]
     names = ("query", "key", "value")[: len(operands)] + ("a captured tensor",) * len(captures)
     for name, tensor in zip(names, (*operands, *captures), strict=True):
         if tensor.requires_grad:
-            raise NotImplementedError(
-                f"{refusal}, but {name} requires grad. Call it under torch.no_grad()"
-            )
+            raise unwanted_gradient(refusal, name)
+
+
+def unwanted_gradient(refusal: str, name: str) -> Exception:
+    return NotImplementedError(
+        f"{refusal}, but {name} requires grad. Call it under torch.no_grad()"
+    )
 
 
 def unequal_heads(op: str, heads: int, key_heads: int) -> ValueError:

@@ -39,7 +39,10 @@ class Inputs(NamedTuple):
     deterministic: bool = False  # Also where torch's own switch is off.
     key_scale: Tensor | None = None  # Both only with `query_starts`.
     value_scale: Tensor | None = None
+    eight_bit: bool = False  # `with_precision` expects it last.
 
+
+NO_GRADIENTS_IN_8_BITS = 'there are no gradients with precision="8bit"'
 
 # The public operators have arguments of their own before the dropout and before the packing.
 _DROPOUT = Inputs._fields.index("dropout_seed")

@@ -21,6 +21,7 @@ from ._checks import (
 )
 from ._dispatch import attend_plain, call_traced
 from ._eager import OPERATORS
+from ._precision import Precision, with_precision
 from ._preparation import NO_DROPOUT, Constant, dropout_seed
 from ._scales import FLOAT8, Scale, checked_scales
 from ._tracer import MaskMod, Mods, ScoreMod
@@ -50,6 +51,7 @@ def varlen_attn(
     block_table: Tensor | None = None,
     key_scale: Scale = None,
     value_scale: Scale = None,
+    precision: Precision = None,
 ) -> Any:
     """`flex_attention` within each of the sequences that are packed along the first dimension.
 
@@ -80,6 +82,7 @@ def varlen_attn(
         key_scale: What float8 keys are multiplied by: a number, or a float32 tensor of shape `[]`,
             `[key_heads]` or `[sequences, key_heads]`. Defaults to 1. Float8 has no gradients.
         value_scale: The same for the values.
+        precision: `"8bit"` lets Hopper multiply in 8 bits. There are then no gradients.
 
     Returns:
         The output, `[queries, heads, value_dim]`, or a pair of it and the LSE. Queries after the
@@ -111,6 +114,8 @@ def varlen_attn(
         inputs: tuple[Any, ...] = dense + dropout + packing + _checked_window(window_size)
         if not (key_scale is None and value_scale is None):
             inputs += False, False, *checked_scales(_OP, key, key_scale, value_scale)
+        if precision is not None:
+            inputs = with_precision(_OP, precision, inputs)
         if is_plain and (not is_cache or (score_mod is None and mask_mod is None)):
             results = attend_plain(_OP, (score_mod, mask_mod, None), inputs, count)
         else:

@@ -21,6 +21,7 @@ from torchkeel._ranks.mesh import from_local, own_span, require_own_shape
 from torchkeel.attention import _operators
 from torchkeel.attention._dispatch import call_traced
 from torchkeel.attention._eager import OPERATORS
+from torchkeel.attention._precision import Precision, with_precision
 from torchkeel.attention._preparation import check_options, dropout_seed, prepare
 from torchkeel.attention._tracer import Mods, trace
 
@@ -32,15 +33,19 @@ _BATCH, _HEADS = 0, 1
 
 
 def sharded_attention(
-    inputs: tuple[Any, ...], return_lse: bool, return_aux: Any, dropout_p: float
+    inputs: tuple[Any, ...],
+    return_lse: bool,
+    return_aux: Any,
+    dropout_p: float,
+    precision: Precision,
 ) -> Any:
     """The output, the LSE and any greatest scores. `inputs` are `prepare`'s, with a DTensor."""
     mesh = next(tensor for tensor in inputs[:3] if isinstance(tensor, DTensor)).device_mesh
     if torch.compiler.is_dynamo_compiling():
-        mods, arguments = _plan(mesh, inputs, return_lse, return_aux, dropout_p)
+        mods, arguments = _plan(mesh, inputs, return_lse, return_aux, dropout_p, precision)
         return call_traced("attend_shards", mods, arguments[0].device, arguments)
     with agreement(_OPERATOR, mesh.get_all_groups()) as facts:
-        mods, arguments = _plan(mesh, inputs, return_lse, return_aux, dropout_p)
+        mods, arguments = _plan(mesh, inputs, return_lse, return_aux, dropout_p, precision)
         program, captures = trace(mods, arguments[0].device)
         facts.update(describe_attention(mods, arguments[:7], dropout_p))
         for name, tensor in zip(_NAMES, inputs, strict=False):
@@ -59,6 +64,7 @@ def _plan(
     return_lse: bool,
     return_aux: Any,
     dropout_p: float,
+    precision: Precision,
 ) -> tuple[Mods, tuple[Any, ...]]:
     """What to trace and the arguments of `_attend_shards`. It does not communicate."""
     check_options(return_lse, return_aux, dropout_p)
@@ -81,7 +87,10 @@ def _plan(
         seed = dropout_seed(query)
         seed += torch.stack([first_batch, first_head])
     wants_max = return_aux is not None and bool(return_aux.max_scores)
-    return mods, (*arguments, seed, float(dropout_p), wants_max)
+    dense = (*arguments, seed, float(dropout_p))
+    if precision is None:
+        return mods, (*dense, wants_max)
+    return mods, (*dense, wants_max, *with_precision(_OPERATOR, precision, dense)[len(dense) :])
 
 
 def _require_whole_call(query: Tensor, key: Tensor, value: Tensor, states: Tensor | None) -> None:

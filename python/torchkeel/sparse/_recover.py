@@ -61,8 +61,9 @@ def recover_(
         teacher: The dense model, which is not changed. It may be on another device.
         batches: Typical inputs, as for `sparsify_`. They are read once. A step uses one batch.
         steps: For each block. By default, two passes over the batches, and at least 64 steps.
-        distill_steps: For the whole model, or 0 to leave that out. By default half of `steps`,
-            or none, with a warning, if the device has too little memory.
+        distill_steps: For the whole model, or 0 to leave that out. By default one pass, at
+            least 32 steps and at most `steps`. It is left out, with a warning, if the device has
+            too little memory.
         learning_rate: Adam's greatest step, as a share of each tensor's root mean square.
         checkpoint: A folder for finished work. After an interruption, the same call goes on there.
         progress: Shows progress bars, if stderr is a terminal.
@@ -97,7 +98,7 @@ def recover_(
             recovery.fit_blocks(find_blocks(teacher, dense_sites), inputs, steps, learning_rate)
         if distill_steps is None:
             is_possible = steps > 0 and _has_room_to_distill(model, dense_sites)
-            distill_steps = math.ceil(steps / 2) if is_possible else 0
+            distill_steps = min(steps, max(len(inputs), _FEWEST_STEPS // 2)) if is_possible else 0
         if distill_steps > 0:
             recovery.distill(inputs, distill_steps, _DISTILL_RATE * learning_rate)
     if (steps or distill_steps) and not recovery.has_helped:

@@ -48,8 +48,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SHARE",
         help="the least share of the tokens that the model writes itself (default: 0.75)",
     )
-    add("--steps", type=_count, help="for each block (default: two passes over the tokens)")
-    add("--distill-steps", type=_count, help="for the whole model (default: half of --steps)")
+    add(
+        "--steps",
+        type=_count,
+        help=f"for each block, or else passes over the tokens {defaults('passes')}",
+    )
+    add(
+        "--distill-steps",
+        type=_count,
+        help="for the whole model (default: one pass, at most --steps)",
+    )
     add("--seed", type=_count, help="of the text that the model writes (default: 0)")
     common.add_common_arguments(parser)
 

@@ -67,8 +67,9 @@ def prune(arguments: argparse.Namespace) -> Json:
         model = _pruned(teacher, batches, work)
         measure("pruned", model)
         _say("Recovering. If this is interrupted, the same command goes on where it stopped.")
-        steps: Json = {"steps": recipe.steps, "distill_steps": recipe.distill_steps}
-        sparse.recover_(model, teacher, batches, checkpoint=work, **steps)
+        steps = recipe.passes * len(batches) if recipe.steps is None else recipe.steps
+        options: Json = {"steps": steps, "distill_steps": recipe.distill_steps, "checkpoint": work}
+        sparse.recover_(model, teacher, batches, **options)
     except ValueError as error:
         raise CommandError(error) from error
     dense_bytes = sum(weight.numel() for weight in teacher.parameters()) * stored.itemsize

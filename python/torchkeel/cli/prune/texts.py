@@ -11,9 +11,7 @@ from torch import Tensor
 from torchkeel.cli import common
 from torchkeel.cli.common import CommandError
 
-_WRITTEN_AT_ONCE = 64  # Sequences.
-# A model's own settings favour likely tokens, and would give narrow text.
-_PLAIN_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
+_WRITTEN_AT_ONCE = 2**15  # Tokens, whose keys and values are cached together.
 
 
 def read(path: Path, encoding: str | None, tokenizer: Any, length: int, least: int) -> Tensor:
@@ -43,18 +41,28 @@ def write(model: Any, tokenizer: Any, count: int, length: int) -> Iterator[Tenso
     )
     if (start := next((token for token in starts if token is not None), None)) is None:
         raise CommandError("the model has no token that begins a text. Pass --text and --written 0")
-    for done in range(0, count, _WRITTEN_AT_ONCE):
-        prompts = torch.full((min(_WRITTEN_AT_ONCE, count - done), 1), start, device=model.device)
+    at_once = math.ceil(_WRITTEN_AT_ONCE / length)
+    for done in range(0, count, at_once):
+        prompts = torch.full((min(at_once, count - done), 1), start, device=model.device)
         yield model.generate(
             prompts,
             attention_mask=torch.ones_like(prompts),
             pad_token_id=start,
             min_new_tokens=length - 1,
             max_new_tokens=length - 1,
-            do_sample=True,
+            # A model's own settings favour likely tokens, and would give narrow text.
+            do_sample=False,
             num_beams=1,
-            **_PLAIN_SAMPLING,
+            repetition_penalty=1.0,
+            logits_processor=[_sample],
         ).cpu()
+
+
+def _sample(_: Tensor, scores: Tensor) -> Tensor:
+    """Marks one token of each row. It takes one random number, and `multinomial` one a token."""
+    bounds = scores.softmax(-1).cumsum(-1)
+    drawn = torch.searchsorted(bounds, (1 - torch.rand_like(bounds[:, :1])) * bounds[:, -1:])
+    return torch.zeros_like(scores).scatter_(1, drawn, 1)
 
 
 def spread(sequences: Tensor, count: int) -> Tensor:

@@ -202,3 +202,9 @@ def process_group_named(name: str) -> Any:
     if world.group_name != name:
         raise NotImplementedError(f"torchkeel: torch {torch.__version__} cannot find group {name}")
     return world
+
+
+def fsdp_parameter_group() -> Any:
+    """FSDP2's class for the parameters that it gathers together. Nothing public stands in."""
+    path = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+    return importlib.import_module(path).FSDPParamGroup

@@ -262,6 +262,23 @@ def test_styles_dtensor_attention_and_ddp_in_bfloat16_match_one_process(ranks, k
     torch.testing.assert_close(attend(projected).full_tensor(), attend(projected.full_tensor()))
 
 
+@with_two_and_four
+@pytest.mark.parametrize("trainable", [False, True])
+@on_every_rank
+def test_fsdp2_refuses_ranks_that_calibrated_on_different_batches(ranks, trainable):
+    dense = nn.Sequential(nn.Linear(40, 24, bias=False), nn.LayerNorm(24))
+    batches, mesh = torch.randn(2, 16, 40), square() if ranks == 4 else line()
+    own = batches[int(dist.get_rank() == ranks - 1)]
+    model = sparsify_(copy.deepcopy(dense), calibration=[own], trainable=trainable)
+    with pytest.raises(ValueError, match=r"different patterns in '0'\. Calibrate on the same"):
+        fully_shard(model, mesh=mesh)
+
+    model = sparsify_(dense, calibration=[batches[0]], trainable=trainable)
+    expected = model(own)
+    fully_shard(copy.deepcopy(model).to("meta" if dist.get_rank() else "cpu"), mesh=mesh)
+    assert torch.equal(fully_shard(model, mesh=mesh)(own), expected)
+
+
 @with_two
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 @on_every_rank

@@ -284,7 +284,7 @@ def test_unreached_layer_stays_dense_unless_it_needs_no_pruning():
 
 
 def test_having_nothing_to_convert_gives_a_warning():
-    with pytest.warns(UserWarning, match=r"no layer to convert.*SparseLinear\.from_dense"):
+    with pytest.warns(UserWarning, match=r"no layer to convert.*nn\.Sequential"):
         sparsify_(nn.Linear(8, 8))
 
 

@@ -1,7 +1,7 @@
-"""Teaches transformers and peft about `SparseLinear`, in a process that has made one.
+"""Teaches transformers, peft and FSDP2 about `SparseLinear`, in a process that has made one.
 
 This cannot wait to be asked for: an untaught `save_pretrained` writes a folder that loads with
-random weights. Neither library is imported for it, and their dense models behave as before.
+random weights. No library is imported for it, and their dense models behave as before.
 """
 
 import copy
@@ -20,6 +20,7 @@ from typing import Any
 _INTEGRATIONS = {
     "transformers.modeling_utils": "torchkeel.sparse._hooks.save_pretrained",
     "peft": "torchkeel.sparse._hooks.peft",
+    "torch.distributed.fsdp": "torchkeel.sparse._hooks.fsdp",
 }
 _logger = logging.getLogger("torchkeel.sparse")
 

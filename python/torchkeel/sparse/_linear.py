@@ -98,7 +98,8 @@ class SparseLinear(nn.Module):
     ) -> "SparseLinear":
         """Converts an `nn.Linear` or a `Conv1D` of transformers, which is left as it was.
 
-        A weight that is not 2:4 yet is pruned by magnitude.
+        It keeps the two largest of every four weights, since it has no inputs to calibrate on.
+        To prune a trained model, or to have a weight that is not 2:4 refused, use `sparsify_`.
         """
         operator = "SparseLinear.from_dense"
         if not is_dense(linear):

@@ -82,7 +82,7 @@ def find_sites(model: nn.Module) -> list[Site]:
 
     def why_not(layer: nn.Module) -> str | None:
         if layer is model:
-            return "it is the model itself; use SparseLinear.from_dense"
+            return "it is the model itself; put it in an nn.Sequential"
         if isinstance(layer, SPARSE_LAYERS):
             return None
         if layer in adapters:

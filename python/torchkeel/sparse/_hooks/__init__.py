@@ -1,1 +1,1 @@
-"""Teaches peft and transformers about sparse layers. Each module imports its library."""
+"""Teaches FSDP2, peft and transformers about sparse layers. Each module imports its library."""

@@ -35,7 +35,7 @@ enum class Interpolation : uint8_t { kBilinear, kBicubic };
 
 // Resizes each crop in float32, and rounds once. `batch` is [crops, 3, height, width] of uint8,
 // float32, bfloat16 or float16, with sides of at most 16,384, on the images' device. It is
-// contiguous, or on the CPU it may have its channels last. On a GPU the call cannot be captured in
+// contiguous, or has its channels last. On a GPU the call cannot be captured in
 // a graph.
 void resize(std::span<const Crop> crops, const Normalization& normalization,
             const TensorView& batch, const Context& context,
@@ -47,9 +47,9 @@ struct FileCrop {
   bool flip = false;
 };
 
-// `decode` to RGB and then `resize`, with a crop for each file. The CPU decodes and holds only the
-// crops, one on each thread. A GPU holds every whole image in scratch memory. A bad file's place in
-// the batch is zero.
+// `decode` to RGB and then `resize`, with a crop for each file. Only the crops are decoded, except
+// by nvJPEG. The CPU holds one on each thread, and a GPU holds them all in scratch memory. A bad
+// file's place in the batch is zero.
 std::vector<Outcome> decode_resized(std::span<const File> files, std::span<const FileCrop> crops,
                                     const Options& options, const Normalization& normalization,
                                     const TensorView& batch, const Context& context,

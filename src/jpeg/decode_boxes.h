@@ -1,6 +1,7 @@
 // Decoding for a caller that needs only a part of each image.
 #pragma once
 
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -8,11 +9,13 @@
 
 namespace keel::jpeg {
 
-// As `decode`, but not on an AMD GPU. `allocate` is asked for the shape of the file's box if the
-// back end decodes only that, and otherwise for the whole image. Damage is an error wherever in the
-// file it lies.
+// As AllocateImage. A back end may make more of an image than was asked for, so `box` says where
+// the file's box lies in the part that has this shape.
+using AllocatePart = std::function<uint8_t*(size_t index, const Shape& shape, const Box& box)>;
+
+// As `decode`, but not on an AMD GPU. Damage is an error wherever in the file it lies.
 std::vector<Outcome> decode_boxes(std::span<const File> files, std::span<const Box> boxes,
-                                  const Options& options, const AllocateImage& allocate,
+                                  const Options& options, const AllocatePart& allocate,
                                   const Context& context);
 
 }  // namespace keel::jpeg

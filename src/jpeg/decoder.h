@@ -20,7 +20,7 @@ struct Job {
   Shape shape;           // Its channels say what the mode asks for.
   int orientation = 1;   // The one to apply.
   bool partial = false;  // Lost pixels are no error.
-  // Only for the CPU: the part of the file's pixels, before any orientation, that makes the image.
+  // The part of the file's pixels, before any orientation, that makes the image.
   std::optional<Box> window;
   uint8_t* image = nullptr;
   // Set by a back end that took the job and could not finish it. From the CPU that is an error.
@@ -46,6 +46,11 @@ class Decoder {
   virtual ~Decoder() = default;
 
   virtual std::optional<std::string> why_not(const Job& job) const = 0;
+
+  // The least window that it can make for a caller who needs those pixels of the file.
+  virtual Box window_around(const Header& header, const Box& /*needed*/) const {
+    return {0, 0, header.height, header.width};
+  }
 
   // Called at most once, with jobs that have no `image` yet and that outlive the decoder.
   virtual void start(std::span<Job* const> jobs) = 0;

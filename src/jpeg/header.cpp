@@ -45,6 +45,16 @@ class Coverage {
     }
   }
 
+  // Whether the standard allows that scan next. `high` is zero, or the lowest bit so far.
+  bool is_due(int first, int last, int high, int low) const {
+    constexpr int kHighestLowBit = 13;
+    if (first > last || last >= std::ssize(bits_) || low > kHighestLowBit) return false;
+    if ((high != 0 && high != low + 1) || (first == 0 ? last != 0 : bits_[0] == 0)) return false;
+    const auto so_far = static_cast<uint16_t>(high == 0 ? 0 : kAllBits << high);
+    return std::ranges::all_of(std::span(bits_).subspan(first, last + 1 - first),
+                               [&](uint16_t bits) { return bits == so_far; });
+  }
+
   bool is_complete() const { return std::ranges::min(bits_) == kAllBits; }
 
  private:
@@ -89,6 +99,7 @@ class Parser {
     if (header_.arithmetic && header_.loss.empty()) find_arithmetic_end();
     if (!header_.loss.empty()) note("it has lost scans");
     if (!header_.irregularity.empty()) header_.scans.clear();
+    if (!keeps_progression_) header_.progression.clear();
     header_.orientation = orientation_.value_or(1);
     return std::move(header_);
   }
@@ -206,7 +217,11 @@ class Parser {
     if (header_.precision > 8 || header_.precision < (lossless ? 2 : 8)) {
       refuse("it has {}-bit samples, and only 8-bit ones are supported", header_.precision);
     }
-    if (header_.process == Process::kProgressive) note("it is progressive");
+    if (header_.process == Process::kProgressive) {
+      const bool is_regular_so_far = header_.irregularity.empty();
+      note("it is progressive");
+      keeps_progression_ = is_regular_so_far;
+    }
     if (lossless) note("it is lossless");
     if (header_.arithmetic) note("it is arithmetic-coded");
   }
@@ -272,25 +287,30 @@ class Parser {
       const auto [dc_slot, ac_slot] = segment.nibbles();
       selectors[position] = {index, dc_slot, ac_slot};
     }
-    read_progression(segment, selectors);
+    ProgressiveScan band = read_band(segment, selectors);
     segment.expect_end();
     check_components(selectors);
 
     if (header_.scan_count++ == 0) header_.color_space = color_space();
     if (header_.irregularity.empty()) keep_scan(selectors);
+    if (keeps_progression_) keep_progressive_scan(std::move(band), selectors);
   }
 
-  void read_progression(Segment& segment, std::span<const Selector> selectors) {
+  ProgressiveScan read_band(Segment& segment, std::span<const Selector> selectors) {
     const int first = segment.byte();
     const int last = segment.byte();
     const auto [high, low] = segment.nibbles();
     for (const Selector& selector : selectors) {
+      Coverage& coverage = coverage_[selector.index];
       if (header_.process == Process::kProgressive) {
-        coverage_[selector.index].add_band(first, last, high != 0, low);
+        keeps_progression_ &= coverage.is_due(first, last, high, low);
+        keeps_progression_ &= first == 0 || selectors.size() == 1;
+        coverage.add_band(first, last, high != 0, low);
       } else {
-        coverage_[selector.index].add_all();
+        coverage.add_all();
       }
     }
+    return {{}, first, last, low, high != 0};
   }
 
   // As in libjpeg-turbo, the search starts at the position in the scan. That tells components
@@ -318,7 +338,9 @@ class Parser {
     if (!std::ranges::is_sorted(selectors, {}, &Selector::index)) {
       note("a scan has its components out of order");
     }
-    if ((scanned_ & present).any()) note("a component is in two scans");
+    if (header_.process != Process::kProgressive && (scanned_ & present).any()) {
+      note("a component is in two scans");
+    }
     scanned_ |= present;
   }
 
@@ -336,7 +358,32 @@ class Parser {
     }
   }
 
+  // A table that is amiss is for libjpeg-turbo to judge, which may still have the earlier scans.
+  // It does not fall back on the standard's tables in a progressive file.
+  void keep_progressive_scan(ProgressiveScan scan, std::span<const Selector> selectors) {
+    scan.restart_interval = restart_interval_;
+    scan.data_offset = reader_.offset();
+    try {
+      for (const auto& [index, dc_slot, ac_slot] : selectors) {
+        ScanComponent& member = scan.components.emplace_back();
+        member.index = index;
+        if (scan.first_rank > 0) {
+          keeps_progression_ &= tables_.has_huffman(Tables::kAc, ac_slot);
+          member.ac = tables_.huffman(Tables::kAc, ac_slot);
+        } else if (!scan.is_refinement) {
+          keeps_progression_ &= tables_.has_huffman(Tables::kDc, dc_slot);
+          member.dc = tables_.huffman(Tables::kDc, dc_slot);
+          header_.components[index].quantization = tables_.quantization(quantization_slots_[index]);
+        }
+      }
+      header_.progression.push_back(std::move(scan));
+    } catch (const BadFile&) {
+      keeps_progression_ = false;
+    }
+  }
+
   void note(const char* irregularity) {
+    keeps_progression_ = false;
     if (header_.irregularity.empty()) header_.irregularity = irregularity;
   }
 
@@ -348,6 +395,7 @@ class Parser {
   std::bitset<kMostComponents> scanned_;
   std::array<Coverage, kMostComponents> coverage_;
   int restart_interval_ = 0;
+  bool keeps_progression_ = false;
   bool has_jfif_ = false;
   std::optional<int> adobe_transform_;
   std::optional<int> orientation_;

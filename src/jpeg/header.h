@@ -37,7 +37,7 @@ struct Component {
   int id = 0;
   int horizontal = 1;  // Sampling factors, from 1 to 4.
   int vertical = 1;
-  // In zigzag order, as it stood at the component's scan. Set where `Header::scans` is.
+  // In zigzag order, as it stood at its first scan. Set where the header keeps scans.
   std::array<uint16_t, 64> quantization{};
 };
 
@@ -51,6 +51,14 @@ struct Scan {
   std::vector<ScanComponent> components;
   int restart_interval = 0;  // In MCUs. Zero is none.
   size_t data_offset = 0;    // Of the first entropy-coded byte in the file.
+};
+
+// It holds some bits of a band of each block's zigzag. Only the tables that it uses are set.
+struct ProgressiveScan : Scan {
+  int first_rank = 0;
+  int last_rank = 0;
+  int low_bit = 0;
+  bool is_refinement = false;  // It holds only that bit. Otherwise it holds all from there up.
 };
 
 struct Header {
@@ -78,6 +86,10 @@ struct Header {
 
   // Those of a regular file. The last one's data has not been read.
   std::vector<Scan> scans;
+
+  // Those of a file whose only irregularity is that it is progressive, if they bring each bit of
+  // each coefficient once and in the standard's order.
+  std::vector<ProgressiveScan> progression;
 };
 
 // Throws BadFile for a file of which no back end could decode anything, and for a file beyond the

@@ -139,10 +139,15 @@ void check_box(const Box& box, const Shape& shape) {
           shape.height, shape.width, top, left, height, width);
 }
 
-void narrow_to(const Box& box, Job& job) {
-  job.window = window_of(box, job.orientation, job.header.width, job.header.height);
-  job.shape.height = static_cast<int>(box.height);
-  job.shape.width = static_cast<int>(box.width);
+// Returns where the box lies in the job's new image. With no GPU decoder, it is all of it.
+Box narrow_to(const Box& box, const Decoder* gpu, Job& job) {
+  const Header& header = job.header;
+  const Box needed = window_of(box, job.orientation, header.width, header.height);
+  job.window = gpu == nullptr ? needed : gpu->window_around(header, needed);
+  const Box made = box_of(*job.window, job.orientation, header.width, header.height);
+  job.shape.height = static_cast<int>(made.height);
+  job.shape.width = static_cast<int>(made.width);
+  return {box.top - made.top, box.left - made.left, box.height, box.width};
 }
 
 class Batch {
@@ -165,10 +170,11 @@ class Batch {
   }
 
   // With no boxes, every image is whole.
-  std::vector<Outcome> decode(std::span<const Box> boxes, const AllocateImage& allocate,
+  std::vector<Outcome> decode(std::span<const Box> boxes, const AllocatePart& allocate,
                               const AllocatePlanes& allocate_planes) && {
     std::vector<Job*> gpu_jobs;
     std::vector<Job*> cpu_jobs;
+    std::vector<Box> narrowed(jobs_.size());
     const auto gpu = make_gpu_decoder("decode_jpeg", options_, context_);
     for (size_t i = 0; i < jobs_.size(); ++i) {
       choose_backend(jobs_[i], gpu.get(), options_, outcomes_[i]);
@@ -177,7 +183,7 @@ class Batch {
       (is_for_cpu ? cpu_jobs : gpu_jobs).push_back(&jobs_[i]);
       if (boxes.empty()) continue;
       check_box(boxes[i], jobs_[i].shape);
-      if (is_for_cpu) narrow_to(boxes[i], jobs_[i]);
+      narrowed[i] = narrow_to(boxes[i], is_for_cpu ? nullptr : gpu.get(), jobs_[i]);
     }
 
     if (!gpu_jobs.empty()) gpu->start(gpu_jobs);
@@ -185,13 +191,13 @@ class Batch {
       if (outcomes_[i].error) continue;
       jobs_[i].image = outcomes_[i].backend == Backend::kRocjpeg
                            ? allocate_planes(i, rocjpeg::planes_of(jobs_[i]))
-                           : allocate(i, jobs_[i].shape);
+                           : allocate(i, jobs_[i].shape, narrowed[i]);
     }
     decode_on_cpu(cpu_jobs);
     if (!gpu_jobs.empty()) gpu->finish();
     const std::vector<Job*> failed = take_back_failures(gpu_jobs);
     if (options_.amd) {
-      for (Job* job : failed) job->image = allocate(job - jobs_.data(), job->shape);
+      for (Job* job : failed) job->image = allocate(job - jobs_.data(), job->shape, {});
     }
     decode_on_cpu(failed);
     return std::move(outcomes_);
@@ -229,7 +235,7 @@ class Batch {
 };
 
 std::vector<Outcome> decode_batch(std::span<const File> files, std::span<const Box> boxes,
-                                  const Options& options, const AllocateImage& allocate,
+                                  const Options& options, const AllocatePart& allocate,
                                   const Context& context, const AllocatePlanes& allocate_planes) {
   validate("decode_jpeg", options);
   require(!options.amd || allocate_planes,
@@ -251,11 +257,14 @@ std::vector<Outcome> decode_batch(std::span<const File> files, std::span<const B
 std::vector<Outcome> decode(std::span<const File> files, const Options& options,
                             const AllocateImage& allocate, const Context& context,
                             const AllocatePlanes& allocate_planes) {
-  return decode_batch(files, {}, options, allocate, context, allocate_planes);
+  const auto allocate_whole = [&](size_t index, const Shape& shape, const Box& /*box*/) {
+    return allocate(index, shape);
+  };
+  return decode_batch(files, {}, options, allocate_whole, context, allocate_planes);
 }
 
 std::vector<Outcome> decode_boxes(std::span<const File> files, std::span<const Box> boxes,
-                                  const Options& options, const AllocateImage& allocate,
+                                  const Options& options, const AllocatePart& allocate,
                                   const Context& context) {
   return decode_batch(files, boxes, options, allocate, context, {});
 }

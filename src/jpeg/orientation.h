@@ -47,4 +47,12 @@ constexpr Box window_of(Box box, int orientation, int64_t width, int64_t height)
   return box;
 }
 
+// The inverse of `window_of`.
+constexpr Box box_of(Box window, int orientation, int64_t width, int64_t height) {
+  if (reverses_x(orientation)) window.left = width - window.left - window.width;
+  if (reverses_y(orientation)) window.top = height - window.top - window.height;
+  if (is_transposed(orientation)) return {window.left, window.top, window.width, window.height};
+  return window;
+}
+
 }  // namespace keel::jpeg

@@ -7,7 +7,6 @@ from urllib.parse import urlsplit
 import pytest
 import torch
 from markdown_it import MarkdownIt
-from PIL import Image
 
 ROOT = Path(__file__).parents[2]
 PAGES = {
@@ -33,11 +32,6 @@ def pages_and_devices():
 
 @pytest.fixture
 def readers_folder(tmp_path, monkeypatch):
-    """The examples of JPEG decoding expect a folder of photographs."""
-    (tmp_path / "photos").mkdir()
-    for name, progressive in ("cat", False), ("dog", False), ("progressive", True):
-        picture = Image.radial_gradient("L").convert("RGB")
-        picture.save(tmp_path / f"photos/{name}.jpg", progressive=progressive)
     monkeypatch.chdir(tmp_path)
 
 

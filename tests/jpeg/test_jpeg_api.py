@@ -25,6 +25,8 @@ from torchkeel.image import (
 FILE = photo(20, 30)
 PIXELS = libjpeg(FILE)
 PROGRESSIVE = photo(20, 30, progressive=True)
+# Its first scan claims every bit of the DC coefficients, and a later one refines them all the same.
+DISORDERLY = PROGRESSIVE.replace(b"\x10\x00\x00\x01", b"\x10\x00\x00\x00", 1)
 CUT_OFF = FILE[:-40]  # Its header is sound, so it gets as far as a decoder.
 PNG = photo(format="PNG")
 DOUBLED = np.frombuffer(FILE, np.uint8).repeat(2)
@@ -232,14 +234,14 @@ def test_limits_can_be_lowered_and_lifted():
 
 def test_outcomes_name_the_back_end_that_ran(device):
     with record_outcomes() as outcomes:
-        decode_jpeg([FILE, PROGRESSIVE, PNG], device=device, on_error="none")
+        decode_jpeg([FILE, DISORDERLY, PNG], device=device, on_error="none")
         with record_outcomes() as inner:
             decode_jpeg(FILE, device=device, backend="cpu")
     decode_jpeg(FILE)
     assert inner == [Outcome("cpu")]
     assert outcomes == [
         Outcome(device),
-        Outcome("cpu", declined=jpeg_info(PROGRESSIVE, device=device).declined),
+        Outcome("cpu", declined=jpeg_info(DISORDERLY, device=device).declined),
         Outcome("cpu", error="it is a PNG file, not a JPEG file"),
         Outcome("cpu"),
     ]
@@ -253,10 +255,10 @@ def test_outcomes_of_other_threads_are_not_recorded():
 
 def test_fall_backs_and_bad_files_are_logged(device, caplog):
     with caplog.at_level(logging.INFO, "torchkeel.image"):
-        decode_jpeg([FILE, PNG, PROGRESSIVE], device=device, on_error="none")
+        decode_jpeg([FILE, PNG, DISORDERLY], device=device, on_error="none")
     bad, *fall_backs = caplog.messages
     assert bad == "decode_jpeg: file 1 is bad: it is a PNG file, not a JPEG file"
-    expected = ["decode_jpeg: file 2 went to the CPU: it is progressive"]
+    expected = ["decode_jpeg: file 2 went to the CPU: it is progressive in an irregular way"]
     assert fall_backs == ([] if device == "cpu" else expected)
 
 
@@ -284,8 +286,9 @@ def test_info_describes_the_header_and_the_image():
 def test_info_names_a_gpus_back_end_without_a_gpu():
     assert jpeg_info(FILE, device="cuda").backend == "cuda"
     assert jpeg_info(FILE, device="cuda", backend="cpu").backend == "cpu"
-    declined = jpeg_info(PROGRESSIVE, device="cuda")
-    assert (declined.backend, declined.declined) == ("cpu", "it is progressive")
+    assert jpeg_info(PROGRESSIVE, device="cuda").backend == "cuda"
+    declined = jpeg_info(DISORDERLY, device="cuda")
+    assert (declined.backend, declined.declined) == ("cpu", "it is progressive in an irregular way")
 
 
 def test_runs_eagerly_inside_a_compiled_function():
@@ -295,9 +298,10 @@ def test_runs_eagerly_inside_a_compiled_function():
 
 
 @pytest.mark.gpu
-def test_image_that_does_not_fit_is_an_out_of_memory_error():
+@pytest.mark.parametrize(("backend", "what"), [("cuda", "scratch space"), ("cpu", "pixels")])
+def test_image_that_does_not_fit_is_an_out_of_memory_error(backend, what):
     huge = PROGRESSIVE.replace(b"\x08\x00\x14\x00\x1e", b"\x08\xff\x00\xff\x00")  # 12 GB.
-    message = "bytes of pixels on cuda:0"
+    message = f"bytes of {what} on cuda:0"
     with room_for(2**30), pytest.raises(torch.OutOfMemoryError, match=message):
-        decode_jpeg([FILE, huge], device="cuda", max_pixels=None)
+        decode_jpeg([FILE, huge], device="cuda", backend=backend, max_pixels=None)
     assert torch.equal(decode_jpeg(FILE, device="cuda").cpu(), PIXELS)

@@ -84,7 +84,7 @@ def test_decompression_bomb_is_refused_before_anything_is_allocated(device):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_cmyk_ycck_and_progressive_files_go_to_the_cpu(device, mode):
+def test_cmyk_ycck_and_progressive_files_stay_on_the_device(device, mode):
     cmyk = photo(mode="CMYK")
     planes = patches(np.random.default_rng(0), 20, 30)[[0, 1, 2, 0]]
     ycck = encode(planes, Layout(((2, 2), (1, 1), (1, 1), (2, 2))))
@@ -94,7 +94,7 @@ def test_cmyk_ycck_and_progressive_files_go_to_the_cpu(device, mode):
         "progressive": photo(progressive=True),
         "progressive grey": photo(mode="L", progressive=True),
     }
-    assert_exact(files, device, mode, backend="cpu")
+    assert_exact(files, device, mode)
 
 
 def test_cmyk_and_grey_as_rgb_have_the_pictures_colours(device):
@@ -166,7 +166,7 @@ def test_every_exif_orientation_is_applied_on_request(device, mode):
         images, outcomes = decode(tagged, device, mode, apply_exif_orientation=is_applied)
         expected = [ORIENTATIONS[turn if is_applied else 1](libjpeg(f, mode)) for f, turn in cases]
         assert_none(dict(enumerate(map(difference, images, expected))))
-        assert [outcome.backend for outcome in outcomes] == [device] * 24 + ["cpu"] * 8
+        assert [outcome.backend for outcome in outcomes] == [device] * 32
 
 
 def test_broken_exif_leaves_the_image_as_it_is(device):

@@ -23,7 +23,8 @@ torchvision = pytest.importorskip("torchvision")
 DEFAULT = Path(__file__).parents[3] / "shared" / "jpeg"
 CORPUS = Path(os.environ.get("TORCHKEEL_JPEG_CORPUS", DEFAULT))
 FRAME_MARKERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-SEQUENTIAL_HUFFMAN, LOSSLESS_ARITHMETIC = (0xC0, 0xC1), 0xCB
+LOSSY_HUFFMAN, LOSSLESS_ARITHMETIC = (0xC0, 0xC1, 0xC2), 0xCB
+LACKS_A_SCAN = "odd/partial_progressive.jpg"
 
 pytestmark = [
     pytest.mark.skipif(not CORPUS.is_dir(), reason=f"there is no corpus at {CORPUS}"),
@@ -98,7 +99,7 @@ def problem_of(name, image, outcome, device, mode):
     expected = torchvisions(corpus()[name], mode)
     if expected is None and image is None:
         return None if re.search(cause_of_refusal(frame), outcome.error) else outcome.error
-    is_ours = frame.marker in SEQUENTIAL_HUFFMAN and frame.components in (1, 3)
+    is_ours = frame.marker in LOSSY_HUFFMAN and frame.components != 2 and name != LACKS_A_SCAN
     if outcome.error or outcome.backend != (device if is_ours else "cpu"):
         return str(outcome)
     if outcome.backend != device and not outcome.declined:
@@ -122,7 +123,7 @@ def test_every_file_gives_torchvisions_bytes_or_its_cause(device, mode):
 def test_only_the_file_that_lacks_a_scan_needs_partial(device):
     _, outcomes = decode(corpus().values(), device)
     lost = {n for n, o in zip(corpus(), outcomes, strict=True) if "partial=" in (o.error or "")}
-    assert lost == corpus().keys() & {"odd/partial_progressive.jpg"}
+    assert lost == corpus().keys() & {LACKS_A_SCAN}
 
 
 def test_orientations_are_torchvisions(device):

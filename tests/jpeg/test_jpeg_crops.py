@@ -1,4 +1,4 @@
-"""The CPU decodes only a crop. It has the whole image's pixels, and the whole file's errors."""
+"""Only a crop is decoded. It has the whole image's pixels, and the whole file's errors."""
 
 import numpy as np
 import pytest

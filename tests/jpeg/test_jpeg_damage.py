@@ -143,6 +143,15 @@ def test_gpu_gives_just_what_the_cpu_gives(mode, partial):
 
 
 @pytest.mark.gpu
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("partial", [False, True])
+def test_gpu_gives_just_what_the_cpu_gives_for_progressive_cmyk_and_flat_files(partial):
+    files = [photo(progressive=True), photo(progressive=True, restart_marker_blocks=2)]
+    files += [photo(mode="CMYK"), save(np.tile(noise(np.random.default_rng(4), 8, 8), (1, 30, 30)))]
+    assert_same_as_cpu(damaged(files, repeats=6), "RGB", partial=partial)
+
+
+@pytest.mark.gpu
 def test_gpu_gives_just_what_the_cpu_gives_for_long_streams():
     assert_same_as_cpu(damaged(long_files(), repeats=2), "RGB")
 

@@ -148,6 +148,29 @@ def test_flat_and_periodic_pictures_are_exact(device):
     assert_exact(files, device)
 
 
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("mode", MODES)
+def test_progressive_and_cmyk_files_are_exact(device, mode):
+    random = np.random.default_rng(9)
+    files = {}
+    for index in range(48):
+        picture = (noise, patches, extremes)[index % 3](random, *random.choice(SIDES, 2))
+        options = {
+            "mode": str(random.choice(["L", "RGB", "RGB", "CMYK"])),
+            "quality": int(random.choice([1, 30, 75, 95, 100])),
+            "subsampling": int(random.integers(3)),
+            "restart_marker_blocks": int(random.choice([0, 0, 1, 5])),
+        }
+        options["progressive"] = options["mode"] != "CMYK" or index % 2 == 0
+        files[f"{index}, {picture.shape}, {options}"] = save(picture, **options)
+    files["long CMYK"] = save(noise(random, 200, 300), "CMYK", quality=95)
+    files["flat"] = save(np.full((3, 1600, 1600), 9, np.uint8), progressive=True)  # Long runs.
+    planes = np.concatenate([patches(random, 50, 70), noise(random, 50, 70)[:1]])
+    for tables in TABLE_KINDS:
+        files[f"CMYK with {tables} tables"] = encode(planes, Layout(((1, 1),) * 4, tables=tables))
+    assert_exact(files, device, mode)
+
+
 def test_longest_sides_are_exact(device):
     random = np.random.default_rng(7)
     sizes = (1, 65500), (65500, 1)

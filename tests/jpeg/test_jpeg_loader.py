@@ -166,7 +166,23 @@ def test_large_images_go_a_few_at_a_time(device, monkeypatch, has_kernel):
             load(files, device=device, on_error="mask"), expected, rtol=0, atol=0
         )
     assert outcomes[: len(files)] == outcomes[len(files) :]
-    assert [outcome.backend for outcome in outcomes[:4]] == ["cpu", device, device, "cpu"]
+    assert [outcome.backend for outcome in outcomes[:4]] == ["cpu", device, device, device]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_small_crop_takes_less_gpu_memory_than_its_image(return_gpu_memory, progressive):
+    file = save(
+        np.tile(noise(np.random.default_rng(0), 1, 6000), (1, 4000, 1)),
+        quality=20,
+        progressive=progressive,
+    )
+    options = {"crops": lambda *_: (1801, 2903, 224, 224), "dtype": torch.uint8}
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    images = load([file], 224, device="cuda", **options)
+    assert torch.cuda.max_memory_allocated() - before < 3 * 4000 * 6000 // 2
+    assert torch.equal(images.cpu(), load([file], 224, **options))
 
 
 @pytest.mark.gpu

@@ -66,7 +66,7 @@ def test_threads_decode_at_once(device):
         return [outcome.backend for outcome in outcomes]
 
     for _, backends in in_many_threads(work, range(6)):
-        assert backends == [device, device, "cpu", device, "cpu"] * 20
+        assert backends == [device, device, device, device, "cpu"] * 20
 
 
 def load(files, collate):

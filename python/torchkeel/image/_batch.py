@@ -21,9 +21,11 @@ Sides = npt.NDArray[np.int64]
 # A contiguous row for each file: top, left, height, width and flip.
 Crops = npt.NDArray[np.int64]
 
-# A GPU decodes whole images, at about seven bytes for a pixel, so large ones go a few at a time.
+# A GPU needs about seven bytes for each pixel that it decodes, so large files go a few at a time.
 # 256 of ImageNet's files usually fit.
 _PIXELS_AT_ONCE = 2**26
+# The rest of an image is only there as compressed data and an index of its blocks.
+_PIXELS_OUTSIDE_FOR_ONE = 8
 
 
 def measure(recipe: Recipe, files: Files) -> Sides:
@@ -34,19 +36,21 @@ def measure(recipe: Recipe, files: Files) -> Sides:
 
 
 def new_batch(recipe: Recipe, count: int) -> Tensor:
-    """Not initialised. The GPU's kernel writes only contiguous batches."""
-    layout = recipe.memory_format if recipe.options.gpu == CPU else torch.contiguous_format
-    shape = count, 3, *recipe.size
+    """Not initialised."""
+    shape, layout = (count, 3, *recipe.size), recipe.memory_format
     return torch.empty(shape, dtype=recipe.dtype, device=recipe.device, memory_format=layout)
 
 
 def decode_into(batch: Tensor, recipe: Recipe, files: Files, sides: Sides, crops: Crops) -> Report:
     """A bad file's place becomes zero."""
     has_kernel = _has_kernel(recipe)
-    holds_only_crops = has_kernel and recipe.options.gpu == CPU
     decode = _decode_natively if has_kernel else _decode_then_resize
+    pixels = sides.prod(axis=1)
+    if has_kernel and recipe.options.backend != _nvjpeg.BACKEND:
+        inside = crops[:, 2] * crops[:, 3]
+        pixels = inside + (pixels - inside) // _PIXELS_OUTSIDE_FOR_ONE
     report = Report(files)
-    for group in [slice(0, files.count)] if holds_only_crops else _groups(sides):
+    for group in [slice(0, files.count)] if recipe.options.gpu == CPU else _groups(pixels):
         usual, notes = decode(batch[group], recipe, files.part(group), crops[group])
         report.add(usual, notes, group.start)
     return report
@@ -72,8 +76,8 @@ def resize_or_clear(
         batch[index].zero_()
 
 
-def _groups(sides: Sides) -> Iterator[slice]:
-    ends = sides.prod(axis=1).cumsum()
+def _groups(pixels: npt.NDArray[np.int64]) -> Iterator[slice]:
+    ends = pixels.cumsum()
     start = 0
     while start < len(ends):
         room = _PIXELS_AT_ONCE + (ends[start - 1] if start else 0)

@@ -44,7 +44,7 @@ def record_outcomes() -> Iterator[list[Outcome]]:
 
     Examples:
         >>> with record_outcomes() as outcomes:
-        ...     decode_jpeg(["baseline.jpg", "progressive.jpg"], device="cuda")
+        ...     decode_jpeg(["baseline.jpg", "lossless.jpg"], device="cuda")
         >>> [outcome.backend for outcome in outcomes]
         ['cuda', 'cpu']
     """

@@ -103,7 +103,6 @@ class Workshop:
 
         if recipe.options.gpu == CPU:
             return Loaded(images, report, None)
-        images = images.contiguous(memory_format=recipe.memory_format)
         return Loaded(images, report, torch.cuda.current_stream(recipe.device).record_event())
 
 

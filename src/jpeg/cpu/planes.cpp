@@ -4,21 +4,13 @@
 
 #include "base/arithmetic.h"
 #include "jpeg/cpu/split.h"
+#include "jpeg/mixing.h"
 
 namespace keel::jpeg::cpu {
 namespace {
 
 // libjpeg-turbo's vector code is fastest on aligned rows.
 constexpr int kRowAlignment = 64;
-
-// A file holds CMYK inverted, so a primary is its sample scaled by black's. The rounding is
-// Pillow's and torchvision's.
-uint8_t primary_of(int sample, int black) { return black - (black * (255 - sample) + 127) / 255; }
-
-// BT.601 in 16-bit fixed point.
-uint8_t luma_of(int red, int green, int blue) {
-  return (19595 * red + 38470 * green + 7471 * blue + (1 << 15)) >> 16;
-}
 
 std::array<uint8_t, 3> rgb_of(const uint8_t* pixel, int samples) {
   if (samples == 3) return {pixel[0], pixel[1], pixel[2]};

@@ -13,12 +13,12 @@ struct Offset {
   long long bytes;
 
   T* in(unsigned char* arena) const { return reinterpret_cast<T*>(arena + bytes); }
-  Offset operator+(long long items) const {
+  constexpr Offset operator+(long long items) const {
     return {bytes + items * static_cast<long long>(sizeof(T))};
   }
 };
 
-inline constexpr int kMaxComponents = 3;
+inline constexpr int kMaxComponents = 4;
 
 // The data between two restart markers, cut into pieces of equal size. A list ends with one more
 // entry than there are intervals.
@@ -40,6 +40,12 @@ struct Mailbox {
   unsigned long long dc_sums;
 };
 
+// The index kernel's form of a pair of tables. A group's entry covers several symbols.
+struct SkimTables : LookupPair {
+  unsigned short dc_groups[1 << kRootBits];
+  unsigned short ac_groups[1 << kRootBits];
+};
+
 // The reader fetches words ahead of a symbol, which itself may end past the data.
 inline constexpr int kStreamPadding = 32;
 
@@ -52,7 +58,11 @@ struct ScanWork {
   Offset<unsigned> stream;  // Without stuffing or markers.
   Offset<LookupPair> tables;
   Offset<Interval> intervals;
+  // For each piece, the bit at which an MCU probably starts, at or shortly before the piece. Zero
+  // is no hint.
+  Offset<unsigned> hints;
   Offset<BlockStart> starts;
+  bool has_hints;
   unsigned table_count;
   unsigned interval_count;
   unsigned piece_count;
@@ -63,18 +73,27 @@ struct ScanWork {
   unsigned component_pattern;
 };
 
-// One component's samples, before upsampling. Rows hold whole blocks.
+// One component's samples, before upsampling. Only the blocks that the image needs are in memory.
 struct Plane {
-  Offset<unsigned char> samples;
+  Offset<unsigned char> samples;  // Where the first of the whole component would be.
   int width;
   int height;
   int pitch;
 };
 
-struct PlaneWork {
+// The blocks of a plane that are in memory.
+struct BlockWork {
   unsigned first_task;
-  unsigned image;
   Plane plane;
+  unsigned first_row;
+  unsigned first_column;
+  unsigned count;
+  unsigned short quantization[kCoefficients];  // In zigzag order.
+};
+
+// Blocks of a sequential file, which are read from its stream.
+struct StreamWork : BlockWork {
+  unsigned image;
   Offset<unsigned> stream;
   Offset<LookupPair> tables;
   Offset<BlockStart> starts;  // At the component's first block.
@@ -82,7 +101,11 @@ struct PlaneWork {
   int blocks_per_mcu;
   int horizontal;  // The component's blocks in an MCU.
   int vertical;
-  unsigned short quantization[kCoefficients];  // In zigzag order.
+};
+
+// Blocks of a progressive file, which the host has decoded.
+struct CoefficientWork : BlockWork {
+  Offset<short> coefficients;  // In zigzag order.
 };
 
 struct Upsampling {
@@ -91,16 +114,23 @@ struct Upsampling {
   bool smooth;  // The triangle filter. Otherwise samples are repeated.
 };
 
-enum class Conversion { kGray, kGrayToRgb, kRgb, kRgbToGray, kYCbCrToRgb };
+struct Conversion {
+  int components;  // The first so many make the image. A fourth is black.
+  int channels;
+  bool has_chroma;  // The first three are YCbCr.
+};
 
 struct alignas(16) ImageWork {
   unsigned first_task;
   Conversion conversion;
+  // The file's pixels that make the image. `left` is a multiple of kRunPixels.
+  int left;
+  int top;
   int width;
   int height;
   Plane planes[kMaxComponents];
   Upsampling upsampling[kMaxComponents];
-  // Pixel (x, y) of the first channel goes to origin + x * x_step + y * y_step.
+  // Their pixel (x, y) of the first channel goes to origin + x * x_step + y * y_step.
   unsigned char* origin;
   long long x_step;
   long long y_step;
@@ -122,7 +152,8 @@ struct List {
 struct Arguments {
   unsigned char* arena;
   List<ScanWork> scans;
-  List<PlaneWork> planes;
+  List<StreamWork> stream_planes;
+  List<CoefficientWork> coefficient_planes;
   List<ImageWork> images;
   Offset<unsigned> next_tile;
   Offset<Mailbox> mailboxes;

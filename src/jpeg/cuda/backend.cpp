@@ -1,11 +1,13 @@
 #include "jpeg/cuda/backend.h"
 
 #include <algorithm>
+#include <functional>
 #include <vector>
 
 #include "base/memo.h"
 #include "base/parallel.h"
 #include "jit/modules.h"
+#include "jpeg/cuda/painting.h"
 #include "jpeg/cuda/plan.h"
 #include "jpeg/cuda/source.h"
 #include "jpeg/cuda/staging.h"
@@ -19,6 +21,7 @@ namespace {
 struct Kernels {
   runtime::Kernel index;
   runtime::Kernel blocks;
+  runtime::Kernel transform;
   runtime::Kernel color;
 };
 
@@ -28,7 +31,7 @@ Kernels kernels_on(int device) {
     const runtime::Module module =
         jit::module_of(decoder_source(runtime::device_info(device)), device);
     return Kernels{module.kernel(kIndexKernel), module.kernel(kBlocksKernel),
-                   module.kernel(kColorKernel)};
+                   module.kernel(kTransformKernel), module.kernel(kColorKernel)};
   });
 }
 
@@ -52,6 +55,10 @@ class CudaDecoder final : public Decoder {
 
   std::optional<std::string> why_not(const Job& job) const override { return why_not_cuda(job); }
 
+  Box window_around(const Header& header, const Box& needed) const override {
+    return in_whole_runs(header, needed);
+  }
+
   void start(std::span<Job* const> jobs) override {
     if (jobs.empty()) return;
     jobs_.assign(jobs.begin(), jobs.end());
@@ -65,7 +72,9 @@ class CudaDecoder final : public Decoder {
     upload_files();
     stage_control_block(plan_, jobs_, host_);
     upload(plan_.control_begin(), arguments.images.items.bytes);
-    kernels_.index.launch({plan_.index_tasks, kPiecesPerTask}, stream_, &arguments);
+    if (plan_.scans.empty()) return;
+    const auto table_bytes = static_cast<unsigned>(plan_.most_tables * sizeof(SkimTables));
+    kernels_.index.launch({plan_.index_tasks, kPiecesPerTask, table_bytes}, stream_, &arguments);
     runtime::copy_to_host(arguments.damaged.in(host_), arguments.damaged.in(arguments.arena),
                           jobs_.size(), stream_);
     flags_arrived_.emplace(stream_.device).record(stream_);
@@ -73,11 +82,13 @@ class CudaDecoder final : public Decoder {
   }
 
   void finish() override {
-    if (!flags_arrived_) return;
+    if (jobs_.empty()) return;
+    finish_progressive_files();
     stage_images(plan_, jobs_, host_);
     upload(plan_.arguments.images.items.bytes, plan_.uploaded_bytes);
     kernels_.color.launch({plan_.color_tasks, kColorThreads}, stream_, &plan_.arguments);
 
+    if (!flags_arrived_) return;
     flags_arrived_->wait();
     note_damage(plan_, jobs_, host_);
   }
@@ -95,6 +106,22 @@ class CudaDecoder final : public Decoder {
       }
       upload(plan_.files[firsts[run]].begin, plan_.files[firsts[run + 1]].begin);
     });
+  }
+
+  // While the GPU works on the other files. The longest go first, so that no thread is left alone
+  // with one at the end.
+  void finish_progressive_files() {
+    std::vector<Plan::CoefficientSlot>& slots = plan_.progressive_files;
+    if (slots.empty()) return;
+    std::ranges::sort(slots, std::greater(),
+                      [&](auto& slot) { return jobs_[slot.file]->file.size(); });
+    parallel_for(context_, std::ssize(slots), [&](int64_t task, int /*worker*/) {
+      const auto [file, begin, bytes] = slots[task];
+      const runtime::PinnedBuffer staged(bytes, stream_);
+      stage_coefficients(*jobs_[file], staged.data());
+      runtime::copy_to_device(plan_.arguments.arena + begin, staged.data(), bytes, stream_);
+    });
+    kernels_.transform.launch({plan_.transform_tasks, kBlocksPerTask}, stream_, &plan_.arguments);
   }
 
   Context context_;

@@ -37,18 +37,20 @@ class Planner {
   Planner(std::span<Job* const> jobs, unsigned piece_bytes) : piece_bytes_(piece_bytes) {
     plan_.arguments.piece_bits = 8 * piece_bytes;
     plan_.scans.reserve(jobs.size());
-    plan_.planes.reserve(kMaxComponents * jobs.size());
+    plan_.stream_planes.reserve(kMaxComponents * jobs.size());
     plan_.images.reserve(jobs.size());
 
-    size_t planes = 0;
+    size_t stream_planes = 0;
+    size_t coefficient_planes = 0;
     for (unsigned image = 0; image < jobs.size(); ++image) {
       const Job& job = *jobs[image];
       plan_.files.push_back({offsets_.end(), plan_.scans.size()});
       for (size_t scan = 0; scan < job.header.scans.size(); ++scan) add_scan(job, scan, image);
-      planes += components_used(conversion_of(job));
+      (job.header.progression.empty() ? stream_planes : coefficient_planes) +=
+          conversion_of(job).components;
     }
     plan_.files.push_back({offsets_.end(), plan_.scans.size()});
-    add_control_block(jobs.size(), planes);
+    add_control_block(jobs.size(), stream_planes, coefficient_planes);
     plan_.uploaded_bytes = offsets_.end();
 
     for (ScanWork& scan : plan_.scans) scan.starts = reserve<BlockStart>(scan.blocks);
@@ -91,67 +93,100 @@ class Planner {
     work.interval_count = static_cast<unsigned>(intervals_of(job.header, scan));
 
     const auto bytes = static_cast<int64_t>(data_of(job, index).size());
+    plan_.most_tables = std::max(plan_.most_tables, work.table_count);
     work.tables = reserve<LookupPair>(work.table_count);
     work.intervals = reserve<Interval>(work.interval_count + 1);
     work.stream = reserve<unsigned>(ceil_div(bytes + kStreamPadding, sizeof(unsigned)));
     const int64_t most_pieces = bytes / piece_bytes_ + work.interval_count;
+    work.hints = reserve<unsigned>(most_pieces);
     work.first_task = take_tasks(plan_.index_tasks, most_pieces, kPiecesPerTask);
   }
 
-  void add_control_block(size_t images, size_t planes) {
+  void add_control_block(size_t images, size_t stream_planes, size_t coefficient_planes) {
     Arguments& arguments = plan_.arguments;
     arguments.next_tile = reserve<unsigned>(1);
     arguments.mailboxes = reserve<Mailbox>(plan_.index_tasks);
     arguments.damaged = reserve<unsigned char>(static_cast<int64_t>(images));
     arguments.scans = reserve_list<ScanWork>(plan_.scans.size());
-    arguments.planes = reserve_list<PlaneWork>(planes);
+    arguments.stream_planes = reserve_list<StreamWork>(stream_planes);
+    arguments.coefficient_planes = reserve_list<CoefficientWork>(coefficient_planes);
     arguments.images = reserve_list<ImageWork>(images);
   }
 
   void add_image(const Job& job, unsigned image) {
-    const Header& header = job.header;
+    const Box window = job.window_or_all();
     ImageWork& work = plan_.images.emplace_back();
     work.conversion = conversion_of(job);
-    work.width = header.width;
-    work.height = header.height;
+    work.left = static_cast<int>(window.left);
+    work.top = static_cast<int>(window.top);
+    work.width = static_cast<int>(window.width);
+    work.height = static_cast<int>(window.height);
     work.first_task = take_tasks(plan_.color_tasks,
-                                 ceil_div(header.width, kRunPixels) * header.height, kRunsPerTask);
+                                 ceil_div(window.width, kRunPixels) * window.height, kRunsPerTask);
+    for (int index = 0; index < work.conversion.components; ++index) {
+      work.upsampling[index] = upsampling_of(job.header, job.header.components[index]);
+    }
+    if (job.header.progression.empty()) return add_stream_planes(job, image, work);
+    add_coefficient_planes(job, image, work);
+  }
 
+  BlockWork blocks_of(const Job& job, const Component& component, unsigned& tasks) {
+    const Size samples = samples_of(job.header, component);
+    const auto [top, left, rows, columns] = blocks_under_window(job, component);
+    const int64_t pitch = 8 * columns;
+    const auto held = reserve<unsigned char>(rows * columns * kCoefficients);
+    BlockWork work{.first_task = take_tasks(tasks, rows * columns, kBlocksPerTask),
+                   .plane = {.samples = held + -8 * (top * pitch + left),
+                             .width = samples.width,
+                             .height = samples.height,
+                             .pitch = static_cast<int>(pitch)},
+                   .first_row = static_cast<unsigned>(top),
+                   .first_column = static_cast<unsigned>(left),
+                   .count = static_cast<unsigned>(rows * columns),
+                   .quantization = {}};
+    std::ranges::copy(component.quantization, work.quantization);
+    return work;
+  }
+
+  void add_stream_planes(const Job& job, unsigned image, ImageWork& image_work) {
     const ScanWork* scan_work = &plan_.scans[plan_.files[image].first_scan];
-    for (const Scan& scan : header.scans) {
+    for (const Scan& scan : job.header.scans) {
       int slot = 0;
       for (const ScanComponent& member : scan.components) {
-        const Component& component = header.components[member.index];
-        if (member.index < components_used(work.conversion)) {
-          work.planes[member.index] = add_plane(header, scan, component, *scan_work, slot);
-          work.upsampling[member.index] = upsampling_of(header, component);
+        const Component& component = job.header.components[member.index];
+        const Size in_mcu = blocks_in_mcu(scan, component);
+        if (member.index < image_work.conversion.components) {
+          StreamWork& work = plan_.stream_planes.emplace_back();
+          static_cast<BlockWork&>(work) = blocks_of(job, component, plan_.block_tasks);
+          work.image = image;
+          work.stream = scan_work->stream;
+          work.tables = scan_work->tables + pick(scan_work->table_pattern, slot);
+          work.starts = scan_work->starts + slot;
+          work.mcu_columns = mcus_of(job.header, scan).width;
+          work.blocks_per_mcu = static_cast<int>(scan_work->blocks_per_mcu);
+          work.horizontal = in_mcu.width;
+          work.vertical = in_mcu.height;
+          image_work.planes[member.index] = work.plane;
         }
-        slot += static_cast<int>(blocks_in_mcu(scan, component).area());
+        slot += static_cast<int>(in_mcu.area());
       }
       ++scan_work;
     }
   }
 
-  Plane add_plane(const Header& header, const Scan& scan, const Component& component,
-                  const ScanWork& scan_work, int slot) {
-    const Size samples = samples_of(header, component);
-    const Size blocks = covering(samples, {8, 8});
-    PlaneWork& work = plan_.planes.emplace_back();
-    work.first_task = take_tasks(plan_.block_tasks, blocks.area(), kBlocksPerTask);
-    work.image = scan_work.image;
-    work.plane = {.samples = reserve<unsigned char>(blocks.area() * kCoefficients),
-                  .width = samples.width,
-                  .height = samples.height,
-                  .pitch = 8 * blocks.width};
-    work.stream = scan_work.stream;
-    work.tables = scan_work.tables + pick(scan_work.table_pattern, slot);
-    work.starts = scan_work.starts + slot;
-    work.mcu_columns = mcus_of(header, scan).width;
-    work.blocks_per_mcu = static_cast<int>(scan_work.blocks_per_mcu);
-    work.horizontal = blocks_in_mcu(scan, component).width;
-    work.vertical = blocks_in_mcu(scan, component).height;
-    std::ranges::copy(component.quantization, work.quantization);
-    return work.plane;
+  void add_coefficient_planes(const Job& job, unsigned image, ImageWork& image_work) {
+    const int components = image_work.conversion.components;
+    for (int index = 0; index < components; ++index) {
+      const BlockWork blocks = blocks_of(job, job.header.components[index], plan_.transform_tasks);
+      plan_.coefficient_planes.push_back({blocks, {}});
+      image_work.planes[index] = blocks.plane;
+    }
+    const std::span planes = std::span(plan_.coefficient_planes).last(components);
+    for (CoefficientWork& work : planes) {
+      work.coefficients = reserve<short>(int64_t{work.count} * kCoefficients);
+    }
+    const int64_t begin = planes.front().coefficients.bytes;
+    plan_.progressive_files.push_back({image, begin, offsets_.end() - begin});
   }
 
   unsigned piece_bytes_;
@@ -163,10 +198,12 @@ class Planner {
 
 std::optional<std::string> why_not_cuda(const Job& job) {
   const Header& header = job.header;
-  if (!header.irregularity.empty()) return header.irregularity;
+  if (header.process == Process::kProgressive && !header.arithmetic) {
+    if (header.progression.empty()) return "it is progressive in an irregular way";
+  } else if (!header.irregularity.empty()) {
+    return header.arithmetic ? "it is arithmetic-coded" : header.irregularity;
+  }
   if (header.precision != 8) return fmt::format("it has {}-bit samples", header.precision);
-  if (header.color_space == ColorSpace::kCmyk) return "it is CMYK";
-  if (header.color_space == ColorSpace::kYcck) return "it is YCCK";
   if (header.color_space == ColorSpace::kUnknown) {
     return fmt::format("it has {} components", header.components.size());
   }
@@ -199,7 +236,7 @@ unsigned choose_piece_bytes(std::span<Job* const> jobs, int multiprocessors) {
   constexpr size_t kShortest = 64;
   constexpr size_t kLongest = 256;
   size_t bytes = 0;
-  for (const Job* job : jobs) bytes += job->file.size();
+  for (const Job* job : jobs) bytes += job->header.scans.empty() ? 0 : job->file.size();
   const size_t share = bytes / (kThreadsPerMultiprocessor * multiprocessors);
   return std::clamp(std::bit_ceil(share), kShortest, kLongest);
 }

@@ -8,6 +8,7 @@ namespace keel::jpeg::cuda {
 
 inline constexpr const char* kIndexKernel = "keel_jpeg_index";
 inline constexpr const char* kBlocksKernel = "keel_jpeg_blocks";
+inline constexpr const char* kTransformKernel = "keel_jpeg_transform";
 inline constexpr const char* kColorKernel = "keel_jpeg_color";
 
 jit::Source decoder_source(const runtime::DeviceInfo& device);

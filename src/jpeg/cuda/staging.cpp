@@ -1,9 +1,15 @@
 #include "jpeg/cuda/staging.h"
 
 #include <algorithm>
+#include <new>
+#include <vector>
 
+#include "jpeg/cuda/hints.h"
+#include "jpeg/cuda/painting.h"
 #include "jpeg/cuda/unstuff.h"
 #include "jpeg/huffman/lookup.h"
+#include "jpeg/huffman/progressive.h"
+#include "jpeg/loss.h"
 #include "jpeg/orientation.h"
 
 namespace keel::jpeg::cuda {
@@ -30,6 +36,8 @@ void stage_file(Plan& plan, size_t index, Job& job, uint8_t* arena) {
               plan.arguments.piece_bits);
       stage_tables(scans[scan], work, arena);
       work.piece_count = intervals.back().first_piece;
+      work.has_hints =
+          stage_hints(work, plan.arguments.piece_bits, zeros_are_flat(scans[scan]), arena);
     }
   } catch (const BadFile& error) {
     job.failure = error.what();
@@ -42,7 +50,25 @@ void stage_control_block(const Plan& plan, std::span<Job* const> jobs, uint8_t* 
   std::ranges::transform(jobs, arguments.damaged.in(arena),
                          [](const Job* job) { return job->failure ? 1 : 0; });
   std::ranges::copy(plan.scans, arguments.scans.items.in(arena));
-  std::ranges::copy(plan.planes, arguments.planes.items.in(arena));
+  std::ranges::copy(plan.stream_planes, arguments.stream_planes.items.in(arena));
+  std::ranges::copy(plan.coefficient_planes, arguments.coefficient_planes.items.in(arena));
+}
+
+void stage_coefficients(Job& job, uint8_t* target) {
+  try {
+    std::vector<WantedBlocks> wanted(job.header.components.size());
+    auto* next = reinterpret_cast<int16_t*>(target);
+    for (int index = 0; index < conversion_of(job).components; ++index) {
+      const Box window = blocks_under_window(job, job.header.components[index]);
+      wanted[index] = {window, next};
+      next += window.height * window.width * kCoefficients;
+    }
+    decode_progression(job.file, job.header, wanted);
+  } catch (const BadFile& error) {
+    job.failure = error.what();
+  } catch (const std::bad_alloc&) {
+    fail_to_decode_for_memory(job.header);
+  }
 }
 
 void stage_images(const Plan& plan, std::span<Job* const> jobs, uint8_t* arena) {

@@ -14,6 +14,10 @@ void stage_file(Plan& plan, size_t index, Job& job, uint8_t* arena);
 // After every file.
 void stage_control_block(const Plan& plan, std::span<Job* const> jobs, uint8_t* arena);
 
+// Decodes a progressive file into `target`, which has the size of its slot, or sets the job's
+// failure. Threads may stage different files at once.
+void stage_coefficients(Job& job, uint8_t* target);
+
 // Once the jobs have their images.
 void stage_images(const Plan& plan, std::span<Job* const> jobs, uint8_t* arena);
 

@@ -17,32 +17,37 @@ struct Code {
   int root() const { return bits >> kTailBits; }
 };
 
-uint16_t entry_of(int code_length, int symbol, bool is_dc) {
+uint16_t entry_of(int code_length, int symbol, Coding coding) {
   constexpr int kSixteenZeros = 0xf0;
-  const int value_bits = symbol % 16;
+  int value_bits = symbol % 16;
   int advance = symbol / 16 + 1;
-  if (!is_dc && value_bits == 0 && symbol != kSixteenZeros) advance = kEndOfBlock;
+  if (coding != Coding::kDc && value_bits == 0 && symbol != kSixteenZeros) {
+    advance = kEndOfBlock;
+    if (coding == Coding::kBand) value_bits = symbol / 16;
+  }
   return static_cast<uint16_t>(advance << kAdvanceShift | value_bits << kValueBitsShift |
                                (code_length + value_bits));
 }
 
-std::span<const Code> list_codes(const HuffmanTable& table, bool is_dc,
+std::span<const Code> list_codes(const HuffmanTable& table, Coding coding,
                                  std::array<Code, 256>& codes) {
   size_t count = 0;
   int bits = 0;
   for (int length = 1; length <= kLongestCode; ++length) {
     for (int i = 0; i < table.counts[length - 1]; ++i, ++count) {
-      codes.at(count) = {bits, length, entry_of(length, table.symbols.at(count), is_dc)};
+      codes.at(count) = {bits, length, entry_of(length, table.symbols.at(count), coding)};
       bits += 1 << (kLongestCode - length);
     }
   }
   return std::span(codes).first(count);
 }
 
-void build_lookup(const HuffmanTable& table, bool is_dc, Lookup& lookup) {
+}  // namespace
+
+void build_lookup(const HuffmanTable& table, Coding coding, Lookup& lookup) {
   std::ranges::fill(lookup.entries, kNoSymbol);
   std::array<Code, 256> storage{};
-  std::span<const Code> codes = list_codes(table, is_dc, storage);
+  std::span<const Code> codes = list_codes(table, coding, storage);
   for (; !codes.empty() && codes.front().length <= kRootBits; codes = codes.subspan(1)) {
     const Code& code = codes.front();
     std::fill_n(lookup.entries + code.root(), 1 << (kRootBits - code.length), code.entry);
@@ -66,11 +71,9 @@ void build_lookup(const HuffmanTable& table, bool is_dc, Lookup& lookup) {
   }
 }
 
-}  // namespace
-
 void build_lookups(const ScanComponent& component, LookupPair& lookups) {
-  build_lookup(component.dc, /*is_dc=*/true, lookups.dc);
-  build_lookup(component.ac, /*is_dc=*/false, lookups.ac);
+  build_lookup(component.dc, Coding::kDc, lookups.dc);
+  build_lookup(component.ac, Coding::kAc, lookups.ac);
 }
 
 }  // namespace keel::jpeg

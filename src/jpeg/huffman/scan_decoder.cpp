@@ -1,10 +1,9 @@
 #include "jpeg/huffman/scan_decoder.h"
 
 #include <algorithm>
-#include <bit>
-#include <cstring>
 
 #include "jpeg/geometry.h"
+#include "jpeg/huffman/bit_reader.h"
 #include "jpeg/huffman/lookup.h"
 #include "jpeg/loss.h"
 #include "jpeg/markers.h"
@@ -13,10 +12,6 @@ namespace keel::jpeg {
 namespace {
 
 constexpr int kLastRank = kCoefficients - 1;
-
-// The end of the data is looked for after each block: 64 symbols of under 4 bytes. The reader
-// fetches two words ahead.
-constexpr int kPadding = 4 * kCoefficients + 16;
 
 // The row-major place of each rank in the zigzag. A symbol that leaves the block writes to its last
 // place, which is still zero. That spares the end of a block a branch, since its value is zero too.
@@ -33,52 +28,8 @@ constexpr auto kPlaces = [] {
   return places;
 }();
 
-// Refills without a branch, and after each lookup has started, so only a shift lies between two.
-class SymbolReader {
- public:
-  SymbolReader(const uint8_t* stream, size_t bit) : stream_(stream), next_byte_(bit / 8) {
-    refill();
-    drop(bit % 8);
-  }
-
-  size_t bit() const { return 8 * next_byte_ - held_; }
-
-  Symbol read(const Lookup& lookup) {
-    Symbol symbol{lookup.entries[window_ >> (64 - kRootBits)], 0};
-    refill();
-    if (symbol.length() == 0) [[unlikely]] {
-      symbol.entry =
-          lookup.entries[symbol.link_start() + (window_ << kRootBits >> (64 - symbol.link_bits()))];
-    }
-    symbol.window = window_ >> 32;
-    drop(symbol.length());
-    return symbol;
-  }
-
- private:
-  // To at least 56 bits: the longest symbol, and the next one's root.
-  void refill() {
-    uint64_t word = 0;
-    std::memcpy(&word, stream_ + next_byte_, sizeof(word));
-    if constexpr (std::endian::native == std::endian::little) word = __builtin_bswap64(word);
-    window_ |= word >> held_;
-    next_byte_ += (63 - held_) / 8;
-    held_ |= 56;
-  }
-
-  void drop(unsigned bits) {
-    window_ <<= bits;
-    held_ -= bits;
-  }
-
-  const uint8_t* stream_;
-  size_t next_byte_;
-  uint64_t window_ = 0;  // The next bit is the highest.
-  unsigned held_ = 0;
-};
-
 // Returns whether every code was valid.
-bool decode_block(SymbolReader& reader, const LookupPair& lookups, int& dc, Block& block) {
+bool decode_block(BitReader& reader, const LookupPair& lookups, int& dc, Block& block) {
   Symbol symbol = reader.read(lookups.dc);
   dc += symbol.value();
   block[0] = static_cast<int16_t>(dc);
@@ -101,7 +52,7 @@ ScanDecoder::ScanDecoder(File file, const Header& header, const Scan& scan)
       zeros_are_flat_(zeros_are_flat(scan)),
       mcus_(mcus_of(header, scan).area()),
       mcus_per_interval_(scan.restart_interval == 0 ? mcus_ : scan.restart_interval),
-      stream_(std::ssize(rest_) + kPadding) {
+      stream_(std::ssize(rest_) + kBlockPadding) {
   Slot slot{};
   for (const ScanComponent& member : scan.components) {
     const ScanComponent& last_built = scan.components[slot.lookups];
@@ -116,7 +67,7 @@ ScanDecoder::ScanDecoder(File file, const Header& header, const Scan& scan)
 
 void ScanDecoder::decode_mcu(std::span<Block* const> blocks) {
   if (mcu_ == interval_end_) start_interval();
-  SymbolReader reader(stream_.data(), bit_);
+  BitReader reader(stream_.data(), bit_);
   for (size_t i = 0; i < blocks.size(); ++i) {
     const auto [component, lookups] = slots_[i];
     const bool is_valid = decode_block(reader, lookups_[lookups], dc_[component], *blocks[i]);
@@ -144,7 +95,7 @@ void ScanDecoder::start_interval() {
   }
   uint8_t* end = stream_.data();
   ending_ = copy_to_marker(rest_, end).marker;
-  std::fill_n(end, kPadding, 0);
+  std::fill_n(end, kBlockPadding, 0);
   stream_bytes_ = end - stream_.data();
   bit_ = 0;
   interval_end_ = std::min(interval_end_ + mcus_per_interval_, mcus_);

@@ -54,11 +54,13 @@ struct Symbol {
     return (1U << kRootBits) + 2 * (entry >> kLinkTargetShift);
   }
 
+  // Those that follow the code.
+  constexpr unsigned bits() const { return (window >> (32 - length())) & value_mask(); }
+  constexpr unsigned value_mask() const { return (1U << value_bits()) - 1; }
+
   // Values that start with a zero bit are the negative ones.
   constexpr int value() const {
-    const unsigned mask = (1U << value_bits()) - 1;
-    const unsigned bits = (window >> (32 - length())) & mask;
-    return static_cast<int>(2 * bits > mask ? bits : bits - mask);
+    return static_cast<int>(2 * bits() > value_mask() ? bits() : bits() - value_mask());
   }
 };
 

@@ -32,7 +32,7 @@ inline void check_batch(std::string_view op, const TensorView& batch, int64_t im
   if (std::max(batch.sizes[2], batch.sizes[3]) > kMaxTargets) {
     checked.reject("have sides of at most {}, got shape {}", kMaxTargets, checked.sizes());
   }
-  if (batch.device.kind != Device::Kind::kCpu || !has_channels_last(batch)) checked.is_contiguous();
+  if (!has_channels_last(batch)) checked.is_contiguous();
 }
 
 }  // namespace keel::jpeg::resizing

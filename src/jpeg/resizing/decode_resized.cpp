@@ -49,30 +49,27 @@ struct Call {
   }
 };
 
-// `pixels` holds the file's whole image, or only its box.
-Crop crop_of(const FileCrop& crop, uint8_t* pixels, const Shape& shape, Device device) {
+Crop crop_of(uint8_t* pixels, const Shape& shape, const Box& box, bool flip, Device device) {
   TensorView image{.data = pixels,
                    .dtype = DType::kUInt8,
                    .device = device,
                    .rank = 3,
                    .sizes = {shape.channels, shape.height, shape.width}};
   set_contiguous_strides(image);
-  const auto [top, left, height, width] = crop.box;
-  const bool is_cut_out = shape.height == height && shape.width == width;
-  return {image, is_cut_out ? 0 : top, is_cut_out ? 0 : left, height, width, crop.flip};
+  return {image, box.top, box.left, box.height, box.width, flip};
 }
 
 // The crop is resized while it is still in the cache.
 Outcome load_one(const Call& call, size_t index, const Context& context) {
   std::optional<Buffer<uint8_t>> pixels;
   Crop crop;
-  const auto allocate = [&](size_t /*index*/, const Shape& shape) {
+  const auto allocate = [&](size_t /*index*/, const Shape& shape, const Box& box) {
     try {
       pixels.emplace(shape.bytes());
     } catch (const std::bad_alloc&) {
       fail_for_memory("could not allocate {} bytes of pixels on the CPU", shape.bytes());
     }
-    crop = crop_of(call.crops[index], pixels->data(), shape, {});
+    crop = crop_of(pixels->data(), shape, box, call.crops[index].flip, {});
     return pixels->data();
   };
   Outcome outcome = decode_boxes(call.files.subspan(index, 1), {&call.crops[index].box, 1},
@@ -138,11 +135,11 @@ std::vector<Outcome> load_on_gpu(const Call& call, const Context& context) {
   runtime::require_no_capture("decode_resized", stream);
   ImageArena arena(stream);
   // A file with a bad header has no image, so any pixel stands in until its place is cleared.
-  const Crop stand_in = crop_of({.box = {0, 0, 1, 1}}, arena.take(3), {3, 1, 1}, device);
+  const Crop stand_in = crop_of(arena.take(3), {3, 1, 1}, {0, 0, 1, 1}, /*flip=*/false, device);
   std::vector<Crop> crops(call.files.size(), stand_in);
-  const auto allocate = [&](size_t index, const Shape& shape) {
+  const auto allocate = [&](size_t index, const Shape& shape, const Box& box) {
     uint8_t* pixels = arena.take(shape.bytes());
-    crops[index] = crop_of(call.crops[index], pixels, shape, device);
+    crops[index] = crop_of(pixels, shape, box, call.crops[index].flip, device);
     return pixels;
   };
   std::vector<Box> boxes(call.crops.size());

@@ -66,12 +66,12 @@ void resize(std::span<const Crop> crops, const Normalization& normalization,
                                       .batch = batch.data,
                                       .height = static_cast<unsigned>(batch.sizes[2]),
                                       .width = static_cast<unsigned>(batch.sizes[3]),
+                                      .has_channels_last = resizing::has_channels_last(batch),
                                       .scale = {scale[0], scale[1], scale[2]},
                                       .shift = {shift[0], shift[1], shift[2]}};
   const bool is_cubic = interpolation == Interpolation::kBicubic;
   if (batch.device.kind == Device::Kind::kCpu) {
-    resizing::cpu::resize(arguments, std::ssize(crops),
-                          {batch.dtype, resizing::has_channels_last(batch), is_cubic}, context);
+    resizing::cpu::resize(arguments, std::ssize(crops), {batch.dtype, is_cubic}, context);
     return;
   }
 #if KEEL_WITH_CUDA

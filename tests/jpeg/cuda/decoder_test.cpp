@@ -8,9 +8,11 @@
 #include "jit/no_spills.h"
 #include "jit/sampling.h"
 #include "jpeg/cuda/decode_on_host.h"
+#include "jpeg/cuda/painting.h"
 #include "jpeg/cuda/source.h"
 #include "jpeg/header/examples.h"
 #include "jpeg/huffman/lookup.h"
+#include "jpeg/orientation.h"
 
 namespace keel::jpeg::cuda {
 namespace {
@@ -21,29 +23,6 @@ using examples::Scans;
 using testing::Each;
 using testing::HasSubstr;
 using testing::Optional;
-using Pixels = std::vector<uint8_t>;
-
-std::optional<Pixels> decode_on_cpu(const std::string& file, Mode mode) {
-  Pixels pixels;
-  const auto allocate = [&](size_t, const Shape& shape) {
-    pixels.resize(shape.bytes());
-    return pixels.data();
-  };
-  Options options;
-  options.mode = mode;
-  options.apply_exif_orientation = true;
-  if (decode(std::array{examples::bytes_of(file)}, options, allocate, {}).front().error) return {};
-  return pixels;
-}
-
-Job job_of(const std::string& file, Mode mode = Mode::kRgb) {
-  Job job;
-  job.file = examples::bytes_of(file);
-  job.header = parse_header(job.file, {});
-  job.shape = {mode == Mode::kGray ? 1 : 3, job.header.height, job.header.width};
-  job.orientation = job.header.orientation;
-  return job;
-}
 
 // As one batch. A file that the decoder passes on has no pixels.
 std::vector<std::optional<Pixels>> decode_by_kernels(const std::vector<std::string>& files,
@@ -66,20 +45,21 @@ std::vector<std::optional<Pixels>> decode_by_kernels(const std::vector<std::stri
 
 TEST(JpegKernelsOnHost, AMixedBatchHasLibjpegsPixels) {
   std::vector<std::string> files;
-  for (const Colors colors : {Colors::kGray, Colors::kYCbCr, Colors::kRgb}) {
-    for (const int restart_interval : {0, 1, 7}) {
+  for (const Colors colors :
+       {Colors::kGray, Colors::kYCbCr, Colors::kRgb, Colors::kCmyk, Colors::kYcck}) {
+    for (const Scans scans : {Scans::kOne, Scans::kOneForEachComponent, Scans::kProgressive}) {
       const int count = static_cast<int>(files.size());
       const std::string file =
           examples::encode({.colors = colors,
-                            .scans = count % 2 == 0 ? Scans::kOne : Scans::kOneForEachComponent,
-                            .width = 1 + 11 * count,
-                            .height = 50 - 6 * count,
-                            .restart_interval = restart_interval,
-                            .optimizes_tables = count % 4 < 2});
+                            .scans = scans,
+                            .width = 1 + 7 * count,
+                            .height = 50 - 3 * count,
+                            .restart_interval = std::array{0, 1, 7, 0}[count % 4],
+                            .optimizes_tables = count % 5 < 2});
       files.push_back(examples::with_segment(file, 0xe1, examples::exif(1 + count % 8)));
     }
   }
-  for (const Mode mode : {Mode::kRgb, Mode::kGray}) {
+  for (const Mode mode : {Mode::kRgb, Mode::kGray, Mode::kUnchanged}) {
     const auto images = decode_by_kernels(files, mode, 64);
     for (size_t i = 0; i < files.size(); ++i) {
       ASSERT_TRUE(images[i]) << i;
@@ -89,9 +69,13 @@ TEST(JpegKernelsOnHost, AMixedBatchHasLibjpegsPixels) {
 }
 
 TEST(JpegKernelsOnHost, StatesAndSumsCrossFromTileToTile) {
-  for (const int restart_interval : {0, 50}) {
-    const std::string file = examples::encode(
-        {.width = 200, .height = 150, .restart_interval = restart_interval, .quality = 95});
+  for (const auto& [colors, restart_interval] :
+       {std::pair(Colors::kYCbCr, 0), {Colors::kYCbCr, 50}, {Colors::kYcck, 0}}) {
+    const std::string file = examples::encode({.colors = colors,
+                                               .width = 200,
+                                               .height = 150,
+                                               .restart_interval = restart_interval,
+                                               .quality = 95});
     ASSERT_GT(file.size(), 2 * kPiecesPerTask * 32);
     EXPECT_EQ(decode_by_kernels({file}, Mode::kRgb, 32).front(), decode_on_cpu(file, Mode::kRgb));
   }
@@ -122,6 +106,68 @@ TEST(JpegKernelsOnHost, DamagedDataIsPassedOnJustWhereTheCpuRefusesIt) {
   const auto passed_on = std::ranges::count(images, std::optional<Pixels>{});
   EXPECT_GT(passed_on, 40);
   EXPECT_LT(passed_on, 140);
+}
+
+TEST(JpegKernelsOnHost, ADamagedProgressiveFileHasLibjpegsPixelsOrIsPassedOn) {
+  std::mt19937 random(3);
+  std::vector<std::string> files;
+  for (int i = 0; i < 300; ++i) {
+    std::string& file = files.emplace_back(examples::encode({.colors = Colors::kGray,
+                                                             .scans = Scans::kProgressive,
+                                                             .restart_interval = i % 3 * 4,
+                                                             .quality = 60 + i % 40}));
+    const size_t data = job_of(file).header.progression.front().data_offset;
+    const size_t place = data + random() % (file.size() - data - 2);
+    if (i % 8 == 0) {
+      file.replace(place, std::string::npos, i % 16 * 9, 0);
+    } else {
+      file[place] ^= static_cast<char>(1 << random() % 8);
+    }
+  }
+  const auto images = decode_by_kernels(files, Mode::kGray, 32);
+  for (size_t i = 0; i < files.size(); ++i) {
+    if (images[i]) {
+      EXPECT_EQ(images[i], decode_on_cpu(files[i], Mode::kGray)) << i;
+    }
+  }
+  const auto passed_on = std::ranges::count(images, std::optional<Pixels>{});
+  EXPECT_GT(passed_on, 60);
+  EXPECT_LT(passed_on, 260);
+}
+
+TEST(JpegKernelsOnHost, AWindowHasThePixelsOfTheWholeImage) {
+  constexpr int kWidth = 75;
+  constexpr int kHeight = 53;
+  std::mt19937 random(4);
+  const auto below = [&](int64_t end) { return static_cast<int64_t>(random() % end); };
+  for (int trial = 0; trial < 60; ++trial) {
+    const int orientation = 1 + trial % 8;
+    const std::string file = examples::with_segment(
+        examples::encode({.colors = trial % 5 == 0 ? Colors::kYcck : Colors::kYCbCr,
+                          .scans = static_cast<Scans>(trial % 3),
+                          .width = kWidth,
+                          .height = kHeight}),
+        0xe1, examples::exif(orientation));
+    // Corners at the edges of blocks show a missing neighbour.
+    Box needed{.top = trial % 2 == 0 ? below(kHeight) : 16 * below(4), .left = below(kWidth)};
+    needed.height = std::min(trial % 2 == 0 ? 1 + below(kHeight) : 16, kHeight - needed.top);
+    needed.width = 1 + below(kWidth - needed.left);
+    Job job = job_of(file);
+    job.window = in_whole_runs(job.header, needed);
+    const Box box = box_of(*job.window, orientation, kWidth, kHeight);
+    const Box all = box_of({0, 0, kHeight, kWidth}, orientation, kWidth, kHeight);
+
+    const Pixels whole = decode_on_cpu(file, Mode::kRgb).value();
+    Pixels expected;
+    for (int64_t row = 0; row < 3 * box.height; ++row) {
+      const int64_t y = row / box.height * all.height + box.top + row % box.height;
+      std::copy_n(&whole[y * all.width + box.left], box.width, std::back_inserter(expected));
+    }
+    Pixels image(expected.size());
+    job.image = image.data();
+    decode_on_host(std::array{&job}, 64);
+    EXPECT_EQ(image, expected) << trial;
+  }
 }
 
 TEST(JpegKernelsOnHost, AnythingMayFollowTheDataButZerosDoNotStandForIt) {
@@ -181,12 +227,25 @@ TEST(JpegKernelsOnHost, EveryCodeOfAnyTableIsFound) {
 TEST(JpegPlanning, RefusalsGiveTheCause) {
   const auto why_not = [](const std::string& file) { return why_not_cuda(job_of(file)); };
   EXPECT_EQ(why_not(examples::encode()), std::nullopt);
-  EXPECT_THAT(why_not(examples::encode({.colors = Colors::kCmyk})), Optional(HasSubstr("CMYK")));
-  EXPECT_THAT(why_not(examples::encode({.scans = Scans::kProgressive})),
-              Optional(HasSubstr("progressive")));
+  EXPECT_THAT(why_not(examples::encode({.colors = Colors::kGray, .scans = Scans::kLossless})),
+              Optional(HasSubstr("lossless")));
+  std::string disorderly = examples::encode({.scans = Scans::kProgressive});
+  disorderly[job_of(disorderly).header.progression.front().data_offset - 1] = 0;  // All DC bits.
+  EXPECT_THAT(why_not(disorderly), Optional(HasSubstr("progressive")));
   const std::string many_restarts = examples::encode({.width = 999, .restart_interval = 1});
   const size_t data = job_of(many_restarts).header.scans.front().data_offset;
   EXPECT_THAT(why_not(many_restarts.substr(0, data + 99)), Optional(HasSubstr("too short")));
+}
+
+TEST(JpegPlanning, ASmallWindowTakesLessMemoryThanOneChannelOfItsImage) {
+  for (const Scans scans : {Scans::kOne, Scans::kProgressive}) {
+    const std::string file =
+        examples::encode({.scans = scans, .width = 800, .height = 600, .quality = 30});
+    Job job = job_of(file);
+    EXPECT_GT(plan_batch(std::array{&job}, 64).arena_bytes, 800 * 600);
+    job.window = {300, 400, 100, 96};
+    EXPECT_LT(plan_batch(std::array{&job}, 64).arena_bytes, 800 * 600);
+  }
 }
 
 TEST(JpegPlanning, PiecesGrowWithTheBatch) {

@@ -26,10 +26,14 @@ void set_colors(jpeg_compress_struct& info, Colors colors) {
   jpeg_set_colorspace(&info, kStored[index]);
 }
 
-void write_rows(jpeg_compress_struct& info) {
+void write_rows(jpeg_compress_struct& info, const Recipe& recipe) {
   std::vector<JSAMPLE> row(size_t{info.image_width} * info.input_components);
   while (info.next_scanline < info.image_height) {
-    for (size_t x = 0; x < row.size(); ++x) row[x] = (x * x / 16 + 9 * info.next_scanline) % 256;
+    const auto y = static_cast<int>(info.next_scanline);
+    for (int i = 0; i < std::ssize(row); ++i) {
+      row[i] =
+          recipe.grey_level ? recipe.grey_level(i / info.input_components, y) : i * i / 16 + 9 * y;
+    }
     JSAMPROW rows = row.data();
     jpeg_write_scanlines(&info, &rows, 1);
   }
@@ -63,7 +67,7 @@ std::string encode(const Recipe& recipe) {
   }
 
   jpeg_start_compress(&info, TRUE);
-  write_rows(info);
+  write_rows(info, recipe);
   jpeg_finish_compress(&info);
   jpeg_destroy_compress(&info);
   std::string file(data, data + size);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,6 +22,7 @@ struct Recipe {
   int restart_interval = 0;
   int quality = 75;  // A low one needs 16-bit quantisation tables.
   bool optimizes_tables = false;
+  std::function<int(int x, int y)> grey_level = {};  // By default the picture is busy.
 };
 
 // Files are strings, which are easy to search and splice.

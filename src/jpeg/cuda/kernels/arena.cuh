@@ -31,6 +31,11 @@ KEEL_DEVICE u32 owner_of(u32 task, const Arguments& arguments, List<Work> list) 
                       [](const Work& work) { return work.first_task; });
 }
 
+template <class Work>
+KEEL_DEVICE const Work& work_of(u32 task, const Arguments& arguments, List<Work> list) {
+  return at(arguments, list.items)[owner_of(task, arguments, list)];
+}
+
 template <int kThreads, class T>
 KEEL_DEVICE void copy_to_shared(T& target, const T& source) {
   for (u32 chunk = threadIdx.x; chunk < sizeof(T) / sizeof(uint4); chunk += kThreads) {

@@ -4,6 +4,7 @@
 
 #include "device/arithmetic.cuh"
 #include "jpeg/cuda/kernels/upsample.cuh"
+#include "jpeg/mixing.h"
 
 namespace keel::jpeg::cuda {
 
@@ -40,25 +41,49 @@ class Painter {
 
   KEEL_DEVICE static void paint(const Arguments& arguments, const ImageWork& work, int x, int y) {
     const auto component = [&](int index) {
-      return Upsampler(arguments, work.planes[index], work.upsampling[index]).run_at(x, y);
+      return Upsampler(arguments, work.planes[index], work.upsampling[index])
+          .run_at(work.left + x, work.top + y);
     };
+    const auto put = [&](int channel, const Run& run) {
+      u8* pixels = work.origin + x * work.x_step + y * work.y_step;
+      store(work, pixels + channel * (i64{work.width} * work.height), work.width - x, run);
+    };
+    const Conversion& conversion = work.conversion;
+    uint2 black{};  // Packed, to spare registers.
+    if (conversion.components == 4) {
+      const Run run = component(3);
+      if (conversion.channels == 4) put(3, run);
+      black = pack_bytes(run.values);
+    }
     Run first = component(0);
     Run second = first;
     Run third = first;
-    const Conversion conversion = work.conversion;
-    if (conversion != Conversion::kGray && conversion != Conversion::kGrayToRgb) {
+    if (conversion.components > 1) {
       second = component(1);
       third = component(2);
+      if (conversion.has_chroma) ycbcr_to_rgb(first, second, third);
+      if (conversion.components == 4) {
+        first = from_ink(first, black, conversion);
+        second = from_ink(second, black, conversion);
+        third = from_ink(third, black, conversion);
+      }
+      if (conversion.channels == 1) first = gray_of(first, second, third);
     }
-    if (conversion == Conversion::kYCbCrToRgb) ycbcr_to_rgb(first, second, third);
-    if (conversion == Conversion::kRgbToGray) first = gray_of(first, second, third);
+    put(0, first);
+    if (conversion.channels == 1) return;
+    put(1, second);
+    put(2, third);
+  }
 
-    u8* pixels = work.origin + x * work.x_step + y * work.y_step;
-    store(work, pixels, work.width - x, first);
-    if (conversion == Conversion::kGray || conversion == Conversion::kRgbToGray) return;
-    const i64 channel = i64{work.width} * work.height;
-    store(work, pixels + channel, work.width - x, second);
-    store(work, pixels + 2 * channel, work.width - x, third);
+  // YCCK holds the three inks inverted. Black is mixed in unless it has a channel.
+  KEEL_DEVICE static Run from_ink(Run run, uint2 black, const Conversion& conversion) {
+#pragma unroll
+    for (int i = 0; i < kRunPixels; ++i) {
+      int& value = run.values[i];
+      if (conversion.has_chroma) value = 255 - value;
+      if (conversion.channels < 4) value = primary_of(value, byte_of(black, i));
+    }
+    return run;
   }
 
   KEEL_DEVICE static void ycbcr_to_rgb(Run& first, Run& second, Run& third) {
@@ -78,9 +103,7 @@ class Painter {
     Run gray;
 #pragma unroll
     for (int i = 0; i < kRunPixels; ++i) {
-      const int sum = weight(0.299) * red.values[i] + weight(0.587) * green.values[i] +
-                      weight(0.114) * blue.values[i];
-      gray.values[i] = (sum + kHalf) >> 16;
+      gray.values[i] = luma_of(red.values[i], green.values[i], blue.values[i]);
     }
     return gray;
   }

@@ -1,4 +1,4 @@
-// The decoder's three kernels, which are compiled as one module.
+// The decoder's kernels, which are compiled as one module.
 #pragma once
 
 #include "jpeg/cuda/kernels/blocks.cuh"

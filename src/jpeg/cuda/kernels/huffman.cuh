@@ -62,13 +62,13 @@ class SymbolReader {
   u32 window_;
 };
 
-// Skimming needs no values, so it takes as many AC symbols at once as have their codes in the
-// root's bits. All but the last move fewer than kGroupReach coefficients, so a group that starts at
-// least so far from the end of a block cannot run into the next.
+// Skimming needs no values, so it takes as many symbols of a block at once as have their codes in
+// the root's bits. All but the last move fewer than kGroupReach coefficients, so a group that
+// starts at least so far from the end of a block cannot run into the next.
 inline constexpr u32 kGroupReach = 8;
 
-KEEL_DEVICE u16 group_entry(const Lookup& ac, u32 bits) {
-  Symbol group{ac.entries[bits], 0};
+KEEL_DEVICE u16 group_entry(const Lookup& first, const Lookup& ac, u32 bits) {
+  Symbol group{first.entries[bits], 0};
   while (group.length() != 0 && group.length() < kRootBits && group.advance() < kGroupReach) {
     const Symbol next{ac.entries[(bits << group.length()) % (1U << kRootBits)], 0};
     const u32 code_end = group.length() + next.length() - next.value_bits();

@@ -5,7 +5,9 @@
 //   settle    Each thread skims its piece from a guessed state, then again whenever its left
 //             neighbour's exit differs from its own entry. Wrong guesses fall into step with the
 //             truth after a few MCUs, so this takes few rounds. At worst it takes one for each
-//             piece, since a restart interval's first state is known.
+//             piece, since a restart interval's first state is known. Where the stream repeats
+//             itself, the host's hints replace the guesses. A thread holds on to its hint until the
+//             others have settled, or their passing errors would travel through the whole part.
 //   record    A prefix sum of block counts numbers the blocks. The thread reads its piece once
 //             more, to write down each block's start and to look for damage.
 //   undo_dc   A prefix sum of the DC differences turns them into coefficients.
@@ -32,34 +34,38 @@ struct alignas(8) State {
   }
 };
 
-// The running DC sums of three components in one word, which adds like any integer.
+// The running DC sums of four components in one word, which adds like any integer. The last has
+// only 15 bits, since a mailbox takes one for its flag.
 struct DcSums {
-  static constexpr int kFieldBits = 21;
+  static constexpr int kFieldBits = 16;
 
   KEEL_DEVICE static u64 of(int difference, u32 component) {
     return static_cast<u64>(i64{difference}) << (kFieldBits * component);
   }
 
+  // Right as long as no sum has left its field.
   KEEL_DEVICE static int field(u64 sums, u32 component) {
-    constexpr u64 kHalf = 1 << (kFieldBits - 1);
-    constexpr u64 kBias = kHalf | kHalf << kFieldBits | kHalf << (2 * kFieldBits);
-    return static_cast<int>(((sums + kBias) >> (kFieldBits * component)) % (2 * kHalf) - kHalf);
+    constexpr u64 kBias = 0x4000'8000'8000'8000;
+    const auto of_word = [&](u64 word) {
+      return static_cast<u16>(word >> (kFieldBits * component));
+    };
+    return of_word((sums + kBias) << 1 >> 1) - of_word(kBias);
   }
 };
 
 class Indexer {
  public:
-  KEEL_DEVICE static void run(const Arguments& arguments) {
+  // `tables` is shared memory, with room for those of any scan.
+  KEEL_DEVICE static void run(const Arguments& arguments, SkimTables* tables) {
     __shared__ Shared shared;
     if (threadIdx.x == 0) shared.task = atomicAdd(at(arguments, arguments.next_tile), 1);
     __syncthreads();
     const u32 task = shared.task;
-    const ScanWork& scan =
-        at(arguments, arguments.scans.items)[owner_of(task, arguments, arguments.scans)];
+    const ScanWork& scan = work_of(task, arguments, arguments.scans);
     if ((task - scan.first_task) * kPiecesPerTask >= scan.piece_count) return;
-    load_tables(shared, at(arguments, scan.tables), scan.table_count);
+    load_tables(tables, at(arguments, scan.tables), scan.table_count);
 
-    Indexer indexer(arguments, scan, task, shared);
+    Indexer indexer(arguments, scan, task, shared, tables);
     indexer.settle();
     indexer.record();
     indexer.undo_dc();
@@ -67,16 +73,13 @@ class Indexer {
   }
 
  private:
-  struct Tables : LookupPair {
-    u16 groups[1 << kRootBits];
-  };
-
-  // Offsets in Tables. Choosing among numbers takes no branch, as choosing among pointers would.
+  // Offsets in SkimTables. Choosing among numbers takes no branch, as choosing among pointers
+  // would.
   static constexpr u32 kAc = sizeof(Lookup);
-  static constexpr u32 kGroups = sizeof(LookupPair);
+  static constexpr u32 kDcGroups = sizeof(LookupPair);
+  static constexpr u32 kAcGroups = kDcGroups + sizeof(SkimTables::dc_groups);
 
   struct Shared {
-    Tables tables[kMaxComponents];
     State entries[kPiecesPerTask + 1];  // Each piece's is the exit of the piece before.
     u64 sums[kPiecesPerTask];
     u64 warp_sums[kPiecesPerTask / kWarpSize];
@@ -84,8 +87,10 @@ class Indexer {
     u32 task;
   };
 
-  KEEL_DEVICE Indexer(const Arguments& arguments, const ScanWork& scan, u32 task, Shared& shared)
+  KEEL_DEVICE Indexer(const Arguments& arguments, const ScanWork& scan, u32 task, Shared& shared,
+                      const SkimTables* tables)
       : shared_(shared),
+        tables_(tables),
         words_(at(arguments, scan.stream)),
         mailbox_(at(arguments, arguments.mailboxes) + task),
         table_pattern_(scan.table_pattern),
@@ -100,20 +105,23 @@ class Indexer {
     entry_.bit = intervals[interval].first_bit + pieces_before_ * arguments.piece_bits;
     interval_end_ = intervals[interval + 1].first_bit;
     end_ = min(entry_.bit + arguments.piece_bits, interval_end_);
+    if (scan.has_hints && pieces_before_ > 0) hint_ = at(arguments, scan.hints)[piece];
 
     const u32 blocks_before = interval * scan.blocks_per_interval;
     starts_ = at(arguments, scan.starts) + blocks_before;
     interval_blocks_ = min(scan.blocks_per_interval, scan.blocks - blocks_before);
   }
 
-  KEEL_DEVICE static void load_tables(Shared& shared, const LookupPair* pairs, u32 count) {
+  KEEL_DEVICE static void load_tables(SkimTables* tables, const LookupPair* pairs, u32 count) {
     for (u32 i = 0; i < count; ++i) {
-      copy_to_shared<kPiecesPerTask, LookupPair>(shared.tables[i], pairs[i]);
+      copy_to_shared<kPiecesPerTask, LookupPair>(tables[i], pairs[i]);
     }
     __syncthreads();
     for (u32 i = threadIdx.x; i < count << kRootBits; i += kPiecesPerTask) {
-      Tables& tables = shared.tables[i >> kRootBits];
-      tables.groups[i % (1 << kRootBits)] = group_entry(tables.ac, i % (1 << kRootBits));
+      SkimTables& own = tables[i >> kRootBits];
+      const u32 bits = i % (1 << kRootBits);
+      own.dc_groups[bits] = group_entry(own.dc, own.ac, bits);
+      own.ac_groups[bits] = group_entry(own.ac, own.ac, bits);
     }
     __syncthreads();
   }
@@ -126,15 +134,15 @@ class Indexer {
   KEEL_DEVICE static u64 peek(const u64& word) { return *const_cast<const volatile u64*>(&word); }
 
   KEEL_DEVICE u32 offset_of_tables(u32 slot) const {
-    return pick(table_pattern_, slot) * sizeof(Tables);
+    return pick(table_pattern_, slot) * sizeof(SkimTables);
   }
 
   KEEL_DEVICE static u32 root_for(u32 coefficient) {
-    return coefficient <= kCoefficients - kGroupReach ? kGroups : kAc;
+    return coefficient <= kCoefficients - kGroupReach ? kAcGroups : kAc;
   }
 
   KEEL_DEVICE const u16* table_at(u32 offset) const {
-    return reinterpret_cast<const u16*>(reinterpret_cast<const u8*>(shared_.tables) + offset);
+    return reinterpret_cast<const u16*>(reinterpret_cast<const u8*>(tables_) + offset);
   }
 
   // Keeps the compiler from putting the work off until a branch shows that it is needed.
@@ -146,9 +154,9 @@ class Indexer {
   KEEL_DEVICE bool ends_tile() const { return threadIdx.x == kPiecesPerTask - 1; }
   KEEL_DEVICE bool continues_tile() const { return threadIdx.x == 0 && pieces_before_ > 0; }
 
-  // Reads to the end of the piece or a little past it, and counts the blocks that end on the way.
+  // Reads from the entry to `end` or a little past it, and counts the blocks that end on the way.
   // Every round waits for this loop, so each lookup starts before the last one's bookkeeping.
-  KEEL_DEVICE State skim() {
+  KEEL_DEVICE State skim(u32 end) {
     // Where all blocks share their tables, nothing in the stream could correct a wrong slot.
     const u32 period = table_pattern_ == 0 ? 1 : blocks_per_mcu_;
     u32 coefficient = entry_.coefficient;
@@ -158,13 +166,15 @@ class Indexer {
     blocks_ = 0;
 
     SymbolReader reader(words_, entry_.bit);
-    u32 entry = reader.look_up(table_at(tables + (coefficient == 0 ? 0 : root_for(coefficient))));
-    while (reader.bit() < end_) {
+    u32 entry =
+        reader.look_up(table_at(tables + (coefficient == 0 ? kDcGroups : root_for(coefficient))));
+    while (reader.bit() < end) {
       const Symbol symbol = reader.take(entry, table_at(tables + (coefficient == 0 ? 0 : kAc)));
       coefficient += symbol.advance();
       const bool ends_block = coefficient >= kCoefficients;
       const u32 same_block = computed_here(tables + root_for(coefficient));
-      entry = computed_here(reader.look_up(table_at(ends_block ? next_tables : same_block)));
+      entry = computed_here(
+          reader.look_up(table_at(ends_block ? next_tables + kDcGroups : same_block)));
 
       reader.refill(symbol);
       coefficient = ends_block ? 0 : coefficient;
@@ -178,12 +188,18 @@ class Indexer {
   }
 
   KEEL_DEVICE void settle() {
+    bool holds_hint = hint_ != 0;
+    if (holds_hint) {
+      const u32 start = entry_.bit;
+      entry_.bit = hint_;
+      entry_ = skim(start);
+    }
     State exit{};
     bool is_stale = true;
     bool is_provisional = continues_tile();
-    do {
+    for (;;) {
       if (is_stale) {
-        exit = shared_.entries[threadIdx.x + 1] = skim();
+        exit = shared_.entries[threadIdx.x + 1] = skim(end_);
         if (ends_tile()) post(mailbox_->exit, __builtin_bit_cast(u64, exit));
       }
       if (is_provisional) {
@@ -192,9 +208,14 @@ class Indexer {
         is_provisional = !posted.is_final;
       }
       __syncthreads();
-      is_stale = pieces_before_ > 0 && !entry_.agrees_with(shared_.entries[threadIdx.x]);
+      const bool disagrees =
+          pieces_before_ > 0 && !entry_.agrees_with(shared_.entries[threadIdx.x]);
+      is_stale = disagrees && !holds_hint;
       if (is_stale) entry_ = shared_.entries[threadIdx.x];
-    } while (__syncthreads_or(is_stale || is_provisional) != 0);
+      if (__syncthreads_or(is_stale || is_provisional) != 0) continue;
+      if (__syncthreads_or(disagrees) == 0) break;
+      holds_hint = false;
+    }
     exit.is_final = true;
     exit_bit_ = exit.bit;
     if (ends_tile()) post(mailbox_->exit, __builtin_bit_cast(u64, exit));
@@ -264,16 +285,17 @@ class Indexer {
 #pragma unroll
       for (u32 i = 0; i < kAtOnce; ++i) {
         const u32 component = pick(component_pattern_, slot);
+        const int dc = DcSums::field(sums, component) + differences[i];
         sums += DcSums::of(differences[i], component);
-        const int dc = DcSums::field(sums, component);
         if (done + i < recorded_) starts[i].dc = dc;
-        damaged_ |= dc != static_cast<short>(dc);  // Long before a field would overflow.
+        damaged_ |= dc != DcSums::field(sums, component);
         slot = after(slot, blocks_per_mcu_);
       }
     }
   }
 
   Shared& shared_;
+  const SkimTables* tables_;
   const u32* words_;
   Mailbox* mailbox_;
   u32 table_pattern_;
@@ -282,6 +304,7 @@ class Indexer {
 
   // The piece and its restart interval.
   u32 pieces_before_ = 0;
+  u32 hint_ = 0;
   u32 end_ = 0;
   u32 interval_end_ = 0;
   u32 interval_blocks_ = 0;

@@ -15,7 +15,7 @@ struct Run {
 class Upsampler {
  public:
   KEEL_DEVICE Upsampler(const Arguments& arguments, const Plane& plane, Upsampling upsampling)
-      : plane_(plane), samples_(at(arguments, plane.samples)), upsampling_(upsampling) {}
+      : plane_(plane), arguments_(arguments), upsampling_(upsampling) {}
 
   // `x` is a multiple of the run's length.
   KEEL_DEVICE Run run_at(int x, int y) const {
@@ -40,7 +40,9 @@ class Upsampler {
     int values[kRunPixels / 2 + 2];
   };
 
-  KEEL_DEVICE const u8* row(int y) const { return samples_ + i64{y} * plane_.pitch; }
+  KEEL_DEVICE const u8* row(int y) const {
+    return at(arguments_, plane_.samples + i64{y} * plane_.pitch);
+  }
 
   KEEL_DEVICE Run load(int x, int y) const {
     const uint2 words = __ldg(reinterpret_cast<const uint2*>(row(y) + x));
@@ -94,7 +96,7 @@ class Upsampler {
   }
 
   Plane plane_;
-  const u8* samples_;
+  const Arguments& arguments_;
   Upsampling upsampling_;
 };
 

@@ -143,13 +143,13 @@ void resize_rows(const Arguments& arguments, Format format, int64_t image, int t
   const int64_t floats = round_up(width, kLanes) * kPixelFloats;
   Buffer<float> pixels(floats);
   pixels.fill(0);
-  const Buffer<T> planes(format.has_channels_last ? kChannels * width : 0);
+  const Buffer<T> planes(arguments.has_channels_last ? kChannels * width : 0);
   for (int y = 0; y < count; ++y) {
     blend_rows(region, down.first(y), down.weights(y), line.data());
     blend_columns(line.data(), across, width, region.flip, pixels.data());
     if (format.is_cubic) clamp_to_bytes(pixels.data(), floats);
     const int64_t first_pixel = int64_t{top + y} * width;
-    if (format.has_channels_last) {
+    if (arguments.has_channels_last) {
       write_row(pixels.data(), arguments, planes.data(), width);
       interleave(planes.data(), width, place + kChannels * first_pixel);
     } else {

@@ -10,7 +10,6 @@ namespace keel::jpeg::resizing::cpu {
 
 struct Format {
   DType dtype;
-  bool has_channels_last;
   bool is_cubic;
 };
 

@@ -86,13 +86,15 @@ KEEL_DEVICE void resize(const Arguments& arguments) {
   if (first_x + threadIdx.x > last_x) return;
 
   const i64 plane = i64{arguments.height} * arguments.width;
+  const i64 pixel = i64{y} * arguments.width + (region.flip ? arguments.width - 1 - x : x);
+  const i64 channel_stride = arguments.has_channels_last ? 1 : plane;
   T* target = static_cast<T*>(arguments.batch) + image * (kChannels * plane) +
-              i64{y} * arguments.width + (region.flip ? arguments.width - 1 - x : x);
+              (arguments.has_channels_last ? kChannels * pixel : pixel);
   const float inverse = 1 / sum.weight;
   const auto write = [&](int channel, float value) {
     value *= inverse;
     if constexpr (kIsCubic) value = fminf(fmaxf(value, 0), 255);  // It overshoots at edges.
-    target[channel * plane] =
+    target[channel * channel_stride] =
         rounded<T>(value * arguments.scale[channel] + arguments.shift[channel]);
   };
   write(0, sum.red);

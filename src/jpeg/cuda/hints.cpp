@@ -1,0 +1,278 @@
+#include "jpeg/cuda/hints.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "jpeg/huffman/bit_reader.h"
+
+namespace keel::jpeg::cuda {
+namespace {
+
+// A shorter repetition takes the kernel about as many rounds as a photograph does. Where zeros are
+// flat, a byte holds three times the symbols.
+constexpr unsigned kShortestRepetition = 1536;
+constexpr unsigned kShortestWhereZerosAreFlat = 512;
+
+// Remembers where words were last seen, until others take their entries.
+class Sightings {
+ public:
+  static constexpr unsigned kNever = ~0U;
+
+  explicit Sightings(unsigned expected)
+      : entries_(std::clamp(std::bit_ceil(expected), 256U, 4096U), {0, kNever}) {}
+
+  // It may mistake another word for this one, but hardly ever does.
+  unsigned exchange(uint64_t word, unsigned place) {
+    constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
+    const uint64_t hash = (word ^ word >> 32) * kGoldenRatio;
+    const Entry entry{static_cast<uint32_t>(hash >> 16), place};
+    const Entry old = std::exchange(entries_[hash >> 48 & (entries_.size() - 1)], entry);
+    return old.tag == entry.tag ? old.place : kNever;
+  }
+
+ private:
+  struct Entry {
+    uint32_t tag;
+    unsigned place;
+  };
+
+  std::vector<Entry> entries_;
+};
+
+// Finds long repetitions in an interval's bytes, from a sample of them.
+class RepetitionFinder {
+ public:
+  struct Found {
+    unsigned begin;
+    unsigned seen_up_to;
+  };
+
+  RepetitionFinder(const uint8_t* stream, unsigned begin, unsigned end, unsigned shortest)
+      : stream_(stream),
+        begin_(begin),
+        end_(end),
+        shortest_(shortest),
+        stride_(shortest / kSamplesInShortest),
+        sightings_((end - begin) / stride_) {}
+
+  // Samples that were seen before count for a repetition, and others against it. That finds flat
+  // areas with edges between them, as well as a period so long that few samples meet their like.
+  std::optional<Found> next(unsigned from) {
+    tried_up_to_ = from;
+    unsigned start = 0;
+    unsigned evidence = 0;
+    for (unsigned stretch = from; stretch + stride_ <= end_; stretch += stride_) {
+      // At even steps, two samples might never lie a whole number of periods apart.
+      const unsigned place = stretch + scatter(stretch);
+      const unsigned earlier = sightings_.exchange(load_in_stream_order(stream_ + place), place);
+      if (earlier == Sightings::kNever) {
+        evidence -= std::min(evidence, stride_);
+        continue;
+      }
+      if (evidence == 0) start = place;
+      evidence += stride_;
+      if (const auto begin = start_of_long_copy(earlier, place)) {
+        return Found{std::min(start, *begin), stretch + stride_};
+      }
+      if (evidence >= shortest_) return Found{start, stretch + stride_};
+    }
+    return std::nullopt;
+  }
+
+ private:
+  static constexpr unsigned kSamplesInShortest = 6;
+
+  // Under 64, so that a word there lies within any stride.
+  static unsigned scatter(unsigned number) { return number * number * 0x9e3779b9 >> 26; }
+
+  // Nothing if the copy is short, or if it goes on from one that has had its turn.
+  std::optional<unsigned> start_of_long_copy(unsigned source, unsigned place) {
+    const unsigned distance = place - source;
+    const auto is_copy = [&](unsigned first, unsigned bytes) {
+      return std::memcmp(stream_ + first - distance, stream_ + first, bytes) == 0;
+    };
+    if (place + shortest_ > end_ || !is_copy(place, shortest_)) return std::nullopt;
+    unsigned start = place;
+    while (start >= begin_ + distance + stride_ && is_copy(start - stride_, stride_)) {
+      start -= stride_;
+      if (start < tried_up_to_) {
+        tried_up_to_ = place;
+        return std::nullopt;
+      }
+    }
+    // A copy that reaches back to its source is periodic, so the source belongs to it.
+    return start <= source + shortest_ ? start - distance : start;
+  }
+
+  const uint8_t* stream_;
+  unsigned begin_;
+  unsigned end_;
+  unsigned shortest_;
+  unsigned stride_;
+  unsigned tried_up_to_ = 0;
+  Sightings sightings_;
+};
+
+// Goes through an interval from MCU to MCU. Where the bits ahead are a copy of those at an earlier
+// MCU, it jumps over them. All positions are in bits.
+class Walker {
+ public:
+  Walker(const ScanWork& scan, const Interval* interval, unsigned piece_bits, uint8_t* arena)
+      : scan_(scan),
+        stream_(arena + scan.stream.bytes),
+        tables_(scan.tables.in(arena)),
+        hints_(scan.hints.in(arena) + interval->first_piece),
+        piece_shift_(std::countr_zero(piece_bits)),
+        begin_(interval->first_bit),
+        end_(interval[1].first_bit),
+        bit_(begin_) {}
+
+  unsigned bit() const { return bit_; }
+
+  // If the whole picture is periodic, only its first MCU is a safe place to start.
+  void cross_start() { walk(0); }
+
+  // A long repetition may have begun before it was noticed, and then the first attempt never fell
+  // into step. The longer it is, the more a second attempt from further back is worth.
+  void cross(unsigned repetition) {
+    constexpr unsigned kCrossedForEachStepBack = 32;
+    const unsigned known = bit_;
+    const bool was_guessed = approach(repetition);
+    walk(0);
+    const unsigned step_back = (bit_ - repetition) / kCrossedForEachStepBack;
+    if (!was_guessed || step_back <= kLeadIn) return;
+    bit_ = known;
+    approach(repetition - std::min(step_back, repetition));
+    walk(repetition);
+  }
+
+ private:
+  static constexpr unsigned kWindowBits = 56;
+  static constexpr unsigned kLeadIn = 8 * 3072;  // In a photograph, a guess is in step by then.
+
+  // Returns whether `target` is so far that it started from a guess.
+  bool approach(unsigned target) {
+    const bool is_far = target > bit_ + kLeadIn;
+    if (is_far) bit_ = target - kLeadIn;
+    while (bit_ < target) bit_ = after_mcu();
+    return is_far;
+  }
+
+  // Leaves hints up to `goal`, and then for as long as it jumps far more than it decodes.
+  void walk(unsigned goal) {
+    constexpr unsigned kMcusRemembered = 1024;
+    constexpr int64_t kPatience = 8 * 4096;  // The longest period.
+    constexpr int64_t kJumpedForEachDecoded = 8;
+    Sightings sightings(kMcusRemembered);
+    for (int64_t patience = kPatience; bit_ < end_ && patience > 0;) {
+      const unsigned before = bit_;
+      if (bit_ < goal) patience = kPatience;
+      const unsigned earlier = sightings.exchange(window_at(bit_), bit_);
+      if (earlier != Sightings::kNever && jump_over_copy_of(earlier)) {
+        patience = std::min(patience + (bit_ - before) / kJumpedForEachDecoded, kPatience);
+      } else {
+        move_to(after_mcu(), [&](unsigned /*bit*/) { return before; });
+        patience -= bit_ - before;
+      }
+    }
+  }
+
+  uint64_t window_at(unsigned bit) const {
+    return load_in_stream_order(stream_ + bit / 8) << (bit % 8) >> (64 - kWindowBits);
+  }
+
+  unsigned after_mcu() const {
+    BitReader reader(stream_, bit_);
+    for (unsigned slot = 0; slot < scan_.blocks_per_mcu; ++slot) {
+      const LookupPair& tables = tables_[pick(scan_.table_pattern, slot)];
+      const Lookup* table = &tables.dc;
+      for (unsigned coefficient = 0; coefficient < kCoefficients; table = &tables.ac) {
+        if (reader.bit() >= end_) return end_;
+        coefficient += reader.read(*table).advance();
+      }
+    }
+    return std::min<unsigned>(reader.bit(), end_);
+  }
+
+  // Where the bits from here on stop being those `distance` before.
+  unsigned end_of_copy(unsigned distance) const {
+    constexpr unsigned kChunkBytes = 512;
+    unsigned bit = bit_;
+    while (bit + kWindowBits <= end_ && window_at(bit) == window_at(bit - distance)) {
+      bit += kWindowBits;
+      // Eight periods are whole bytes, which compare much faster.
+      if ((bit - bit_) / 8 <= distance || (bit - bit_) % (8 * kChunkBytes) >= kWindowBits) continue;
+      const uint8_t* bytes = stream_ + bit / 8;
+      for (;
+           bit + 8 * kChunkBytes <= end_ && std::memcmp(bytes, bytes - distance, kChunkBytes) == 0;
+           bytes += kChunkBytes) {
+        bit = 8 * (bytes + kChunkBytes - stream_);
+      }
+    }
+    return bit;
+  }
+
+  // An MCU starts at the same place in a copy as in its source, whose hints name some of them.
+  bool jump_over_copy_of(unsigned source) {
+    const unsigned distance = bit_ - source;
+    const auto mcu_up_to = [&](unsigned bit) {
+      const unsigned original = source + (bit - source) % distance;
+      return std::max(hints_[(original - begin_) >> piece_shift_], source) + (bit - original);
+    };
+    const unsigned end = end_of_copy(distance);
+    if (end == bit_ || mcu_up_to(end) == bit_) return false;
+    move_to(mcu_up_to(end), mcu_up_to);
+    return true;
+  }
+
+  // Leaves a hint for each piece that starts on the way.
+  void move_to(unsigned target, const auto& mcu_up_to) {
+    const auto next_piece = [&](unsigned bit) {
+      return (bit - begin_ + (1U << piece_shift_) - 1) >> piece_shift_;
+    };
+    for (unsigned piece = next_piece(bit_), end = next_piece(target); piece < end; ++piece) {
+      hints_[piece] = mcu_up_to(begin_ + (piece << piece_shift_));
+    }
+    bit_ = target;
+  }
+
+  const ScanWork& scan_;
+  const uint8_t* stream_;
+  const LookupPair* tables_;
+  unsigned* hints_;
+  int piece_shift_;
+  unsigned begin_;
+  unsigned end_;
+  unsigned bit_;  // An MCU starts here.
+};
+
+}  // namespace
+
+bool stage_hints(const ScanWork& scan, unsigned piece_bits, bool zeros_are_flat, uint8_t* arena) {
+  const unsigned shortest = zeros_are_flat ? kShortestWhereZerosAreFlat : kShortestRepetition;
+  bool has_hints = false;
+  for (const Interval& interval : std::span(scan.intervals.in(arena), scan.interval_count)) {
+    const unsigned begin = interval.first_bit / 8;
+    const unsigned end = (&interval)[1].first_bit / 8;
+    if (end - begin < 2 * shortest) continue;
+    RepetitionFinder finder(arena + scan.stream.bytes, begin, end, shortest);
+    std::optional found = finder.next(begin);
+    if (!found) continue;
+    if (!std::exchange(has_hints, true)) std::fill_n(scan.hints.in(arena), scan.piece_count, 0);
+
+    Walker walker(scan, &interval, piece_bits, arena);
+    walker.cross_start();
+    for (; found; found = finder.next(std::max(found->seen_up_to, walker.bit() / 8))) {
+      if (walker.bit() < 8 * found->seen_up_to) walker.cross(8 * found->begin);
+    }
+  }
+  return has_hints;
+}
+
+}  // namespace keel::jpeg::cuda

@@ -1,7 +1,7 @@
 """What a call costs besides time, and that it repeats exactly."""
 
 import contextlib
-from dataclasses import replace
+import math
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ from reference import (
 from torchkeel import _native
 from torchkeel.attention import explain, flex_attention
 from torchkeel.bench.attention import probes
-from torchkeel.bench.attention.settings import Settings
+from torchkeel.bench.attention.layers import Layer
 from torchkeel.bench.worker import Worker
 from torchkeel.testing.attention.oracle import Oracle
 from torchkeel.testing.attention.workloads import (
@@ -70,14 +70,15 @@ def test_a_forward_pass_that_needs_gradients_also_readies_the_backward_pass():
 
 
 def test_extra_memory_is_linear_in_the_length(device, tmp_path):
-    settings = Settings("cuda", torch.bfloat16, batch=1, heads=4, length=16384, head_dim=128)
+    layer = Layer(batch=1, heads=4, length=16384, head_dim=128, layout="heads")
     if device == "cuda":
-        measured = probes.memory(settings)
+        measured = probes.memory(layer)
     else:
         # Resident memory tells something only in a process that has freed none yet.
-        settings = replace(settings, device="cpu", heads=1, length=6144, head_dim=16)
-        with contextlib.closing(Worker(300, probes.fresh_environment(str(tmp_path)))) as worker:
-            measured = worker.call(probes.memory, settings)
+        layer = layer._replace(device="cpu", heads=1, length=6144, head_dim=16)
+        environment = probes.fresh_environment(str(tmp_path))
+        with contextlib.closing(Worker(300, environment, math.inf)) as worker:
+            measured = worker.call(probes.memory, layer)
 
     at_length, at_twice = measured["extra_bytes"]
     slack = 2**21  # Allocators round up.

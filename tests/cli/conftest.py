@@ -1,4 +1,5 @@
 import json
+import os
 from typing import NamedTuple
 from unittest import mock
 
@@ -58,6 +59,7 @@ class SameProcess(worker.Worker):
 
     def __init__(self, *arguments):
         self.threads, self.process = torch.get_num_threads(), mock.Mock()
+        self.cores = os.sched_getaffinity(0)
 
     def call(self, function, *arguments):
         try:
@@ -66,6 +68,7 @@ class SameProcess(worker.Worker):
             raise worker.WorkerError(worker.describe(error)) from error
         finally:
             torch.set_num_threads(self.threads)
+            os.sched_setaffinity(0, self.cores)
 
     def close(self):
         pass
@@ -81,7 +84,7 @@ def measured(same_process):
     """The result of a benchmark's suite on the CPU."""
 
     def measure(suite, workers=1, **options):
-        with harness.Harness("cpu", lambda line: None, 60, **options) as bench:
+        with harness.Harness("cpu", lambda line: None, **options) as bench:
             bench.measure({"suite": suite}, 1, workers)
         return bench.results["suite"]
 

@@ -1,18 +1,31 @@
 import json
 import math
+import subprocess
+from unittest import mock
 
 import pytest
 
 from torchkeel.bench.worker import OUT_OF_TIME
+from torchkeel.cli import main
 from torchkeel.cli.bench import everything, tables
 from torchkeel.cli.bench.everything import Part
 
 SMALL_SPARSE = "bench sparse --device {device} --shape 64x128 --suite linear --repeats 1"
 
 
+def in_this_process(command, **options):
+    try:
+        return main(command[3:])
+    except Exception:
+        return 1
+
+
 @pytest.fixture
 def run_parts(torchkeel, monkeypatch, tmp_path, same_process):
-    def run(commands, *options):
+    """The parts run in this process, unless `call` takes the place of `subprocess.call`."""
+
+    def run(commands, *options, call=in_this_process):
+        monkeypatch.setattr(subprocess, "call", call)
         parts = {name: Part(command) for name, command in commands.items()}
         monkeypatch.setattr(everything, "PARTS", parts)
         outcome = torchkeel("bench", "--device", "cpu", "--output", tmp_path / "all.json", *options)
@@ -25,19 +38,32 @@ def test_failed_part_is_recorded_and_the_rest_go_on(run_parts):
     commands = {"bad": "bench rnn --device {device} --graphs", "sparse": SMALL_SPARSE}
     outcome, parts = run_parts(commands, "--no-peers", "--without", "torchao", "--time-limit", 500)
     assert outcome.status == 1
-    assert "FAILED bad: `torchkeel bench rnn` ended with status 2" in outcome.out
+    assert "`torchkeel bench rnn` ended with status 2" in outcome.out
     assert (parts["bad"]["report"], parts["sparse"]["problem"]) == (None, None)
     assert parts["sparse"]["report"]["settings"]["peers"] is False
     assert "64x128, 1" in outcome.out
 
 
-def test_interrupted_run_keeps_the_finished_parts(run_parts, monkeypatch):
-    def interrupt(*arguments):
-        raise KeyboardInterrupt
+def test_part_runs_in_a_process_of_its_own(run_parts):
+    outcome, parts = run_parts({"sparse": SMALL_SPARSE}, "--json", call=subprocess.call)
+    assert json.loads(outcome.out)["parts"] == parts
+    assert (parts["sparse"]["problem"], [*parts["sparse"]["report"]["groups"]]) == (
+        None,
+        ["one_token"],
+    )
 
-    commands = iter([everything._run_command, interrupt])
-    monkeypatch.setattr(everything, "_run_command", lambda command: next(commands)(command))
-    outcome, parts = run_parts({"first": SMALL_SPARSE, "second": SMALL_SPARSE})
+
+def test_part_that_overruns_is_stopped(run_parts):
+    def overrun(command, timeout, **options):
+        raise subprocess.TimeoutExpired(command, timeout)
+
+    outcome, parts = run_parts({"sparse": SMALL_SPARSE}, "--time-limit", 500, call=overrun)
+    assert (outcome.status, parts["sparse"]["problem"]) == (1, OUT_OF_TIME)
+
+
+def test_interrupted_run_keeps_the_finished_parts(run_parts):
+    call = mock.Mock(side_effect=[0, KeyboardInterrupt])
+    outcome, parts = run_parts({"first": SMALL_SPARSE, "second": SMALL_SPARSE}, call=call)
     assert outcome.status == 130
     assert [part["problem"] for part in parts.values()] == [None, "not run"]
 
@@ -53,7 +79,7 @@ def test_report_survives_a_fault_in_printing_its_tables(run_parts, monkeypatch):
 def test_part_whose_library_is_missing_is_left_out(torchkeel, monkeypatch):
     parts = {"sparse": Part(SMALL_SPARSE), "other": Part(SMALL_SPARSE, module="no_such_module")}
     monkeypatch.setattr(everything, "PARTS", parts)
-    monkeypatch.setattr(everything, "_run_command", lambda command: ({"problem": None}, ""))
+    monkeypatch.setattr(subprocess, "call", mock.Mock(return_value=0))
     _, out, _ = torchkeel("bench", "--device", "cpu", "--json")
     assert list(json.loads(out)["parts"]) == ["sparse"]
 

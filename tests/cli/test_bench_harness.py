@@ -1,6 +1,7 @@
 """What all the benchmarks use: the clocks, the order of work, the ratios and the workers."""
 
 import contextlib
+import math
 import os
 import time
 from pathlib import Path
@@ -11,11 +12,12 @@ import torch
 
 from torchkeel.bench import bandwidth, harness, timing
 from torchkeel.bench.case import Case, Clock, Comparison, Contender, Run, Suite
+from torchkeel.bench.checks import share_beside_baseline
 from torchkeel.bench.race import entry
 from torchkeel.bench.report import Result
 from torchkeel.bench.worker import OUT_OF_TIME, Worker, WorkerError
 from torchkeel.cli.bench import tables
-from torchkeel.testing.tolerance import Mismatch, share_beside_baseline
+from torchkeel.testing.tolerance import Mismatch
 
 RIVALRY = Comparison("time", "ours", ("first", "second"))
 
@@ -48,7 +50,7 @@ def failing(error):
 
 
 def suite_of(*cases, **options):
-    return Suite("Made up", cases, {"ms": "{milliseconds:.1f}"}, [RIVALRY], **options)
+    return Suite("Made up", cases, [RIVALRY], **options)
 
 
 def result_of(*rows, comparison=RIVALRY, **options):
@@ -74,6 +76,12 @@ def test_time_is_that_of_one_call_and_a_backward_pass_has_its_own(taking):
         "long": pytest.approx(whole),
         "trained": pytest.approx({**whole, "forward_ms": 2, "backward_ms": 3}),
     }
+
+
+def test_a_turn_makes_a_call_for_each_lap(measured):
+    call = mock.Mock()
+    measured(suite_of(Case("case", int, [contender("ours", call)], laps=5)))
+    assert call.call_count == 1 + 5 * (timing.WARM_UP_ROUNDS + 1)
 
 
 def test_contenders_take_turns_and_swap_places():
@@ -145,7 +153,11 @@ def test_only_a_lack_of_memory_beside_other_cases_earns_a_second_chance(measured
 
 @pytest.mark.parametrize(
     ("options", "joined"),
-    [({}, ["ours", "first"]), ({"without": ["torchao"]}, ["ours"]), ({"peers": False}, ["ours"])],
+    [
+        ({}, ["ours", "first"]),
+        ({"without": ("torchao",)}, ["ours"]),
+        ({"no_peers": True}, ["ours"]),
+    ],
 )
 def test_optional_peer_joins_in_where_it_is_installed(measured, monkeypatch, options, joined):
     monkeypatch.setitem(harness.OPTIONAL_PEERS, "torchao", ("json", ""))
@@ -196,20 +208,20 @@ def test_target_needs_both_the_mean_and_each_ratio(ratios, met):
 
 
 def test_tables_say_what_a_mean_covers_and_who_refused_or_failed(shown):
-    bench = harness.Harness("cpu", print, 1)
+    bench = harness.Harness("cpu", print)
     rows = (1, 2), (1, 8, entry(problem="no kernel")), (entry(refused="too [wide]"), 1)
     bench.results["suite"] = result_of(*rows, partial_means=True)
     report = dict.fromkeys(["torchkeel", "torch", "hardware"], "")
-    report |= {"settings": {"repeats": 1}, "problems": ["it [crashed]"]}
+    report["settings"] = {"repeats": 1}
     out = shown(lambda *rest: tables.render("", bench, *rest), report)
-    assert "row 1 1.0 8.0 FAILED row 2 refused 1.0" in " ".join(out.split())
-    for text in "4.00x of 2", "REFUSED suite/row 2, ours: too [wide]", "FAILED it [crashed]":
+    assert "row 1 ours 1 first 8 second FAILED row 2 ours refused first 1" in " ".join(out.split())
+    for text in "4.00x of 2", "REFUSED suite/row 2, ours: too [wide]", "FAILED suite/row 1, second":
         assert text in out
 
 
 @pytest.mark.any_torch
 def test_worker_goes_on_after_an_error_a_crash_and_a_hang():
-    with contextlib.closing(Worker(60, {"GREETING": "hello"})) as worker:
+    with contextlib.closing(Worker(60, {"GREETING": "hello"}, math.inf)) as worker:
         with pytest.raises(WorkerError, match="ValueError: invalid literal"):
             worker.call(int, "x")
         with pytest.raises(WorkerError, match="died with status 3"):
@@ -222,7 +234,7 @@ def test_worker_goes_on_after_an_error_a_crash_and_a_hang():
 
 @pytest.mark.any_torch
 def test_workers_end_at_the_time_limit_or_with_their_parent():
-    with harness.Harness("cpu", print, 100) as bench:
+    with harness.Harness("cpu", print) as bench:
         stuck, orphan = bench.hire(), bench.hire()
         stuck.deadline = time.monotonic() + 0.2
         for _ in range(2):

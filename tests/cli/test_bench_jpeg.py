@@ -1,6 +1,7 @@
 import io
 import json
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import pytest
@@ -8,14 +9,16 @@ import torch
 from PIL import Image
 
 from torchkeel.bench.case import Contender
-from torchkeel.bench.jpeg import contenders, pictures, suites
-from torchkeel.bench.jpeg.contenders import Load, Problem
-from torchkeel.cli.bench.jpeg import CASES
+from torchkeel.bench.jpeg import DECODING, contenders, loading, pictures, suites
+from torchkeel.bench.jpeg.contenders import Load
 from torchkeel.image import decode_jpeg
-from torchkeel.testing.jpeg import generate, without_subsampling
 
 pytest.importorskip("torchvision")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torchvision")
+
+
+def generate(width, height, seed):
+    return pictures.save(pictures.noise(width, height, seed))
 
 
 @pytest.fixture
@@ -26,13 +29,12 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_every_case_is_checked_and_timed(torchkeel, folder, device):
-    outcome = torchkeel(
-        "bench", "jpeg", folder, "--device", device, "--batch", 5, "--repeats", 1, "--json"
-    )
+def test_every_decoding_case_is_checked_and_timed(torchkeel, folder, device):
+    options = "--case", *DECODING, "--batch", 5, "--repeats", 1, "--json"
+    outcome = torchkeel("bench", "jpeg", folder, "--device", device, *options)
     assert outcome.status == 0, outcome.out
     rows = {row["case"]: row for row in json.loads(outcome.out)["rows"]}
-    assert tuple(rows) == CASES
+    assert tuple(rows) == DECODING
     assert [row["distinct_files"] for row in rows.values()] == [2, 2, 1, 2, 2]
     assert [row["batch"] for row in rows.values()] == [5, 5, 8, 1, 5]
     assert rows["two-cores"]["threads"] == 2
@@ -47,11 +49,15 @@ def small_load():
     return Load([generate(64, 64, 0)], 2, 2, torch.get_num_threads())
 
 
+def small_suite(*names, device="cpu"):
+    return suites.suite([suites.Job(x, device, [generate(64, 64, 0)], 2, 1) for x in names])
+
+
 def test_ratio_is_the_peers_time_over_ours_on_the_same_device(measured):
     def on_the_cpu(contenders_):
         return [contenders.LIST._replace(name=each.name) for each in contenders_]
 
-    suite = suites.suite({"photos": small_load(), "two-cores": small_load()}, "cuda")
+    suite = small_suite("photos", "two-cores", device="cuda")
     cases = [x._replace(ours=on_the_cpu(x.ours), peers=on_the_cpu(x.peers)) for x in suite.cases]
     result = measured(suite._replace(cases=cases))
     times = {name: entry["milliseconds"] for name, entry in result.rows["photos"].items()}
@@ -62,12 +68,12 @@ def test_ratio_is_the_peers_time_over_ours_on_the_same_device(measured):
 
 
 def test_images_that_a_gpu_passes_to_the_cpu_are_counted(monkeypatch):
-    monkeypatch.setattr(contenders, "decode_jpeg", lambda files, *_, backend: decode_jpeg(files))
+    monkeypatch.setattr(contenders, "decode_jpeg", lambda files, **_: decode_jpeg(files))
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-    run = contenders.GPU.make(Problem(small_load()))
+    run = contenders.GPU.make(small_load())
     figures = run.figures({"milliseconds": 4, "microseconds": 4000})
     assert (figures["remark"], figures["images_per_second"]) == (
-        "2 of the images went to the CPU",
+        "2 images went to the CPU",
         500,
     )
 
@@ -80,8 +86,8 @@ def test_nvimagecodec_gets_bytes_and_a_thread_for_each_core(monkeypatch):
     monkeypatch.setitem(sys.modules, "nvidia.nvimgcodec", library)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     load = small_load()
-    given = contenders.GPU_PEERS[1].make(Problem(load)).once()
-    assert given == [(load.threads, {"apply_exif_orientation": False}, load.files * 2)]
+    given = contenders.GPU_PEERS[1].make(load).once()
+    assert given == [(load.threads, {"apply_exif_orientation": False}, load.distinct * 2)]
 
 
 @pytest.mark.parametrize(
@@ -97,13 +103,40 @@ def test_wrong_pixels_are_not_timed(measured, spoil, is_exact, is_wrong):
     def spoiled(problem):
         return problem.run(lambda files: [*map(spoil, decode_jpeg(files))], "cpu", is_exact)
 
-    suite = suites.suite({"single": small_load()}, "cpu")
+    suite = small_suite("single")
     (case,) = suite.cases
     result = measured(suite._replace(cases=[case._replace(ours=[Contender("cpu", spoiled)])]))
     entry = result.rows["single"]["cpu"]
-    assert (entry["problem"] or "").startswith("wrong: image 0") == is_wrong
+    assert (entry["problem"] or "").startswith("wrong: ") == is_wrong
     assert (entry["milliseconds"] is None) == is_wrong
     assert (result.speedup("single")["torchvision_list"] is None) == is_wrong
+
+
+def test_busy_host_and_flat_pictures_are_beside_our_own_usual_calls(measured, monkeypatch):
+    monkeypatch.setattr(pictures, "LARGE", (96, 64))
+    result = measured(small_suite("busy", "flat"))
+    ratios = [name for row in result.rows for name, x in result.speedup(row).items() if x]
+    assert ratios == ["idle"] * 2 + ["photograph"] * 4
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_loader_is_checked_and_leaves_no_files(measured, monkeypatch, tmp_path, is_right):
+    def batches(folder, count, device):
+        return (x if is_right or count == 1 else 1 - x for x in right(folder, count, device))
+
+    right = loading.Folder.batches
+    monkeypatch.setattr(loading.Folder, "batches", batches)
+    monkeypatch.setattr(suites, "PASS", 2)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    rows = measured(small_suite("loader")).rows
+    assert list(rows) == ["loader", "a tenth progressive", "four cores"]
+    assert [bool(x["ours"].get("images_per_second")) for x in rows.values()] == [is_right] * 3
+    assert not is_right or not any(tmp_path.iterdir())
+
+
+def test_training_step_is_beside_one_on_a_batch_that_is_ready(measured, monkeypatch):
+    monkeypatch.setattr(loading, "MODELS", {"tiny": ("VisionTransformer", 224, 112, 1, 1, 8, 8)})
+    assert measured(small_suite("training")).speedup("tiny")["synthetic"] > 0
 
 
 def test_any_folder_is_sorted_by_size_and_bad_files_are_skipped(monkeypatch, tmp_path):
@@ -113,14 +146,15 @@ def test_any_folder_is_sorted_by_size_and_bad_files_are_skipped(monkeypatch, tmp
         (tmp_path / f"{name}.jpg").write_bytes(file)
     (tmp_path / "folder.jpg").mkdir()
     notes = []
-    found = [pictures.find(kind, 8, tmp_path, notes.append) for kind in ("photos", "large")]
+    found = [pictures.find(tmp_path, notes.append, kind, 8) for kind in ("photos", "large")]
     assert found == [[small], [large]]
-    assert notes == ["photos: skipped 3 files that are not sound 8-bit JPEG"]
+    assert notes == ["photos: found 4 files, of which 1 are sound 8-bit JPEG"]
 
 
 def test_files_saved_again_keep_their_tables_and_have_full_chroma():
     file = generate(32, 32, 0)
-    before, after = (Image.open(io.BytesIO(f)) for f in (file, without_subsampling(file)))
+    again = pictures.saved_again(file, subsampling="4:4:4")
+    before, after = (Image.open(io.BytesIO(each)) for each in (file, again))
     assert after.quantization == before.quantization
     assert (before.layer[0][1:3], after.layer[0][1:3]) == ((2, 2), (1, 1))
 

@@ -2,7 +2,7 @@ import pytest
 
 pytest.importorskip("transformers")
 
-from torchkeel.bench.models import Settings, suites
+from torchkeel.bench.models import Models, suites
 from torchkeel.integrations import _transformers_mask
 
 pytestmark = pytest.mark.any_torch
@@ -16,20 +16,22 @@ def test_every_model_is_checked_and_timed_beside_sdpa(tables_and_json, device):
     options += ["--images", 1, "--repeats", 1, "--device", device]
     out, report = tables_and_json("bench", "models", *options)
 
-    assert [row["suite"] for row in report["rows"]] == ["train"] * 4 + ["generate"] * 2
+    suites_run = [row["suite"] for row in report["rows"]]
+    assert suites_run == [*["train"] * 4, "sparse-block", *["generate"] * 2]
     for row in report["rows"]:
         times = {name: entry["milliseconds"] for name, entry in row["contenders"].items()}
-        ratio = min(times[name] for name in times if name.startswith("sdpa")) / times["ours"]
-        assert row["speedup"]["sdpa"] == pytest.approx(ratio)
-        assert f"{ratio:.2f}x" in out
+        ratios = {"sparse": times["ours"] / times["sparse"]} if "sparse" in times else {}
+        if peers := [times[name] for name in times if name.startswith("sdpa")]:
+            ratios["sdpa"] = min(peers) / times["ours"]
+        assert row["speedup"] == pytest.approx(ratios)
+        assert all(f"{ratio:.2f}x" in out for ratio in ratios.values())
         assert all(0 < entry["share_of_tolerance"] <= 1 for entry in row["contenders"].values())
-    assert report["rows"][-1]["speedup"]["sparse"] == times["ours"] / times["sparse"]
 
 
 @pytest.mark.parametrize("suite", ["train", "generate"])
 def test_attention_that_ignores_its_mask_earns_no_ratio(measured, monkeypatch, suite):
     monkeypatch.setattr(_transformers_mask, "trace", lambda *_: ("", []))
-    found = suites(Settings("cpu", images=(), **SMALL))[suite]
+    found = suites(Models("cpu", images=(), **SMALL))[suite]
     result = measured(found._replace(cases=found.cases[1:2]))
     ((name, entries),) = result.rows.items()
     assert entries["ours"]["problem"].startswith("wrong")

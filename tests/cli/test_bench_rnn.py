@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from torchkeel import rnn
-from torchkeel.bench.rnn.suites import ROWS, Settings, suites
+from torchkeel.bench.rnn import GROUPS, PUBLISHED, ROWS, Recurrent
 from torchkeel.testing.rnn import reference
 from torchkeel.testing.rnn.layers import Shape
 
-SHAPES = tuple(Shape(cell, 40, 9, 8) for cell in ("LSTM", "GRU"))
+SHAPES = tuple((cell, 40, 9, 8) for cell in ("LSTM", "GRU"))
 
 
 @pytest.mark.any_torch
@@ -49,7 +49,7 @@ def test_layer_contenders_are_right_and_leave_torch_flags_alone(measured, monkey
     monkeypatch.setitem(sys.modules, "torchrl.modules.tensordict_module._rnn_triton", kernels)
     monkeypatch.setattr("torchkeel.bench.harness.is_installed", lambda peer: True)
     before = flags()
-    for entries in measured(suites(Settings("cpu", ROWS, SHAPES))["layers"]).rows.values():
+    for entries in measured(Recurrent("cpu", shapes=SHAPES).declare()["layers"]).rows.values():
         assert [entry["problem"] for entry in entries.values()] == [None] * 9
         assert all(entry["milliseconds"] > 0 for entry in entries.values())
     assert flags() == before
@@ -58,8 +58,28 @@ def test_layer_contenders_are_right_and_leave_torch_flags_alone(measured, monkey
 def test_layer_that_ignores_resets_gets_no_time_and_its_row_no_mean(measured, monkeypatch):
     forward = rnn.GRU.forward
     monkeypatch.setattr(rnn.GRU, "forward", lambda self, x, hx, resets: forward(self, x, hx))
-    result = measured(suites(Settings("cpu", ("cudnn",), SHAPES))["layers"])
+    result = measured(Recurrent("cpu", rows=("cudnn",), shapes=SHAPES).declare()["layers"])
     summary, wrong = result.summary(*result.comparisons), result.rows["GRU 40x9, 8"]["tf32"]
     assert [ratio is None for ratio in summary["ratios"].values()] == [False, True]
     assert summary["geometric_mean"] is summary["met"] is wrong["milliseconds"] is None
     assert wrong["problem"].startswith("wrong")
+
+
+def test_published_layers_run_in_their_own_dtypes_beside_torchs(measured, monkeypatch):
+    shape = Shape("LSTM", 3, 5, 8, features=4, layers=2, bidirectional=True)
+    monkeypatch.setitem(PUBLISHED, shape, "bfloat16")
+    monkeypatch.setitem(GROUPS, "real", GROUPS["real"]._replace(shapes=[shape]))
+    result = measured(Recurrent("cpu", rows=("real",)).declare()["real"])
+    entries = result.rows["LSTM 3x5, 8, bfloat16"]
+    assert [1e-3 < entries[name]["relative_error"] < 0.1 for name in entries] == [True] * 2
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_packed_batch_must_have_the_gradients_of_the_padded_one(measured, monkeypatch, is_right):
+    if not is_right:
+        pack = torch.nn.utils.rnn.pack_padded_sequence
+        short = lambda x, lengths: pack(x, lengths.clamp(max=8))  # noqa: E731
+        monkeypatch.setattr("torchkeel.bench.rnn.contenders.pack_padded_sequence", short)
+    result = measured(Recurrent("cpu", rows=("packed",), shapes=SHAPES).declare()["packed"])
+    for entries in result.rows.values():
+        assert [not each["problem"] for each in entries.values()] == [is_right, True]

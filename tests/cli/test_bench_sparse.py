@@ -1,4 +1,3 @@
-import dataclasses
 import sys
 import time
 from functools import partial
@@ -10,19 +9,17 @@ import torch
 
 from torchkeel import sparse
 from torchkeel.bench import bandwidth
-from torchkeel.bench.sparse import contenders
-from torchkeel.bench.sparse.suites import REFERENCE_SETTINGS, SUITES, Shape, suites
+from torchkeel.bench.options import with_defaults
+from torchkeel.bench.sparse import Sparse, contenders
 
-SHAPE = Shape(128, 256)
-SETTINGS = dataclasses.replace(REFERENCE_SETTINGS["cpu"], dtype=torch.bfloat16, repeats=1)
+SHAPE = (128, 256)
 
 
 def gpu_suite(*tokens):
     """A GPU's contenders, on the CPU's inputs."""
-    settings = dataclasses.replace(REFERENCE_SETTINGS["cuda"], shapes=(SHAPE,), tokens=tokens)
-    suite = suites(settings)["batches"]
+    suite = Sparse("cuda", shapes=(SHAPE,), tokens=tokens).declare()["batches"]
     cases = [
-        case._replace(inputs=partial(contenders.Problem, SHAPE, count, SETTINGS.dtype, "cpu"))
+        case._replace(inputs=partial(contenders.Product, SHAPE, count, torch.bfloat16, "cpu"))
         for case, count in zip(suite.cases, tokens, strict=True)
     ]
     return suite._replace(cases=cases)
@@ -56,7 +53,7 @@ def gpu_contenders(monkeypatch):
 
 def test_one_run_gives_tables_and_json(tables_and_json, device):
     options = ["--shape", "128x256", "--tokens", 1, 16, 600, "--bandwidth-size", 256]
-    options += ["--suite", *SUITES, "--repeats", 1]
+    options += ["--suite", "linear", "bandwidth", "memory", "--repeats", 1]
     out, report = tables_and_json("bench", "sparse", "--device", device, *options)
 
     groups = report["groups"]
@@ -66,9 +63,9 @@ def test_one_run_gives_tables_and_json(tables_and_json, device):
         entries = row["contenders"]
         assert all(0 < entry["share_of_tolerance"] <= 1 for entry in entries.values())
         assert "linear" in row["speedup"]
-        for peer, ours in ((x.name, y) for x, y in contenders.RIVALS if x.name in entries):
-            ratio = entries[peer]["milliseconds"] / entries[ours]["milliseconds"]
-            assert row["speedup"][peer] == ratio
+        for name, ours, peer in (x for x in contenders.RIVALS if x[2].name in entries):
+            ratio = entries[peer.name]["milliseconds"] / entries[ours.name]["milliseconds"]
+            assert row["speedup"][name] == ratio
             assert f"{ratio:.2f}x" in out
 
     packing, memory = report["probes"].values()
@@ -76,7 +73,7 @@ def test_one_run_gives_tables_and_json(tables_and_json, device):
         name: rate["bytes_per_second"] * rate["microseconds"] / 1e6
         for name, rate in packing["operations"].items()
     }
-    dense = 256**2 * REFERENCE_SETTINGS[device].dtype.itemsize
+    dense = 256**2 * getattr(torch, with_defaults(Sparse, device).dtype).itemsize
     assert moved == pytest.approx(
         {"compress": 256**2 * 1.625, "quantize_rows": dense + 256 * (256 + 4), "copy": 2 * dense}
     )
@@ -99,14 +96,14 @@ def test_cusparselt_races_with_its_fastest_right_algorithm(measured, monkeypatch
 @pytest.mark.usefixtures("gpu_contenders")
 def test_failing_peer_and_wrong_output_lose_only_their_own_ratios(measured, monkeypatch):
     def wrong(problem):
-        right = contenders.OURS["fast"].make(problem)
+        right = contenders.FAST.make(problem)
         return right._replace(calls=[lambda: 1.1 * right.once()])
 
     monkeypatch.setattr(torch, "_cslt_sparse_mm", mock.Mock(side_effect=RuntimeError("no kernel")))
-    monkeypatch.setitem(
-        contenders.OURS, "accurate", contenders.OURS["accurate"]._replace(make=wrong)
-    )
-    result = measured(gpu_suite(16))
+    suite = gpu_suite(16)
+    (case,) = suite.cases
+    case.ours[1] = case.ours[1]._replace(make=wrong)
+    result = measured(suite)
     entries, means = result.rows["128x256, 16"], result.means()["geometric_mean"]
     assert entries["cusparselt"]["problem"] == "RuntimeError: no kernel"
     assert entries["accurate"]["problem"].startswith("wrong: ")
@@ -115,8 +112,8 @@ def test_failing_peer_and_wrong_output_lose_only_their_own_ratios(measured, monk
 
 def test_without_peers_only_ours_run(measured, monkeypatch):
     monkeypatch.setattr(bandwidth, "MAX_COPIES", 1)
-    suite = suites(dataclasses.replace(SETTINGS, shapes=(Shape(37, 75),), tokens=(3,)))["batches"]
-    (entries,) = measured(suite, peers=False).rows.values()
+    suite = Sparse("cpu", shapes=((37, 75),), tokens=(3,)).declare()["batches"]
+    (entries,) = measured(suite, no_peers=True).rows.values()
     assert [(name, entry["problem"]) for name, entry in entries.items()] == [("layer", None)]
 
 
@@ -129,10 +126,19 @@ def test_wrong_packing_is_not_timed(measured, monkeypatch, operation):
     right = getattr(sparse, operation)
     monkeypatch.setattr(bandwidth, "MAX_COPIES", 1)
     monkeypatch.setattr(sparse, operation, spoiled)
-    settings = dataclasses.replace(SETTINGS, suites=("bandwidth",), bandwidth_size=64)
-    entry = measured(suites(settings)["bandwidth"]).rows["64x64"][operation]
+    settings = Sparse("cpu", suites=("bandwidth",), bandwidth_size=64)
+    entry = measured(settings.declare()["bandwidth"]).rows["64x64"][operation]
     assert entry["problem"].startswith(f"wrong: {operation}")
     assert entry["milliseconds"] is None
+
+
+def test_other_models_layers_run_in_the_default_mode_beside_linear(measured, monkeypatch):
+    monkeypatch.setattr(bandwidth, "MAX_COPIES", 1)
+    monkeypatch.setattr("torchkeel.bench.sparse.PUBLISHED", [SHAPE])
+    monkeypatch.setattr("torchkeel.bench.sparse.PUBLISHED_TOKENS", [3])
+    result = measured(Sparse("cpu", suites=("published",)).declare()["published"])
+    assert result.contenders == ["default layer", "linear"]
+    assert result.means()["minimum"]["linear"] > 0
 
 
 def test_rotated_weights_overflow_the_cache(monkeypatch):

@@ -1,17 +1,26 @@
 """A GPU's report of `torchkeel bench`, built by the benchmarks' own code from made-up times."""
 
 import json
-import math
 from unittest import mock
 
 from torchkeel.bench import harness, race, report
+from torchkeel.bench.jpeg import pictures
 from torchkeel.cli import common, make_parser
-from torchkeel.cli.bench import everything, shared
-from torchkeel.testing import jpeg
+from torchkeel.cli.bench import everything
 from torchkeel.topology import Transfer
 
 RATIO = 3  # Of the fastest peer.
-BASELINES = "unpaged", "two calls", "tenfold"  # Our own calls, in a peer's place.
+# Our own calls, in a peer's place.
+BASELINES = (
+    "unpaged",
+    "two calls",
+    "tenfold",
+    "bfloat16",
+    "idle",
+    "photograph",
+    "synthetic",
+)
+FASTER = "float8", "sparse"  # Than our usual call.
 PROBED = {
     **dict.fromkeys(["seconds", "next_seconds", "compiles", "disk_hits", "first_call"], 2),
     **dict.fromkeys(["out_features", "in_features", "bytes", "bytes_per_element"], 1),
@@ -28,18 +37,21 @@ class MadeUpWorker:
     def __init__(self, *arguments):
         self.process, self.close = mock.Mock(), mock.Mock()
 
-    def call(self, function, subject, *rest):
+    def call(self, function, subject=None, *rest):
         if function is race.prepare:
             return {}
         if function is not race.race:
             return PROBED
         others = [*subject.peers, *(x for x in subject.ours if x.name in BASELINES)]
-        return {x.name: entry(RATIO if x in others else 1) for x in subject.contenders}
+        return {
+            x.name: entry(1 / RATIO if x.name in FASTER else RATIO if x in others else 1)
+            for x in subject.contenders
+        }
 
 
 def entry(time):
     sizes = dict.fromkeys(["batch", "heads", "key_heads", "keys", "length"], 8)
-    figures = "peak_bytes kept_bytes forward_ms forward_tflops backward_tflops microseconds"
+    figures = "peak_bytes kept_bytes forward_ms forward_tflops backward_tflops microseconds tflops"
     rates = "bytes_per_second rated_bytes_per_second share_of_rated images_per_second equal_images"
     return race.entry(
         **dict.fromkeys(figures.split(), time),
@@ -54,16 +66,16 @@ def entry(time):
 def made_up_family(*words, device="cuda"):
     """The report of `torchkeel bench` with these words, where every optional peer is installed."""
     arguments = make_parser().parse_args(["bench", *words])
-    start = harness.Harness(device, lambda line: None, math.inf, without=arguments.without or ())
     with (
         mock.patch.object(harness, "Worker", MadeUpWorker),
         mock.patch.object(harness, "is_installed", return_value=True),
-        mock.patch.object(shared, "start", return_value=start),
-        mock.patch.object(jpeg, "generate", return_value=jpeg.generate(16, 16, 0)),
+        mock.patch.object(common, "choose_device", return_value=(device, None)),
+        mock.patch.object(pictures, "LARGE", (16, 16)),
+        mock.patch.object(pictures, "noise", return_value=pictures.noise(16, 16, 0)),
         mock.patch.object(common, "emit") as emit,
-        mock.patch("torchkeel.cli.bench.attention.explain", return_value=mock.Mock(backend="sm90")),
-        mock.patch("torchkeel.bench.attention.settings.Settings.random_inputs", return_value=[]),
-        mock.patch("torchkeel.cli.bench.models.importlib"),
+        mock.patch("torchkeel.bench.attention.explain", return_value=mock.Mock(backend="sm90")),
+        mock.patch("torchkeel.bench.attention.layers.Layer.random_inputs", return_value=[]),
+        mock.patch("torchkeel.bench.models.importlib"),
         mock.patch("torch.cuda.mem_get_info", return_value=(0, 0)),
         mock.patch("torch.cuda.get_device_name", return_value="Made-up GPU"),
     ):

@@ -73,11 +73,14 @@ def test_every_figure_comes_from_the_report(rewrite, whole_run, tmp_path):
 
 def test_failed_parts_keep_their_figures_and_the_page_says_so(rewrite, whole_run, tmp_path):
     run = copy.deepcopy(whole_run)
-    run["parts"]["jpeg"]["report"] = None
+    run["parts"]["topology"]["report"] = None
+    run["parts"]["jpeg"]["report"]["rows"][0]["contenders"]["gpu"]["problem"] = "wrong"
     run["parts"]["attention"]["report"]["suites"]["flex"]["rows"][3]["ours"]["problem"] = "wrong"
     assert rewrite(run) == 1
-    assert blocks(ROOT).keys() - changed(tmp_path) == {"jpeg", "attention-flex"}
-    assert "from an earlier one: attention-flex; jpeg" in " ".join(blocks(tmp_path)["run"].split())
+    assert blocks(ROOT).keys() - changed(tmp_path) == {"jpeg", "attention-flex", "topology"}
+    assert "from an earlier one: attention-flex; jpeg; topology" in " ".join(
+        blocks(tmp_path)["run"].split()
+    )
     for line in "16 modifications with block masks", "256 JPEG photographs":
         assert headline(tmp_path)[line] == headline(ROOT)[line]
 

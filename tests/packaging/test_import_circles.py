@@ -29,8 +29,7 @@ def imported_by(module):
 
 
 def test_imports_form_no_circle():
-    # The command that runs every benchmark does so through the command line itself.
-    modules = {module: set(imported_by(module)) for module in MODULES if module[0] != "cli"}
+    modules = {module: set(imported_by(module)) for module in MODULES}
     assert ("_native",) in modules[("_library",)]
     families = {}
     for module, imported in modules.items():

@@ -58,6 +58,14 @@ def _batches(reports):
     return reports.sparse_group("batches")["rows"]
 
 
+def _published(reports):
+    return reports.sparse_group("published")["rows"]
+
+
+def _programs(reports):
+    return reports.rnn_group("real")[0]
+
+
 def _photos(reports):
     return [reports.jpeg_row("photos")]
 
@@ -71,6 +79,7 @@ LINES = {
     "Plain and causal attention, backward": _attention("cudnn-shapes", "backward_ms"),
     "Head dimensions 72 to 192, forward": _attention("widths", "forward_ms"),
     "Head dimensions 72 to 192, backward": _attention("widths", "backward_ms"),
+    "Attention layers of published models": _attention("real"),
     "Packed sequences, forward": _attention("packed", "forward_ms"),
     "Packed sequences, backward": _attention("packed", "backward_ms"),
     "16 modifications with block masks": _attention("flex"),
@@ -79,12 +88,16 @@ LINES = {
         _batches, "microseconds", "fast", "cusparselt", "torchao", "fp8_fast"
     ),
     "SparseLinear, fast accumulation": _among(_batches, "microseconds", "layer", "linear"),
+    "SparseLinear on other models' layers": _among(
+        _published, "microseconds", "default layer", "linear"
+    ),
     "256 JPEG photographs": _among(
         _photos, "milliseconds", "gpu", "torchvision_gpu", "nvimagecodec"
     ),
     "LSTM and GRU with resets": _among(
         _layers, "milliseconds", "tf32", "cuDNN tf32", "TorchRL tf32", "loop tf32"
     ),
+    "LSTM and GRU of other programs": _among(_programs, "milliseconds", "default", "torch.nn"),
 }
 
 

@@ -15,6 +15,13 @@ NAMES = {
     "cuDNN tf32": "cuDNN without resets",
     "loop tf32": "a loop over steps",
     "TorchRL tf32": "TorchRL",
+    "efficient": "SDPA's memory-efficient back end",
+    "bfloat16": "torchkeel in bfloat16",
+    "ours": "torchkeel in 16 bits",
+    "idle": "an idle host",
+    "photograph": "a photograph",
+    "synthetic": "a batch that is ready",
+    "default": "the same batch padded",
 }
 
 

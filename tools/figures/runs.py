@@ -33,7 +33,10 @@ def why_not_comparable(stored, later):
         earlier = (stored["parts"].get(name, {}).get("report") or {}).get("settings", {})
         for key, value in (part["report"] or {}).get("settings", {}).items():
             usual = earlier.get(key, [] if key in ("workloads", "lengths") else value)
-            covers = set(usual) <= set(value) if key == "rows" else value == usual
+            covers = value == usual
+            if key == "rows":  # The table of layers needs all of its rows or none.
+                layers = set(usual) - {"step", "gae", "cpu", "real", "packed"}
+                covers = layers <= set(value) or layers.isdisjoint(value)
             if not covers and key not in _FREE_SETTINGS:
                 return f"its {name} has {key} {value}, where the published run has {usual}"
     return None
@@ -88,10 +91,10 @@ class Reports:
     def sparse_group(self, name, part="sparse"):
         def find(report):
             group = need(report["groups"].get(name))
-            _require_right(_entries(group["rows"], {"fast", "accurate", "layer"}))
+            _require_right(_entries(group["rows"], {"fast", "accurate", "layer", "default layer"}))
             return group
 
-        return self._newest(part, "linear", find)
+        return self._newest(part, name if name == "published" else "linear", find)
 
     def jpeg_row(self, case):
         def find(report):
@@ -100,6 +103,16 @@ class Reports:
             return row
 
         return self._newest("jpeg", case, find)
+
+    def rows(self, part, name, is_wanted):
+        """Those of a family whose report is one list of rows."""
+
+        def find(report):
+            rows = need([*filter(is_wanted, report["rows"])] or None)
+            _require_right(_entries(rows, {"ours", "sparse"}))
+            return rows
+
+        return self._newest(part, name, find)
 
     def rnn_group(self, group):
         """Its cases and its comparisons."""

@@ -1,6 +1,7 @@
 """Each block of docs/benchmarks/results.md, from the published runs."""
 
-import functools
+import re
+from functools import partial
 
 import peers
 from markdown_text import TIMES, bold, join, listed, need, number, paragraph, ratio, table
@@ -237,11 +238,10 @@ def sparse_products(reports):
         for weight, rows in by_weight.items()
         for row in rows
     ]
+    labels = _SPARSE_COLUMNS | {"torchao_accurate": "torchao, beside our accurate mode"}
     columns = batches["geometric_mean"], batches["minimum"], one["geometric_mean"]
     headings = ["geometric mean, several tokens", "least of those", "geometric mean, one token"]
-    means = [
-        [_SPARSE_COLUMNS[peer], *(ratio(column[peer]) for column in columns)] for peer in columns[0]
-    ]
+    means = [[labels[peer], *(ratio(column[peer]) for column in columns)] for peer in columns[0]]
     return join(
         table(["weight", "tokens", *map(_SPARSE_COLUMNS.get, names)], times),
         table(["ratio against", *headings], means),
@@ -382,6 +382,59 @@ def rnn_others(reports):
     return table(["workload", "against", "torchkeel", "peer", "ratio"], rows)
 
 
+def contests(find_rows, heading, figure=None):
+    """A block with a line for each of the rows, which are a name, our entry and the others'."""
+
+    def cells(name, ours, others):
+        ran = {peer: x for peer, x in others.items() if x["milliseconds"]}
+        best = min(ran, key=lambda x: (bool(ran[x]["problem"]), ran[x]["milliseconds"]), default="")
+        yield name
+        yield f"{need(ours['milliseconds']):.4g}"
+        yield from [figure[1].format(**ours)] if figure else []
+        yield peers.name_of(best)
+        yield best and f"{ran[best]['milliseconds']:.4g}"
+        yield best and ratio(ran[best]["milliseconds"] / ours["milliseconds"])
+
+    headings = [heading, "ms", *([figure[0]] if figure else []), "against", "its ms", "ratio"]
+    return lambda reports: table(headings, [cells(*row) for row in find_rows(reports)])
+
+
+def _contest(name, entries, ours):
+    others = {peer: entry for peer, entry in entries.items() if peer not in (ours, "copy")}
+    return re.sub(r"(?<=\d) ?x ?(?=\d)", f" {TIMES} ", name), entries[ours], others
+
+
+def _attention_rows(name, reports):
+    for row in reports.suite(name)["rows"]:
+        entries = {"ours": row["ours"], **row["peers"]}
+        yield _contest(row["workload"], entries, "float8" if "float8" in entries else "ours")
+
+
+def _published_layers(reports):
+    for row in reports.sparse_group("published")["rows"]:
+        yield _contest(row["case"], row["contenders"], "default layer")
+
+
+def _jpeg_rows(starts, reports):
+    for row in reports.rows("jpeg", starts[0], lambda row: row["case"].startswith(starts)):
+        yield _contest(row["case"], row["contenders"], "ours")
+
+
+def _rnn_rows(group, reports):
+    cases, (comparison,) = reports.rnn_group(group)
+    return [_contest(case["name"], case["contenders"], comparison["ours"]) for case in cases]
+
+
+def _model_rows(reports):
+    for suite in "train", "sparse-block", "generate":
+        for row in reports.rows("models", suite, lambda row, suite=suite: row["suite"] == suite):
+            name, entries = f"{suite}: {row['case']}", row["contenders"]
+            if rivals := {peer: x for peer, x in entries.items() if peer.startswith("sdpa")}:
+                yield name, entries["ours"], rivals
+            if "sparse" in entries:
+                yield f"{name}, sparse", entries["sparse"], {"dense layers": entries["ours"]}
+
+
 def topology(reports):
     def end(index):
         return "host" if index is None else f"GPU {index}"
@@ -410,24 +463,49 @@ def demo(reports):
 
 BLOCKS = {
     "attention-shapes": attention_shapes,
-    "attention-widths": functools.partial(attention_suite, "widths", by_pass=True),
-    "attention-packed": functools.partial(attention_suite, "packed", by_pass=True),
+    "attention-widths": partial(attention_suite, "widths", by_pass=True),
+    "attention-head-dims": partial(attention_suite, "head-dims", by_pass=True),
+    "attention-deterministic": partial(attention_suite, "deterministic", by_pass=True),
+    "attention-real": partial(attention_suite, "real"),
+    "attention-flash-attn": partial(attention_suite, "flash-attn"),
+    "attention-8bit": contests(
+        partial(_attention_rows, "eight-bit"), "workload", ("TFLOP/s", "{tflops:.0f}")
+    ),
+    "attention-small-caches": contests(
+        partial(_attention_rows, "small-caches"),
+        "cache",
+        ("of a copy's bandwidth, and TFLOP/s", "{share_of_copy:.0%}, {tflops:.0f}"),
+    ),
+    "attention-small-calls": contests(partial(_attention_rows, "small-calls"), "function"),
+    "attention-packed": partial(attention_suite, "packed", by_pass=True),
     "attention-paged": attention_paged,
     "attention-scaling": attention_scaling,
-    "attention-flex": functools.partial(attention_suite, "flex"),
-    "attention-score-form": functools.partial(attention_suite, "score-form"),
+    "attention-flex": partial(attention_suite, "flex"),
+    "attention-score-form": partial(attention_suite, "score-form"),
     "attention-captures": attention_captures,
-    "attention-flash": functools.partial(attention_suite, "flash"),
+    "attention-flash": partial(attention_suite, "flash"),
     "attention-costs": attention_costs,
-    "attention-cpu": functools.partial(
-        attention_suite, "sdpa", part="attention-cpu", with_mean=False
-    ),
+    "attention-cpu": partial(attention_suite, "sdpa", part="attention-cpu", with_mean=False),
     "sparse": sparse_products,
+    "sparse-published": contests(_published_layers, "weight, tokens"),
     "sparse-bandwidth": sparse_bandwidth,
     "sparse-cpu": sparse_on_cpu,
     "jpeg": jpeg,
+    "jpeg-loader": contests(
+        partial(_jpeg_rows, ("loader", "a tenth", "four cores")),
+        "pass",
+        ("images a second, and peak bytes", "{images_per_second:,.0f}; {peak_bytes:,}"),
+    ),
+    "jpeg-training": contests(partial(_jpeg_rows, ("ResNet", "ViT")), "a step of"),
+    "jpeg-busy": contests(partial(_jpeg_rows, ("busy",)), "a call"),
+    "jpeg-flat": contests(
+        partial(_jpeg_rows, ("blank", "letterboxed", "screenshot", "checker")), "picture"
+    ),
     "rnn-layers": rnn_layers,
+    "rnn-real": contests(partial(_rnn_rows, "real"), f"cell, batch {TIMES} steps, hidden"),
+    "rnn-packed": contests(partial(_rnn_rows, "packed"), f"cell, batch {TIMES} steps, hidden"),
     "rnn-others": rnn_others,
+    "models": contests(_model_rows, "case"),
     "topology": topology,
     "demo": demo,
 }

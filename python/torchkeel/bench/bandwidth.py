@@ -9,14 +9,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torchkeel.bench.case import Call, Contender, Entries, Json, Run, union
+from torchkeel.bench.case import Call, Case, Clock, Contender, Entries, Json, Run
 
 _Copy = TypeVar("_Copy")
 
 CACHE_OVERFLOW = 3  # Rotated tensors together fill the last cache this many times.
 MAX_COPIES = 64  # Only tensors far smaller than a language model's weights would need more.
-LAPS = 4  # Of a contender's calls in one graph, which hide the cost of launching it.
-COLUMNS = {"µs": "{microseconds:,.1f}", "GB/s": "{gb_per_s:,.0f}", "of copy": "{share_of_copy:.0%}"}
 
 
 def rotation(make_copy: Callable[[], _Copy], bytes_each: int, device: str) -> list[_Copy]:
@@ -41,7 +39,7 @@ def moving(tensors: Sequence[Tensor], calls: Sequence[Call], check: Callable[[An
         shares = {"rated_bytes_per_second": rated, "share_of_rated": rated and rate / rated}
         return {"bytes_per_second": rate, "gb_per_s": rate / 1e9, **shares}
 
-    return Run(list(calls) * LAPS, check, figures=figures)
+    return Run(calls, check, figures=figures)
 
 
 def _rated_bandwidth(device: torch.device) -> float | None:
@@ -60,15 +58,16 @@ def _copying(negates: bool, inputs: Any) -> Run:
     return moving(inputs.sources[:1] * 2, calls, lambda _: {})
 
 
-# Of the inputs' `sources`. In a graph a plain copy may go to a copy engine, which is slower than
-# an elementwise kernel.
-COPIES = Contender("copy", partial(_copying, False)), Contender("negate", partial(_copying, True))
+def case(name: str, inputs: Callable[[], Any], *ours: Contender) -> Case:
+    """With two ways to copy the inputs' `sources`, of which `beside_a_copy` keeps the faster."""
+    # In a graph a plain copy may go to a copy engine, which is slower than an elementwise kernel.
+    copies = (Contender(x, partial(_copying, x == "negate")) for x in ("copy", "negate"))
+    return Case(name, inputs, [*ours, *copies], clock=Clock.GRAPH, laps=4)
 
 
 def beside_a_copy(heats: Sequence[Entries]) -> Entries:
-    """Keeps the faster of the COPIES as "copy", and gives each entry its "share_of_copy"."""
-    entries = union(heats)
-    copies = [entries.pop(each.name) for each in COPIES]
+    (entries,) = heats
+    copies = entries.pop("copy"), entries.pop("negate")
     copy = entries["copy"] = max(copies, key=lambda entry: entry.get("bytes_per_second", 0))
     for entry in entries.values():
         if "bytes_per_second" in entry.keys() & copy.keys():

@@ -5,7 +5,6 @@ Cases are sent to worker processes, so their functions must be a module's own, o
 
 import contextlib
 import enum
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -30,13 +29,16 @@ class Run(NamedTuple):
     calls: Sequence[Call]  # A turn makes them all, and its time is divided among them.
     check: Callable[[Any], Json]  # Gives figures of a result's error, or raises Mismatch.
     backward: Callable[[Any], Any] | None = None  # Continues from the result, and is timed apart.
-    figures: Callable[[Json], Json] | None = None  # More of them, given the entry with its times.
+    figures: Callable[[Json], Json] = lambda _: {}  # More of them, given the entry with its times.
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
     def once(self) -> Any:
         with self.context():
             result = self.calls[-1]()
             return self.backward(result) if self.backward else result
+
+    def adding(self, figures: Callable[[Json], Json]) -> "Run":
+        return self._replace(figures=lambda entry: self.figures(entry) | figures(entry))
 
 
 class Contender(NamedTuple):
@@ -54,10 +56,13 @@ class Case(NamedTuple):
     ours: Sequence[Contender]
     peers: Sequence[Contender] = ()
     clock: Clock = Clock.QUEUED
+    laps: int = 1  # Of a run's calls in a turn, to hide the cost of starting one.
     repeats_factor: int = 1  # For times that scatter.
+    with_peak: bool = False  # Whether each entry gets the "peak_bytes" of a run.
     times_wrong: bool = False  # Whether a contender that fails its check is timed all the same.
     checks_early: bool = False  # While other cases compile, if the check is slow but small.
     environment: Mapping[str, str] | None = None  # Which gives it a process of its own.
+    facts: Json | None = None  # For its row of the report.
 
     @property
     def contenders(self) -> list[Contender]:
@@ -83,11 +88,14 @@ class Comparison(NamedTuple):
 
     def ratio(self, entries: Entries) -> float | None:
         """A wrong result of ours earns none."""
-        peer = self.best_peer(entries)
-        if peer is None or entries[self.ours]["problem"]:
+        peer, ours = self.best_peer(entries), entries.get(self.ours, {})
+        if peer is None or not ours.get(self.measure) or ours["problem"]:
             return None
-        ours = entries[self.ours].get(self.measure)
-        return entries[peer][self.measure] / ours if ours else None
+        return float(entries[peer][self.measure] / ours[self.measure])
+
+
+def against(*peers: str) -> list[Comparison]:
+    return [Comparison(peer, "ours", (peer,)) for peer in peers]
 
 
 def union(heats: Sequence[Entries]) -> Entries:
@@ -97,27 +105,12 @@ def union(heats: Sequence[Entries]) -> Entries:
 class Suite(NamedTuple):
     title: str
     cases: Sequence[Case]
-    columns: Mapping[str, str]  # A heading, and a format for the figures of each contender.
     comparisons: Sequence[Comparison] = ()
     # Whether a mean may leave out the rows that we refuse or that no peer runs.
     partial_means: bool = False
     # Makes one row from the entries of the cases that have one name.
     merge: Callable[[Sequence[Entries]], Entries] = union
 
-    def row(self, heats: Sequence[Entries]) -> Entries:
-        """Every entry has the figures of the columns, as None where it failed."""
-        blank = dict.fromkeys(re.findall(r"{(\w+)", "".join(self.columns.values())))
-        return {name: blank | entry for name, entry in self.merge(heats).items()}
-
-
-class Probe(NamedTuple):
-    """A measurement that is not a contest."""
-
-    measure: Callable[..., Json]
-    text: str  # A format for the result.
-
-
-ERROR = {"error": "{share_of_tolerance:.2f}"}
 
 # Each one's module and distribution. They join in where they are installed.
 OPTIONAL_PEERS = {

@@ -7,17 +7,18 @@ has the machine to itself. A case that faults or hangs loses only itself.
 import contextlib
 import importlib.util
 import math
-import os
 import re
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.pool import ThreadPool
+from typing import ClassVar
 
 import torch
 
 from torchkeel.bench import race
-from torchkeel.bench.case import OPTIONAL_PEERS, Case, Contender, Entries, Json, Probe, Suite
+from torchkeel.bench.case import OPTIONAL_PEERS, Case, Contender, Entries, Json, Suite
+from torchkeel.bench.options import option
 from torchkeel.bench.report import Result
 from torchkeel.bench.worker import DIED, Worker, WorkerError
 from torchkeel.env._host import cores
@@ -25,8 +26,6 @@ from torchkeel.env._host import cores
 MAX_WORKERS = 16  # Each takes some gigabytes of host memory.
 # A contender that meets this beside other cases gets a second chance alone.
 _OUT_OF_MEMORY = re.compile("out of memory|ALLOC_FAILED")
-# The workers fill the cores already, and share what FlashAttention-4 has compiled.
-_DEFAULTS = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1"}
 
 
 @dataclass
@@ -35,14 +34,19 @@ class Harness(contextlib.AbstractContextManager["Harness"]):
 
     device: str
     log: Callable[[str], None]
-    timeout: float
-    deadline: float = math.inf  # A `time.monotonic()`.
-    peers: bool = True
-    without: Collection[str] = ()  # Of OPTIONAL_PEERS.
+    no_peers: bool = option("check and time only torchkeel", False)
+    without: tuple[str, ...] = option("leave out these installed peers", (), kind=OPTIONAL_PEERS)
+    timeout: float = option("seconds after which to give up on a case", 300)
+    time_limit: float = option("seconds after which to stop, and report what is measured")
+    began: float = field(default_factory=time.monotonic)
     results: dict[str, Result] = field(default_factory=dict)
     probes: dict[str, Json] = field(default_factory=dict)
     pool: list[Worker] = field(default_factory=list)  # `measure` adds as many as it needs.
     _hired: list[Worker] = field(default_factory=list)
+
+    @property
+    def deadline(self) -> float:
+        return self.began + (self.time_limit or math.inf)
 
     def measure(self, suites: Mapping[str, Suite], repeats: int, workers: int = 1) -> None:
         members = [(name, case) for name, suite in suites.items() for case in suite.cases]
@@ -54,18 +58,19 @@ class Harness(contextlib.AbstractContextManager["Harness"]):
             heats[name].setdefault(case.name, []).append(entries)
             self.log(f"{name}/{case.name}: {', '.join(map(_brief, entries, entries.values()))}")
         for name, suite in suites.items():
-            self.results[name] = Result(suite, {k: suite.row(x) for k, x in heats[name].items()})
+            self.results[name] = Result(suite, {k: suite.merge(x) for k, x in heats[name].items()})
 
-    def probe(self, name: str, probe: Probe, worker: Worker, *arguments: object) -> None:
+    def probe(self, name: str, worker: Worker, function: Callable[[], Json]) -> None:
+        """A measurement that is not a contest."""
         try:
-            found = worker.call(probe.measure, *arguments)
-            self.probes[name] = {**found, "text": probe.text.format(**found)}
+            found = worker.call(function)
+            self.probes[name] = {**found, "remark": ", ".join(f"{k} {x}" for k, x in found.items())}
         except WorkerError as error:
             self.probes[name] = {"problem": str(error)}
         self.log(f"{name}: {self.probes[name].get('problem', 'done')}")
 
     def admits(self, peer: Contender) -> bool:
-        wanted = self.peers and peer.needs not in self.without
+        wanted = not self.no_peers and peer.needs not in self.without
         return wanted and (peer.needs is None or is_installed(peer.needs))
 
     def workers_that_fit(self, gpu_bytes_each: int) -> int:
@@ -73,10 +78,8 @@ class Harness(contextlib.AbstractContextManager["Harness"]):
         return max(1, min(fitting, cores(), MAX_WORKERS))
 
     def hire(self, environment: Mapping[str, str] | None = None) -> Worker:
-        worker = Worker(self.timeout, {**_DEFAULTS, **os.environ, **(environment or {})})
-        worker.deadline = self.deadline
-        self._hired.append(worker)
-        return worker
+        self._hired.append(Worker(self.timeout, environment or {}, self.deadline))
+        return self._hired[-1]
 
     def __exit__(self, *error: object) -> None:
         for worker in self._hired:  # All at once, since giving up a GPU context is slow.
@@ -120,6 +123,19 @@ class Harness(contextlib.AbstractContextManager["Harness"]):
             except WorkerError as error:
                 entries = entries | _casualties(case, entries, str(error))
         return {contender.name: entries[contender.name] for contender in case.contenders}
+
+
+@dataclass(frozen=True)
+class Family:
+    """The settings of one benchmark. A subclass adds its options, and its docstring is its help."""
+
+    HEADING: ClassVar[str]  # A format for the report and its settings.
+    device: str
+    peers: bool = True
+
+    def measure(self, harness: Harness) -> Json:
+        """Gives the family's own part of the report."""
+        raise NotImplementedError
 
 
 def is_installed(peer: str) -> bool:

@@ -6,8 +6,9 @@ baseline for it is the model in bfloat16, both on SDPA.
 
 import contextlib
 import copy
+import importlib.util
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,11 +16,14 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torchkeel.bench.case import ERROR, Case, Clock, Comparison, Contender, Json, Run, Suite
+from torchkeel.bench.case import Case, Clock, Comparison, Contender, Json, Run, Suite
+from torchkeel.bench.checks import share_beside_baseline
+from torchkeel.bench.harness import Family, Harness
+from torchkeel.bench.options import UsageError, option
 from torchkeel.sparse import sparsify_
-from torchkeel.testing.tolerance import rms, share_beside_baseline
+from torchkeel.testing.tolerance import rms
 
-SUITES = ("train", "generate")
+SUITES = ("train", "sparse-block", "generate")
 # The back end that each peer prefers. The others follow, for calls that it declines.
 PEERS = {
     "sdpa": None,
@@ -30,48 +34,50 @@ PROMPT = 128
 
 
 @dataclass(frozen=True)
-class Settings:
-    device: str
-    suites: tuple[str, ...] = SUITES
+class Models(Family):
+    """Training steps and generation of transformers' models, beside the same models on SDPA"""
+
+    HEADING = "Random bfloat16 models of up to {layers} layers, checked against float32."
+    suites: tuple[str, ...] = option("run only these", SUITES, kind=SUITES, flag="--suite")
     # With these the Llama is Llama 3.2 1B. ViT-B is cut down only to fewer layers or less width.
-    layers: int = 16
-    heads: int = 32
-    vocabulary: int = 128256
-    tokens: int = 8192  # Of a training step.
-    images: tuple[int, ...] = (16, 128)
-    new_tokens: int = 16
-    repeats: int = 10
-    peers: bool = True
+    layers: int = option("the Llama's layers, and the ViT's up to 12", 16, cpu=2)
+    heads: int = option("the Llama's heads of 64, and the ViT's up to 12", 32, cpu=4)
+    vocabulary: int = option("the Llama's number of different tokens", 128256, cpu=4096)
+    tokens: int = option("tokens in the Llama's training step", 8192, cpu=1024)
+    images: tuple[int, ...] = option("images in the ViT's training step", (16, 128), cpu=(2,))
+    new_tokens: int = option("steps of each generation", 16)
+    repeats: int = option("timed rounds", 10, cpu=4)
+
+    def measure(self, harness: Harness) -> Json:
+        if not importlib.util.find_spec("transformers"):
+            raise UsageError("bench models needs transformers: pip install transformers")
+        if self.tokens < 8 or self.vocabulary < 2:
+            raise UsageError("--tokens must be at least 8, and --vocabulary at least 2")
+        harness.measure({k: x for k, x in suites(self).items() if k in self.suites}, self.repeats)
+        results = harness.results.items()
+        return {"rows": [{"suite": k, **row} for k, x in results for row in x.report()["rows"]]}
 
 
-REFERENCE_SETTINGS = {
-    "cuda": Settings("cuda"),
-    "cpu": Settings("cpu", SUITES, 2, 4, 4096, 1024, (2,), repeats=4),
-}
-
-
-def _model(kind: str, s: Settings) -> Any:
+def _model(kind: str, s: Models, **changes: int) -> Any:
     import transformers
 
     from torchkeel.integrations.transformers import register
 
     register()
-    layers, heads = (
-        (s.layers, s.heads) if kind == "llama" else (min(s.layers, 12), min(s.heads, 12))
-    )
+    layers, heads = (x if kind == "llama" else min(x, 12) for x in (s.layers, s.heads))
     sizes: Json = {"num_hidden_layers": layers, "num_attention_heads": heads}
     sizes |= {"hidden_size": 64 * heads, "intermediate_size": 256 * heads}
     if kind == "llama":
         sizes |= {"vocab_size": s.vocabulary, "num_key_value_heads": max(heads // 4, 1)}
         sizes |= {"tie_word_embeddings": True, "pad_token_id": 0, "eos_token_id": None}
     task = "CausalLM" if kind == "llama" else "ImageClassification"
-    config = transformers.AutoConfig.for_model(kind, **sizes)
+    config = transformers.AutoConfig.for_model(kind, **sizes | changes)
     torch.manual_seed(0)
     with torch.device(s.device):
         return getattr(transformers, f"AutoModelFor{task}").from_config(config).bfloat16()
 
 
-def _text(s: Settings, batch: int, length: int, padding: str | None = None) -> Json:
+def _text(s: Models, batch: int, length: int, padding: str | None = None) -> Json:
     """With padding, the rows' lengths fall evenly from the whole to a half."""
     inputs = {"input_ids": torch.randint(1, s.vocabulary, (batch, length), device=s.device)}
     if padding:
@@ -81,14 +87,14 @@ def _text(s: Settings, batch: int, length: int, padding: str | None = None) -> J
     return inputs
 
 
-def _vit_batch(s: Settings, images: int) -> tuple[Any, Json]:
+def _vit_batch(s: Models, images: int) -> tuple[Any, Json]:
     model = _model("vit", s)
     pixels = torch.randn(images, 3, 224, 224, device=s.device, dtype=torch.bfloat16)
     return model, {"pixel_values": pixels, "labels": torch.randint(2, (images,), device=s.device)}
 
 
-def _llama_batch(s: Settings, kind: str) -> tuple[Any, Json]:
-    model, rows = _model("llama", s), 1 if kind == "packed" else 4
+def _llama_batch(s: Models, kind: str, **changes: int) -> tuple[Any, Json]:
+    model, rows = _model("llama", s, **changes), 1 if kind == "packed" else 4
     batch = _text(s, rows, s.tokens // rows, "right" if kind == "padded" else None)
     if kind == "packed":  # Eight documents of random lengths.
         tokens = torch.arange(s.tokens, device=s.device)
@@ -97,7 +103,7 @@ def _llama_batch(s: Settings, kind: str) -> tuple[Any, Json]:
     return model, batch | {"labels": batch["input_ids"], "use_cache": False}
 
 
-def _prompts(s: Settings, count: int) -> tuple[Any, Json]:
+def _prompts(s: Models, count: int) -> tuple[Any, Json]:
     model = _model("llama", s).eval()
     return model, _text(s, count, PROMPT, "left") | {"max_new_tokens": s.new_tokens}
 
@@ -119,6 +125,8 @@ def _check(model: Any, name: str, actual: Tensor, compute: Callable[[Any], Tenso
 
 def _train(name: str, inputs: tuple[Any, Json]) -> Run:
     model, batch = inputs
+    if name == "sparse":
+        model = sparsify_(copy.deepcopy(model), "magnitude", trainable=True, progress=False)
     # With no rate the weights stay the same for every contender, and the work is no less.
     optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)
 
@@ -156,38 +164,31 @@ def _generate(name: str, inputs: tuple[Any, Json]) -> Run:
         return _check(model, "the logits", torch.stack(result.logits, 1), logits)
 
     options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    return Run(
-        [lambda: model.generate(**prompts, **options)],
-        check,
-        figures=lambda entry: {"step_ms": entry["milliseconds"] / steps},
-        context=partial(_attention, model, name),
-    )
+    generate = partial(model.generate, **prompts, **options)
+    run = Run([generate], check, context=partial(_attention, model, name))
+    return run.adding(lambda entry: {"step_ms": entry["milliseconds"] / steps})
 
 
-def suites(s: Settings) -> dict[str, Suite]:
-    peers = tuple(PEERS) if s.device == "cuda" else ("sdpa",)
-
-    def cases(run: Any, ours: list[str], inputs: dict[str, Any], factor: int) -> list[Case]:
+def suites(s: Models) -> dict[str, Suite]:
+    def cases(run: Any, inputs: Json, factor: int, *names: str) -> list[Case]:
         """Steps that wait for the host scatter, so they are repeated `factor` times as often."""
-        sides = [[Contender(name, partial(run, name)) for name in side] for side in (ours, peers)]
-        return [Case(name, x, sides[0], sides[1], Clock.IDLE, factor) for name, x in inputs.items()]
+        sides = [Contender(name, partial(run, name)) for name in names]
+        ours, peers = ([x for x in sides if (x.name in PEERS) == is_peer] for is_peer in (0, 1))
+        return [Case(k, x, ours, peers, Clock.IDLE, 1, factor) for k, x in inputs.items()]
 
+    peers = tuple(PEERS) if s.device == "cuda" else ("sdpa",)
     images = {f"ViT, {n} images": partial(_vit_batch, s, n) for n in s.images}
     steps = {f"Llama, {x}": partial(_llama_batch, s, x) for x in ("plain", "padded", "packed")}
+    train = cases(_train, images, 5, "ours", *peers) + cases(_train, steps, 1, "ours", *peers)
+    # One block of Llama 3 8B, with next to nothing around it.
+    widths = {"hidden_size": 128 * s.heads, "intermediate_size": 448 * s.heads}
+    block = partial(_llama_batch, replace(s, layers=1, vocabulary=64), "plain", **widths)
+    blocks = cases(_train, {"Llama 8B block": block}, 1, "ours", "sparse")
     texts = {"1 prompt": partial(_prompts, s, 1), "16 padded prompts": partial(_prompts, s, 16)}
-    against_sdpa = Comparison("sdpa", "ours", peers, target=1, least=1)
-    found = {
-        "train": Suite(
-            "A training step with AdamW",
-            cases(_train, ["ours"], images, 5) + cases(_train, ["ours"], steps, 1),
-            {"ms": "{milliseconds:.2f}"} | ERROR,
-            [against_sdpa],
-        ),
-        "generate": Suite(
-            f"Eager generation after up to {PROMPT} tokens, with the prompt's step counted in",
-            cases(_generate, ["ours", "sparse"], texts, 2),
-            {"ms a step": "{step_ms:.2f}"} | ERROR,
-            [against_sdpa, Comparison("sparse", "sparse", ("ours",), target=1, least=1)],
-        ),
+    generate = cases(_generate, texts, 2, "ours", "sparse", *peers)
+    sdpa, sparse = Comparison("sdpa", "ours", peers), Comparison("sparse", "sparse", ("ours",))
+    return {
+        "train": Suite("A training step with AdamW", train, [sdpa]),
+        "sparse-block": Suite("A training step with trainable sparse layers", blocks, [sparse]),
+        "generate": Suite("Eager generation, with the prompt's step", generate, [sdpa, sparse]),
     }
-    return {name: found[name] for name in s.suites}

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from torchkeel.bench import timing
 from torchkeel.bench.case import Case, Contender, Entries, Json, Run
 from torchkeel.bench.worker import describe
+from torchkeel.testing.footprint import peak_bytes
 from torchkeel.testing.tolerance import Mismatch
 
 
@@ -41,15 +42,16 @@ def race(case: Case, device: str, repeats: int, entries: Entries) -> Entries:
     for contender in remaining(case, entries):
         name = contender.name
         with _attempt(contender, entries, device):
-            runs[name] = contender.make(inputs)
-            entries[name] = entries.get(name) or _checked(runs[name])
+            run = runs[name] = contender.make(inputs)
+            entries[name] = entries.get(name) or _checked(run)
             if case.times_wrong or not entries[name]["problem"]:
-                heat.enter(name, runs[name])
+                heat.enter(name, run._replace(calls=[*run.calls] * case.laps))
     for name, times in heat.times(repeats * case.repeats_factor).items():
         entries[name] = entries[name] | times
-        if figures := runs[name].figures:
-            with runs[name].context():
-                entries[name] |= figures(entries[name])
+        with runs[name].context():
+            entries[name] |= runs[name].figures(entries[name])
+        if case.with_peak:
+            entries[name]["peak_bytes"] = peak_bytes(runs[name].once, device)
     return entries
 
 

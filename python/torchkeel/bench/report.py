@@ -32,8 +32,10 @@ class Result(NamedTuple):
         entries = self.rows[row]
         return {x.name: x.ratio(entries) for x in self.comparisons if entries.keys() & x.peers}
 
-    def row(self, name: str) -> Json:
-        return {"contenders": self.rows[name], "speedup": self.speedup(name)}
+    def report(self) -> Json:
+        facts = {case.name: case.facts or {} for case in self.suite.cases}
+        rows = ({"case": name, **facts[name], "contenders": x} for name, x in self.rows.items())
+        return {"rows": [x | {"speedup": self.speedup(x["case"])} for x in rows], **self.means()}
 
     def summary(self, comparison: Comparison) -> Json:
         """With a ratio missing there is no mean and no minimum, which might flatter us."""
@@ -54,7 +56,7 @@ class Result(NamedTuple):
 
 
 def lines(key: str, results: Mapping[str, Result], probes: Mapping[str, Json]) -> Iterator[str]:
-    """Each "problem", "refused", "remark" or "text", with the contenders that it concerns."""
+    """Each "problem", "refused" or "remark", with the contenders that it concerns."""
     for suite, result in results.items():
         for row, entries in result.rows.items():
             for text in dict.fromkeys(x[key] for x in entries.values() if x.get(key)):

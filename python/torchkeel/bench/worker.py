@@ -1,7 +1,6 @@
 """A child process that runs functions on request, and that may crash or hang without harm."""
 
 import contextlib
-import math
 import multiprocessing
 import os
 import subprocess
@@ -18,6 +17,8 @@ _Result = TypeVar("_Result")
 
 OUT_OF_TIME = "the time limit was reached"
 DIED = "the process died"
+# The workers fill the cores already, and share what FlashAttention-4 has compiled.
+_DEFAULTS = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1"}
 
 
 class WorkerError(RuntimeError):
@@ -30,10 +31,9 @@ class Worker:
     Each call has `timeout` seconds, and none goes on past `deadline`, a `time.monotonic()`.
     """
 
-    def __init__(self, timeout: float, environment: Mapping[str, str]) -> None:
-        self.timeout, self.deadline = timeout, math.inf
-        paths = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
-        self._environment = {**os.environ, **environment, **paths}
+    def __init__(self, timeout: float, environment: Mapping[str, str], deadline: float) -> None:
+        self.timeout, self.deadline = timeout, deadline
+        self._environment = environment_with(environment)
         self._start()
 
     def call(self, function: Callable[..., _Result], *arguments: object) -> _Result:
@@ -68,6 +68,12 @@ class Worker:
                 stdin=subprocess.PIPE,  # It closes when the parent ends, however that happens.
                 stdout=subprocess.DEVNULL,  # The parent's may be JSON.
             )
+
+
+def environment_with(variables: Mapping[str, str]) -> dict[str, str]:
+    """For a child process, which then imports the same packages as this one."""
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
+    return {**_DEFAULTS, **os.environ, **variables, **paths}
 
 
 def serve(descriptor: int) -> None:

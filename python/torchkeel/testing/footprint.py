@@ -1,26 +1,11 @@
 """How much memory is in use, and the most that an action takes."""
 
-import gc
 import mmap
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
-
-# For a process whose peak on the CPU is measured, so that freed blocks leave its resident set.
-RETURNS_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**16)}
-
-
-def kept_bytes(make: Callable[[], object]) -> int:
-    """What the GPU's tensors have asked for while the result lives, beyond what they had before."""
-
-    def requested() -> int:  # The allocator may serve these with larger blocks.
-        gc.collect()
-        return int(torch.cuda.memory_stats().get("requested_bytes.all.current", 0))
-
-    before, _result = requested(), make()
-    return requested() - before
 
 
 def resident_bytes() -> int:

@@ -6,7 +6,6 @@ squared terms, so that rows with large scales do not hide the others. Where PyTo
 case, the error is bounded from the number of terms and the accumulator's width.
 """
 
-import itertools
 import math
 from typing import NamedTuple
 
@@ -110,35 +109,7 @@ class Oracle:
         return self.exact.is_cuda
 
 
-def random_input(size: tuple[int, int], dtype: torch.dtype, device: str) -> Tensor:
-    generator = torch.Generator(device).manual_seed(0)
-    return torch.randn(size, generator=generator, dtype=dtype, device=device)
-
-
-def random_weight(size: tuple[int, int], dtype: torch.dtype, device: str) -> Tensor:
-    """Normal values at two random places of each four."""
-    generator, (rows, columns) = torch.Generator(device).manual_seed(1), size
-    pairs = itertools.combinations(range(4), 2)
-    patterns = torch.tensor([[i not in pair for i in range(4)] for pair in pairs], device=device)
-    groups = (rows, math.ceil(columns / 4))
-    choices = torch.randint(len(patterns), groups, generator=generator, device=device)
-    weight = torch.randn(size, generator=generator, dtype=dtype, device=device)
-    return weight.mul_(columns**-0.5).masked_fill_(patterns[choices].flatten(1)[:, :columns], 0)
-
-
 def dense_layer(weight: Tensor) -> nn.Linear:
     layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
     layer.weight = nn.Parameter(weight, requires_grad=False)
     return layer
-
-
-def check_quantized(dense: Tensor, quantized: Tensor, scale: Tensor) -> None:
-    """Raises Mismatch unless `quantize_rows` may give these results."""
-    format_, dense = torch.finfo(quantized.dtype), dense.float()
-    scaled = dense / scale.unsqueeze(1)
-    half_ulp = format_.eps / 2 * scaled.abs().clamp(min=format_.tiny)
-    slack = 4 * torch.finfo(torch.float32).eps * scaled.abs()  # It multiplies by 1 / scale.
-    if not torch.allclose(scale, dense.abs().amax(1) / format_.max, rtol=1e-6, atol=0):
-        raise Mismatch("quantize_rows gave wrong scales")
-    if not ((quantized.float() - scaled).abs() <= half_ulp + slack).all():
-        raise Mismatch("quantize_rows gave wrong values")

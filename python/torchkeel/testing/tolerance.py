@@ -44,19 +44,3 @@ def share_of_tolerance(name: str, actual: Tensor, exact: Tensor, tolerance: Tens
             f"elements of {name} are wrong)"
         )
     return worst
-
-
-def require_finite(name: str, actual: Tensor) -> None:
-    """For a result of which only a part is compared with the exact one."""
-    if not actual.isfinite().all():
-        raise Mismatch(f"{name} is not finite")
-
-
-def share_beside_baseline(
-    name: str, actual: Tensor, exact: Tensor, baseline: Tensor, ulp: Tensor
-) -> float:
-    """The rule itself, where the baseline's largest error counts for every element."""
-    error = distance(baseline, exact).max()
-    if not error.isfinite():  # It would excuse anything.
-        raise ValueError(f"the baseline of {name} is not finite on these inputs")
-    return share_of_tolerance(name, actual, exact, BASELINE_FACTOR * error + ULPS * ulp)

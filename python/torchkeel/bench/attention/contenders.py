@@ -1,7 +1,7 @@
 """torchkeel's ways to run each problem. Masks and pages are built here, outside the timing."""
 
-import functools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,118 +9,83 @@ from torch import Tensor
 
 from torchkeel import attention, flash_attn
 from torchkeel.bench import bandwidth
-from torchkeel.bench.attention.problems import Dense, Packed, Published
+from torchkeel.bench.attention.problems import Dense, Packed, mask_shape
 from torchkeel.bench.case import Contender, Json, Run
+from torchkeel.testing.tolerance import Mismatch, rms
 
+EIGHT_BIT_ERROR = 0.06
 _REFUSAL = r"^(NotImplemented|Value)Error: (\w+_attention|create_block_mask|decode|\w+_attn\w*): "
 _CAUSAL: Json = {"window_size": (-1, 0), "enable_gqa": True}
 
 
-def ours(name: str, make: Callable[..., Run], *arguments: object) -> Contender:
-    """`make` is called with `arguments` and then the problem."""
-    return Contender(name, functools.partial(make, *arguments), _REFUSAL)
+def ours(make: Callable[..., Run], name: str = "ours", **options: Any) -> Contender:
+    return Contender(name, partial(make, **options), _REFUSAL)
 
 
-def with_mask_mod(problem: Dense) -> Run:
-    mods: Json = {"score_mod": problem.workload.score_mod, "mask_mod": problem.workload.mask_mod}
-    return problem.run(functools.partial(attention.flex_attention, **mods))
+def with_mask_mod(problem: Dense, **options: Any) -> Run:
+    options |= {"mask_mod": problem.workload.mask_mod, "enable_gqa": bool(problem.layer.key_heads)}
+    return problem.run(attention.flex_attention, problem.workload.score_mod, **options)
+
+
+def in_8_bits(problem: Dense) -> Run:
+    def check(output: Tensor) -> Json:
+        """Against our 16-bit output, which the same case checks against float64."""
+        wide = with_mask_mod(problem).once().float()
+        if not (error := float(rms(output - wide) / rms(wide))) < EIGHT_BIT_ERROR:
+            raise Mismatch(f"the output's relative error is {error:.1%}")
+        return {"relative_error": error}
+
+    return with_mask_mod(problem, precision="8bit")._replace(check=check)
 
 
 def with_block_mask(problem: Dense) -> Run:
-    settings, workload, mask = problem.settings, problem.workload, None
-    if workload.mask_mod is not None:
-        batch = settings.batch if workload.mask_reads_batch else None
-        heads = settings.heads if workload.mask_reads_head else None
-        mask = attention.create_block_mask(
-            workload.mask_mod, batch, heads, settings.length, settings.length, settings.device
-        )
-    mods: Json = {"score_mod": workload.score_mod, "block_mask": mask}
-    return problem.run(functools.partial(attention.flex_attention, **mods))
-
-
-def as_flash_attn(problem: Dense) -> Run:
-    attend = functools.partial(flash_attn.flash_attn_func, causal=problem.is_causal)
-    return problem.run(attend, by_token=True)
-
-
-def as_sdpa(problem: Dense | Published) -> Run:
-    attend = attention.scaled_dot_product_attention
-    if isinstance(problem, Published):
-        return problem.through(attend)
-    return problem.run(functools.partial(attend, is_causal=problem.is_causal))
+    layer, mask_mod = problem.layer, problem.workload.mask_mod
+    sizes = *mask_shape(layer), layer.length, layer.length
+    mask = mask_mod and attention.create_block_mask(mask_mod, *sizes, layer.device)
+    return problem.run(attention.flex_attention, problem.workload.score_mod, mask)
 
 
 def packed(problem: Packed) -> Run:
-    packing = problem.query_starts, problem.key_starts, *problem.longest
-    return problem.run(lambda q, k, v: attention.varlen_attn(q, k, v, *packing, **_CAUSAL))
+    return problem.run(attention.varlen_attn, *problem.packing, **_CAUSAL)
 
 
-def repeated(times: int, make: Callable[[Any], Run], problem: Dense | Packed) -> Run:
-    run = make(problem)
-    return run._replace(calls=[*run.calls] * times)
-
-
-def paged(page_size: int, problem: Packed) -> Run:
-    prefill = _paged_prefill(problem, page_size, len(problem.key_lengths))
-    return Run([prefill] * bandwidth.LAPS, problem.check)
-
-
-def prefill_then_decode(page_size: int, problem: Packed) -> Run:
-    """The first sequence has a chunk of queries, and each of the others has one."""
-    prefill, decode = _paged_prefill(problem, page_size, 1), _paged_decode(problem, page_size, 1)
-    calls = [lambda: (prefill(), decode())] * bandwidth.LAPS
-    return Run(calls, lambda outputs: problem.check(torch.cat(outputs)))
-
-
-def decoding(page_size: int | None, problem: Packed) -> Run:
-    query, *cache = problem.inputs[:3]
-    if page_size:
-        decode = _paged_decode(problem, page_size, 0)
-    else:
-        key, value = (_by_head(x.view(len(query), -1, *x.shape[1:])) for x in cache)
-        decode = _decode(query, key, value, problem.key_lengths, None)
-    sizes = len(query), query.size(1), cache[0].size(1), problem.longest[1]
-    shape = dict(zip(("batch", "heads", "key_heads", "keys"), sizes, strict=True))
-    return bandwidth.moving(cache, [decode], lambda x: {**problem.check(x), "shape": shape})
-
-
-def small_cache(is_float8: bool, problem: Packed) -> Run:
-    """A value that is narrower than its key is a view of it."""
-    *pools, table = problem.pages(64)
-    key, value = (_by_head(x).to(torch.float8_e4m3fn if is_float8 else x.dtype) for x in pools)
-    read = [key] if value.size(3) < key.size(3) else [key, value]
-    query = _by_head(torch.unflatten(problem.inputs.query, 0, (len(table), -1)))
-    operands = query, key, read[-1][..., : value.size(3)], problem.key_lengths
-    decode = functools.partial(attention.decode, *operands, page_table=table)
-    work = 2e-6 * query[..., 0].numel() * problem.longest[1] * (key.size(3) + value.size(3))
-    run = bandwidth.moving(read, [decode], lambda x: problem.check(_by_head(x).flatten(0, 1)))
-    return run._replace(figures=lambda x: run.figures(x) | {"tflops": work / x["microseconds"]})  # type: ignore[misc]
-
-
-def _paged_prefill(problem: Packed, page_size: int, sequences: int) -> Callable[[], Tensor]:
-    """Of the first `sequences`."""
+def paged(problem: Packed, page_size: int, in_two_calls: bool = False) -> Run:
+    """In two calls, the first sequence is prefilled and the others are decoded."""
     keys, values, table = problem.pages(page_size)
-    starts, lengths = problem.query_starts[: sequences + 1], problem.key_lengths[:sequences]
-    query = problem.inputs.query[: int(starts[-1])]
-    options = {"seqused_k": lengths, "block_table": table[:sequences], **_CAUSAL}
-    arguments = query, keys, values, starts, None, *problem.longest
-    return functools.partial(attention.varlen_attn, *arguments, **options)
+    count = 1 if in_two_calls else len(table)
+    starts, lengths = problem.query_starts[: count + 1], problem.key_lengths
+    chunks, rest = problem.inputs.query.tensor_split([int(starts[-1])])
+    options = {"seqused_k": lengths[:count], "block_table": table[:count], **_CAUSAL}
+    arguments = chunks, keys, values, starts, None, *problem.longest
+    prefill = partial(attention.varlen_attn, *arguments, **options)
+    if not in_two_calls:
+        return Run([prefill], problem.check)
+    operands = rest.unsqueeze(2), _by_head(keys), _by_head(values), lengths[1:]
+    decode = partial(attention.decode, *operands, page_table=table[1:])
+    return Run([lambda: (prefill(), decode().squeeze(2))], lambda x: problem.check(torch.cat(x)))
 
 
-def _paged_decode(problem: Packed, page_size: int, first: int) -> Callable[[], Tensor]:
-    """Of the sequences from `first` on."""
-    keys, values, table = problem.pages(page_size)
-    query, lengths = problem.inputs.query[int(problem.query_starts[first]) :], problem.key_lengths
-    return _decode(query, _by_head(keys), _by_head(values), lengths[first:], table[first:])
+def decoding(problem: Packed, page_size: int = 0, dtype: torch.dtype | None = None) -> Run:
+    layer, batch = problem.layer, len(problem.key_lengths)
+    query, key, value = (torch.unflatten(x, 0, (batch, -1)) for x in problem.inputs[:3])
+    key, value, table = problem.pages(page_size) if page_size else (key, value, None)
+    pools = [key] if layer.value_dim else [key, value]
+    read = [_by_head(pool).to(dtype or layer.dtype) for pool in pools]
+    operands = _by_head(query), read[0], read[-1][..., : value.size(3)], problem.key_lengths
+    shape = {"batch": batch, "heads": layer.heads, "key_heads": layer.key_heads, "keys": layer.keys}
 
+    def check(output: Tensor) -> Json:
+        return {**problem.check(_by_head(output).flatten(0, 1)), "shape": shape}
 
-def _decode(
-    query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, table: Tensor | None
-) -> Callable[[], Any]:
-    query = query.unsqueeze(2)
-    return lambda: attention.decode(query, key, value, lengths, page_table=table).squeeze(2)
+    decode = partial(attention.decode, *operands, page_table=table)
+    return bandwidth.moving(read, [decode], check).adding(problem.rates)
 
 
 def _by_head(cache: Tensor) -> Tensor:
     """In `decode`'s own layout."""
     return cache.transpose(1, 2).contiguous()
+
+
+MASK_MOD, BLOCK_MASK = ours(with_mask_mod), ours(with_block_mask)
+FLASH_ATTN = ours(Dense.as_flash_attn, attend=flash_attn.flash_attn_func)
+SDPA = ours(Dense.as_sdpa, attend=attention.scaled_dot_product_attention)

@@ -1,6 +1,5 @@
 """The shape and the layout of an attention call, and those that published models have."""
 
-import math
 from typing import Literal, NamedTuple
 
 import torch
@@ -18,28 +17,23 @@ class Layer(NamedTuple):
     value_dim: int = 0
     workload: str = "no_mask"
     dropout: float = 0
+    trains: bool = True
+    deterministic: bool = False
     dtype: torch.dtype = torch.bfloat16
-    # In memory, heads come before tokens, or tokens before heads as a projection leaves them, or
-    # one projection has left the query, the key and the value of each token side by side.
-    layout: Literal["heads", "tokens", "fused"] = "tokens"
+    device: str = "cuda"
+    # In memory, heads come before tokens, or after them as a projection leaves them. One "fused"
+    # projection leaves the query, key and value side by side. "packed" tensors have no batch.
+    layout: Literal["heads", "tokens", "fused", "packed"] = "tokens"
 
-    def __str__(self) -> str:
-        heads = f"{self.heads}({self.key_heads})" if self.key_heads else self.heads
-        tokens = f"{self.length}/{self.keys}" if self.keys else self.length
-        return f"{self.batch}x{heads}x{tokens}, {self.head_dim}"
-
-    def scaled(self, batch: float, length: float) -> "Layer":
-        factors = {"batch": batch, "length": length, "keys": length}
-        return self._replace(**{k: math.ceil(getattr(self, k) * x) for k, x in factors.items()})
-
-    def random_inputs(self, device: str, trains: bool = True) -> Inputs:
-        """As `[batch, heads, tokens, dim]` views."""
-        generator = torch.Generator(device).manual_seed(0)
+    def random_inputs(self) -> Inputs:
+        """As `[batch, heads, tokens, dim]`, or packed as `[tokens, heads, dim]`."""
+        generator = torch.Generator(self.device).manual_seed(0)
 
         def normal(tokens: int, heads: int, width: int) -> torch.Tensor:
             shape = self.batch, tokens, heads, width
-            x = torch.randn(shape, generator=generator, dtype=self.dtype, device=device)
-            return x.transpose(1, 2).contiguous() if self.layout == "heads" else x.transpose(1, 2)
+            x = torch.randn(shape, generator=generator, dtype=self.dtype, device=self.device)
+            x = x.flatten(0, 1) if self.layout == "packed" else x.transpose(1, 2)
+            return x.contiguous() if self.layout == "heads" else x
 
         queries = self.length, self.heads
         keys = self.keys or self.length, self.key_heads or self.heads
@@ -48,7 +42,7 @@ class Layer(NamedTuple):
             operands = normal(self.length, 3 * self.heads, self.head_dim).chunk(3, dim=1)
         else:
             operands = normal(*queries, self.head_dim), *(normal(*keys, x) for x in widths)
-        query, key, value = (x.detach().requires_grad_(trains) for x in operands)
+        query, key, value = (x.detach().requires_grad_(self.trains) for x in operands)
         return Inputs(query, key, value, normal(*queries, widths[1]))
 
 

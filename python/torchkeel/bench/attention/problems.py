@@ -3,171 +3,163 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchkeel.bench.attention.layers import Layer
-from torchkeel.bench.attention.settings import Settings
+from torchkeel.bench.attention.samples import Sample, SampledOracle
 from torchkeel.bench.case import Json, Run
 from torchkeel.testing.attention import workloads
 from torchkeel.testing.attention.oracle import Inputs
-from torchkeel.testing.attention.samples import Sample, SampledOracle
 from torchkeel.testing.attention.workloads import Workload
-from torchkeel.testing.tolerance import Mismatch
+from torchkeel.testing.tolerance import Mismatch, rms
 
-HEADS_IN_GROUP = 4  # Of packed sequences: query heads for each key head.
+Attend = Callable[..., Tensor]
 BACKWARD_OPERATIONS = 2.5  # For each of the forward pass's.
+WINDOW = 256
+_WORKLOADS = {
+    "no_mask": Workload("no_mask"),
+    "causal_alibi": Workload("causal_alibi", workloads.alibi, workloads.causal),
+    "sliding_window": Workload("window", mask_mod=lambda b, h, q, k: (k <= q) & (q - k < WINDOW)),
+    **{each.name: each for each in workloads.WORKLOADS},
+}
+
+
+@functools.cache
+def workload_of(layer: Layer) -> tuple[Workload, list[Tensor]]:
+    """With what it learns. Cached, so that what was compiled for its tensors is used again."""
+    name, (batch, heads, length) = layer.workload, layer[:3]
+    if name == "packed_documents":
+        documents = random_documents(batch, length, length // 8, layer.device)
+        return Workload(name, mask_mod=workloads.causal_documents(documents)), []
+    if name == "learned_relative_bias":
+        table = torch.randn(heads, 2 * length - 1, generator=torch.Generator().manual_seed(0))
+        table = table.to(layer.device).requires_grad_()
+        return Workload(name, lambda x, b, h, q, k: x + table[h, q - k + (length - 1)]), [table]
+    if name == "captured_alibi":
+        slopes = 2.0 ** -torch.arange(1, 1 + heads, device=layer.device)
+        return Workload(name, lambda x, b, h, q, k: x - slopes[h] * (q - k), workloads.causal), []
+    known = _WORKLOADS[name.removesuffix("_score")]
+    if known.mask_mod and name.endswith("_score"):
+        return Workload(name, workloads.score_form(known.mask_mod)), []
+    return known, []
+
+
+def mask_shape(layer: Layer) -> tuple[int, int]:
+    """The batch and the heads of its block mask. With 1, one serves them all."""
+    batch = layer.batch if layer.workload == "packed_documents" else 1
+    return batch, layer.heads if workload_of(layer)[0].mask_reads_head else 1
+
+
+def random_documents(batch: int, length: int, mean_length: int, device: str) -> Tensor:
+    """Each token's document, `[batch, length]`. Any token is as likely to start one as another."""
+    chance = torch.rand(batch, length, generator=torch.Generator().manual_seed(0))
+    return (chance * mean_length < 1).cumsum(1, dtype=torch.int32).to(device)
 
 
 class Problem:
-    """Tensors are `[batch, heads, tokens, dim]`, or packed as `[tokens, heads, dim]`."""
+    def __init__(self, layer: Layer, inputs: Inputs, samples: list[Sample], pairs: int) -> None:
+        """`pairs` of a query and a key are kept for each head, or 0 if that is not known."""
+        self.layer, self.inputs, (self.workload, learned) = layer, inputs, workload_of(layer)
+        self.operations = 2 * pairs * layer.heads * (layer.head_dim + inputs.value.size(-1))
+        self._oracle = SampledOracle(inputs, self.workload, samples, *learned)
 
-    def __init__(
-        self, inputs: Inputs, workload: Workload, samples: list[Sample], pairs: int | None
-    ) -> None:
-        """`pairs` of a query and a key are kept in all the heads, if their number is known."""
-        self.inputs, self.workload, self._pairs = inputs, workload, pairs
-        self._oracle = SampledOracle(inputs, workload, samples)
-
-    def run(self, attend: Callable[..., Tensor], by_token: bool = False) -> Run:
-        """`attend` takes the three operands. With `by_token`, it has tokens before heads."""
+    def run(self, attend: Attend, *rest: Any, by_token: bool = False, **options: Any) -> Run:
+        """`attend` takes the three operands first. With `by_token`, it has tokens before heads."""
 
         def view(x: Tensor) -> Tensor:
             return x.transpose(1, 2) if by_token else x
 
-        operands = self.inputs[:3]
-        forward = functools.partial(attend, *map(view, operands))
-        if not self.inputs.query.requires_grad:
-            return Run([forward], lambda output: self.check(view(output)))
-
         def backward(output: Tensor) -> tuple[Tensor, ...]:
-            leaves, output = (*operands, *self.workload.parameters), view(output)
+            output, leaves = view(output), self._oracle.leaves
             return output, *torch.autograd.grad(output, leaves, self.inputs.grad_output)
 
-        return Run([forward], lambda results: self.check(*results), backward, self._rates)
+        forward = functools.partial(attend, *map(view, self.inputs[:3]), *rest, **options)
+        if self.layer.trains:
+            return Run([forward], lambda results: self.check(*results), backward, self.rates)
+        return Run([forward], lambda output: self.check(view(output)), figures=self.rates)
 
     def check(self, output: Tensor, *gradients: Tensor) -> Json:
         return {"share_of_tolerance": self._oracle.check(output, *gradients)}
 
-    def _rates(self, entry: Json) -> Json:
-        if self._pairs is None:
-            return {}
-        operations = 2 * self._pairs * (self.inputs.key.size(-1) + self.inputs.value.size(-1))
-        return {
-            "forward_tflops": operations / entry["forward_ms"] / 1e9,
-            "backward_tflops": BACKWARD_OPERATIONS * operations / entry["backward_ms"] / 1e9,
-        }
+    def rates(self, entry: Json) -> Json:
+        work = self.operations / 1e9
+        if not self.layer.trains or not work:
+            return {"tflops": work / entry["milliseconds"] or None}
+        backward = BACKWARD_OPERATIONS * work / entry["backward_ms"]
+        return {"forward_tflops": work / entry["forward_ms"], "backward_tflops": backward}
 
 
 class Dense(Problem):
-    """The first head of the first sequence is sampled, and the last of the last."""
+    """The first key head of the first sequence is sampled, and the last of the last."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        workload: str,
-        value_dim: int | None = None,
-        trains: bool = True,
-        by_token: bool = False,
-    ) -> None:
-        """With `by_token`, the tensors lie in memory as flash-attn's do."""
-        self.settings, self.is_causal = settings, workload == "causal"
-        batch, heads, length = rows = settings.batch, settings.heads, settings.length
-        widths = [settings.head_dim] * 2 + [value_dim or settings.head_dim] * 2
-        inputs = settings.random_inputs(*((*rows, width) for width in widths), trains=trains)
-        if by_token:
-            inputs = Inputs(*(x.view(batch, length, heads, -1).transpose(1, 2) for x in inputs[:4]))
+    def __init__(self, layer: Layer) -> None:
+        batch, heads, length = layer.batch, layer.key_heads or layer.heads, layer.length
+        self.is_causal = layer.workload == "causal"
         samples = [Sample(0, slice(0, 1)), Sample(batch - 1, slice(heads - 1, heads))]
-        if workload == "sliding_window":  # A sequence may be too long, but its two ends will do.
-            reach, span = workloads.SLIDING_WINDOW, min(length, 4 * workloads.SLIDING_WINDOW)
-            first, last = slice(0, span), slice(length - span, length)
-            margin = reach if span < length else 0
-            samples[0] = Sample(*samples[0][:2], first, first, slice(span - margin, span))
-            samples[1] = Sample(*samples[1][:2], last, last, slice(margin))
-        pairs = {"no_mask": length**2, "causal": length * (length + 1) // 2}.get(workload)
-        made = workloads.named(workload, *rows, settings.device)
-        super().__init__(inputs, made, samples, pairs and batch * heads * pairs)
+        if layer.workload == "sliding_window" and length > 4 * WINDOW:  # Its two ends will do.
+            first, last = slice(0, 4 * WINDOW), slice(length - 4 * WINDOW, length)
+            samples[0] = Sample(*samples[0][:2], first, first, slice(-WINDOW, None))
+            samples[1] = Sample(*samples[1][:2], last, last, slice(WINDOW))
+        pairs = {"no_mask": length * (layer.keys or length), "causal": length * (length + 1) // 2}
+        kept = batch * pairs.get(layer.workload, 0)
+        super().__init__(layer, layer.random_inputs(), samples, kept)
 
+    def as_flash_attn(self, attend: Attend) -> Run:
+        deterministic = self.layer.deterministic
+        return self.run(attend, by_token=True, causal=self.is_causal, deterministic=deterministic)
 
-class Published(Problem):
-    """A layer of a model, as it calls `scaled_dot_product_attention`."""
-
-    def __init__(self, layer: Layer, device: str) -> None:
-        self.layer, heads = layer, layer.key_heads or layer.heads
-        samples = [Sample(0, slice(0, 1)), Sample(layer.batch - 1, slice(heads - 1, heads))]
-        workload = workloads.named(layer.workload, *layer[:3], device)
-        pairs = layer.batch * layer.heads * layer.length * (layer.keys or layer.length)
-        pairs //= 2 if layer.workload == "causal" else 1
-        super().__init__(layer.random_inputs(device), workload, samples, pairs)
-
-    def through(self, sdpa: Callable[..., Tensor]) -> Run:
-        layer = self.layer
-        options = {"is_causal": layer.workload == "causal", "enable_gqa": bool(layer.key_heads)}
-        plain = self.run(functools.partial(sdpa, **options))
-        if not layer.dropout:
-            return plain
-        run = self.run(functools.partial(sdpa, **options, dropout_p=layer.dropout))
-
+    def as_sdpa(self, attend: Attend) -> Run:
         def check(results: Sequence[Tensor]) -> Json:
             """Each library drops other weights, but that moves a result by a known amount."""
-            undropped, expected = plain.once(), (layer.dropout / (1 - layer.dropout)) ** 0.5
+            undropped, expected = plain.once(), (dropout / (1 - dropout)) ** 0.5
             for actual, whole in zip(results[::3], undropped[::3], strict=True):
-                moved = float(
-                    (actual - whole).detach().float().norm() / whole.detach().float().norm()
-                )
+                moved = (rms((actual - whole).float()) / rms(whole.float())).item()
                 if not 0.8 < moved / expected < 1.25:
                     raise Mismatch(f"dropout moved a result by {moved:.2f}, not {expected:.2f}")
             return plain.check(undropped)
 
-        return run._replace(check=check)
-
-
-def in_float8(inputs: Inputs) -> Inputs:
-    """With keys and values that float8 holds exactly."""
-    key, value = (x.to(torch.float8_e4m3fn).to(x.dtype) for x in inputs[1:3])
-    return inputs._replace(key=key, value=value)
-
-
-def latent(inputs: Inputs) -> Inputs:
-    return inputs._replace(value=inputs.key[..., :512], grad_output=inputs.grad_output[..., :512])
+        options: Json = {"is_causal": self.is_causal, "enable_gqa": bool(self.layer.key_heads)}
+        plain, dropout = self.run(attend, **options), self.layer.dropout
+        if not dropout:
+            return plain
+        return self.run(attend, **options, dropout_p=dropout)._replace(check=check)
 
 
 class Packed(Problem):
     """Causal sequences end to end. The first, the middle one and the last are sampled."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        lengths: Sequence[int],
-        keys: int = 0,
-        group: int = HEADS_IN_GROUP,
-        adapt: Callable[[Inputs], Inputs] = lambda inputs: inputs,
-    ) -> None:
-        """With a number of `keys` for every sequence they are a cache's, and nothing is trained."""
-        key_lengths = [keys] * len(lengths) if keys else lengths
+    def __init__(self, layer: Layer, lengths: Sequence[int], in_float8: bool = False) -> None:
+        """With the layer's `keys` in every sequence they are a cache's, and nothing is trained.
+
+        With a `value_dim`, the values are the keys' first features.
+        """
+        key_lengths = [layer.keys] * len(lengths) if layer.keys else lengths
         starts = [[0, *itertools.accumulate(each)] for each in (lengths, key_lengths)]
         self.query_starts, self.key_starts, self.key_lengths = (
-            torch.tensor(x, dtype=torch.int32, device=settings.device)
-            for x in (*starts, key_lengths)
+            torch.tensor(x, dtype=torch.int32, device=layer.device) for x in (*starts, key_lengths)
         )
         self.longest = max(lengths), max(key_lengths)
-        key_heads = -(-settings.heads // group)
-        query = starts[0][-1], key_heads * group, settings.head_dim
-        key = starts[1][-1], key_heads, settings.head_dim
+        self.packing = self.query_starts, self.key_starts, *self.longest
+        layer = layer._replace(batch=1, workload="causal", layout="packed", trains=not layer.keys)
+        inputs = layer._replace(length=starts[0][-1], keys=starts[1][-1]).random_inputs()
+        if in_float8:  # They are rounded to what it holds exactly.
+            for x in inputs[1:3]:
+                x.copy_(x.to(torch.float8_e4m3fn))
+        if layer.value_dim:
+            inputs = inputs._replace(value=inputs.key[..., : layer.value_dim])
+        self.sources, key_heads = [inputs.key], inputs.key.size(1)  # What a copy reads.
 
         def sample(sequence: int, key_head: int) -> Sample:
-            is_small = lengths[sequence] * key_lengths[sequence] * query[1] < 2**24
+            is_small = lengths[sequence] * key_lengths[sequence] * layer.heads < 2**24
             heads = slice(0, key_heads) if is_small else slice(key_head, key_head + 1)
             return Sample(0, heads, *(slice(*each[sequence : sequence + 2]) for each in starts))
 
         chosen = {0: 0, len(lengths) // 2: key_heads // 2, len(lengths) - 1: key_heads - 1}
-        super().__init__(
-            adapt(settings.random_inputs(query, key, key, query, trains=not keys)),
-            Workload("causal", mask_mod=workloads.causal),
-            list(itertools.starmap(sample, chosen.items())),
-            pairs=query[1] * sum(n * (n + 1) // 2 for n in lengths),
-        )
+        pairs = sum(n * (layer.keys or n) - n * (n - 1) // 2 for n in lengths)
+        super().__init__(layer, inputs, list(itertools.starmap(sample, chosen.items())), pairs)
 
     def pages(self, size: int) -> tuple[Tensor, Tensor, Tensor]:
         """The keys and the values as shuffled `[pages, size, key_heads, dim]`, and their table."""
@@ -175,8 +167,3 @@ class Packed(Problem):
         order = torch.randperm(len(keys), generator=torch.Generator().manual_seed(0))
         order = order.to(keys.device)
         return keys[order], values[order], order.argsort().view(len(self.key_lengths), -1).int()
-
-    @property
-    def sources(self) -> list[Tensor]:
-        """What a copy reads, to compare bandwidths."""
-        return [self.inputs.key]

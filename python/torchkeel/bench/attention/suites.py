@@ -2,274 +2,252 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+
 from torchkeel.bench import bandwidth
 from torchkeel.bench.attention import contenders, peers, probes
-from torchkeel.bench.attention.contenders import ours
-from torchkeel.bench.attention.layers import PUBLISHED
-from torchkeel.bench.attention.peers import CUDNN, FA2, FA4, FLEX, FLEX_FLASH, SDPA, TORCH_VARLEN
-from torchkeel.bench.attention.problems import Dense, Packed, Published, in_float8, latent
-from torchkeel.bench.attention.settings import Settings
-from torchkeel.bench.case import ERROR, Case, Clock, Comparison, Contender, Entries, Suite, union
-from torchkeel.testing.attention import workloads
-from torchkeel.testing.footprint import RETURNS_FREED_MEMORY
+from torchkeel.bench.attention.contenders import BLOCK_MASK, FLASH_ATTN, MASK_MOD, SDPA, ours
+from torchkeel.bench.attention.layers import PUBLISHED, Layer
+from torchkeel.bench.attention.peers import CUDNN, EFFICIENT, FA2, FA4, flexes
+from torchkeel.bench.attention.problems import Dense, Packed, random_documents
+from torchkeel.bench.case import Case, Clock, Comparison, Contender, Entries, Suite, against
+from torchkeel.bench.harness import Family
+from torchkeel.bench.options import option
+from torchkeel.testing.attention.workloads import MASKS, WORKLOADS
 
-PLAIN = ("no_mask", "causal")
-_OTHERS = ("packed_documents", "learned_relative_bias", "causal_alibi")
-WORKLOAD_NAMES = ("no_mask", *(workload.name for workload in workloads.WORKLOADS), *_OTHERS)
+GROUP = 4  # Where heads are grouped: query heads for each key head.
 SMALL_CALLS = 100  # Too few to fill the GPU's queue, which would make the host wait.
-PAGE_SIZES = (16, 256)
 PHASES = {"forward": "forward_ms", "backward": "backward_ms", "total": "milliseconds"}
+DTYPES = ("bfloat16", "float16", "float32")
+_PLAIN = ("no_mask", "causal")
 
-_MASK_MOD = ours("ours", contenders.with_mask_mod)
-_BLOCK_MASK = ours("ours", contenders.with_block_mask)
-_TIMES = {"ms": "{forward_ms:.3f} / {backward_ms:.3f}"}
-_RATES = {"TFLOP/s": "{forward_tflops:.0f} / {backward_tflops:.0f}"}
-_MICROSECONDS = {"µs": "{microseconds:.1f}"}
-_MEMORY = {"peak bytes": "{peak_bytes:,}"}
-_AGAINST_FLEX = [Comparison("time", "ours", ("flex",))]
-
-SUITES: dict[str, Callable[[Settings], Suite]] = {}
+Layers = dict[str, Layer]  # By the case's name.
 
 
-def _suite(declare: Callable[[Settings], Suite]) -> None:
-    SUITES[declare.__name__.replace("_", "-")] = declare
+@dataclass(frozen=True)
+class Sizes(Family):
+    """Every suite derives its own from these."""
+
+    dtype: str = option("the operands' type", "bfloat16", "float32", DTYPES)
+    batch: int = option("sequences", 4, cpu=1)
+    heads: int = option("query heads", 32, cpu=8)
+    length: int = option("tokens in a sequence", 8192, cpu=2048)
+    head_dim: int = option("features in a head", 128, cpu=64)
+    head_dims: tuple[int, ...] = option("for the suites that vary it", (64, 128, 256))
+    lengths: tuple[int, ...] = option("for cudnn-shapes (default: 1/4, 1 and 2 lengths)", ())
+    autotune: bool = option("compile flex with max-autotune, which is slow", False)
+
+    def layer(self, **changes: Any) -> Layer:
+        layer = Layer(self.batch, self.heads, self.length, self.head_dim, layout="heads")
+        return layer._replace(dtype=getattr(torch, self.dtype), device=self.device, **changes)
 
 
-def _training(title: str, cases: Iterable[Case], rates: bool = False) -> Suite:
-    """Each pass is compared with that of the peer which is fastest at it."""
-    cases = [case._replace(times_wrong=True) for case in cases]
-    names = tuple(dict.fromkeys(peer.name for case in cases for peer in case.peers))
-    comparisons = [Comparison(phase, "ours", names, measure) for phase, measure in PHASES.items()]
-    columns = _TIMES | (_RATES if rates else {}) | ERROR
-    return Suite(f"{title}, forward / backward", cases, columns, comparisons, partial_means=True)
-
-
-def _dense(s: Settings, names: Iterable[str], own: Contender, *others: Contender) -> list[Case]:
-    return [Case(name, partial(Dense, s, name), [own], others) for name in names]
-
-
-def _shaped(s: Settings, value_dim: int | None = None) -> list[Case]:
-    shape = f"{s.head_dim}{f'/{value_dim}' if value_dim else ''} x {s.length}"
-    return [
-        Case(f"{name} {shape}", partial(Dense, s, name, value_dim), [_MASK_MOD], [CUDNN, FA4])
-        for name in PLAIN
-    ]
+def declare(s: Sizes) -> dict[str, Suite]:
+    layer, flex = s.layer(), flexes(s.autotune)
+    plain, by_token = _each(layer, _PLAIN), _each(s.layer(layout="tokens"), _PLAIN)
+    modifications = _each(layer, (workload.name for workload in WORKLOADS))
+    scores = {mask.name: s.layer(workload=f"{mask.name}_score") for mask in MASKS}
+    alibi, same_bits = _each(layer, ["causal_alibi"]), _head_dims(s, deterministic=True)
+    return {
+        "cudnn": _dense("No mask and causal", plain, MASK_MOD, CUDNN, FA4),
+        "flex": _dense("Modifications, with block masks", modifications, BLOCK_MASK, *flex),
+        "score-form": _dense("Masks in score form", scores, MASK_MOD, *flex),
+        "captures": _captures(s),
+        "cudnn-shapes": _dense("By dimension and length", _shapes(s), MASK_MOD, CUDNN, FA4),
+        "head-dims": _dense("No mask, causal and grouped", _head_dims(s), FLASH_ATTN, FA4),
+        "deterministic": _dense("The same bits each time", same_bits, FLASH_ATTN, FA4),
+        "real": _dense("Layers of published models", _published(s), SDPA, CUDNN, FA2, EFFICIENT),
+        "flash": _on_older_kernels(_dense("On the kernels for older cards", plain, MASK_MOD, FA2)),
+        "flash-attn": _dense("Through flash_attn_func, in its layout", by_token, FLASH_ATTN, FA2),
+        "sdpa": _dense("ALiBi, as a bias tensor for the peer", alibi, MASK_MOD, peers.BIASED),
+        "packed": _packed(s),
+        "widths": _widths(s),
+        "eight-bit": _eight_bits(s),
+        "paged": _paged(s),
+        "scaling": _scaling(s),
+        **_caches(s),
+        **_host_times(s),
+    }
 
 
 def _part(whole: int, parts: int, multiple: int = 1) -> int:
     return math.ceil(whole / parts / multiple) * multiple
 
 
-@_suite
-def cudnn(s: Settings) -> Suite:
-    return _training("No mask and causal", _dense(s, PLAIN, _MASK_MOD, CUDNN, FA4))
+def _grouped(layer: Layer) -> Layer:
+    return layer._replace(heads=_part(layer.heads, 1, GROUP), key_heads=_part(layer.heads, GROUP))
 
 
-@_suite
-def flex(s: Settings) -> Suite:
-    cases = _dense(s, (w.name for w in workloads.WORKLOADS), _BLOCK_MASK, FLEX, FLEX_FLASH)
-    return _training("Modifications, with block masks", cases)
+def _each(layer: Layer, workloads: Iterable[str], label: str = "") -> Layers:
+    return {name + label: layer._replace(workload=name) for name in workloads}
 
 
-@_suite
-def score_form(s: Settings) -> Suite:
-    cases = (
-        Case(w.name, partial(Dense, s, f"{w.name}_score"), [_MASK_MOD], [FLEX, FLEX_FLASH])
-        for w in workloads.MASKS
-    )
-    return _training("Masks in score form", cases)
+def _shaped(layer: Layer, workloads: Iterable[str] = _PLAIN) -> Layers:
+    widths = f"{layer.head_dim}/{layer.value_dim}" if layer.value_dim else layer.head_dim
+    grouped = ", grouped" if layer.key_heads else ""
+    return _each(layer, workloads, f" {widths} x {layer.length}{grouped}")
 
 
-@_suite
-def captures(s: Settings) -> Suite:
+def _dense(title: str, layers: Layers, own: Contender, *others: Contender) -> Suite:
+    return _training(title, [Case(k, partial(Dense, x), [own], others) for k, x in layers.items()])
+
+
+def _training(title: str, cases: Iterable[Case]) -> Suite:
+    """Each pass is compared with that of the peer which is fastest at it."""
+    cases = [case._replace(times_wrong=True) for case in cases]
+    names = tuple(dict.fromkeys(peer.name for case in cases for peer in case.peers))
+    comparisons = [Comparison(phase, "ours", names, measure) for phase, measure in PHASES.items()]
+    return Suite(title, cases, comparisons, partial_means=True)
+
+
+def _shapes(s: Sizes) -> Layers:
+    """Every shape has as many tokens, and as many features of each."""
+    layers: Layers = {}
+    for head_dim in s.head_dims:
+        for length in s.lengths or (_part(s.length, 4), s.length, 2 * s.length):
+            batch, heads = s.batch * s.length // length or 1, s.heads * s.head_dim // head_dim or 1
+            layers |= _shaped(s.layer(batch=batch, heads=heads, length=length, head_dim=head_dim))
+    return layers
+
+
+def _head_dims(s: Sizes, **changes: Any) -> Layers:
+    layers: Layers = {}
+    for head_dim in s.head_dims:
+        heads = s.heads * s.head_dim // head_dim or 1
+        layer = s.layer(heads=heads, head_dim=head_dim, layout="tokens", **changes)
+        smaller = layer._replace(batch=_part(s.batch, 2), length=_part(s.length, 2))
+        layers |= _shaped(layer) | _shaped(_grouped(smaller), ["causal"])
+    return layers
+
+
+def _published(s: Sizes) -> Layers:
+    layers = {}
+    for name, x in PUBLISHED.items():
+        length, keys = (_part(tokens * s.length, Sizes.length) for tokens in (x.length, x.keys))
+        batch = _part(x.batch * s.batch, Sizes.batch)
+        layers[name] = x._replace(batch=batch, length=length, keys=keys, device=s.device)
+    return {f"{name} {x.batch}x{x.heads}x{x.length}, {x.head_dim}": x for name, x in layers.items()}
+
+
+def _widths(s: Sizes) -> Suite:
+    half = partial(s.layer, length=_part(s.length, 2))  # 4 x 32 x 4096
+    layers = {k: x for width in (72, 80, 96) for k, x in _shaped(half(head_dim=width)).items()}
+    layers |= _shaped(half(batch=1, heads=s.batch * s.heads, head_dim=192, value_dim=128))
+    widest = s.layer(batch=_part(s.batch, 2), heads=_part(s.heads, 2), head_dim=512)
+    alone = _dense("", _shaped(widest, ["causal"]), MASK_MOD).cases  # Both peers stop at 256.
+    return _training("Other widths", [*_dense("", layers, MASK_MOD, CUDNN, FA4).cases, *alone])
+
+
+def _on_older_kernels(suite: Suite) -> Suite:
+    forced = {"TORCHKEEL_BACKEND": "sm89" if os.getenv("TORCHKEEL_BACKEND") == "sm89" else "sm80"}
+    return suite._replace(cases=[case._replace(environment=forced) for case in suite.cases])
+
+
+def _captures(s: Sizes) -> Suite:
     """Each of flex's tunings is a case of its own, so that they compile at once."""
-    slow = FLEX._replace(compile_seconds=60)
-    cases = _dense(s, ["packed_documents"], _BLOCK_MASK, slow, FLEX_FLASH)
-    for options in peers.FLEX_TUNINGS if s.peers and not s.autotune else [{}]:
-        tuned = slow._replace(make=partial(peers.flex, options))
-        cases += _dense(s, ["learned_relative_bias"], _BLOCK_MASK, tuned)  # FLASH cannot learn it.
+    rows = [("packed_documents", flexes(s.autotune))]
+    for tuning in peers.FLEX_TUNINGS if s.peers and not s.autotune else [{}]:
+        rows.append(("learned_relative_bias", flexes(s.autotune, tuning)))
+    cases = (Case(k, partial(Dense, s.layer(workload=k)), [BLOCK_MASK], x) for k, x in rows)
     return _training("Captured tensors, with block masks", cases)._replace(merge=best_tuning)
 
 
 def best_tuning(heats: Sequence[Entries]) -> Entries:
     """The heat in which flex was right and fastest. A failure of ours comes before it."""
     if len(heats) == 1:
-        return union(heats)
-
-    def rank(entries: Entries) -> float:
-        if entries["ours"]["problem"]:
-            return -math.inf
-        return math.inf if entries["flex"]["problem"] else float(entries["flex"]["milliseconds"])
-
-    best = min(heats, key=rank)
-    trials = [
-        {"kernel_options": options, **entries["flex"]}
-        for options, entries in zip(peers.FLEX_TUNINGS, heats, strict=True)
-    ]
-    chosen, working = trials[heats.index(best)], sum(not trial["problem"] for trial in trials)
-    remark = f"kernel_options={chosen['kernel_options']}, the fastest of {working} working settings"
-    remark += ". Its defaults fail." if trials[0]["problem"] else "."
-    return {**best, "flex": {**chosen, "trials": trials, "remark": working and remark}}
+        return heats[0]
+    pairs = zip(peers.FLEX_TUNINGS, heats, strict=True)
+    trials = [{"kernel_options": tuning, **entries["flex"]} for tuning, entries in pairs]
+    best = min(trials, key=lambda trial: math.inf if trial["problem"] else trial["milliseconds"])
+    own = next((x for x in heats if x["ours"]["problem"]), heats[trials.index(best)])["ours"]
+    remark = f"kernel_options={best['kernel_options']} is the fastest of {len(trials)} settings"
+    return {"ours": own, "flex": {**best, "trials": trials, "remark": remark}}
 
 
-@_suite
-def cudnn_shapes(s: Settings) -> Suite:
-    """Every shape has as many tokens, and as many features of each."""
-    cases = []
-    for head_dim in s.head_dims:
-        for length in s.lengths or dict.fromkeys([_part(s.length, 4), s.length, 2 * s.length]):
-            batch, heads = s.batch * s.length // length or 1, s.heads * s.head_dim // head_dim or 1
-            cases += _shaped(replace(s, batch=batch, heads=heads, length=length, head_dim=head_dim))
-    return _training("No mask and causal, by head dimension and length", cases)
+def _eight_bits(s: Sizes) -> Suite:
+    layers = _shaped(s.layer(batch=_part(s.batch, 4), length=2 * s.length, trains=False))
+    sides = [ours(contenders.in_8_bits), ours(contenders.with_mask_mod, s.dtype)]
+    cases = [Case(name, partial(Dense, layer), sides) for name, layer in layers.items()]
+    return Suite('Forward with precision="8bit", quantisation included', cases, against(s.dtype))
 
 
-@_suite
-def real(s: Settings) -> Suite:
-    own, backends = ours("ours", contenders.as_sdpa), [CUDNN, FA2, peers.EFFICIENT]
-    layers = {name: x.scaled(s.batch / 4, s.length / 8192) for name, x in PUBLISHED.items()}
-    cases = (
-        Case(f"{name} {x}", partial(Published, x, s.device), [own], backends, repeats_factor=2)
-        for name, x in layers.items()
-    )
-    return _training("Published models, as batch x heads x tokens, dimension", cases, rates=True)
+def _packed(s: Sizes) -> Suite:
+    tokens, own, cases = s.batch * s.length, ours(contenders.packed), []  # 32k
+    for mean in 200, 2000:
+        generator, lengths = random.Random(0), list[int]()
+        while left := tokens - sum(lengths):
+            lengths.append(min(left, math.ceil(generator.expovariate(1 / mean))))
+        inputs = partial(Packed, _grouped(s.layer()), lengths)
+        cases.append(Case(f"mean {mean}", inputs, [own], [FA4, peers.TORCH_VARLEN]))
+    return _training(f"{tokens:,} packed causal tokens, by their mean length", cases)
 
 
-@_suite
-def flash(s: Settings) -> Suite:
-    backend = "sm89" if os.environ.get("TORCHKEEL_BACKEND") == "sm89" else "sm80"
-    cases = _dense(s, PLAIN, _MASK_MOD, FA2)
-    forced = (case._replace(environment={"TORCHKEEL_BACKEND": backend}) for case in cases)
-    return _training(f"No mask and causal, on the {backend} back end", forced)
-
-
-@_suite
-def flash_attn(s: Settings) -> Suite:
-    own = ours("ours", contenders.as_flash_attn)
-    cases = (Case(name, partial(Dense, s, name, by_token=True), [own], [FA2]) for name in PLAIN)
-    return _training("No mask and causal through flash_attn_func, in its layout", cases)
-
-
-@_suite
-def sdpa(s: Settings) -> Suite:
-    cases = _dense(s, ["causal_alibi"], _MASK_MOD, SDPA)
-    return _training("Causal ALiBi, which the peer gets as a bias tensor", cases)
-
-
-@_suite
-def packed(s: Settings) -> Suite:
-    tokens, own = s.batch * s.length, ours("ours", contenders.packed)  # 32k
-    cases = (
-        Case(f"mean {mean}", partial(Packed, s, lengths), [own], [FA4, TORCH_VARLEN])
-        for mean in (200, 2000)
-        for lengths in [workloads.exponential_lengths(tokens, mean)]
-    )
-    return _training(f"{tokens:,} packed causal tokens, by their mean length", cases, rates=True)
-
-
-@_suite
-def widths(s: Settings) -> Suite:
-    half = replace(s, length=_part(s.length, 2))  # 4 x 32 x 4096
-    cases = [case for width in (72, 80, 96) for case in _shaped(replace(half, head_dim=width))]
-    cases += _shaped(replace(half, batch=1, heads=s.batch * s.heads, head_dim=192), value_dim=128)
-    widest = replace(s, batch=_part(s.batch, 2), heads=_part(s.heads, 2), head_dim=512)
-    cases.append(_shaped(widest)[1]._replace(peers=()))  # Both stop at 256.
-    return _training("Other head dimensions", cases, rates=True)
-
-
-@_suite
-def paged(s: Settings) -> Suite:
-    keys, chunk = _part(s.length, 2, max(PAGE_SIZES)), _part(s.length, 16)  # 4096 and 512
-    prompts = partial(Packed, s, [keys] * 2 * s.batch, keys)
-    mixed = partial(Packed, s, [chunk] + [1] * (8 * s.batch - 1), keys)
-    cases, unpaged = [], ours("unpaged", contenders.repeated, bandwidth.LAPS, contenders.packed)
-    for size in PAGE_SIZES:
-        own = ours("ours", contenders.paged, size)
-        two_calls = ours("two calls", contenders.prefill_then_decode, size)
-        cases.append(Case(f"prefill, pages of {size}", prompts, [own, unpaged], clock=Clock.GRAPH))
-        cases.append(Case(f"mixed, pages of {size}", mixed, [own, two_calls], clock=Clock.GRAPH))
-    comparisons = [Comparison(name, "ours", (name,)) for name in ("unpaged", "two calls")]
+def _paged(s: Sizes) -> Suite:
+    keys, chunk, cases = _part(s.length, 2, 256), _part(s.length, 16), []  # 4096 and 512
+    batches = {"prefill": [keys] * 2 * s.batch, "mixed": [chunk] + [1] * (8 * s.batch - 1)}
+    for name, lengths in batches.items():
+        inputs = partial(Packed, _grouped(s.layer(keys=keys)), lengths)
+        for size in 16, 256:
+            two_calls = ours(contenders.paged, "two calls", page_size=size, in_two_calls=True)
+            other = two_calls if name == "mixed" else ours(contenders.packed, "unpaged")
+            sides = [ours(contenders.paged, page_size=size), other]
+            cases.append(Case(f"{name}, pages of {size}", inputs, sides, [], Clock.GRAPH, laps=4))
     title = f"Whole prompts of {keys} tokens, and a chunk of {chunk} mixed with single tokens"
-    cases.sort(key=lambda case: case.name.startswith("mixed"))
-    columns = {"ms": "{milliseconds:.3f}"} | ERROR
-    return Suite(title, cases, columns, comparisons, partial_means=True)
+    return Suite(title, cases, against("unpaged", "two calls"), partial_means=True)
 
 
-@_suite
-def scaling(s: Settings) -> Suite:
+def _scaling(s: Sizes) -> Suite:
     tokens = 5 * s.batch * s.length  # 164k, in 8 heads of 64
-    s = replace(s, batch=1, heads=_part(s.heads, 4), length=tokens, head_dim=_part(s.head_dim, 2))
-    cases, environment = [], RETURNS_FREED_MEMORY if s.device == "cpu" else None
-    for name in "packed", "sliding_window":
-        # The larger would not fit beside the other cases, and needs no other kernels.
-        larger = ours("tenfold", probes.at_scale, name, 10)._replace(prepare=id)
-        smaller = ours("ours", probes.at_scale, name, 1)
-        cases.append(Case(name, partial(replace, s), [smaller, larger], environment=environment))
+    layer = partial(s.layer, batch=1, heads=_part(s.heads, 4), head_dim=_part(s.head_dim, 2))
+    # The larger would not fit beside the other cases, and needs no other kernels.
+    larger = ours(probes.at_scale, "tenfold", factor=10)._replace(prepare=id)
+    case = partial(Case, ours=[ours(probes.at_scale, factor=1), larger], with_peak=True)
+    environment = probes.RETURNS_FREED_MEMORY if s.device == "cpu" else None
+    inputs = {x: partial(layer, length=tokens, workload=x) for x in ("packed", "sliding_window")}
+    cases = [case(name, x, environment=environment) for name, x in inputs.items()]
     measures = {"time": "milliseconds", "memory": "peak_bytes"}
-    comparisons = [Comparison(name, "ours", ("tenfold",), x) for name, x in measures.items()]
-    title = f"{tokens:,} tokens and ten times as many, forward / backward"
-    return Suite(title, cases, _TIMES | _MEMORY | ERROR, comparisons)
+    ratios = [Comparison(name, "ours", ("tenfold",), x) for name, x in measures.items()]
+    return Suite(f"{tokens:,} tokens, and ten times as many", cases, ratios)
 
 
-@_suite
-def decoding(s: Settings) -> Suite:
-    batch, keys = 8 * s.batch, _part(s.length, 1, 16)  # The cache is far larger than L2.
-    own = [ours("contiguous", contenders.decoding, None), ours("paged", contenders.decoding, 16)]
-    inputs = partial(Packed, s, [1] * batch, keys)
-    case = Case(f"{batch} x {keys}", inputs, [*own, *bandwidth.COPIES], clock=Clock.GRAPH)
-    columns = bandwidth.COLUMNS | {"of rated": "{share_of_rated:.0%}"} | ERROR
-    return Suite("One step of generation", [case], columns, merge=bandwidth.beside_a_copy)
-
-
-@_suite
-def small_caches(s: Settings) -> Suite:
-    batch, keys = 8 * s.batch, _part(s.length, 1, 64)
-    wide, narrow = (ours(x, contenders.small_cache, x == "float8") for x in ("ours", "float8"))
-    rows = {"float8": (partial(Packed, s, [1] * batch, keys, adapt=in_float8), [narrow, wide])}
+def _caches(s: Sizes) -> dict[str, Suite]:
+    batch, keys, decode = 8 * s.batch, _part(s.length, 1, 64), partial(ours, contenders.decoding)
+    step = partial(Packed, _grouped(s.layer(keys=keys)), [1] * batch)  # It is far larger than L2.
+    caches = decode("contiguous"), decode("paged", page_size=16)
+    usual = bandwidth.case(f"{batch} x {keys}", step, *caches)
+    wide, narrow = decode(page_size=64), decode("float8", page_size=64, dtype=torch.float8_e4m3fn)
+    small = [bandwidth.case("float8", partial(step, in_float8=True), narrow, wide)]
+    latent = s.layer(key_heads=1, keys=_part(keys, 2, 64), head_dim=576, value_dim=512)
     for heads, queries in (_part(s.heads, 2), 1), (4 * s.heads, 2):
-        model = replace(s, heads=heads, head_dim=576)
-        inputs = partial(Packed, model, [queries] * 4 * batch, _part(keys, 2, 64), heads, latent)
-        rows[f"latent, {heads} heads x {queries}"] = inputs, [wide]
-    cases = [Case(k, x, [*y, *bandwidth.COPIES], clock=Clock.GRAPH) for k, (x, y) in rows.items()]
-    columns = bandwidth.COLUMNS | {"TFLOP/s": "{tflops:.0f}"} | ERROR
-    title = "Decoding from pages of 64, in float8 and from a latent cache"
-    return Suite(title, cases, columns, merge=bandwidth.beside_a_copy)
+        inputs = partial(Packed, latent._replace(heads=heads), [queries] * 4 * batch)
+        small.append(bandwidth.case(f"latent, {heads} heads x {queries}", inputs, wide))
+    ratio = Comparison("float8", "float8", ("ours",))
+    return {
+        "decoding": Suite("One step of generation", [usual], merge=bandwidth.beside_a_copy),
+        "small-caches": Suite("Float8 and latent", small, [ratio], True, bandwidth.beside_a_copy),
+    }
 
 
-@_suite
-def block_mask(s: Settings) -> Suite:
-    length = 16 * s.length  # 128k
-    documents = partial(workloads.random_documents, 1, length, s.length // 2, s.device)
-    own = ours("ours", probes.block_mask, False)
-    peer = FLEX._replace(make=partial(probes.block_mask, True))
-    case = Case(f"{length:,}", documents, [own], [peer], Clock.HOST)
-    return Suite("A document mask", [case], {"ms": "{milliseconds:.2f}"} | _MEMORY, _AGAINST_FLEX)
+def _host_times(s: Sizes) -> dict[str, Suite]:
+    def small(name: str, own: Contender, peer: Contender, **changes: Any) -> Case:
+        layer = s.layer(batch=1, heads=4, length=128, head_dim=64, trains=False, **changes)
+        return Case(name, partial(Dense, layer), [own], [peer], Clock.HOST, laps=SMALL_CALLS)
 
-
-def _small(s: Settings, name: str, own: Contender, peer: Contender, **options: Any) -> Case:
-    small = replace(s, batch=1, heads=4, length=probes.BLOCK, head_dim=64)
-    many = partial(contenders.repeated, SMALL_CALLS)
-    own, peer = (x._replace(make=partial(many, x.make)) for x in (own, peer))
-    return Case(name, partial(Dense, small, trains=False, **options), [own], [peer], Clock.HOST)
-
-
-@_suite
-def host_time(s: Settings) -> Suite:
-    case = _small(s, "small", _BLOCK_MASK, FLEX, workload="captured_alibi")
-    return Suite("The host's time in a call", [case], _MICROSECONDS, _AGAINST_FLEX)
-
-
-@_suite
-def small_calls(s: Settings) -> Suite:
-    case = partial(_small, s, peer=peers.PLAIN_SDPA, workload="causal")
-    cases = [
-        case("flex_attention", _MASK_MOD),
-        case("flash_attn_func", ours("ours", contenders.as_flash_attn), by_token=True),
-        case("scaled_dot_product_attention", ours("ours", contenders.as_sdpa)),
-    ]
-    against_sdpa = [Comparison("time", "ours", ("SDPA",))]
-    return Suite("The host's time in a causal call", cases, _MICROSECONDS, against_sdpa)
+    documents = partial(random_documents, 1, 16 * s.length, s.length // 2, s.device)  # 128k
+    own, peer = ours(probes.block_mask), ours(probes.block_mask, "flex", by_torch=True)
+    mask = Case(f"{16 * s.length:,}", documents, [own], [peer], Clock.HOST, with_peak=True)
+    modified = small("small", BLOCK_MASK, flexes(s.autotune)[0], workload="captured_alibi")
+    causal = partial(small, peer=peers.SDPA, workload="causal")
+    calls = [causal("flex_attention", MASK_MOD), causal("scaled_dot_product_attention", SDPA)]
+    calls.append(causal("flash_attn_func", FLASH_ATTN, layout="tokens"))
+    return {
+        "block-mask": Suite("A document mask", [mask], against("flex")),
+        "host-time": Suite("The host's time in a call", [modified], against("flex")),
+        "small-calls": Suite("The host's time in a causal call", calls, against("SDPA")),
+    }

@@ -1,147 +1,123 @@
 """Each way to get from files in host memory to finished RGB images."""
 
 import collections
-import functools
+import contextlib
 import importlib
 import itertools
-import math
+import subprocess
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchkeel.bench import timing
 from torchkeel.bench.case import Contender, Json, Run
+from torchkeel.bench.jpeg import pictures
 from torchkeel.image import decode_jpeg, record_outcomes
-from torchkeel.testing import jpeg
 from torchkeel.testing.tolerance import Mismatch
 
-
-class Load(NamedTuple):
-    files: list[bytes]  # Distinct. They are repeated to make up the images.
-    images: int
-    batch: int  # Images in a call.
-    threads: int
-
-    @property
-    def mean_bytes(self) -> int:
-        return sum(map(len, self.files)) // len(self.files)
+# Other decoders upsample chroma otherwise, which moves a photograph's mean by a level or two.
+# Swapped channels or unfinished pixels move it by tens.
+MEAN_DIFFERENCE_LIMIT = 8
+Decode = Callable[[list[Any]], Any]
 
 
-class Problem:
-    def __init__(self, load: Load) -> None:
-        torch.set_num_threads(load.threads)
-        self.load = load
+class Load:
+    def __init__(self, distinct: list[bytes], images: int, batch: int, threads: int) -> None:
+        torch.set_num_threads(threads)
+        self.distinct, self.batch, self.threads = distinct, batch, threads
         # Every image has bytes of its own, so that no cache knows of the repeats.
-        self.files = [
-            torch.frombuffer(bytearray(load.files[index % len(load.files)]), dtype=torch.uint8)
-            for index in range(load.images)
-        ]
-        self._expected = [jpeg.reference(file) for file in load.files]
+        self.files = [*map(bytearray, itertools.islice(itertools.cycle(distinct), images))]
 
-    def run(
-        self,
-        decode: Callable[[list[Any]], Sequence[Any]],
-        device: str,
-        is_exact: bool = False,  # Whether it promises libjpeg-turbo's pixels.
-        files: list[Any] | None = None,  # In the decoder's own form.
-        as_tensor: Callable[[Any], Tensor] = torch.as_tensor,
-    ) -> Run:
-        files, size = files or self.files, self.load.batch
-        batches = [files[start : start + size] for start in range(0, len(files), size)]
+    def run(self, decode: Decode, device: str, is_exact: bool = False, is_raw: bool = False) -> Run:
+        """If exact, it has libjpeg-turbo's pixels. If raw, it reads bytes, with channels last."""
 
-        def turn() -> list[Any]:
-            images: list[Any] = []
-            for batch in batches:
-                images += decode(batch)
-                timing.synchronize(device)
+        def call(batch: list[Any]) -> Any:
+            images = decode(batch)
+            timing.synchronize(device)
             return images
 
-        def check(images: list[Any]) -> Json:
-            if len(images) != len(files):
-                raise Mismatch(f"{len(images)} images for {len(files)} files")
-            expected = itertools.cycle([image.to(device) for image in self._expected])
-            worst = [
-                jpeg.worst_difference(f"image {index}", as_tensor(image), next(expected), is_exact)
-                for index, image in enumerate(images)
-            ]
-            return {"equal_images": worst.count(0), "worst_difference": max(worst)}
+        def check(last: Sequence[Any]) -> Json:
+            images = [*(image for each in calls[:-1] for image in each()), *last]
+            expected = itertools.cycle([pictures.pixels(x).to(device) for x in self.distinct])
+            if is_raw:
+                images = [torch.as_tensor(x, device=device).permute(2, 0, 1) for x in images]
+            return compare(images, [next(expected) for _ in files], is_exact)
 
-        return Run([turn], check, figures=self.rates)
+        files = [bytes(x) if is_raw else torch.frombuffer(x, dtype=torch.uint8) for x in self.files]
+        calls = [partial(call, files[i : i + self.batch]) for i in range(0, len(files), self.batch)]
+        return Run(calls, check, figures=self.figures)
 
-    def rates(self, entry: Json) -> Json:
-        """A turn makes a call for each batch."""
-        calls = math.ceil(self.load.images / self.load.batch)
-        per_call = {unit: entry[unit] / calls for unit in ("milliseconds", "microseconds")}
-        return {**per_call, "images_per_second": self.load.images / entry["milliseconds"] * 1e3}
+    def figures(self, entry: Json, batches: int = 1) -> Json:
+        return {"images_per_second": batches * self.batch / entry["milliseconds"] * 1e3}
 
 
-def _ours(device: str, backend: str, problem: Problem) -> Run:
-    def decode(files: list[Any]) -> Any:
-        return decode_jpeg(files, "RGB", device, backend=backend)
+def compare(images: Sequence[Tensor], expected: Sequence[Tensor], is_exact: bool) -> Json:
+    if [(x.shape, x.device) for x in images] != [(x.shape, x.device) for x in expected]:
+        raise Mismatch("the images have the wrong number, sizes or device")
+    worst = []
+    for index, pair in enumerate(zip(images, expected, strict=True)):
+        difference = torch.maximum(*pair) - torch.minimum(*pair)
+        worst.append(int(difference.max()))
+        mean = float(difference.mean(dtype=torch.float32))
+        if mean > (0 if is_exact else MEAN_DIFFERENCE_LIMIT):
+            raise Mismatch(f"image {index} is off by up to {worst[-1]}, and {mean:.2g} on average")
+    return {"equal_images": worst.count(0), "worst_difference": max(worst)}
 
-    def backends(entry: Json) -> Json:
+
+def ours(device: str, load: Load, backend: str = "auto") -> Run:
+    def backends(_: Json) -> Json:
         with record_outcomes() as outcomes:
-            run.once()
+            for call in run.calls:
+                call()
         counts = collections.Counter(outcome.backend for outcome in outcomes)
-        passed_on = device == "cuda" and counts["cpu"]
-        remark = f"{passed_on} of the images went to the CPU" if passed_on else None
-        return {**problem.rates(entry), "backends": dict(counts), "remark": remark}
+        remark = device == "cuda" and counts["cpu"] and f"{counts['cpu']} images went to the CPU"
+        return {"backends": dict(counts), "remark": remark or None}
 
-    run = problem.run(decode, device, is_exact=backend == "auto")
-    return run._replace(figures=backends)
-
-
-def _nvjpeg(problem: Problem) -> Run:
-    try:
-        with record_outcomes() as outcomes:
-            decode_jpeg([jpeg.generate(64, 64, seed=0)], "RGB", "cuda", backend="nvjpeg")
-    except (RuntimeError, ValueError) as error:
-        raise NotImplementedError(error) from None
-    if outcomes[0].declined:
-        raise NotImplementedError(outcomes[0].declined)
-    return _ours("cuda", "nvjpeg", problem)
+    decode = partial(decode_jpeg, mode="RGB", device=device, backend=backend)
+    run = load.run(decode, device, is_exact=backend == "auto")
+    return run.adding(backends)
 
 
-def _torchvision(device: str, problem: Problem) -> Run:
-    decode = functools.partial(_torchvision_decoder(), device=torch.device(device))
-    return problem.run(decode, device)
+def on_a_busy_host(device: str, load: Load) -> Run:
+    @contextlib.contextmanager
+    def spinning() -> Iterator[None]:
+        spin = "sh", "-c", "echo; while kill -0 $PPID; do :; done"
+        with contextlib.ExitStack() as stack:
+            for _ in range(0, load.threads, 4):
+                process: Any = stack.enter_context(subprocess.Popen(spin, stdout=subprocess.PIPE))
+                stack.callback(process.kill)
+                process.stdout.readline()
+            yield
+
+    return ours(device, load)._replace(context=spinning)
 
 
-def _torchvision_in_threads(problem: Problem) -> Run:
-    """Its list call uses one core, but it releases the GIL."""
-    pool, decode = ThreadPoolExecutor(problem.load.threads), _torchvision_decoder()
-    return problem.run(lambda files: list(pool.map(decode, files)), "cpu")
-
-
-def _torchvision_decoder() -> Any:
-    library = importlib.import_module("torchvision.io")
+def _torchvision(device: str, load: Load, in_threads: bool = False) -> Run:
+    """On the CPU its list call uses one core, but it releases the GIL."""
+    library, pool = importlib.import_module("torchvision.io"), ThreadPoolExecutor(load.threads)
     warnings.filterwarnings("ignore", category=DeprecationWarning, module="torchvision")
-    return functools.partial(library.decode_jpeg, mode=library.ImageReadMode.RGB)
+    decode = partial(library.decode_jpeg, mode=library.ImageReadMode.RGB, device=device)
+    return load.run((lambda files: [*pool.map(decode, files)]) if in_threads else decode, device)
 
 
-def _nvimagecodec(problem: Problem) -> Run:
-    """Its images keep their channels last, and become tensors only for the check."""
+def _nvimagecodec(load: Load) -> Run:
     library = importlib.import_module("nvidia.nvimgcodec")
-    decoder = library.Decoder(max_num_cpu_threads=problem.load.threads)
+    decoder = library.Decoder(max_num_cpu_threads=load.threads)
     upright = library.DecodeParams(apply_exif_orientation=False)  # As the others leave it.
-    return problem.run(
-        functools.partial(decoder.decode, params=upright),
-        "cuda",
-        files=[file.numpy().tobytes() for file in problem.files],
-        as_tensor=lambda image: torch.as_tensor(image, device="cuda").permute(2, 0, 1),
-    )
+    return load.run(partial(decoder.decode, params=upright), "cuda", is_raw=True)
 
 
-GPU = Contender("gpu", functools.partial(_ours, "cuda", "auto"))
-CPU = Contender("cpu", functools.partial(_ours, "cpu", "auto"))
-NVJPEG = Contender("nvjpeg", _nvjpeg, refusal="^NotImplementedError")
+GPU, CPU = Contender("gpu", partial(ours, "cuda")), Contender("cpu", partial(ours, "cpu"))
+NVJPEG = Contender("nvjpeg", partial(ours, "cuda", backend="nvjpeg"), "needs nvJPEG")
+_torchvisions = partial(Contender, needs="torchvision")
 GPU_PEERS = (
-    Contender("torchvision_gpu", functools.partial(_torchvision, "cuda"), needs="torchvision"),
+    _torchvisions("torchvision_gpu", partial(_torchvision, "cuda")),
     Contender("nvimagecodec", _nvimagecodec, needs="nvimagecodec"),
 )
-THREADS = Contender("torchvision_threads", _torchvision_in_threads, needs="torchvision")
-LIST = Contender("torchvision_list", functools.partial(_torchvision, "cpu"), needs="torchvision")
+THREADS = _torchvisions("torchvision_threads", partial(_torchvision, "cpu", in_threads=True))
+LIST = _torchvisions("torchvision_list", partial(_torchvision, "cpu"))

@@ -1,36 +1,34 @@
 """`torchkeel bench` with no family: every benchmark in turn, each in a process of its own."""
 
 import argparse
-import contextlib
 import importlib.util
-import io
 import json
 import math
+import subprocess
+import sys
 import tempfile
 import time
-import traceback
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from rich.console import Console
 
-from torchkeel.bench import report
-from torchkeel.bench.worker import OUT_OF_TIME, Worker, WorkerError
+from torchkeel.bench import report, worker
+from torchkeel.bench.harness import Harness
+from torchkeel.bench.options import folder, option, require_on_cpu
 from torchkeel.cli import common
-from torchkeel.cli.bench import shared, tables
-from torchkeel.cli.bench.shared import Option
+from torchkeel.cli.bench import tables
 from torchkeel.cli.common import Json
 
-# A benchmark is told to stop this much sooner than its process is killed, so that it can report.
-GRACE_SECONDS = 6
-LONGEST_PART_SECONDS = 24 * 3600
+# A benchmark's time limit is this much shorter than its process's, which has to start and report.
+GRACE_SECONDS = 15
 
 
 class Part(NamedTuple):
     command: str
-    # Under a time limit, the parts before it leave it this long. About what it takes on an H100.
-    reserved_seconds: int = 0
+    reserved_seconds: int = 0  # Under a time limit, the parts before it leave it this long.
     needs_gpu: bool = False
     module: str = "torch"  # Without it, the part runs only on request, to say what to install.
 
@@ -46,35 +44,35 @@ PARTS = {
     "sparse-cpu": Part("bench sparse --device cpu", needs_gpu=True),
     "demo": Part("demo --device {device}"),
 }
-OPTIONS = (
-    Option("--part", "run only these", list(PARTS), many=True),
-    Option("--pictures", "JPEG files for the jpeg part", shared.folder, "FOLDER"),
-)
 
 
-def run(arguments: argparse.Namespace) -> int:
-    with shared.start(arguments) as harness:
-        device = harness.device
-        possible = [name for name, part in PARTS.items() if device == "cuda" or not part.needs_gpu]
-        installed = (name for name in possible if importlib.util.find_spec(PARTS[name].module))
-        names = list(dict.fromkeys(arguments.part or installed))
-        shared.require_on_cpu("--part", names, possible)
-        results = {**report.environment(device), "parts": {x: _failed("not run") for x in names}}
-        workers = {name: harness.hire() for name in names}
-        for worker in workers.values():  # None may still import when the first time is taken.
-            with contextlib.suppress(WorkerError):
-                worker.call(_ready)
-        for index, (name, worker) in enumerate(workers.items()):
-            harness.log(f"== {name}")
+@dataclass(frozen=True)
+class Everything:
+    part: tuple[str, ...] = option("run only these", (), kind=PARTS)
+    pictures: str | None = option("JPEG files for the jpeg part", kind=folder)
+
+    def run(self, harness: Harness, arguments: argparse.Namespace) -> int:
+        possible = [k for k, x in PARTS.items() if harness.device == "cuda" or not x.needs_gpu]
+        names = self.part or [x for x in possible if importlib.util.find_spec(PARTS[x].module)]
+        require_on_cpu("--part", names, possible)
+        parts = {name: {"problem": "not run", "report": None, "seconds": 0} for name in names}
+        results = {**report.environment(harness.device), "parts": parts}
+        for index, name in enumerate(names):
+            print(f"== {name}", file=sys.stderr if arguments.json else sys.stdout, flush=True)
             seconds = allowance(harness.deadline - time.monotonic(), names[index + 1 :])
-            command = _command(name, device, seconds, arguments)
-            results["parts"][name], text = _run_part(worker, command, seconds)
+            parts[name] = _run_part(self._command(name, harness, seconds), seconds, arguments.json)
             if arguments.output is not None:
                 arguments.output.write_text(common.to_json(results))
-            if text and not arguments.json:
-                print(f"== {name}\n{text}", flush=True)
-    common.emit(results, arguments, render)
-    return 1 if any(part["problem"] for part in results["parts"].values()) else 0
+        common.emit(results, arguments, render)
+        return 1 if any(part["problem"] for part in parts.values()) else 0
+
+    def _command(self, name: str, harness: Harness, seconds: float) -> list[str]:
+        words = PARTS[name].command.format(device=harness.device).split()
+        if words[0] == "bench":
+            words += [f"--timeout={harness.timeout}", *(f"--without={x}" for x in harness.without)]
+            words += ["--no-peers"] if harness.no_peers else []
+            words += [f"--time-limit={seconds - GRACE_SECONDS:.0f}"] if harness.time_limit else []
+        return [*words, self.pictures] if name == "jpeg" and self.pictures else words
 
 
 def allowance(seconds_left: float, later: Sequence[str]) -> float:
@@ -83,63 +81,28 @@ def allowance(seconds_left: float, later: Sequence[str]) -> float:
     return max(seconds_left - reserved, seconds_left / (1 + len(later)))
 
 
-def render(results: Json, console: Console) -> None:
-    parts = results["parts"]
-    seconds = [f"{part['seconds']:.0f}" for part in parts.values()]
-    outcomes = ["FAILED" if part["problem"] else "done" for part in parts.values()]
-    console.print(tables.make_table("part", parts, {"seconds": seconds, "outcome": outcomes}))
-    failed = {name: part["problem"] for name, part in parts.items() if part["problem"]}
-    tables.print_problems((f"{name}: {problem}" for name, problem in failed.items()), console)
-
-
-def _command(name: str, device: str, seconds: float, arguments: argparse.Namespace) -> list[str]:
-    words = PARTS[name].command.format(device=device).split()
-    if words[0] == "bench":
-        words += [f"--timeout={arguments.timeout}"] if arguments.timeout else []
-        words += ["--no-peers"] if arguments.no_peers else []
-        words += [f"--without={peer}" for peer in arguments.without or ()]
-        if math.isfinite(seconds):
-            words += ["--time-limit", str(max(1, int(seconds - GRACE_SECONDS)))]
-    if name == "jpeg" and arguments.pictures:
-        words.append(str(arguments.pictures.absolute()))
-    return words
-
-
-def _run_part(worker: Worker, command: list[str], seconds: float) -> tuple[Json, str]:
-    """The part's entry in the results, and its tables."""
-    began = time.monotonic()
-    worker.timeout = min(seconds, LONGEST_PART_SECONDS)
-    with contextlib.closing(worker):  # The next part gets all of the GPU's memory.
-        if seconds < GRACE_SECONDS:
-            return _failed(OUT_OF_TIME), ""
+def _run_part(words: list[str], seconds: float, is_quiet: bool) -> Json:
+    if seconds < GRACE_SECONDS + 1:
+        return {"problem": worker.OUT_OF_TIME, "report": None, "seconds": 0}
+    with tempfile.TemporaryDirectory(prefix="torchkeel-") as directory:
+        began, file = time.monotonic(), Path(directory, "report.json")
         try:
-            part, text = worker.call(_run_command, command)
-        except WorkerError as error:
-            part, text = _failed(str(error)), ""
-    return {**part, "seconds": time.monotonic() - began}, text
-
-
-def _failed(problem: str) -> Json:
-    return {"problem": problem, "report": None, "seconds": 0}
-
-
-def _ready() -> None:
-    """Receiving this function makes a worker import the commands."""
-
-
-def _run_command(command: list[str]) -> tuple[Json, str]:
-    from torchkeel.cli import main  # Which imports this module.
-
-    with tempfile.TemporaryDirectory(prefix="torchkeel-") as folder:
-        file = Path(folder, "report.json")
-        with contextlib.redirect_stdout(io.StringIO()) as text:
-            try:
-                status = main([*command, "--output", str(file)])
-            except Exception as error:
-                if not file.exists():
-                    raise
-                traceback.print_exception(error)  # Only the tables are lost.
-                status = 1
+            status = subprocess.call(
+                [sys.executable, "-m", "torchkeel", *words, f"--output={file}"],
+                env=worker.environment_with({}),
+                stdout=subprocess.DEVNULL if is_quiet else None,
+                timeout=seconds if math.isfinite(seconds) else None,
+            )
+            problem = status and f"`torchkeel {' '.join(words[:2])}` ended with status {status}"
+        except subprocess.TimeoutExpired:
+            problem = worker.OUT_OF_TIME
         measured = json.loads(file.read_text()) if file.exists() else None
-    problem = f"`torchkeel {' '.join(command[:2])}` ended with status {status}" if status else None
-    return {"problem": problem, "report": measured}, text.getvalue()
+    return {"problem": problem or None, "report": measured, "seconds": time.monotonic() - began}
+
+
+def render(results: Json, console: Console) -> None:
+    rows = [
+        {"part": name, "seconds": f"{x['seconds']:.0f}", "outcome": x["problem"] or "done"}
+        for name, x in results["parts"].items()
+    ]
+    tables.print_table(rows, console)

@@ -1,19 +1,34 @@
 """Prints what any family has measured."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
 from torchkeel.bench.case import Comparison, Json
 from torchkeel.bench.harness import Harness
 from torchkeel.bench.report import STATISTICS, Result, lines
+from torchkeel.cli import common
 
-_Columns = dict[str, list[str]]  # The cells under each heading.
-_LEGEND = """
-A ratio is the fastest peer's figure over torchkeel's. An error is the largest against float64, as a
-share of the tolerance."""
+# A suite's table has those for which its entries have the figures.
+_COLUMNS = {
+    "ms": "{milliseconds:.4g}",
+    "forward / backward": "{forward_ms:.3f} / {backward_ms:.3f}",
+    "their TFLOP/s": "{forward_tflops:.0f} / {backward_tflops:.0f}",
+    "TFLOP/s": "{tflops:.0f}",
+    "GB/s": "{gb_per_s:,.0f}",
+    "of copy": "{share_of_copy:.0%}",
+    "of rated": "{share_of_rated:.0%}",
+    "ms a step": "{step_ms:.2f}",
+    "images a second": "{images_per_second:,.0f}",
+    "equal (worst)": "{equal_images} ({worst_difference})",
+    "peak bytes": "{peak_bytes:,}",
+    "bytes kept": "{kept_bytes:,}",
+    "error": "{share_of_tolerance:.2f}",
+    "relative error": "{relative_error:.1e}",
+}
+_LEGEND = """A ratio is the fastest peer's figure over torchkeel's.
+An error is the largest against float64, as a share of the tolerance."""
+_NOTES = {"remark": ("", ""), "refused": ("REFUSED ", "yellow"), "problem": ("FAILED ", "red")}
 
 
 def render(heading: str, harness: Harness, report: Json, console: Console) -> None:
@@ -21,81 +36,54 @@ def render(heading: str, harness: Harness, report: Json, console: Console) -> No
     console.print(f"{heading} Medians of {{repeats}}.".format_map(report | report["settings"]))
     for name, result in harness.results.items():
         console.print(f"\n{name}: {result.suite.title}", style="bold")
-        groups = [_figures(result, *column) for column in result.suite.columns.items()]
-        for columns in _side_by_side(groups, console.width - max(map(len, result.rows))):
-            console.print(make_table("case", result.rows, columns))
+        print_table([*_figures(result)], console)
         if result.comparisons:
-            console.print(_ratios(result))
+            print_table(_ratios(result), console)
     console.print(_LEGEND if harness.results else "")
-    for key, label in ("remark", ""), ("text", ""), ("refused", "REFUSED "):
+    for key, (label, style) in _NOTES.items():
         for line in lines(key, harness.results, harness.probes):
-            console.print(label + line, style="yellow" if label else None)
-    print_problems(report["problems"], console)
+            console.print(label + line, style=style)
 
 
-def print_problems(problems: Iterable[str], console: Console) -> None:
-    for problem in problems:
-        console.print(f"FAILED {problem}", style="red")
+def print_table(rows: Sequence[dict[str, str]], console: Console) -> None:
+    """A row has its cells by their headings. A column with only empty cells is left out."""
+    headings = [x for x in rows[0] if any(row.get(x) for row in rows)]
+    table = common.make_table(headings, figures=headings[1:], compact=True)
+    for row in rows:
+        table.add_row(*(row.get(heading) for heading in headings))
+    console.print(table)
 
 
-def make_table(label: str, rows: Iterable[str], columns: _Columns) -> Table:
-    table = Table(label, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), show_edge=False)
-    table.columns[0].no_wrap = True
-    for heading in columns:
-        table.add_column(heading, justify="right")
-    for cells in zip(rows, *columns.values(), strict=True):
-        table.add_row(*cells)
-    return table
+def _figures(result: Result) -> Iterator[dict[str, str]]:
+    for case, entries in result.rows.items():
+        for index, (name, entry) in enumerate(entries.items()):
+            cells = {heading: _cell(form, entry) for heading, form in _COLUMNS.items()}
+            outcome = "FAILED" if entry["problem"] else "refused" if entry["refused"] else ""
+            yield {"case": "" if index else case, "contender": name, **cells, "": outcome}
 
 
-def _figures(result: Result, heading: str, form: str) -> _Columns:
-    def cell(entry: Json | None) -> str:
-        if entry is None or entry["refused"]:
-            return "refused" if entry else ""
-        try:
-            text = form.format_map({key: x for key, x in entry.items() if x is not None})
-        except KeyError:
-            return "FAILED" if entry["problem"] else "-"
-        return f"WRONG {text}" if entry["problem"] else text
-
-    return {
-        "\n".join([*name.split(), heading]): [cell(row.get(name)) for row in result.rows.values()]
-        for name in result.contenders
-    }
+def _cell(form: str, entry: Json) -> str:
+    try:
+        return form.format_map({key: x for key, x in entry.items() if x is not None})
+    except KeyError:
+        return ""
 
 
-def _side_by_side(groups: list[_Columns], room: int) -> Iterator[_Columns]:
-    """Joins neighbouring groups of columns while they fit."""
-
-    def width(columns: _Columns) -> int:
-        return sum(2 + max(map(len, [*x.split("\n"), *cells])) for x, cells in columns.items())
-
-    joined: _Columns = {}
-    for group in groups:
-        if joined and width(joined | group) >= room:
-            yield joined
-            joined = {}
-        joined |= group
-    yield joined
-
-
-def _ratios(result: Result) -> Table:
-    sides = ["ours", "against"] if any(each.ours != "ours" for each in result.comparisons) else []
-    means = STATISTICS if len(result.rows) > 1 else ()
-    targets = ["target", "met"] if any(each.target for each in result.comparisons) else []
-
-    def cells(comparison: Comparison) -> list[str]:
+def _ratios(result: Result) -> list[dict[str, str]]:
+    def cells(comparison: Comparison) -> dict[str, str]:
         summary = result.summary(comparison)
-        ratios = [*summary["ratios"].values(), *(summary[name] for name in means)]
-        texts = ["-" if ratio is None else f"{ratio:.2f}x" for ratio in ratios]
-        compared = sum(ratio is not None for ratio in summary["ratios"].values())
-        if means and summary["minimum"] and compared < len(result.rows):
-            texts[-2] += f" of {compared}"
-        target = f"{comparison.target:g}x" if comparison.target else "-"
-        target += f", each {comparison.least:g}x" if comparison.least else ""
-        verdict = [target, {None: "-", True: "yes", False: "NO"}[summary["met"]]]
-        rivals = [comparison.ours, " or ".join(comparison.peers)]
-        return rivals[: len(sides)] + texts + verdict[: len(targets)]
+        means = {x.replace("_", " "): summary[x] for x in STATISTICS if len(result.rows) > 1}
+        ratios = summary["ratios"] | means
+        texts = {label: "-" if x is None else f"{x:.2f}x" for label, x in ratios.items()}
+        if means and summary["minimum"] and None in summary["ratios"].values():
+            texts["geometric mean"] += f" of {sum(map(bool, summary['ratios'].values()))}"
+        if comparison.target:
+            each = f", each {comparison.least:g}x" if comparison.least else ""
+            texts["target"] = f"{comparison.target:g}x{each}"
+            texts["met"] = {None: "-", True: "yes", False: "NO"}[summary["met"]]
+        sides = {"ours": comparison.ours, "against": " or ".join(comparison.peers)}
+        return sides | texts if comparison.ours != "ours" else texts
 
-    labels = [*sides, *result.rows, *(name.replace("_", " ") for name in means), *targets]
-    return make_table("ratio", labels, {each.name: cells(each) for each in result.comparisons})
+    columns = {comparison.name: cells(comparison) for comparison in result.comparisons}
+    labels = dict.fromkeys(label for column in columns.values() for label in column)
+    return [{"ratio": x, **{name: columns[name].get(x, "") for name in columns}} for x in labels]

@@ -7,7 +7,6 @@ on tensors that broadcast to [batch, heads, queries, keys].
 """
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -22,7 +21,6 @@ from torchkeel.testing.tolerance import (
     Mismatch,
     distance,
     rms,
-    share_beside_baseline,
     share_of_tolerance,
 )
 
@@ -100,32 +98,6 @@ class Oracle:
         if faults:
             raise Mismatch("; ".join(faults))
         return worst
-
-
-def check_learned_gradient(
-    actual: Tensor, parameter: Tensor, inputs: Inputs, score_mod: ScoreMod, head: int
-) -> float:
-    """As `Oracle.check`, for row `head` of a tensor that `score_mod` learns, on unmasked heads."""
-    arange = functools.partial(torch.arange, device=actual.device)
-    queries, keys = arange(inputs.query.shape[2]), arange(inputs.key.shape[2])
-    b, h = arange(inputs.query.shape[0]), arange(inputs.query.shape[1])
-
-    def gradient(batch: int, dtype: torch.dtype, products: torch.dtype) -> Tensor:
-        query, key, value, grad_output = (x[batch, head].detach().to(products) for x in inputs[:4])
-        scores = (query @ key.mT).to(dtype) / math.sqrt(query.shape[-1])
-        weights = score_mod(scores, b[batch], h[head], queries[:, None], keys).softmax(-1)
-        output = weights.to(products) @ value
-        return torch.autograd.grad(output, parameter, grad_output)[0][head].double()
-
-    dtype = inputs.query.dtype
-    exact, baseline = (
-        torch.stack([gradient(batch, *dtypes) for batch in range(len(b))]).sum(0)
-        for dtypes in ((torch.float64, torch.float64), (torch.float32, dtype))
-    )
-    # The sum of a diagonal rounds to float32 once for each term, as a dot product does.
-    ulp = torch.finfo(dtype).eps + torch.finfo(torch.float32).eps * math.sqrt(len(queries))
-    name = "a learned tensor's gradient"
-    return share_beside_baseline(name, actual[head], exact, baseline, ulp * rms(exact))
 
 
 class _PlainAttention:

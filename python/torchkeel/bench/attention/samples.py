@@ -1,15 +1,17 @@
 """The oracle for a call that is too large to compute in float64, which checks samples of it."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchkeel.testing.attention.oracle import Inputs, Oracle, Results, check_learned_gradient
+from torchkeel.bench.checks import require_finite, share_beside_baseline
+from torchkeel.testing.attention.oracle import Inputs, Oracle, Results
 from torchkeel.testing.attention.workloads import Workload
-from torchkeel.testing.tolerance import Mismatch, require_finite
+from torchkeel.testing.tolerance import Mismatch, rms
 
 _ALL = slice(None)
 
@@ -25,8 +27,12 @@ class Sample(NamedTuple):
 class SampledOracle:
     """Tensors are `[batch, heads, tokens, dim]`, or packed as `[tokens, heads, dim]`."""
 
-    def __init__(self, inputs: Inputs, workload: Workload, samples: Sequence[Sample]) -> None:
+    def __init__(
+        self, inputs: Inputs, workload: Workload, samples: Sequence[Sample], *learned: Tensor
+    ) -> None:
+        """A tensor that the workload has `learned` has a row for each head."""
         self._inputs, self._workload, self._samples = inputs, workload, samples
+        self.leaves = *inputs[:3], *learned
         # Its kernels load slowly on a GPU. This loads them before anybody waits for a check.
         self._oracle(Sample(0, slice(0, 1), slice(1), slice(1)))
 
@@ -37,10 +43,7 @@ class SampledOracle:
             head = sample.key_heads.start
             try:
                 shares.append(oracle.check(self._compared(results, sample, oracle.exact)))
-                for learned in zip(gradients[3:], self._workload.parameters, strict=True):
-                    score_mod = self._workload.score_mod
-                    assert score_mod is not None
-                    shares.append(check_learned_gradient(*learned, self._inputs, score_mod, head))
+                shares += [self._check_learned(actual[head], head) for actual in gradients[3:]]
             except Mismatch as mismatch:
                 place = f"batch {sample.batch}, key head {head}, token {sample.queries.start or 0}"
                 raise Mismatch(f"from {place}: {mismatch}") from None
@@ -77,3 +80,24 @@ class SampledOracle:
             if part is not None and known is not None:
                 part[:, :, sample.margin] = known[:, :, sample.margin]
         return Results(*parts)
+
+    def _check_learned(self, actual: Tensor, head: int) -> float:
+        """Its gradient is summed over the batch. Nothing may be masked."""
+        score_mod: Any = self._workload.score_mod
+        dtype, (batch, _, length, width) = self._inputs.query.dtype, self._inputs.query.shape
+        positions = torch.arange(length, device=actual.device)
+
+        def gradient(b: int, wide: torch.dtype, products: torch.dtype) -> Tensor:
+            q, k, v, grad_output = (x[b, head].detach().to(products) for x in self._inputs[:4])
+            scores = (q @ k.mT).to(wide) / math.sqrt(width)
+            weights = score_mod(scores, b, head, positions[:, None], positions).softmax(-1)
+            found = torch.autograd.grad(weights.to(products) @ v, self.leaves[3], grad_output)
+            return found[0][head].double()
+
+        exact, baseline = (
+            torch.stack([gradient(b, *dtypes) for b in range(batch)]).sum(0)
+            for dtypes in ((torch.float64, torch.float64), (torch.float32, dtype))
+        )
+        # The sum of a diagonal rounds to float32 once for each term, as a dot product does.
+        ulp = (torch.finfo(dtype).eps + torch.finfo(torch.float32).eps * length**0.5) * rms(exact)
+        return share_beside_baseline("a learned tensor's gradient", actual, exact, baseline, ulp)

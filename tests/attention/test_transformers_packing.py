@@ -142,13 +142,14 @@ def test_nan_stays_in_a_sequence_that_only_positions_mark(device, overlay, compi
     assert_nan_stays_in(slice(9, 30), compiled_whole(run, "aot_eager") if compiled else run, states)
 
 
-def test_a_graph_with_more_sequences_than_places_parts_the_longest(device):
+@pytest.mark.parametrize("spoilt", [slice(7, 8), slice(200, 230), slice(398, 400)])
+def test_a_graph_parts_any_number_of_sequences(device, spoilt):
     lengths = [1] * 200 + [30, 20] + [1, 2] * 50
     states = torch.randn(1, 1, sum(lengths), 16).to(device)
     run = packed_attention(packing_marks(lengths, "position_ids", device)["position_ids"])
     compiled = compiled_whole(run, "eager")
     torch.testing.assert_close(compiled(states), run(states))
-    assert_nan_stays_in(slice(200, 230), compiled, states)
+    assert_nan_stays_in(spoilt, compiled, states)
 
 
 def test_packed_rows_of_other_lengths_compile_nothing_more():
@@ -156,7 +157,7 @@ def test_packed_rows_of_other_lengths_compile_nothing_more():
     counters.clear()
     compiled = torch.compile(packing.cuts_of, backend="eager", fullgraph=True, dynamic=True)
     for length in (300, 1001):
-        cu_seq, _ = compiled(torch.arange(length)[None] // 200)
+        cu_seq, _ = compiled(torch.arange(length)[None] // 200, True)
         assert cu_seq.unique().tolist() == [*range(0, length, 200), length]
     assert counters["stats"]["unique_graphs"] == 1
 

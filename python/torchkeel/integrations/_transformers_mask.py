@@ -159,6 +159,7 @@ def make_mask(
     device: torch.device | str = "cpu",
     config: Any = None,
     allow_is_causal_skip: bool = False,
+    use_vmap: bool = True,
     **unused: Any,
 ) -> TorchkeelMask:
     if config is not None and config.model_type in _DROP_THE_MASK:
@@ -182,7 +183,10 @@ def make_mask(
         ids = terms.sequence_ids[-1] if terms.sequence_ids else None
         if ids is None or not ids.shape == (batch_size, q_length) == (batch_size, kv_length):
             return TorchkeelMask(shape, terms, is_token)
-        return TorchkeelMask(shape, terms, is_token, None, *packing.cuts_of(ids))
+        # transformers asks for vmap when the model has added a function. Otherwise it has made the
+        # ids itself, by counting where `position_ids` restart.
+        cuts = packing.cuts_of(ids, come_in_runs=not use_vmap)
+        return TorchkeelMask(shape, terms, is_token, None, *cuts)
     if not terms.is_window():
         first_query, first_key = _number(q_offset, device), _number(kv_offset, device)
 

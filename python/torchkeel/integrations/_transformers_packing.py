@@ -16,10 +16,6 @@ from ._transformers_terms import Terms
 # These mark the configuration of a vision or audio tower, some of which have a `vocab_size` too.
 _KEYS_OF_TOWERS = ("vision_config", "audio_config", "encoder_config")
 _SIZES_OF_MEDIA = ("image_size", "num_channels", "num_mel_bins", "conv_dim", "input_feat_size")
-# A graph has room for so many sequences, and one more for each `_TOKENS_PER_PLACE` tokens. A place
-# takes a tile of the backward pass's scratch memory, even if it is empty.
-_FEWEST_PLACES = 128
-_TOKENS_PER_PLACE = 64
 
 
 def is_described_by_boundaries(layer: nn.Module) -> bool:
@@ -50,37 +46,20 @@ def is_in_graph(device: torch.device | str) -> bool:
     return torch.device(device).type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def cuts_of(ids: Tensor) -> tuple[Tensor, bool]:
+def cuts_of(ids: Tensor, come_in_runs: bool) -> tuple[Tensor, bool]:
     """Where sequences start, with the rows end to end, and whether that says all that `ids` do.
 
-    The ids that transformers makes from `position_ids` come in runs. A model's own need not, so a
-    row is cut only where no id lies on both sides.
+    A model's own ids need not come in runs, so a row is cut only where no id lies on both sides.
     """
     is_cut = ids.cummax(1).values[:, :-1] < ids.flip(1).cummin(1).values.flip(1)[:, 1:]
-    is_first = nn.functional.pad(is_cut, (1, 0), value=True)
+    is_first = nn.functional.pad(is_cut, (1, 0), value=True).flatten()
     if is_in_graph(ids.device):
-        return _fixed_boundaries(is_first), False
+        # Each token may be a sequence. The boundaries that are left over lie at the end.
+        numbers = torch.arange(1, is_first.numel() + 2, device=ids.device)
+        return torch.searchsorted(is_first.cumsum(0), numbers).int(), come_in_runs
     # This waits for the GPU, as transformers has just done to see whether there are sequences.
-    cu_seq = nn.functional.pad(is_first.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
-    return cu_seq, torch.equal(is_cut, ids.diff() != 0)
-
-
-def _fixed_boundaries(is_first: Tensor) -> Tensor:
-    """As many as the shape allows, padded with the end. If there are more sequences than that, the
-    shortest neighbours, such as tokens of padding, share a place and only the mask parts them.
-    """
-    batch, length = is_first.shape
-    total = batch * length
-    places = batch + _FEWEST_PLACES + total // _TOKENS_PER_PLACE
-    is_first = is_first.flatten()
-    tokens, numbers = torch.arange(total, device=is_first.device), is_first.cumsum(0)
-    lengths = torch.searchsorted(numbers, numbers, right=True) - torch.searchsorted(
-        numbers, numbers
-    )
-    worth = torch.where(is_first, torch.maximum(lengths, lengths.roll(1)), 0)
-    worth, starts = worth.masked_fill(tokens % length == 0, total + 1).sort(descending=True)
-    starts = starts.masked_fill(worth == 0, total)[:places].sort().values
-    return torch.cat([starts, starts.new_full((1,), total)]).int()
+    cu_seq = nn.functional.pad(is_first, (0, 1), value=True).nonzero()[:, 0].int()
+    return cu_seq, come_in_runs or torch.equal(is_cut, ids.diff() != 0)
 
 
 def repeated(cu_seq: Tensor, batch: int) -> Tensor:

@@ -33,7 +33,7 @@ void audit(const Problem& problem, const Outputs* outputs, const Context& contex
     arguments.element_bytes = size_of(outputs->output.dtype);
     arguments.totals = totals_of(*outputs);
   }
-  launcher.launch_blocks(launcher.kernels().pass, count_items(list), &arguments);
+  launcher.launch_blocks(launcher.kernels().pass, count_blocks(list), &arguments);
 }
 
 Variant audit_variant(const Problem& problem) {
@@ -47,7 +47,8 @@ jit::Source audit_source(const Program& program, const Variant& variant,
                          const runtime::DeviceInfo& device) {
   const char* name = kernel_name(variant.pass);
   const std::string kernel =
-      jit::entry_point(name, "kSupportThreads", "AuditArguments", "audit<Rendered>(arguments)");
+      jit::entry_point(name, "kSupportThreads", "AuditArguments",
+                       for_each_item(variant, "audit<Rendered>(arguments, item)"));
   return jit::unit(name, "attention/cuda", "audit", program_text(program, variant) + kernel,
                    device);
 }

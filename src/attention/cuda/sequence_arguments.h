@@ -80,6 +80,7 @@ struct WorkList {
   int tile_rows;
   int rows_in_l2;  // Of the streamed side, for one key head.
   int slices_per_key_head;
+  int grid_tiles;    // Of `schedule.tiles`, those that get blocks of their own.
   int most_decoded;  // Sequences of up to so many queries are left to the decoding kernel.
 
   constexpr int slices_per_round(int streamed_rows) const {

@@ -44,6 +44,11 @@ std::string features_of(const Variant& variant) {
                      variant.deterministic);
 }
 
+std::string for_each_item(const Variant& variant, std::string_view call) {
+  return fmt::format("for_each_own_item<{}>(arguments.call.schedule, [&](u32 item) {{ {}; }})",
+                     variant.packed, call);
+}
+
 std::string program_text(const Program& program, const Variant& variant) {
   const Layout layout = layout_for(program, variant);
   std::string text = render(program, layout, variant);

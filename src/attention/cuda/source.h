@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <variant>
 
 #include "attention/cuda/layout.h"
@@ -31,6 +32,9 @@ const char* kernel_name(Pass pass);
 // false}".
 std::string operands_of(const Variant& variant);
 std::string features_of(const Variant& variant);
+
+// A statement that runs `call` for each `item` of a block.
+std::string for_each_item(const Variant& variant, std::string_view call);
 
 // `struct Rendered`, with kTablesKernel, kCoarsenKernel and kScatterKernel if it needs them.
 std::string program_text(const Program& program, const Variant& variant);

@@ -13,6 +13,10 @@ namespace {
 // Each half of L2 keeps its own copy of what its multiprocessors read, and held tiles need room.
 constexpr int kL2Fraction = 3;
 
+// Graphs pad their boundaries with empty sequences, up to one for each token. A grid therefore has
+// blocks for twice the whole tiles and these, and the blocks share any further ones.
+constexpr int64_t kSpareTiles = 64;
+
 // Each packed sequence, and the rest after them, may end in a part of a tile.
 int64_t most_tiles(const Problem& problem, int64_t rows, int64_t tile_rows) {
   return rows / tile_rows + problem.sequences() + 1;
@@ -50,6 +54,8 @@ WorkList plan_work_list(const Problem& problem, bool holds_keys, const TileShape
       .tile_rows = static_cast<int>(held.rows),
       .rows_in_l2 = static_cast<int>(device.l2_bytes / kL2Fraction / row_bytes),
       .slices_per_key_head = static_cast<int>(slices_per_key_head),
+      .grid_tiles = static_cast<int>(
+          problem.is_packed() ? std::min(tiles, 2 * (held_rows / held.rows) + kSpareTiles) : tiles),
       .most_decoded = 0};
   list.schedule.slices_per_round =
       list.slices_per_round(static_cast<int>(holds_keys ? sizes.queries : sizes.keys));
@@ -60,11 +66,6 @@ WorkList plan_support(const Problem& problem, unsigned period, const runtime::De
   const int64_t row_bytes = 2 * (problem.shape.head_dim + problem.shape.value_dim);
   return plan_work_list(problem, /*holds_keys=*/false, {{kSupportQueries, period}, {}}, row_bytes,
                         device);
-}
-
-int64_t count_runs(const Problem& problem, int64_t rows) {
-  return problem.is_packed() ? most_tiles(problem, problem.shape.queries, rows)
-                             : round_up(problem.shape.queries, kSupportQueries) / rows;
 }
 
 SequenceArguments bind_sequences(const Problem& problem, std::span<WorkList> lists,

@@ -25,9 +25,10 @@ inline unsigned count_items(const WorkList& list) {
   return list.schedule.slices * list.schedule.tiles;
 }
 
-// Runs of `rows` queries in one slice of scratch memory, where each packed sequence starts a new
-// one.
-int64_t count_runs(const Problem& problem, int64_t rows);
+// For a kernel that takes its items through `for_each_own_item`.
+inline unsigned count_blocks(const WorkList& list) {
+  return list.schedule.slices * list.grid_tiles;
+}
 
 // For packed sequences, this queues the kernel that describes them and gives `lists` their entries.
 SequenceArguments bind_sequences(const Problem& problem, std::span<WorkList> lists,

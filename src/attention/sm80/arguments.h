@@ -63,7 +63,7 @@ struct ForwardArguments {
   InputMatrices inputs;
   Matrices output;
   Totals totals;
-  CallArguments call;  // With a block for each item.
+  CallArguments call;
 };
 
 struct BackwardArguments {
@@ -72,9 +72,9 @@ struct BackwardArguments {
   Matrices d_query, d_key, d_value;
   float gradient_scale;    // The scale, times the modification's slope if that is a constant.
   Statistics* statistics;  // Scratch memory, [batch, heads, queries].
-  // Where dQ is summed atomically: zeros, [batch, heads, strips of queries, 16 x width].
+  // Where dQ is summed atomically: zeros, [batch, heads, sum_rows x width].
   float* query_sums;
-  int strips;  // For each batch and head.
+  int sum_rows;
   CallArguments call;
 };
 

@@ -74,7 +74,8 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
   const TensorView d_key = writable(launcher, gradients.key);
   const TensorView d_value = writable(launcher, gradients.value);
   const int64_t slices = problem.shape.batch * problem.shape.heads;
-  const int64_t strips = count_runs(problem, kStripRows);
+  // A strip may overhang the last query.
+  const int64_t sum_rows = round_up(problem.shape.queries, kSupportQueries) + kStripRows;
   const int64_t sum_bytes =
       sums_atomically(variant) ? variant.operands.qk_width * sizeof(float) : 0;
   BackwardArguments arguments{
@@ -90,8 +91,8 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
       .statistics = static_cast<Statistics*>(
           launcher.allocate(checked_product({slices, problem.shape.queries, sizeof(Statistics)}))),
       .query_sums = static_cast<float*>(
-          launcher.allocate_zeros(checked_product({slices, strips, kStripRows, sum_bytes}))),
-      .strips = static_cast<int>(strips),
+          launcher.allocate_zeros(checked_product({slices, sum_rows, sum_bytes}))),
+      .sum_rows = static_cast<int>(sum_rows),
       .call = launcher.bind_call(problem, lists)};
   launcher.bind_gradients(gradients.captures, arguments.call.program);
 
@@ -101,7 +102,7 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
     arguments.call.schedule = list.schedule;
     launcher.launch(kernel, shape, &arguments);
   };
-  const runtime::LaunchShape small{.blocks = count_items(support), .threads = kSupportThreads};
+  const runtime::LaunchShape small{.blocks = count_blocks(support), .threads = kSupportThreads};
   launch(kernels.prepare_backward, small, support);
   launch(kernels.pass, of_keys.launch, key_tiles);
   if (sums_atomically(variant)) {

@@ -133,7 +133,7 @@ Plan plan_job(Job job, const Variant& variant, const Problem& problem,
   if (job == Job::kOutput) work.most_decoded = most_decoded_queries(problem);
   return {.tiling = tiling,
           .work = work,
-          .launch = {.blocks = count_items(work),
+          .launch = {.blocks = count_blocks(work),
                      .threads = static_cast<unsigned>(tiling.threads()),
                      .shared_bytes = static_cast<unsigned>(shared_bytes(job, operands, tiling))}};
 }

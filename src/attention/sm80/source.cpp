@@ -18,17 +18,17 @@ struct Calls {
 };
 
 constexpr Calls kHalfCalls{.folder = "",
-                           .forward = "Forward<{types}>(arguments).run()",
-                           .prepare = "prepare<{operands}, Rendered>(arguments)",
-                           .query_gradient = "query_gradient<{types}>(arguments)",
-                           .key_gradient = "KeyGradient<{types}>(arguments).run()",
-                           .finish = "finish<{operands}, {packed}>(arguments)"};
+                           .forward = "Forward<{types}>(arguments, item).run()",
+                           .prepare = "prepare<{operands}, Rendered>(arguments, item)",
+                           .query_gradient = "query_gradient<{types}>(arguments, item)",
+                           .key_gradient = "KeyGradient<{types}>(arguments, item).run()",
+                           .finish = "finish<{operands}, {packed}>(arguments, item)"};
 
 constexpr Calls kFloat32Calls{.folder = "float32/",
-                              .forward = "float32::forward<{types}>(arguments)",
-                              .prepare = "float32::prepare<{packed}>(arguments)",
-                              .query_gradient = "float32::query_gradient<{types}>(arguments)",
-                              .key_gradient = "float32::key_gradient<{types}>(arguments)",
+                              .forward = "float32::forward<{types}>(arguments, item)",
+                              .prepare = "float32::prepare<{packed}>(arguments, item)",
+                              .query_gradient = "float32::query_gradient<{types}>(arguments, item)",
+                              .key_gradient = "float32::key_gradient<{types}>(arguments, item)",
                               .finish = ""};
 
 // Without a `tiling`, one of the small kernels.
@@ -43,7 +43,8 @@ std::string kernel_text(std::string_view name, std::string_view call, const Vari
                   fmt::arg("packed", variant.packed));
   return jit::entry_point(
       name, tiling.warps == 0 ? "kSupportThreads" : fmt::format("{}, 1", tiling.threads()),
-      variant.pass == Pass::kForward ? "ForwardArguments" : "BackwardArguments", statement);
+      variant.pass == Pass::kForward ? "ForwardArguments" : "BackwardArguments",
+      for_each_item(variant, statement));
 }
 
 }  // namespace

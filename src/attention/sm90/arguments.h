@@ -13,6 +13,7 @@ using namespace cuda;
 // next to the sums for dK and dV, which leaves registers for only half as many queries.
 inline constexpr int kForwardTileRows = 128;
 inline constexpr int kBackwardTileQueries = kSupportQueries;
+inline constexpr unsigned kFewestBackwardKeys = 64;
 
 inline constexpr int kSharedBytes = 227 * 1024;  // A block has its multiprocessor to itself.
 
@@ -45,7 +46,8 @@ struct BackwardTiling {
   int parts = 1;  // A launch computes only one of so many parts of each gradient's columns.
 
   constexpr TileShape shape(unsigned period) const {
-    return {{kBackwardTileQueries, period}, {kernel == BackwardKernel::kWide ? 64U : 128U, period}};
+    return {{kBackwardTileQueries, period},
+            {kernel == BackwardKernel::kWide ? kFewestBackwardKeys : 128U, period}};
   }
   // The warpgroups are two consumers, the producers, and maybe the assistant.
   constexpr int threads() const { return 128 * (kernel == BackwardKernel::kAssisted ? 4 : 3); }
@@ -91,6 +93,13 @@ struct alignas(16) TileStatistics {
   Visitors visitors;
   unsigned has_pivots;  // A byte for each strip.
 };
+
+// A packed sequence starts a new strip of sums, but only if it has several tiles of keys. Both its
+// number and its first key bound how many such sequences lie before it.
+constexpr unsigned first_packed_strip(unsigned sequence, unsigned first_query, unsigned first_key) {
+  const unsigned key_tiles = first_key / kFewestBackwardKeys;
+  return first_query / kStripRows + (sequence < key_tiles ? sequence : key_tiles);
+}
 
 // Scratch memory that the kernels of the backward pass hand to each other.
 struct QueryScratch {

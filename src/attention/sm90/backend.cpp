@@ -39,8 +39,10 @@ runtime::Kernel finish_kernel(const Variant& variant, int device) {
 QueryScratch allocate_scratch(const Launcher& launcher, const Problem& problem, const Plan& plan,
                               const WorkList& support) {
   const int64_t tiles = support.schedule.tiles;
-  const int64_t strips = plan.variant.packed ? count_runs(problem, kStripRows)
-                                             : tiles * (kBackwardTileQueries / kStripRows);
+  const int64_t strips =
+      plan.variant.packed
+          ? first_packed_strip(problem.sequences(), problem.shape.queries, problem.shape.keys) + 1
+          : tiles * (kBackwardTileQueries / kStripRows);
   const auto bytes_of = [&](int64_t count, int64_t bytes) {
     return round_up(checked_product({support.schedule.slices, count, bytes}),
                     runtime::kScratchAlignment);
@@ -146,9 +148,10 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
     arguments.d_key = stored(part_of(d_key, operands.qk_width), plan);
     arguments.d_value = stored(part_of(d_value, operands.value_width), plan);
     arguments.d_query = support.d_query = matrices_of(part_of(d_query, operands.qk_width));
-    launcher.launch_blocks(launcher.kernels().prepare_backward, count_items(query_tiles), &support);
+    launcher.launch_blocks(launcher.kernels().prepare_backward, count_blocks(query_tiles),
+                           &support);
     launcher.launch(launcher.kernels().pass, plan.launch, &arguments);
-    launcher.launch_blocks(finish_kernel(plan.variant, stream.device), count_items(query_tiles),
+    launcher.launch_blocks(finish_kernel(plan.variant, stream.device), count_blocks(query_tiles),
                            &support);
   }
   launcher.scatter_sums(gradients.captures, arguments.call.program);

@@ -53,8 +53,9 @@ jit::Source backward_source(const Program& program, const Variant& variant,
   std::string text = program_text(program, variant);
   text += entry_point(name, fmt::format("{}, 1", t.threads()), "BackwardArguments",
                       fmt::format("run_roles<{}Backward<{}>>(arguments)", kernel, types));
-  text += entry_point(kPrepareKernel, "kSupportThreads, 6", "SupportArguments",
-                      fmt::format("prepare_backward<{}>(arguments)", types));
+  text += entry_point(
+      kPrepareKernel, "kSupportThreads, 6", "SupportArguments",
+      for_each_item(variant, fmt::format("prepare_backward<{}>(arguments, item)", types)));
   return jit::unit(name, kFolder, header, text, device);
 }
 
@@ -67,10 +68,11 @@ jit::Source program_source(const Program& program, const Variant& variant,
 }
 
 jit::Source finish_source(const Variant& variant, const runtime::DeviceInfo& device) {
-  return jit::kernel_source(kFinishKernel, kFolder, "finish", "kSupportThreads", "SupportArguments",
-                            fmt::format("finish_backward<{}, {}, {}>", operands_of(variant),
-                                        variant.packed, variant.period),
-                            device);
+  const std::string call = fmt::format("finish_backward<{}, {}, {}>(arguments, item)",
+                                       operands_of(variant), variant.packed, variant.period);
+  const std::string kernel = entry_point(kFinishKernel, "kSupportThreads", "SupportArguments",
+                                         for_each_item(variant, call));
+  return jit::unit(kFinishKernel, kFolder, "finish", kernel, device);
 }
 
 }  // namespace keel::attention::sm90

@@ -57,9 +57,9 @@ KEEL_DEVICE u32 audit_tile(const ProgramArguments& program, const Sequence& sequ
 }
 
 template <class Program>
-KEEL_DEVICE void audit(const AuditArguments& arguments) {
+KEEL_DEVICE void audit(const AuditArguments& arguments, u32 item) {
   const ProgramArguments& program = arguments.call.program;
-  AcrossKeys<Program, kAuditTiles> sweep(arguments.call, blockIdx.x);
+  AcrossKeys<Program, kAuditTiles> sweep(arguments.call, item);
   if (!sweep.exists) return;
   Sequence sequence = sweep.sequence;
   const int first_query = sweep.origin.query + warp_index() * kStripRows;

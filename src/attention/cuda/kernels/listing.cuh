@@ -71,20 +71,24 @@ class Lister {
   KEEL_DEVICE void run() {
     __shared__ int cursors[kLengthClasses];  // First each class's tiles, then its next entry.
     __shared__ int listed;
+    __shared__ int used;  // Only empty sequences follow so many.
     if (threadIdx.x < kLengthClasses) cursors[threadIdx.x] = 0;
+    if (threadIdx.x == 0) used = 0;
     const bool is_sound = check_boundaries(arguments_);
 
     for_each_in_block(0, arguments_.sequences + 1, [&](int number) {
       const Sequence sequence = describe(arguments_, number, is_sound);
       if (blockIdx.x == 0) arguments_.records[number] = sequence;
+      if (tiles_of(sequence) == 0) return;
       atomicAdd(&cursors[class_of(sequence)], tiles_of(sequence));
+      atomicMax(&used, number + 1);
     });
     __syncthreads();
     if (warp_index() == 0) listed = scan(cursors);
     __syncthreads();
 
     WorkEntry* entries = list_.schedule.entries;
-    for_each_in_block(0, arguments_.sequences + 1, [&](int number) {
+    for_each_in_block(0, used, [&](int number) {
       const Sequence sequence = describe(arguments_, number, is_sound);
       const int tiles = tiles_of(sequence);
       const WorkEntry entry{sequence, atomicAdd(&cursors[class_of(sequence)], tiles),

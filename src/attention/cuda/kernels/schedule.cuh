@@ -31,6 +31,20 @@ KEEL_DEVICE Item locate(const CallArguments& call, u32 item, u32 slices) {
   }
 }
 
+// Calls `visit(item)` for the item of this block's number, and for its share of those past the
+// grid.
+template <bool kPacked>
+KEEL_DEVICE void for_each_own_item(const Schedule& schedule, auto visit) {
+#pragma unroll 1
+  for (u32 item = blockIdx.x;;) {
+    visit(item);
+    item += gridDim.x;
+    if (!kPacked || item >= schedule.slices * schedule.tiles) return;
+    if (schedule.entries[item / schedule.slices].slices_per_round == 0) return;
+    __syncthreads();  // The next item takes over the shared memory.
+  }
+}
+
 // Late queries go first, since a causal mask gives them the most keys.
 template <bool kPacked, Tiles kQueries>
 struct QueryItem : Item {

@@ -87,14 +87,7 @@ KEEL_DEVICE i64 index_of(const ProgramArguments& program, const Rows& query) {
   return i64{query.batch * program.heads + query.head} * program.queries + query.first;
 }
 
-// For scratch memory that keeps queries in runs of `rows`, with one slice for each batch and head.
-// Each packed sequence starts a new run. Adding its number leaves room for that, without a sum over
-// the sequences before it.
-template <bool kPacked>
-KEEL_DEVICE u32 first_run(const Sequence& sequence, u32 rows) {
-  return kPacked ? sequence.first_query / rows + sequence.number : 0;
-}
-
+// For scratch memory with one slice for each batch and head.
 template <bool kPacked>
 KEEL_DEVICE u32 slice_of(const ProgramArguments& program, const Sequence& sequence, int head) {
   return (kPacked ? 0 : sequence.number * program.heads) + head;

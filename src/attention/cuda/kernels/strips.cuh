@@ -20,8 +20,8 @@ struct SupportStrip {
   int query;
   Rows rows;  // There are none past the last item.
 
-  KEEL_DEVICE explicit SupportStrip(const CallArguments& call) {
-    const QueryItem<kPacked, Tiles{kSupportQueries, kPeriod}> item(call, blockIdx.x,
+  KEEL_DEVICE explicit SupportStrip(const CallArguments& call, u32 number) {
+    const QueryItem<kPacked, Tiles{kSupportQueries, kPeriod}> item(call, number,
                                                                    call.program.heads);
     sequence = item.sequence;
     tile_query = item.tiles > 0 ? item.query() : 0;

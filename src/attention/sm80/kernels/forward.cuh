@@ -19,7 +19,8 @@ namespace keel::attention::sm80 {
 template <class Operands, Tiling kTiling, Features kFeatures, class Program>
 class Forward {
  public:
-  KEEL_DEVICE explicit Forward(const ForwardArguments& arguments) : arguments_(arguments) {}
+  KEEL_DEVICE Forward(const ForwardArguments& arguments, u32 item)
+      : arguments_(arguments), sweep_(call_, item) {}
 
   KEEL_DEVICE void run() {
     if (!sweep_.exists) return;
@@ -123,7 +124,7 @@ class Forward {
   const InputMatrices& inputs_ = arguments_.inputs;
   const CallArguments& call_ = arguments_.call;
   Shared& shared_ = shared_storage<Shared>();
-  const KeySweep<Program, kTiling> sweep_{call_, blockIdx.x};
+  const KeySweep<Program, kTiling> sweep_;
   const int first_row_ = threadIdx.x / kWarpSize * kStrips * kStripRows;
   Accumulator<kWidth> output_[kStrips]{};
   Softmax softmax_[2]{Softmax(call_.scale), Softmax(call_.scale)};

@@ -43,7 +43,8 @@ struct Patches {
 template <class Operands, Tiling kTiling, Features kFeatures, class Program>
 class KeyGradient {
  public:
-  KEEL_DEVICE explicit KeyGradient(const BackwardArguments& arguments) : arguments_(arguments) {}
+  KEEL_DEVICE KeyGradient(const BackwardArguments& arguments, u32 item)
+      : arguments_(arguments), sweep_(call_, item) {}
 
   KEEL_DEVICE void run() {
     if (!sweep_.exists) return;
@@ -159,7 +160,7 @@ class KeyGradient {
   const BackwardArguments& arguments_;
   const CallArguments& call_ = arguments_.call;
   Shared& shared_ = shared_storage<Shared>();
-  const QuerySweep<Program, kTiling> sweep_{call_, blockIdx.x};
+  const QuerySweep<Program, kTiling> sweep_;
   const u32 warp_ = threadIdx.x / kWarpSize;
   typename OfKeys::Sums sums_{};  // Of dK or of dV.
 };

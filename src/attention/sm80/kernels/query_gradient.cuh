@@ -10,7 +10,7 @@
 namespace keel::attention::sm80 {
 
 template <class Operands, Tiling kTiling, Features kFeatures, class Program>
-KEEL_DEVICE void query_gradient(const BackwardArguments& arguments) {
+KEEL_DEVICE void query_gradient(const BackwardArguments& arguments, u32 item) {
   constexpr int kWidth = Operands::kQkWidth;
   constexpr int kColumns = Share<kWidth, kTiling>::kColumns;
   using Element = typename Operands::Element;
@@ -26,7 +26,7 @@ KEEL_DEVICE void query_gradient(const BackwardArguments& arguments) {
   Shared& shared = shared_storage<Shared>();
 
   const CallArguments& call = arguments.call;
-  const KeySweep<Program, kTiling> sweep(call, blockIdx.x);
+  const KeySweep<Program, kTiling> sweep(call, item);
   if (!sweep.exists) return;
   const Rows queries = queries_at(sweep, sweep.origin);
   const Share<kWidth, kTiling> share;

@@ -6,38 +6,46 @@
 
 namespace keel::attention::sm80 {
 
-// dQ while it is being summed, from some strip and column on. A strip lies element by element of an
-// Accumulator, so each access of a warp covers one line of the cache.
+// dQ while it is being summed, from some strip and column on. Each run of 8 rows lies element by
+// element of an Accumulator, so an access of a warp covers one line of the cache, or two halves.
 template <int kWidth, bool kPacked>
 class QuerySums {
+  using Layout = Accumulator<kWidth>;
+
  public:
   KEEL_DEVICE QuerySums(const BackwardArguments& arguments, const Sequence& sequence, int head,
                         int query, int first_column)
-      : queries_(sequence.queries - query) {
-    const i64 strip =
-        i64{slice_of<kPacked>(arguments.call.program, sequence, head)} * arguments.strips +
-        first_run<kPacked>(sequence, kStripRows) + u32(query) / kStripRows;
-    start_ = arguments.query_sums + (strip * kWidth + first_column) * kStripRows + lane_index();
+      : rows_(sequence.queries - query - Layout::first_row()) {
+    const u32 row = sequence.first_query + query + Layout::first_row();
+    const i64 run =
+        i64{slice_of<kPacked>(arguments.call.program, sequence, head)} * arguments.sum_rows +
+        row / 8 * 8;
+    start_ =
+        arguments.query_sums + run * kWidth + first_column * 8 + (row % 8 * 4 + lane_index() % 4);
   }
 
-  // The strips past a packed sequence's end are the next one's.
+  // The rows past a packed sequence's end are the next one's.
   KEEL_DEVICE void add(int strip, int i, float term) const {
-    if (kPacked && strip * kStripRows >= queries_) return;
-    add_without_waiting(start_ + strip * kWidth * kStripRows + i * kWarpSize, term);
+    if (kPacked && strip * kStripRows + Layout::row_offset(i) >= rows_) return;
+    add_without_waiting(start_ + strip * kStripRows * kWidth + offset_of(i), term);
   }
 
-  KEEL_DEVICE float operator[](int i) const { return start_[i * kWarpSize]; }
+  KEEL_DEVICE float operator[](int i) const { return start_[offset_of(i)]; }
 
  private:
+  KEEL_DEVICE static constexpr int offset_of(int i) {
+    return Layout::row_offset(i) * kWidth + (i / 4 * 2 + i % 2) * kWarpSize;
+  }
+
   float* start_;
-  int queries_;
+  int rows_;
 };
 
 // Writes the Statistics.
 template <class Operands, class Program>
-KEEL_DEVICE void prepare(const BackwardArguments& arguments) {
+KEEL_DEVICE void prepare(const BackwardArguments& arguments, u32 item) {
   const ProgramArguments& program = arguments.call.program;
-  const SupportStrip<Program::kPacked> strip(arguments.call);
+  const SupportStrip<Program::kPacked> strip(arguments.call, item);
   if (strip.rows.count <= 0) return;
   summarise_strip<typename Operands::Element, Operands::kValueWidth, Program>(
       arguments.saved, arguments.call, strip.rows, [&](int row, const Statistics& statistics) {
@@ -49,8 +57,8 @@ KEEL_DEVICE void prepare(const BackwardArguments& arguments) {
 
 // Scales and rounds dQ, and puts it in order.
 template <class Operands, bool kPacked>
-KEEL_DEVICE void finish(const BackwardArguments& arguments) {
-  const SupportStrip<kPacked> strip(arguments.call);
+KEEL_DEVICE void finish(const BackwardArguments& arguments, u32 item) {
+  const SupportStrip<kPacked> strip(arguments.call, item);
   if (strip.rows.count <= 0) return;
   const float scale = poisoned<kPacked>(arguments.gradient_scale, strip.sequence);
   constexpr int kColumns = Operands::kQkWidth % kPanelColumns == 0 ? kPanelColumns : 32;

@@ -8,9 +8,9 @@
 namespace keel::attention::sm90 {
 
 template <class Operands, bool kPacked, int kPeriod>
-KEEL_DEVICE void finish_backward(const SupportArguments& arguments) {
+KEEL_DEVICE void finish_backward(const SupportArguments& arguments, u32 item) {
   constexpr int kWidth = Operands::kQkWidth;
-  const SupportStrip<kPacked, kPeriod> strip(arguments.call);
+  const SupportStrip<kPacked, kPeriod> strip(arguments.call, item);
   if (strip.rows.count <= 0) return;
   const ScratchOfTile<kPacked, kPeriod, kWidth> scratch(
       arguments.scratch, arguments.call.program, strip.sequence, strip.rows.head, strip.tile_query);

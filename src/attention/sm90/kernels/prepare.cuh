@@ -20,12 +20,12 @@ KEEL_DEVICE Visitors count_visitors(const ProgramArguments& program, const Sweep
 }
 
 template <class Operands, BackwardTiling kTiling, Features kFeatures, class Program>
-KEEL_DEVICE void prepare_backward(const SupportArguments& arguments) {
+KEEL_DEVICE void prepare_backward(const SupportArguments& arguments, u32 item) {
   const ProgramArguments& program = arguments.call.program;
-  if (blockIdx.x == 0 && threadIdx.x == 0 && arguments.scratch.claimed != nullptr) {
+  if (item == 0 && threadIdx.x == 0 && arguments.scratch.claimed != nullptr) {
     *arguments.scratch.claimed = 0;
   }
-  const AcrossKeys<Program, kTiling.shape(Program::kPeriod)> sweep(arguments.call, blockIdx.x);
+  const AcrossKeys<Program, kTiling.shape(Program::kPeriod)> sweep(arguments.call, item);
   if (!sweep.exists) return;
   const auto [batch, head, query, key] = sweep.origin;
   const ScratchOfTile<Program::kPacked, Program::kPeriod, Operands::kQkWidth> scratch(

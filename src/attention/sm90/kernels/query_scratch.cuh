@@ -16,14 +16,18 @@ class ScratchOfTile {
       : scratch_(scratch) {
     const u32 slice = slice_of<kPacked>(program, sequence, head);
     const u32 tile = Tiles{kBackwardTileQueries, kPeriod}.number_of(query);
-    tile_ = slice * scratch.tiles + first_run<kPacked>(sequence, kBackwardTileQueries) + tile;
-    first_strip_ =
-        slice * scratch.strips + first_run<kPacked>(sequence, kStripRows) + tile * kWarpsPerGroup;
+    tile_ = slice * scratch.tiles + tile;
+    first_strip_ = slice * scratch.strips + tile * kWarpsPerGroup;
+    if constexpr (kPacked) {
+      // Each sequence starts a new tile. Adding its number leaves room for that without a scan.
+      tile_ += u32(sequence.first_query) / kBackwardTileQueries + sequence.number;
+      first_strip_ += first_packed_strip(sequence.number, sequence.first_query, sequence.first_key);
+    }
   }
 
   KEEL_DEVICE TileStatistics& statistics() const { return scratch_.statistics[tile_]; }
 
-  // A strip that has no queries has neither of these.
+  // Only a strip with queries and with several visitors has these.
   KEEL_DEVICE Chunks<kWidth>& sums(int strip) const {
     return reinterpret_cast<Chunks<kWidth>*>(scratch_.sums)[first_strip_ + strip];
   }

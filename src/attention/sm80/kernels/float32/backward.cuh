@@ -14,11 +14,11 @@ namespace keel::attention::sm80::float32 {
 
 // Writes the Statistics. A warp takes the queries of its strip one at a time.
 template <bool kPacked>
-KEEL_DEVICE void prepare(const BackwardArguments& arguments) {
+KEEL_DEVICE void prepare(const BackwardArguments& arguments, u32 item) {
   const Saved& saved = arguments.saved;
   const StridedTensor& output = saved.output.tensor;
   const StridedTensor& d_output = saved.d_output.tensor;
-  const SupportStrip<kPacked> strip(arguments.call);
+  const SupportStrip<kPacked> strip(arguments.call, item);
 #pragma unroll 2
   for (int row = 0; row < min(strip.rows.count, kStripRows); ++row) {
     const Rows query = strip.rows.moved(row);
@@ -80,7 +80,7 @@ KEEL_DEVICE Terms<kColumns> differentiate(const Pairs<Program, kColumns, kTransp
 }
 
 template <class Operands, Tiling kTiling, Features kFeatures, class Program>
-KEEL_DEVICE void query_gradient(const BackwardArguments& arguments) {
+KEEL_DEVICE void query_gradient(const BackwardArguments& arguments, u32 item) {
   constexpr int kWidth = Operands::kQkWidth;
   using Stage = KeysAndValues<SharedRows, kTiling.streamed, Operands, kTiling>;
   struct Shared {
@@ -94,7 +94,7 @@ KEEL_DEVICE void query_gradient(const BackwardArguments& arguments) {
 
   const InputMatrices& inputs = arguments.inputs;
   const CallArguments& call = arguments.call;
-  const KeySweep<Program, kTiling> sweep(call, blockIdx.x);
+  const KeySweep<Program, kTiling> sweep(call, item);
   if (!sweep.exists) return;
   const Rows queries = queries_at(sweep, sweep.origin);
   const Share<kWidth, kTiling> share;
@@ -132,7 +132,7 @@ KEEL_DEVICE void query_gradient(const BackwardArguments& arguments) {
 }
 
 template <class Operands, Tiling kTiling, Features kFeatures, class Program>
-KEEL_DEVICE void key_gradient(const BackwardArguments& arguments) {
+KEEL_DEVICE void key_gradient(const BackwardArguments& arguments, u32 item) {
   constexpr int kWidth = Operands::kQkWidth;
   using Stage = QueriesAndGradients<SharedRows, Operands, kTiling>;
   struct Shared {
@@ -144,7 +144,7 @@ KEEL_DEVICE void key_gradient(const BackwardArguments& arguments) {
 
   const InputMatrices& inputs = arguments.inputs;
   const CallArguments& call = arguments.call;
-  const QuerySweep<Program, kTiling> sweep(call, blockIdx.x);
+  const QuerySweep<Program, kTiling> sweep(call, item);
   if (!sweep.exists) return;
   const Share<kWidth, kTiling> share;
   WeightedSums<share.kColumns> d_key(share.first_column);

@@ -57,7 +57,7 @@ class RowSoftmax {
 };
 
 template <class Operands, Tiling kTiling, Features kFeatures, class Program>
-KEEL_DEVICE void forward(const ForwardArguments& arguments) {
+KEEL_DEVICE void forward(const ForwardArguments& arguments, u32 item) {
   using Stage = KeysAndValues<SharedRows, kTiling.streamed, Operands, kTiling>;
   struct Shared {
     SharedRows<kTiling.held, Operands::kQkWidth, kTiling> queries;  // The output leaves through it.
@@ -70,7 +70,7 @@ KEEL_DEVICE void forward(const ForwardArguments& arguments) {
 
   const InputMatrices& inputs = arguments.inputs;
   const CallArguments& call = arguments.call;
-  const KeySweep<Program, kTiling> sweep(call, blockIdx.x);
+  const KeySweep<Program, kTiling> sweep(call, item);
   if (!sweep.exists) return;
   const Rows queries = queries_at(sweep, sweep.origin);
   const int first_row = warp_index() * kStripRows;

@@ -2,6 +2,7 @@
 
 #include <future>
 #include <tuple>
+#include <vector>
 
 #include "base/memo.h"
 #include "jit/modules.h"
@@ -51,14 +52,21 @@ std::shared_ptr<const ProgramKernels> program_kernels(SourceOf source_of,
   });
 }
 
+bool is_compiled(const std::shared_ptr<const Program>& program, const Variant& variant,
+                 int device) {
+  return program_memo().contains({program, variant, device});
+}
+
 void compile_together(SourceOf source_of, const std::shared_ptr<const Program>& program,
-                      const Variant& forward, const Variant& backward, int device,
-                      const std::function<void()>& compile_more) {
-  if (program_memo().contains({program, forward, device})) return;
-  const auto other = std::async([&] { program_kernels(source_of, program, backward, device); });
-  program_kernels(source_of, program, forward, device);
-  compile_more();
-  other.wait();  // An error there is left for the backward pass to meet again.
+                      std::span<const Variant> variants, int device,
+                      const std::function<void()>& meanwhile) {
+  std::vector<std::future<void>> threads;  // Each waits when it is destroyed.
+  threads.reserve(variants.size());
+  for (const Variant& variant : variants) {
+    threads.push_back(std::async(std::launch::async,
+                                 [&] { program_kernels(source_of, program, variant, device); }));
+  }
+  meanwhile();
 }
 
 }  // namespace keel::attention::cuda

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <span>
 
 #include "attention/cuda/source.h"
 #include "runtime/launch.h"
@@ -26,10 +27,12 @@ std::shared_ptr<const ProgramKernels> program_kernels(SourceOf source_of,
                                                       const std::shared_ptr<const Program>& program,
                                                       const Variant& variant, int device);
 
-// Readies the kernels of both passes, on two threads, unless the forward pass has its own already.
-// The forward pass's thread, which is done sooner, then calls `compile_more`.
+bool is_compiled(const std::shared_ptr<const Program>& program, const Variant& variant, int device);
+
+// Readies the kernels of all the variants, each on its own thread, while this one does `meanwhile`.
+// An error is left for the call that needs the kernel to meet again.
 void compile_together(
-    SourceOf source_of, const std::shared_ptr<const Program>& program, const Variant& forward,
-    const Variant& backward, int device, const std::function<void()>& compile_more = [] {});
+    SourceOf source_of, const std::shared_ptr<const Program>& program,
+    std::span<const Variant> variants, int device, const std::function<void()>& meanwhile = [] {});
 
 }  // namespace keel::attention::cuda

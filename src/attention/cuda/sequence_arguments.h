@@ -71,6 +71,9 @@ struct Schedule {
   int slices;            // Of the whole batch, or of one packed sequence.
   int tiles;             // In a slice, or the most that all packed sequences can have together.
   int slices_per_round;  // So many run side by side, with the operands that they share in L2.
+  int last_round_items;  // At least. The longest items must not start late, or the grid ends
+                         // ragged.
+  int splits;            // Of a tile of keys. Each is a slice, and takes every so many query tiles.
 };
 
 // A Schedule, and what it takes to list the tiles of packed sequences for it.

@@ -26,9 +26,10 @@ struct Variant {
   bool sums_exactly = false;  // The gradients of captures.
   int window_bytes = kWindowBytes;
   // The rest is for Hopper's tiles.
-  int tiling = 0;  // A row of the pass's table.
-  int period = 1;  // They take every so many queries and keys.
-  int heads = 1;   // As in TileShape.
+  int tiling = 0;        // A row of the pass's table.
+  int alternative = -1;  // Unless it is -1, this row of the alternatives takes its place.
+  int period = 1;        // They take every so many queries and keys.
+  int heads = 1;         // As in TileShape.
   bool halves_keys = false;
   int page_box_rows = 0;
 

@@ -49,7 +49,9 @@ WorkList plan_work_list(const Problem& problem, bool holds_keys, const TileShape
                    .entries = nullptr,
                    .slices = static_cast<int>(sizes.batch * sizes.key_heads * slices_per_key_head),
                    .tiles = static_cast<int>(tiles),
-                   .slices_per_round = 0},
+                   .slices_per_round = 0,
+                   .last_round_items = has_equal_items(problem) ? 0 : 2 * device.multiprocessors,
+                   .splits = 1},
       .holds_keys = holds_keys,
       .tile_rows = static_cast<int>(held.rows),
       .rows_in_l2 = static_cast<int>(device.l2_bytes / kL2Fraction / row_bytes),
@@ -57,9 +59,18 @@ WorkList plan_work_list(const Problem& problem, bool holds_keys, const TileShape
       .grid_tiles = static_cast<int>(
           problem.is_packed() ? std::min(tiles, 2 * (held_rows / held.rows) + kSpareTiles) : tiles),
       .most_decoded = 0};
-  list.schedule.slices_per_round =
-      list.slices_per_round(static_cast<int>(holds_keys ? sizes.queries : sizes.keys));
+  fit_rounds(problem, list);
   return list;
+}
+
+bool has_equal_items(const Problem& problem) {
+  const Program& program = *problem.program;
+  return program.graph[program.keep].op == Op::kConst && !problem.is_packed();
+}
+
+void fit_rounds(const Problem& problem, WorkList& list) {
+  const int64_t streamed = list.holds_keys ? problem.shape.queries : problem.shape.keys;
+  list.schedule.slices_per_round = list.slices_per_round(static_cast<int>(streamed));
 }
 
 WorkList plan_support(const Problem& problem, unsigned period, const runtime::DeviceInfo& device) {

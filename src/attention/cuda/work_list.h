@@ -18,6 +18,11 @@ namespace keel::attention::cuda {
 WorkList plan_work_list(const Problem& problem, bool holds_keys, const TileShape& shape,
                         int64_t row_bytes, const runtime::DeviceInfo& device);
 
+bool has_equal_items(const Problem& problem);
+
+// After a change to the slices or to `rows_in_l2`.
+void fit_rounds(const Problem& problem, WorkList& list);
+
 // For the small kernels, which have a block for each tile of kSupportQueries.
 WorkList plan_support(const Problem& problem, unsigned period, const runtime::DeviceInfo& device);
 

@@ -33,9 +33,10 @@ void forward(const Problem& problem, const Outputs& outputs, const Context& cont
   const Inputs& inputs = problem.inputs;
   const runtime::CallStream stream(inputs.query.device.index, context);
   const Variant variant = plan_variant(problem, Pass::kForward);
-  if (inputs.expected_backward != ExpectedBackward::kNone) {
-    compile_together(program_source, problem.program, variant,
-                     plan_variant(backward_of(problem), Pass::kBackward), stream.device);
+  if (inputs.expected_backward != ExpectedBackward::kNone &&
+      !is_compiled(problem.program, variant, stream.device)) {
+    const std::array variants{variant, plan_variant(backward_of(problem), Pass::kBackward)};
+    compile_together(program_source, problem.program, variants, stream.device);
   }
   const Launcher launcher(program_source, problem.program, variant, stream);
   Plan plan = plan_job(Job::kOutput, variant, problem, stream.info());

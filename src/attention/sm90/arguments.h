@@ -9,26 +9,33 @@ namespace keel::attention::sm90 {
 
 using namespace cuda;
 
-// Two warpgroups share a tile of scores, 64 rows each. The backward pass holds the tile transposed,
-// next to the sums for dK and dV, which leaves registers for only half as many queries.
-inline constexpr int kForwardTileRows = 128;
+// Each consumer warpgroup has so many rows of a tile of scores. The backward pass holds the tile
+// transposed, next to the sums for dK and dV, which leaves registers for only 64 queries.
+inline constexpr int kRowsOfGroup = 64;
 inline constexpr int kBackwardTileQueries = kSupportQueries;
 inline constexpr unsigned kFewestBackwardKeys = 64;
+inline constexpr int kBackwardWarps = 8;  // Of consumers.
 
-inline constexpr int kSharedBytes = 227 * 1024;  // A block has its multiprocessor to itself.
+// For each of the blocks that share a multiprocessor. The driver takes 1 KiB of each.
+constexpr int shared_bytes(int resident_blocks) { return (228 / resident_blocks - 1) * 1024; }
+inline constexpr int kSharedBytes = shared_bytes(1);
 
 struct ForwardTiling {
   int keys;
   int stages;                  // Of keys, and of values.
   int store_columns;           // Of a warp's StoreBuffer. With none, it stores from its registers.
   bool holds_queries = false;  // In registers, which spares shared memory and frees Q's buffer.
-  bool ping_pong = true;       // Whether the two warpgroups alternate on the tensor cores.
+  bool ping_pong = true;       // Whether the warpgroups take turns on the tensor cores.
+  int groups = 2;              // Of consumers. A third spreads each key's load over more queries.
+  int resident_blocks = 1;     // On a multiprocessor.
   int heads = 1;               // As in TileShape.
   // What TMA takes from a page at a time. With none, threads copy the pages with cp.async.
   int page_box_rows = 0;
 
+  constexpr int rows() const { return groups * kRowsOfGroup; }
+  constexpr int threads() const { return 128 * (groups + 1); }
   constexpr TileShape shape(unsigned period) const {
-    return {{static_cast<unsigned>(kForwardTileRows / heads), period},
+    return {{static_cast<unsigned>(rows() / heads), period},
             {static_cast<unsigned>(keys), period},
             heads};
   }
@@ -43,7 +50,8 @@ struct BackwardTiling {
   int store_columns;  // Of a consumer warp's StoreBuffer.
   // Whether there are registers to read a tile's Statistics into ahead of their products.
   bool reads_early = false;
-  int parts = 1;  // A launch computes only one of so many parts of each gradient's columns.
+  int parts = 1;       // A launch computes only one of so many parts of each gradient's columns.
+  int key_stages = 1;  // With two, an item's keys and values load under the item before.
 
   constexpr TileShape shape(unsigned period) const {
     return {{kBackwardTileQueries, period},
@@ -52,8 +60,6 @@ struct BackwardTiling {
   // The warpgroups are two consumers, the producers, and maybe the assistant.
   constexpr int threads() const { return 128 * (kernel == BackwardKernel::kAssisted ? 4 : 3); }
 };
-
-inline constexpr int kForwardThreads = 3 * 128;
 
 // A tensor as TMA sees it, and as threads do.
 struct MappedTensor {
@@ -92,6 +98,7 @@ struct alignas(16) TileStatistics {
   float delta[kBackwardTileQueries];
   Visitors visitors;
   unsigned has_pivots;  // A byte for each strip.
+  unsigned turn;        // The counter of a deterministic pass.
 };
 
 // A packed sequence starts a new strip of sums, but only if it has several tiles of keys. Both its
@@ -105,7 +112,6 @@ constexpr unsigned first_packed_strip(unsigned sequence, unsigned first_query, u
 struct QueryScratch {
   TileStatistics* statistics;  // [slices, tiles]
   float* sums;                 // [slices, strips, 16 x width]: dQ while it is being summed.
-  unsigned* counters;          // [slices, strips, 2]. Only in a deterministic pass.
   unsigned* claimed;           // That of the Schedule.
   int tiles;
   int strips;
@@ -120,9 +126,18 @@ struct SupportArguments {
   CallArguments call;
 };
 
+// The shares are [batch, key heads, keys, splits], each a row of float32 columns.
+struct SharesArguments {
+  StridedTensor key_shares, value_shares;
+  Matrices d_key, d_value;
+  unsigned batch, heads, keys;
+  int splits;
+};
+
 struct BackwardArguments {
   device::TensorMap query, key, value, d_output;
-  MappedTensor d_key, d_value;  // The columns of this part, like `d_query`.
+  MappedTensor d_key, d_value;             // The columns of this part, like `d_query`.
+  StridedTensor key_shares, value_shares;  // In their place, if the schedule has splits.
   Matrices d_query;
   QueryScratch scratch;
   float gradient_scale;  // The scale, times the modification's slope if that is a constant.

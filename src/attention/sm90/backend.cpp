@@ -2,10 +2,12 @@
 
 #include <array>
 #include <cstddef>
+#include <vector>
 
 #include "attention/cuda/decode.h"
 #include "attention/cuda/launcher.h"
 #include "attention/cuda/work_list.h"
+#include "attention/sm90/alternatives.h"
 #include "attention/sm90/plan.h"
 #include "attention/sm90/source.h"
 #include "attention/sm90/tensor_maps.h"
@@ -15,6 +17,8 @@
 
 namespace keel::attention::sm90 {
 namespace {
+
+constexpr int kRowsOfSharesBlock = 8;
 
 device::TensorMap query_map(const TensorView& tensor, const Plan& plan) {
   return tile_map(tensor, plan.variant.packed, plan.tiles.queries, plan.tiles.heads);
@@ -36,6 +40,22 @@ runtime::Kernel finish_kernel(const Variant& variant, int device) {
       device);
 }
 
+runtime::Kernel shares_kernel(const Variant& variant, int device) {
+  return jit::kernel_of<shares_source>(variant.operands.dtype, device);
+}
+
+// Whatever other lengths or the backward pass will need, so that only the first call waits.
+void compile_ahead(const Problem& problem, int device) {
+  std::vector<Variant> variants = forward_variants(problem);
+  const bool trains = problem.inputs.expected_backward != ExpectedBackward::kNone;
+  if (trains) variants.push_back(plan_variant(backward_of(problem), Pass::kBackward));
+  compile_together(program_source, problem.program, variants, device, [&] {
+    if (!trains) return;
+    finish_kernel(variants.back(), device);
+    shares_kernel(variants.back(), device);
+  });
+}
+
 QueryScratch allocate_scratch(const Launcher& launcher, const Problem& problem, const Plan& plan,
                               const WorkList& support) {
   const int64_t tiles = support.schedule.tiles;
@@ -50,19 +70,39 @@ QueryScratch allocate_scratch(const Launcher& launcher, const Problem& problem, 
   const int64_t statistics = bytes_of(tiles, sizeof(TileStatistics));
   const int64_t sums =
       bytes_of(strips, sizeof(float) * kStripRows * plan.variant.operands.qk_width);
-  const int64_t counters = bytes_of(strips, plan.variant.deterministic ? 2 * sizeof(unsigned) : 0);
   // In one piece, since each allocation costs the host microseconds.
   auto* const start =
-      static_cast<std::byte*>(launcher.allocate(statistics + sums + counters + sizeof(unsigned)));
+      static_cast<std::byte*>(launcher.allocate(statistics + sums + sizeof(unsigned)));
   // Without queries no kernel clears the counter, and the items are all alike.
   const bool has_counter = plan.needs_counter && count_items(support) > 0;
   return {.statistics = reinterpret_cast<TileStatistics*>(start),
           .sums = reinterpret_cast<float*>(start + statistics),
-          .counters = reinterpret_cast<unsigned*>(start + statistics + sums),
-          .claimed = has_counter ? reinterpret_cast<unsigned*>(start + statistics + sums + counters)
-                                 : nullptr,
+          .claimed = has_counter ? reinterpret_cast<unsigned*>(start + statistics + sums) : nullptr,
           .tiles = static_cast<int>(tiles),
           .strips = static_cast<int>(strips)};
+}
+
+StridedTensor allocate_shares(const Launcher& launcher, const Shape& shape, int splits, int width) {
+  if (splits == 1) return {};
+  const int64_t row = int64_t{splits} * width;
+  const int64_t batch = shape.key_heads * shape.keys * row;
+  return {launcher.allocate(checked_product({shape.batch, batch, sizeof(float)})),
+          {batch, shape.keys * row, row, width}};
+}
+
+void add_shares(const Launcher& launcher, const runtime::Kernel& kernel, const Shape& shape,
+                const BackwardArguments& pass) {
+  const SharesArguments arguments{.key_shares = pass.key_shares,
+                                  .value_shares = pass.value_shares,
+                                  .d_key = pass.d_key.matrices,
+                                  .d_value = pass.d_value.matrices,
+                                  .batch = static_cast<unsigned>(shape.batch),
+                                  .heads = static_cast<unsigned>(shape.key_heads),
+                                  .keys = static_cast<unsigned>(shape.keys),
+                                  .splits = pass.call.schedule.splits};
+  const int64_t rows = shape.batch * shape.key_heads * shape.keys;
+  if (arguments.splits > 1)
+    launcher.launch_blocks(kernel, 2 * ceil_div(rows, kRowsOfSharesBlock), &arguments);
 }
 
 }  // namespace
@@ -72,11 +112,8 @@ void forward(const Problem& problem, const Outputs& outputs, const Context& cont
   const Inputs& inputs = problem.inputs;
   const runtime::CallStream stream(inputs.query.device.index, context);
   Plan plan = plan_forward(problem, stream.info());
-  if (inputs.expected_backward != ExpectedBackward::kNone) {
-    const Variant backward = plan_variant(backward_of(problem), Pass::kBackward);
-    compile_together(program_source, problem.program, plan.variant, backward, stream.device,
-                     [&] { finish_kernel(backward, stream.device); });
-  }
+  if (!is_compiled(problem.program, plan.variant, stream.device))
+    compile_ahead(problem, stream.device);
   const Launcher launcher(program_source, problem.program, plan.variant, stream);
 
   const auto source = [&](const TensorView& tensor) {
@@ -119,17 +156,22 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
   const TensorView d_value = launcher.writable(gradients.value);
   std::array lists{plan.work, plan_support(problem, plan.variant.period, stream.info())};
   const WorkList& query_tiles = lists[1];
-  BackwardArguments arguments{.query = query_map(launcher.readable(inputs.query), plan),
-                              .key = key_map(launcher.readable(inputs.key), plan),
-                              .value = key_map(launcher.readable(inputs.value), plan),
-                              .d_output = query_map(d_output, plan),
-                              .d_key = {},
-                              .d_value = {},
-                              .d_query = {},
-                              .scratch = allocate_scratch(launcher, problem, plan, query_tiles),
-                              .gradient_scale = gradient_scale(problem),
-                              .part = 0,
-                              .call = launcher.bind_call(problem, lists)};
+  const Operands& operands = plan.variant.operands;
+  const int splits = plan.work.schedule.splits;
+  BackwardArguments arguments{
+      .query = query_map(launcher.readable(inputs.query), plan),
+      .key = key_map(launcher.readable(inputs.key), plan),
+      .value = key_map(launcher.readable(inputs.value), plan),
+      .d_output = query_map(d_output, plan),
+      .d_key = {},
+      .d_value = {},
+      .key_shares = allocate_shares(launcher, problem.shape, splits, operands.qk_width),
+      .value_shares = allocate_shares(launcher, problem.shape, splits, operands.value_width),
+      .d_query = {},
+      .scratch = allocate_scratch(launcher, problem, plan, query_tiles),
+      .gradient_scale = gradient_scale(problem),
+      .part = 0,
+      .call = launcher.bind_call(problem, lists)};
   arguments.call.schedule.claimed = arguments.scratch.claimed;
   launcher.bind_gradients(gradients.captures, arguments.call.program);
   SupportArguments support{
@@ -140,7 +182,7 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
       .call = arguments.call};
   support.call.schedule = query_tiles.schedule;
 
-  const Operands& operands = plan.variant.operands;
+  const runtime::Kernel shares = shares_kernel(plan.variant, stream.device);
   for (; arguments.part < backward_tiling(plan.variant).parts; ++arguments.part) {
     const auto part_of = [&](const TensorView& tensor, int width) {
       return columns_of(tensor, arguments.part * width, width);
@@ -151,6 +193,7 @@ void backward(const Problem& problem, const Outputs& saved, const Gradients& gra
     launcher.launch_blocks(launcher.kernels().prepare_backward, count_blocks(query_tiles),
                            &support);
     launcher.launch(launcher.kernels().pass, plan.launch, &arguments);
+    add_shares(launcher, shares, problem.shape, arguments);
     launcher.launch_blocks(finish_kernel(plan.variant, stream.device), count_blocks(query_tiles),
                            &support);
   }

@@ -33,12 +33,13 @@ jit::Source forward_source(const Program& program, const Variant& variant,
                            const runtime::DeviceInfo& device) {
   const ForwardTiling t = forward_tiling(variant);
   const std::string types =
-      types_of(variant, fmt::format("ForwardTiling{{{}, {}, {}, {}, {}, {}, {}}}", t.keys, t.stages,
-                                    t.store_columns, t.holds_queries, t.ping_pong, t.heads,
-                                    t.page_box_rows));
+      types_of(variant, fmt::format("ForwardTiling{{{}, {}, {}, {}, {}, {}, {}, {}, {}}}", t.keys,
+                                    t.stages, t.store_columns, t.holds_queries, t.ping_pong,
+                                    t.groups, t.resident_blocks, t.heads, t.page_box_rows));
   const char* name = kernel_name(variant.pass);
-  const std::string kernel = entry_point(name, "kForwardThreads, 1", "ForwardArguments",
-                                         fmt::format("run_roles<Forward<{}>>(arguments)", types));
+  const std::string kernel =
+      entry_point(name, fmt::format("{}, {}", t.threads(), t.resident_blocks), "ForwardArguments",
+                  fmt::format("run_roles<Forward<{}>>(arguments)", types));
   return jit::unit(name, kFolder, "forward", program_text(program, variant) + kernel, device);
 }
 
@@ -46,9 +47,9 @@ jit::Source backward_source(const Program& program, const Variant& variant,
                             const runtime::DeviceInfo& device) {
   const BackwardTiling t = backward_tiling(variant);
   const auto [kernel, header] = kBackwardKernels.at(static_cast<size_t>(t.kernel));
-  const std::string types =
-      types_of(variant, fmt::format("BackwardTiling{{BackwardKernel::k{}, {}, {}, {}, {}}}", kernel,
-                                    t.stages, t.store_columns, t.reads_early, t.parts));
+  const std::string types = types_of(
+      variant, fmt::format("BackwardTiling{{BackwardKernel::k{}, {}, {}, {}, {}, {}}}", kernel,
+                           t.stages, t.store_columns, t.reads_early, t.parts, t.key_stages));
   const char* name = kernel_name(variant.pass);
   std::string text = program_text(program, variant);
   text += entry_point(name, fmt::format("{}, 1", t.threads()), "BackwardArguments",
@@ -73,6 +74,12 @@ jit::Source finish_source(const Variant& variant, const runtime::DeviceInfo& dev
   const std::string kernel = entry_point(kFinishKernel, "kSupportThreads", "SupportArguments",
                                          for_each_item(variant, call));
   return jit::unit(kFinishKernel, kFolder, "finish", kernel, device);
+}
+
+jit::Source shares_source(DType dtype, const runtime::DeviceInfo& device) {
+  return jit::kernel_source("keel_attention_shares", kFolder, "key_shares", "kSupportThreads",
+                            "SharesArguments",
+                            fmt::format("add_shares<{}>", jit::device_type(dtype)), device);
 }
 
 }  // namespace keel::attention::sm90

@@ -13,4 +13,7 @@ jit::Source program_source(const Program& program, const Variant& variant,
 // kFinishKernel, which is the same for every program.
 jit::Source finish_source(const Variant& variant, const runtime::DeviceInfo& device);
 
+// Adds up the shares of dK and dV.
+jit::Source shares_source(DType dtype, const runtime::DeviceInfo& device);
+
 }  // namespace keel::attention::sm90

@@ -2,15 +2,13 @@
 
 #include <algorithm>
 #include <array>
-#include <memory>
 #include <numeric>
 
-#include "attention/compiler/density.h"
-#include "attention/cuda/layout.h"
+#include "attention/sm90/alternatives.h"
+#include "attention/sm90/fit.h"
 #include "attention/sm90/tensor_maps.h"
 #include "base/arithmetic.h"
 #include "base/dtype.h"
-#include "base/memo.h"
 
 namespace keel::attention::sm90 {
 namespace {
@@ -47,10 +45,11 @@ constexpr auto kForwardRows = std::to_array<Row<ForwardTiling>>({
     {512, 256, kAny, 1024, {.keys = 64, .stages = 1, .store_columns = 0, .ping_pong = false}},
 });
 
-// Each tiling is {kernel, stages, store columns, reads early, parts}.
+// Each tiling is {kernel, stages, store columns, reads early, parts, stages of keys}.
 constexpr auto kBackwardRows = std::to_array<Row<BackwardTiling>>({
+    {64, 64, kBare, 0, {kAssisted, 2, 64, true, 1, 2}},
     {96, 96, kBare, 0, {kAssisted, 2, 64, true}},
-    {64, 64, kAny, kWindowBytes, {kAssisted, 3, 64}},
+    {64, 64, kAny, kWindowBytes, {kAssisted, 3, 64, false, 1, 2}},
     {96, 96, kPlain, 0, {kAssisted, 2, 64}},
     {128, 128, kBare, 0, {kSplit, 3, 128, true}},
     {128, 128, kAny, kWindowBytes, {kSplit, 2, 128}},
@@ -64,39 +63,7 @@ constexpr auto kBackwardRows = std::to_array<Row<BackwardTiling>>({
 constexpr int kFewestBoxRows = 8;
 
 // A warp's 16 rows are of one head.
-constexpr int kMostHeadsInTile = kForwardTileRows / kStripRows;
-
-// Other shapes cost more for each pair, so they must leave at most this share of the pairs.
-constexpr double kWorthwhileShare = 0.8;
-
-// What the choice depends on in a program.
-struct Fit {
-  bool is_periodic = false;
-  bool halves_keys = false;
-  bool is_plain = false;
-};
-
-Fit estimate_fit(const Program& program) {
-  const auto density = [&](int keys, int period) {
-    return estimate_density(program, {kForwardTileRows, keys, period}).value_or(1);
-  };
-  const double limit = kWorthwhileShare * density(kWidestTile, 1);
-  const int period = program.periodic.period;
-  return {.is_periodic = period > 1 && density(kWidestTile, period) < limit,
-          .halves_keys = density(kWidestTile / 2, 1) < limit,
-          .is_plain = !lay_out_for_tiles(program, kWindowBytes).has_tables() &&
-                      program.graph[program.slope].op == Op::kConst &&
-                      program.trainable_loads.empty()};
-}
-
-Fit fit_of(const std::shared_ptr<const Program>& program) {
-  using Key = std::weak_ptr<const Program>;
-  static Memo<Key, Fit, std::owner_less<Key>> fits;
-  return fits.get(program, [&] {
-    fits.forget_if([](const Key& key) { return key.expired(); });
-    return estimate_fit(*program);
-  });
-}
+constexpr int kMostHeadsInTile = kWidestTile / kStripRows;
 
 // Dropout's draws, the order of sums and the sums for captures all follow neighbouring pairs, and
 // the length of a packed sequence is unknown.
@@ -162,6 +129,7 @@ Variant plan_variant(const Problem& problem, Pass pass) {
 }
 
 ForwardTiling forward_tiling(const Variant& variant) {
+  if (variant.alternative >= 0) return alternative_tiling(variant.alternative);
   ForwardTiling tiling = kForwardRows.at(variant.tiling).tiling;
   if (variant.halves_keys) tiling.keys = std::min(tiling.keys, kWidestTile / 2);
   // Producers that move rows themselves need the registers.

@@ -8,6 +8,7 @@
 #include "attention/cuda/work_list.h"
 #include "attention/sm80/plan.h"
 #include "attention/sm80/source.h"
+#include "attention/sm90/alternatives.h"
 #include "attention/sm90/source.h"
 #include "attention/sm90/tiling.h"
 #include "jit/cards.h"
@@ -64,6 +65,20 @@ TEST_F(Kernels, EachRowOfTheTablesIsCleanAtItsWidestUnderACausalMask) {
     expect_whole_call_clean(k <= q, {.head_dim = width});
   }
   expect_whole_call_clean(k <= q, {.head_dim = 192, .value_dim = 128});
+}
+
+TEST_F(Kernels, EachTallAndShortTilingIsCleanAtItsWidest) {
+  const auto expect_clean = [&](Value score, Value mask, int width) {
+    const Problem problem = problem_for(score, mask, {.head_dim = width});
+    for (const cuda::Variant& variant : sm90::forward_variants(problem)) {
+      if (variant.alternative < 0) continue;
+      expect_no_spills(sm90::program_source(*problem.program, variant, cards::kH100));
+    }
+  };
+  for (const int width : {64, 96, 128}) expect_clean(s, always, width);
+  expect_clean(s, (k <= q) | (k < 4), 80);
+  expect_clean(alibi, causal_documents(), 64);
+  expect_no_spills(sm90::shares_source(DType::kFloat16, cards::kH100));
 }
 
 TEST_F(Kernels, EachOtherWidthIsClean) {

@@ -4,11 +4,14 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <memory>
+#include <random>
 #include <utility>
 
 #include "attention/compiler/tracer.h"
 #include "attention/cuda/examples.h"
 #include "attention/cuda/limits.h"
+#include "attention/sm90/alternatives.h"
 #include "attention/sm90/tensor_maps.h"
 #include "attention/sm90/tiling.h"
 #include "jit/cards.h"
@@ -25,9 +28,12 @@ class Planning : public testing::Test {
 
   Problem problem = compiler_test::plain_problem({4, 32, 32, 8192, 8192, 128, 128});
   const runtime::DeviceInfo& device = cards::kH100;
+  const compiler_test::Tracer t;
+  const std::shared_ptr<const Program> causal = compile(t.text(t.s, t.k <= t.q), {});
 };
 
 TEST_F(Planning, LargeProblemsShareOneBlockForEachMultiprocessor) {
+  problem.program = causal;
   const Plan plan = plan_forward(problem, device);
   EXPECT_EQ(plan.launch.blocks, 132);
   EXPECT_EQ(plan.work.schedule.slices, 128);
@@ -36,9 +42,9 @@ TEST_F(Planning, LargeProblemsShareOneBlockForEachMultiprocessor) {
 }
 
 TEST_F(Planning, SmallProblemsGetABlockForEachItem) {
-  problem.shape = {1, 6, 2, 129, 300, 64, 64};
+  problem.shape = {1, 6, 6, 129, 300, 128, 128};
   EXPECT_EQ(plan_forward(problem, device).launch.blocks, 6 * 2);
-  EXPECT_EQ(plan_backward(problem, device).launch.blocks, 2 * 3);
+  EXPECT_EQ(plan_backward(problem, device).launch.blocks, 6 * 3);
   EXPECT_FALSE(plan_forward(problem, device).needs_counter);
 }
 
@@ -59,10 +65,72 @@ TEST_F(Planning, ARoundHoldsWholeGroupsOfHeadsWhoseKeysFitInL2) {
   EXPECT_EQ(plan_forward(problem, device).work.schedule.slices_per_round, 4 * 30);
 }
 
-TEST_F(Planning, LengthsDoNotChangeTheKernel) {
-  const Variant before = variant();
-  problem.shape = {1, 3, 1, 1, 77, 128, 128};
-  EXPECT_EQ(variant(), before);
+TEST_F(Planning, LengthsDoNotChangeTheKernelsThatAreCompiled) {
+  for (const int dim : {32, 64, 128, 256}) {
+    problem.shape = {4, 32, 32, 8192, 8192, dim, dim};
+    const auto compiled = forward_variants(problem);
+    EXPECT_THAT(compiled, testing::Contains(variant()));
+    problem.shape = {1, 3, 1, 1, 77, dim, dim};
+    EXPECT_EQ(forward_variants(problem), compiled);
+    EXPECT_THAT(compiled, testing::Contains(variant()));
+  }
+}
+
+// The shapes are those of test_accuracy_tilings.py.
+TEST_F(Planning, TheHeightOfATileFollowsTheLengths) {
+  const auto rows_for = [&](int batch, int heads, int queries, int keys, int dim) {
+    problem.shape = {batch, heads, heads, queries, keys, dim, dim};
+    return plan_forward(problem, device).tiles.queries.rows;
+  };
+  for (const int dim : {64, 72, 96, 128}) {
+    EXPECT_EQ(rows_for(2, 33, 750, 777, dim), 192) << dim;
+    EXPECT_EQ(rows_for(2, 33, 250, 1000, dim), 128) << dim;
+    EXPECT_EQ(rows_for(70, 6, 49, 49, dim), dim == 64 ? 64 : 128) << dim;
+  }
+  problem.program = causal;
+  EXPECT_EQ(rows_for(2, 33, 750, 777, 72), 192);
+  EXPECT_EQ(rows_for(2, 33, 750, 777, 128), 128);
+  problem.inputs.block_mask = BlockMask{{}, 128, 128};
+  EXPECT_EQ(rows_for(2, 33, 750, 777, 72), 128);
+}
+
+TEST_F(Planning, FewTilesOfKeysAreSplitAmongItems) {
+  const auto splits_for = [&](const Shape& shape) {
+    problem.shape = shape;
+    return plan_backward(problem, device).work.schedule.splits;
+  };
+  EXPECT_EQ(splits_for({4, 32, 32, 8192, 8192, 128, 128}), 1);
+  EXPECT_EQ(splits_for({2, 33, 33, 750, 777, 128, 128}), 1);
+  EXPECT_GE(splits_for({1, 12, 12, 32760, 512, 128, 128}), 5);
+  problem.program = causal;
+  EXPECT_GE(splits_for({2, 7, 1, 1300, 300, 128, 128}), 8);
+  EXPECT_EQ(splits_for({1, 28, 4, 3000, 3000, 128, 128}), 3);
+  EXPECT_EQ(splits_for({1, 32, 8, 4096, 4096, 128, 128}), 1);
+  compiler_test::pack(problem, 2);
+  EXPECT_GT(splits_for({1, 8, 1, 1000, 580, 64, 64}), 1);
+  compiler_test::pack(problem, 500);
+  EXPECT_EQ(splits_for({1, 8, 1, 1000, 1000, 64, 64}), 1);
+}
+
+TEST(PackedStrips, ThoseOfSequencesWithSeveralTilesOfKeysDoNotOverlap) {
+  std::mt19937 dice(0);  // NOLINT(cert-msc32-c,cert-msc51-cpp): the test must repeat.
+  for (int trial = 0; trial < 200; ++trial) {
+    unsigned query = 0;
+    unsigned key = 0;
+    unsigned end = 0;
+    constexpr unsigned kSequences = 40;
+    for (unsigned number = 0; number < kSequences; ++number) {
+      const unsigned queries = dice() % 100;
+      const unsigned keys = dice() % 4 == 0 ? kFewestBackwardKeys + dice() % 3 : dice() % 2;
+      if (keys > kFewestBackwardKeys) {
+        ASSERT_GE(first_packed_strip(number, query, key), end);
+        end = first_packed_strip(number, query, key) + (queries + kStripRows - 1) / kStripRows;
+      }
+      query += queries;
+      key += keys;
+    }
+    EXPECT_LE(end, first_packed_strip(kSequences, query, key) + 1);
+  }
 }
 
 TEST_F(Planning, WidthsAreApartAndNotPaddedToAPowerOfTwo) {
@@ -106,7 +174,6 @@ TEST_F(Planning, PackedSequencesShareATileAmongTheHeadsOfAGroup) {
   EXPECT_EQ(plan.work.schedule.slices, 8);
   EXPECT_EQ(plan.work.schedule.tiles, 1000 / 32 + 10 + 1);
 
-  const compiler_test::Tracer t;
   problem.program = compile(t.text(t.s + to_float(t.h), t.always), {});
   EXPECT_EQ(variant().heads, 1);
 }
@@ -143,7 +210,6 @@ TEST_F(Planning, AScoreIsUnmodifiedOnlyUnderAPositiveScale) {
     problem.inputs.scale = scale;
     EXPECT_FALSE(variant().unmodified);
   }
-  const compiler_test::Tracer t;
   problem.inputs.scale = 1;
   problem.program = compile(t.text(t.s * 2, t.always), {});
   EXPECT_FALSE(variant().unmodified);

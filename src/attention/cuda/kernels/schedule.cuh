@@ -12,6 +12,18 @@ struct Item {
   int tiles;  // In the slice. Zero for an item past the end of a list, as are all after it.
 };
 
+// The slice and the rank of an item.
+KEEL_DEVICE GridPlace place_in_rounds(u32 item, u32 slices, u32 tiles, u32 slices_per_round,
+                                      u32 last_round_items) {
+  const u32 last = min(ceil_div(last_round_items, tiles), slices);
+  const u32 early = slices - last;
+  const bool is_last = item >= early * tiles;
+  const auto [slice, rank] =
+      place_in_bands(is_last ? item - early * tiles : item, is_last ? last : early, tiles,
+                     is_last ? max(last, 1U) : slices_per_round);
+  return {slice + int(is_last ? early : 0), rank};
+}
+
 // `slices` are those of one sequence.
 template <bool kPacked, Tiles kHeld, bool kHoldsKeys>
 KEEL_DEVICE Item locate(const CallArguments& call, u32 item, u32 slices) {
@@ -20,12 +32,13 @@ KEEL_DEVICE Item locate(const CallArguments& call, u32 item, u32 slices) {
     const WorkEntry entry = schedule.entries[item / slices];
     if (entry.slices_per_round == 0) return {};
     const int tiles = kHeld.count(kHoldsKeys ? entry.sequence.key_slots : entry.sequence.queries);
-    const auto [slice, rank] =
-        place_in_bands(item - entry.first_entry * slices, slices, tiles, entry.slices_per_round);
+    const auto [slice, rank] = place_in_rounds(item - entry.first_entry * slices, slices, tiles,
+                                               entry.slices_per_round, schedule.last_round_items);
     return {entry.sequence, slice, rank, tiles};
   } else {
     const auto [slice, rank] =
-        place_in_bands(item, schedule.slices, schedule.tiles, schedule.slices_per_round);
+        place_in_rounds(item, schedule.slices, schedule.tiles, schedule.slices_per_round,
+                        schedule.last_round_items);
     return {dense_sequence(call.program, slice / slices), int(slice % slices), rank,
             schedule.tiles};
   }

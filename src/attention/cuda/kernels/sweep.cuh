@@ -29,6 +29,7 @@ struct AcrossKeys {
   using Program = RenderedProgram;
   static constexpr TileShape kShape = kTileShape;
   static constexpr bool kSumsQueries = false;
+  static constexpr u32 split = 0;
 
   Sequence sequence;
   Position origin;
@@ -67,38 +68,44 @@ struct AcrossKeys {
 //
 // With `kInStep`, the heads take turns and the last queries come first. A causal mask has work for
 // every item there, so items that wait for each other advance together.
-template <class RenderedProgram, TileShape kTileShape, bool kInStep = false>
+template <class RenderedProgram, TileShape kTileShape, bool kInStep = false, bool kMaySplit = false>
 struct AcrossQueries {
   using Program = RenderedProgram;
   static constexpr TileShape kShape = kTileShape;
   static constexpr bool kSumsQueries = true;
 
+  const CallArguments& call;
   Sequence sequence;
   Position origin;
   int key_head;
-  u32 group;
+  u32 split;
   u32 per_head;
   int count;
   bool exists;
 
-  KEEL_DEVICE AcrossQueries(const CallArguments& call, u32 number) : group(call.group) {
-    const Item item =
-        locate<Program::kPacked, kShape.keys, true>(call, number, call.program.heads / group);
+  KEEL_DEVICE AcrossQueries(const CallArguments& call, u32 number) : call(call) {
+    const Item item = locate<Program::kPacked, kShape.keys, true>(
+        call, number, call.program.heads / group() * splits());
     sequence = item.sequence;
-    key_head = item.slice;
+    key_head = item.slice / splits();
+    split = item.slice % splits();
     origin = {sequence.number, key_head * call.group, 0, kShape.keys.first_of(item.rank)};
     per_head = kShape.queries.count(sequence.queries);
-    count = per_head * group;
+    count = (per_head * group() + splits() - 1 - split) / splits();
     exists = !Program::kPacked || item.tiles > 0;
   }
 
-  KEEL_DEVICE Position corner(u32 i) const {
-    const u32 head = kInStep ? i % group : i / per_head;
-    const u32 tile = kInStep ? per_head - 1 - i / group : i % per_head;
+  KEEL_DEVICE u32 group() const { return call.group; }
+  KEEL_DEVICE u32 splits() const { return kMaySplit ? call.schedule.splits : 1; }
+
+  KEEL_DEVICE Position corner(u32 own) const {
+    const u32 i = own * splits() + split;
+    const u32 head = kInStep ? i % group() : i / per_head;
+    const u32 tile = kInStep ? per_head - 1 - i / group() : i % per_head;
     return {origin.batch, origin.head + int(head), kShape.queries.first_of(tile), origin.key};
   }
 
-  KEEL_DEVICE int heads_in_run() const { return kInStep ? group : 1; }
+  KEEL_DEVICE int heads_in_run() const { return kInStep ? group() : 1; }
 
   KEEL_DEVICE Run run(int first, int last) const {
     const Position a = corner(first);

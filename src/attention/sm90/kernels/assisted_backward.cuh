@@ -17,12 +17,13 @@ namespace keel::attention::sm90 {
 
 template <int kWidth, BackwardTiling kTiling>
 struct AssistedWorkspace {
-  static constexpr int kReaderWarps = kConsumerWarps + kWarpsPerGroup;
+  static constexpr int kReaderWarps = kBackwardWarps + kWarpsPerGroup;
+  static constexpr int kWriterWarps = kWarpsPerGroup;
   static constexpr int kPoolReaderWarps = kWarpsPerGroup;
 
   PooledScores d_scores[2];
   Epilogue<2 * kWidth> query_epilogues[kWarpsPerGroup];  // Of float32 sums.
-  Epilogue<kTiling.store_columns> key_epilogues[kConsumerWarps];
+  Epilogue<kTiling.store_columns> key_epilogues[kBackwardWarps];
 };
 
 template <class Operands, BackwardTiling kTiling, Features kFeatures, class Program,
@@ -59,16 +60,15 @@ struct AssistedBackward : Pipeline {
       const auto& d_outputs = shared_.d_outputs[stage()];
 
       if (kHoldsKeys && starts_item_) {
-        held_keys_ = load_fragment(shared_.keys[0], warp_ * kWarpRows);
-        held_values_ = load_fragment(shared_.values[0], warp_ * kWarpRows);
+        held_keys_ = load_fragment(this->keys(), warp_ * kWarpRows);
+        held_values_ = load_fragment(this->values(), warp_ * kWarpRows);
       }
       starts_item_ = this->flags_ & Pipeline::Work::kEndsItem;
 
       typename Gradients::Scores scores;
       typename Gradients::Scores d_weights;
-      start_product<Element>(scores, own_rows(shared_.keys[0], held_keys_), rows_of(queries));
-      start_product<Element>(d_weights, own_rows(shared_.values[0], held_values_),
-                             rows_of(d_outputs));
+      start_product<Element>(scores, own_rows(this->keys(), held_keys_), rows_of(queries));
+      start_product<Element>(d_weights, own_rows(this->values(), held_values_), rows_of(d_outputs));
       const Gradients gradients(arguments_, this->notes(), this->statistics(), this->flags_,
                                 this->first_key());
 
@@ -117,7 +117,7 @@ struct AssistedBackward : Pipeline {
       const bool is_only_visitor = this->release_stage_but_keep_visitor();
       typename Whole::Sums d_query;
       shared_.pool.template multiply<Element>(shared_.workspace.d_scores, pooled_++, d_query,
-                                              columns_of(shared_.keys[0]));
+                                              columns_of(this->keys()));
       this->template write_d_query<Whole>(d_query, 0, is_only_visitor, epilogue());
     }
 

@@ -1,8 +1,8 @@
 // The forward pass. forward_pipeline.cuh says how its operands arrive.
 //
 // Each consumer warpgroup owns 64 rows of queries. It starts S = Q K^T for one tile and O += P V
-// for the tile before, and modifies and observes S under the second product. The two warpgroups
-// take turns to start products, so that one's exponentials run under the other's products.
+// for the tile before, and modifies and observes S under the second product. The warpgroups
+// take turns to start products, so that one's exponentials run under the others' products.
 #pragma once
 
 #include "attention/cuda/kernels/dropout.cuh"
@@ -17,11 +17,15 @@ template <class Operands, ForwardTiling kTiling, Features kFeatures, class Progr
 struct Forward : Pipeline {
   static constexpr bool kCopiesPages =
       Program::kPaged && kTiling.page_box_rows == 0 && !Operands::kIsQuantized;
-  // Sequences give the scheduler more to keep, and copies the producers.
-  static constexpr Registers kRegisters = Operands::kIsQuantized ? Registers{208, 0, 88}
-                                          : kCopiesPages         ? Registers{216, 0, 72}
-                                          : Program::kPacked     ? Registers{224, 0, 56}
-                                                                 : Registers{};
+  static constexpr Registers kRegisters = [] {
+    if (kTiling.groups == 3) return Registers{160, 0, 32};
+    if (kTiling.resident_blocks == 3) return Registers{136, 0, 24};
+    // Copies give the producers more to keep, and sequences the scheduler.
+    if (Operands::kIsQuantized) return Registers{208, 0, 88};
+    if (kCopiesPages) return Registers{216, 0, 72};
+    return Program::kPacked ? Registers{224, 0, 56} : Registers{};
+  }();
+  static_assert(sizeof(typename Pipeline::Shared) <= shared_bytes(kTiling.resident_blocks));
 
   class Consumer {
     using Element = typename Operands::Element;
@@ -46,7 +50,7 @@ struct Forward : Pipeline {
         : arguments_(arguments), shared_(shared), warp_(warp) {}
 
     KEEL_DEVICE void run() {
-      if (group() == 1) pass_turn();
+      if (group() == kTiling.groups - 1) pass_turn();
       for (await_keys(); !(flags_ & Work::kEndsWork); ++key_use_, await_keys()) {
         Output output{};
         Softmax softmax(call_.scale);
@@ -200,10 +204,11 @@ struct Forward : Pipeline {
     }
 
     KEEL_DEVICE void await_turn() const {
-      if (kTiling.ping_pong) among_consumers(1 + group()).sync();
+      if (kTiling.ping_pong) between_two_groups(1 + group()).sync();
     }
     KEEL_DEVICE void pass_turn() const {
-      if (kTiling.ping_pong) among_consumers(2 - group()).arrive();
+      if (kTiling.ping_pong)
+        between_two_groups(group() == kTiling.groups - 1 ? 1 : 2 + group()).arrive();
     }
 
     KEEL_DEVICE Pair<Program> first_pair() const {

@@ -1,5 +1,5 @@
-// How the forward pass's operands reach shared memory. A work item is 128 rows of queries, of one
-// head or of several in a group, swept across the keys.
+// How the forward pass's operands reach shared memory. A work item is 64 to 192 rows of queries, of
+// one head or of several in a group, swept across the keys.
 //
 // Two producer warps fill these buffers, and each consumer warp releases them:
 //   queries  one buffer, for the whole item
@@ -18,12 +18,13 @@ struct ForwardPipeline {
   using Work = WorkTile<Program::kPacked>;
 
   static constexpr int kProducers = 2;
-  static constexpr int kQueries = kForwardTileRows / kTiling.heads;
+  static constexpr int kConsumerWarps = kTiling.groups * kWarpsPerGroup;
+  static constexpr int kQueries = kTiling.rows() / kTiling.heads;
   // Notes are read after their keys have been released, so their ring is longer.
   static constexpr int kNotes = 2 * kTiling.stages;
 
   struct Shared {
-    SharedTile<kForwardTileRows, Operands::kQkWidth> queries;
+    SharedTile<kTiling.rows(), Operands::kQkWidth> queries;
     SharedTile<kTiling.keys, Operands::kQkWidth> keys[kTiling.stages];
     SharedTile<kTiling.keys, Operands::kValueWidth> values[kTiling.stages];
     Epilogue<kTiling.store_columns> epilogues[kConsumerWarps];
@@ -92,10 +93,10 @@ struct ForwardPipeline {
     in_one_lane([&] {
       notes.tile = tile;
       if (keys.has_holes()) notes.tile.flags |= Work::kHasHoles;
-      notes.windows.template load<kQueries>(arguments.call.program, tile.corner, full);
+      notes.template load_windows<kQueries>(arguments.call.program, tile.corner, full);
     });
     const u32 bytes = keys.start_loading(shared.keys[shared.key_pipe.stage(use)], full);
-    in_one_lane([&] { full.arrive_expecting(bytes + notes.windows.template kBytes<kQueries>); });
+    in_one_lane([&] { full.arrive_expecting(bytes + notes.template kWindowsBytes<kQueries>); });
   }
 
   KEEL_DEVICE static void produce_values(const ForwardArguments& arguments, Shared& shared) {

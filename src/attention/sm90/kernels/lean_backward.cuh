@@ -17,11 +17,12 @@ namespace keel::attention::sm90 {
 
 template <BackwardTiling kTiling>
 struct LeanWorkspace {
-  static constexpr int kReaderWarps = kConsumerWarps;
-  static constexpr int kPoolReaderWarps = kConsumerWarps;
+  static constexpr int kReaderWarps = kBackwardWarps;
+  static constexpr int kWriterWarps = kBackwardWarps;
+  static constexpr int kPoolReaderWarps = kBackwardWarps;
 
   PooledScores d_scores[2];
-  Epilogue<kTiling.store_columns> epilogues[kConsumerWarps];
+  Epilogue<kTiling.store_columns> epilogues[kBackwardWarps];
 };
 
 template <class Operands, BackwardTiling kTiling, Features kFeatures, class Program,
@@ -64,14 +65,14 @@ struct LeanBackward : Pipeline {
       const int first_key = group() * kWarpgroupRows;
 
       typename Gradients::Scores scores;
-      start_product<Element>(scores, rows_of(shared_.keys[0], first_key), rows_of(queries));
+      start_product<Element>(scores, rows_of(this->keys(), first_key), rows_of(queries));
       const Gradients gradients(arguments_, this->notes(), this->statistics(), this->flags_,
                                 this->first_key());
       finish<0>(scores);
       auto weights = gradients.weigh(scores, gradients.corrections());
 
       typename Gradients::Scores d_weights;
-      start_product<Element>(d_weights, rows_of(shared_.values[0], first_key), rows_of(d_outputs));
+      start_product<Element>(d_weights, rows_of(this->values(), first_key), rows_of(d_outputs));
       start_adding_product<Element>(d_value, weights, columns_of(d_outputs));
       finish<0>(d_weights, d_value, weights);
       auto d_scores = gradients.chain(widen<Element>(weights), d_weights, gradients.deltas());
@@ -85,7 +86,7 @@ struct LeanBackward : Pipeline {
     KEEL_DEVICE void add_to_d_query(int tiles_ago) {
       typename Half::Sums d_query;
       shared_.pool.template multiply<Element>(shared_.workspace.d_scores, multiplied_++, d_query,
-                                              Half::keys(shared_.keys[0], group()));
+                                              Half::keys(this->keys(), group()));
       this->template write_d_query<Half>(d_query, group(), late_ == Visitors::kOne, epilogue(),
                                          tiles_ago);
     }

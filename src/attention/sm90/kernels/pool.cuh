@@ -12,7 +12,7 @@ using PooledScores = SharedTile<2 * kWarpgroupRows, kBackwardTileQueries>;
 // The slots lie apart from the barriers, which would otherwise be padded to a tile's alignment.
 class Pool {
  public:
-  KEEL_DEVICE void init(int reader_warps) { pipeline_.init(reader_warps, kConsumerWarps); }
+  KEEL_DEVICE void init(int reader_warps) { pipeline_.init(reader_warps, kBackwardWarps); }
 
   // Each consumer warp leaves its own rows.
   KEEL_DEVICE void put(PooledScores (&slots)[2], u32 use, int warp,

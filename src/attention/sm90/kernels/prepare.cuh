@@ -45,10 +45,12 @@ KEEL_DEVICE void prepare_backward(const SupportArguments& arguments, u32 item) {
       });
 
   const Visitors visitors = count_visitors(program, sweep);
-  if (threadIdx.x == 0) statistics.visitors = visitors;
+  if (threadIdx.x == 0) {
+    statistics.visitors = visitors;
+    statistics.turn = 0;
+  }
   if (visitors != Visitors::kSeveral || rows.count <= 0) return;
   write_chunks(scratch.sums(strip), Accumulator<Operands::kQkWidth>{});
-  if (kFeatures.deterministic && lane_index() < 2) scratch.counters(strip)[lane_index()] = 0;
 }
 
 }  // namespace keel::attention::sm90

@@ -27,12 +27,9 @@ class ScratchOfTile {
 
   KEEL_DEVICE TileStatistics& statistics() const { return scratch_.statistics[tile_]; }
 
-  // Only a strip with queries and with several visitors has these.
+  // Only a strip with queries and with several visitors has any.
   KEEL_DEVICE Chunks<kWidth>& sums(int strip) const {
     return reinterpret_cast<Chunks<kWidth>*>(scratch_.sums)[first_strip_ + strip];
-  }
-  KEEL_DEVICE u32* counters(int strip) const {
-    return scratch_.counters + 2 * u64{first_strip_ + strip};
   }
 
  private:

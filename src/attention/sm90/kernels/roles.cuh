@@ -1,17 +1,16 @@
 // The roles in a block of either attention kernel, and the scheduler, which both share.
 //
 //   scheduler  One warp. Claims work items, searches them, and queues a WorkTile for each tile.
-//   producers  One or two warps. They take the queued tiles, and fetch their operands.
-//   consumers  Two warpgroups. They do the arithmetic, on the registers that the others gave up.
+//   producers  Up to three warps. They take the queued tiles, and fetch their operands.
+//   consumers  One to three warpgroups. They do the arithmetic, on the registers that the others
+//   gave up.
 #pragma once
 
 #include "attention/sm90/kernels/work_tile.cuh"
 
 namespace keel::attention::sm90 {
 
-inline constexpr int kConsumerWarps = 2 * kWarpsPerGroup;
-
-KEEL_DEVICE NamedBarrier among_consumers(int id) { return {id, kConsumerWarps * kWarpSize}; }
+KEEL_DEVICE NamedBarrier between_two_groups(int id) { return {id, 2 * kWarpsPerGroup * kWarpSize}; }
 
 // For each thread of a role. Together the warpgroups have what the block starts with.
 struct Registers {
@@ -83,14 +82,14 @@ KEEL_DEVICE void schedule_tiles(const CallArguments& call, TileQueue<Work>& queu
       write(tile, Kernel::predecessor_of(call.program, sweep.sequence, tile.corner));
     }
     if (!any_written) write({sweep.origin, 0}, 0);
-    send(Work::kEndsItem);
+    send(Work::kEndsItem | sweep.split * Work::kSplitUnit);
   }
   write({}, 0);
   send(Work::kEndsWork);
 }
 
 // `Kernel` has Sweep, predecessor_of, Shared (with a TileQueue `queue` and init()), kRegisters,
-// kProducers, produce and Consumer, and maybe an Assistant for a fourth warpgroup.
+// kProducers, produce, kConsumerWarps and Consumer, and maybe an Assistant for a fourth warpgroup.
 template <class Kernel, class Arguments>
 KEEL_DEVICE void run_roles(const Arguments& arguments) {
   static_assert(sizeof(typename Kernel::Shared) <= kSharedBytes);
@@ -102,6 +101,7 @@ KEEL_DEVICE void run_roles(const Arguments& arguments) {
   }
   __syncthreads();
 
+  constexpr int kConsumerWarps = Kernel::kConsumerWarps;
   const int warp = warp_index();
   if (warp < kConsumerWarps) {
     grow_registers<Kernel::kRegisters.consumers>();

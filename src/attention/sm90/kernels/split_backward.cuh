@@ -18,11 +18,12 @@ namespace keel::attention::sm90 {
 
 template <BackwardTiling kTiling>
 struct SplitWorkspace {
-  static constexpr int kReaderWarps = kConsumerWarps;
+  static constexpr int kReaderWarps = kBackwardWarps;
+  static constexpr int kWriterWarps = kBackwardWarps;
 
   // A warpgroup passes a tile's barrier only when both are done with the tile before.
   PooledScores d_scores[2];
-  Epilogue<kTiling.store_columns> epilogues[kConsumerWarps];
+  Epilogue<kTiling.store_columns> epilogues[kBackwardWarps];
 };
 
 template <class Operands, BackwardTiling kTiling, Features kFeatures, class Program,
@@ -59,8 +60,8 @@ struct SplitBackward : Pipeline {
 
       typename Gradients::Scores scores;
       typename Gradients::Scores d_weights;
-      start_product<Element>(scores, rows_of(shared_.keys[0], first_key), rows_of(queries));
-      start_product<Element>(d_weights, rows_of(shared_.values[0], first_key), rows_of(d_outputs));
+      start_product<Element>(scores, rows_of(this->keys(), first_key), rows_of(queries));
+      start_product<Element>(d_weights, rows_of(this->values(), first_key), rows_of(d_outputs));
       const Gradients gradients(arguments_, this->notes(), this->statistics(), this->flags_,
                                 this->first_key());
       const bool early_answer = this->is_only_visitor();
@@ -77,9 +78,9 @@ struct SplitBackward : Pipeline {
       if (kDelaysValues) start_adding_product<Element>(d_value, weights, columns_of(d_outputs));
       fence_async_proxy();
       typename Half::Sums d_query;
-      among_consumers(1).sync();
+      between_two_groups(1).sync();
 
-      start_product<Element>(d_query, columns_of(pooled), Half::keys(shared_.keys[0], group()));
+      start_product<Element>(d_query, columns_of(pooled), Half::keys(this->keys(), group()));
       if (kDelaysValues) finish<1>(d_value);
       start_adding_product<Element>(d_key, d_scores, columns_of(queries));
 

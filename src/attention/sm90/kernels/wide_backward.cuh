@@ -20,7 +20,8 @@
 namespace keel::attention::sm90 {
 
 struct WideWorkspace {
-  static constexpr int kReaderWarps = kConsumerWarps;
+  static constexpr int kReaderWarps = kBackwardWarps;
+  static constexpr int kWriterWarps = kBackwardWarps;
 
   SharedTile<kWarpgroupRows, kBackwardTileQueries> d_scores;
   // A warp's share serves its epilogue between items.
@@ -56,11 +57,9 @@ struct WideBackward : Pipeline {
         Sums sums{};
         this->sweep_item([&] { differentiate_tile(sums); });
         auto& epilogue = handover().epilogues[group()];
-        this->store_key_gradient(epilogue, sums,
-                                 is_key_side() ? arguments_.gradient_scale : this->d_value_scale(),
-                                 is_key_side() ? arguments_.d_key : arguments_.d_value);
+        this->store_key_gradient(epilogue, sums, /*is_value=*/!is_key_side());
         epilogue.wait_until_sent();
-        among_consumers(kPooled).sync();  // The handover is free again.
+        between_two_groups(kPooled).sync();  // The handover is free again.
       });
     }
 
@@ -83,7 +82,7 @@ struct WideBackward : Pipeline {
 
       typename Gradients::Operand operand;
       if (is_key_side()) {
-        among_consumers(kWeighed).sync();
+        between_two_groups(kWeighed).sync();
         operand = gradients.chain(read_chunks<kBackwardTileQueries>(handover().weighed), product,
                                   statistic);
         store_fragment(pooled, this->first_key(), operand);
@@ -91,26 +90,26 @@ struct WideBackward : Pipeline {
       } else {
         operand = gradients.weigh(product, statistic);
         write_chunks(handover().weighed, product);
-        among_consumers(kWeighed).arrive();
+        between_two_groups(kWeighed).arrive();
       }
       start_adding_product<Element>(
           sums, operand,
           columns_of(is_key_side() ? shared_.queries[stage()] : shared_.d_outputs[stage()]));
       const bool is_only_visitor = this->is_only_visitor();
-      among_consumers(kPooled).sync();
+      between_two_groups(kPooled).sync();
       finish<0>(sums);  // dQ needs the operand's registers.
       this->release_stage();
 
       typename Half::Sums d_query;
       start_product<Element>(d_query, columns_of(pooled),
-                             Half::keys(shared_.keys[kOwnStep], group()));
+                             Half::keys(this->keys(kOwnStep), group()));
       finish<0>(d_query);
       Epilogue<0> unbuffered;
       this->template write_d_query<Half>(d_query, group(), is_only_visitor, unbuffered);
     }
 
     KEEL_DEVICE auto held_rows(int step) const {
-      return rows_of(is_key_side() ? shared_.values[step] : shared_.keys[step]);
+      return rows_of(is_key_side() ? this->values(step) : this->keys(step));
     }
     KEEL_DEVICE auto streamed_rows(int step) const {
       return rows_of(is_key_side() ? shared_.d_outputs[stage(step)] : shared_.queries[stage(step)]);

@@ -39,12 +39,13 @@ struct TableWindows;
 template <class... Tables>
 struct TableWindows<TableList<Tables...>> : TableWindow<Tables>... {
   template <int kTileQueries>
-  static constexpr u32 kBytes =
+  static constexpr u32 kWindowsBytes =
       (0 + ... +
        (TableWindow<Tables>::template kUsed<kTileQueries> * sizeof(typename Tables::Value)));
 
   template <int kTileQueries>
-  KEEL_DEVICE void load(const ProgramArguments& program, const Position& tile, Barrier& done) {
+  KEEL_DEVICE void load_windows(const ProgramArguments& program, const Position& tile,
+                                Barrier& done) {
     (TableWindow<Tables>::template load<kTileQueries>(program, tile, done), ...);
   }
 
@@ -62,8 +63,9 @@ struct alignas(16) WorkTile : Tile {
   static constexpr u32 kEndsItem = 2 * kInFullBlock;
   static constexpr u32 kEndsWork = 2 * kEndsItem;
   static constexpr u32 kHasHoles = 2 * kEndsWork;
+  static constexpr u32 kSplitUnit = 1 << 16;  // An item's last tile has its split in these flags.
 
-  u32 predecessor;  // For the order of a deterministic pass's sums. See query_gradient.cuh.
+  u32 predecessor;  // For the order of a deterministic pass's sums. See turns.cuh.
   int packed[kPacked ? sizeof(Sequence) / sizeof(int) : 1];
 
   KEEL_DEVICE void set_sequence(const Sequence& sequence) {
@@ -88,10 +90,11 @@ struct alignas(16) WorkTile : Tile {
   }
 };
 
+// The windows are a base, which takes no room if there are none. NVRTC miscounts the size of a
+// struct with [[no_unique_address]].
 template <class Program>
-struct TileNotes {
+struct TileNotes : TableWindows<typename Program::ValueTables> {
   WorkTile<Program::kPacked> tile;
-  TableWindows<typename Program::ValueTables> windows;
 };
 
 // A pair of a tile, as a program sees it.
@@ -140,7 +143,7 @@ struct Pair {
 
   template <class Table>
   KEEL_DEVICE auto read() const {
-    return notes.windows.template read<Table>(query_in_tile, key_in_tile);
+    return notes.template read<Table>(query_in_tile, key_in_tile);
   }
 
   KEEL_DEVICE int block_state() const {

@@ -24,14 +24,25 @@ struct Draw {
   unsigned words[4];  // NOLINT(modernize-avoid-c-arrays)
 };
 
+// Given a constant factor, NVRTC would multiply in 64 bits, which takes twice the instructions.
+inline unsigned long long multiply_wide(unsigned a, unsigned b) {
+#ifdef __CUDACC_RTC__
+  unsigned long long product;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
+#else
+  return static_cast<unsigned long long>(a) * b;
+#endif
+}
+
 // The draw that decides this pair.
-constexpr Draw draw_for(DropoutSeed seed, unsigned batch, unsigned head, unsigned query,
-                        unsigned key) {
+inline Draw draw_for(DropoutSeed seed, unsigned batch, unsigned head, unsigned query,
+                     unsigned key) {
   constexpr int kRounds = 7;
   Draw state{{query & ~kDrawStep, key & ~kDrawStep, head, batch}};
   for (int round = 0; round < kRounds; ++round) {
-    const unsigned long long a = 0xD2511F53ULL * state.words[0];
-    const unsigned long long b = 0xCD9E8D57ULL * state.words[2];
+    const unsigned long long a = multiply_wide(state.words[0], 0xD2511F53U);
+    const unsigned long long b = multiply_wide(state.words[2], 0xCD9E8D57U);
     state = {
         {static_cast<unsigned>(b >> 32) ^ state.words[1] ^ seed.first, static_cast<unsigned>(b),
          static_cast<unsigned>(a >> 32) ^ state.words[3] ^ seed.second, static_cast<unsigned>(a)}};

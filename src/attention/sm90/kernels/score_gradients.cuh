@@ -78,7 +78,8 @@ class ScoreGradients {
   // The gradient of the unmodified scores, short of `gradient_scale`.
   KEEL_DEVICE Operand chain(const Scores& weighed, Scores& d_weights,
                             const OfQueries& deltas) const {
-    if constexpr (kDrops) drop(d_weights, survivors_, arguments_.call.dropout.rule.scale);
+    if constexpr (kDrops) drop(d_weights, survivors_);
+    const float scale = kDrops ? arguments_.call.dropout.rule.scale : 1;
     const auto first = corner();
     const OfQueries pivots = read(statistics_.pivot);
     const OfQueries corrections = this->corrections();
@@ -88,7 +89,8 @@ class ScoreGradients {
       const float weight = kSavesScores
                                ? weight_of(pair(first, i), weighed[i], pivots[i], corrections[i])
                                : weighed[i];
-      gradients[i] = weight * (d_weights[i] - deltas[i]);
+      gradients[i] =
+          weight * (kDrops ? fmaf(d_weights[i], scale, -deltas[i]) : d_weights[i] - deltas[i]);
     }
     if constexpr (kSavesScores || kTrainsPacked<Program>) {
       for_each_verdict(first, [&](int i, bool kept) { gradients[i] = kept ? gradients[i] : 0; });

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <numeric>
 #include <optional>
@@ -13,7 +14,9 @@
 #include <utility>
 #include <vector>
 
+#include "base/argument.h"
 #include "base/arithmetic.h"
+#include "base/dtype.h"
 #include "base/view.h"
 #include "convert.h"
 #include "operators.h"
@@ -51,16 +54,25 @@ Tensor allocate_like(const Tensor& tensor, int64_t last_size, const char* purpos
   return allocate(layout, purpose);
 }
 
+// Which dense tensors are [batch, tokens, heads, dimension]. As in _dense.py.
+enum class TokensFirst : uint8_t { kNone, kAll, kOutput };
+
 // The core's inputs, and how the caller lays out its tensors.
 struct Call {
   const Tensor& query;
   const Tensor& key;
   const Tensor& value;
-  bool tokens_first = false;  // [batch, tokens, heads, dimension]
+  TokensFirst tokens_first = TokensFirst::kNone;
   bool deterministic = false;
   attention::Inputs inputs{};
 
-  Tensor allocate_output() const { return allocate_like(query, inputs.value.sizes[3], "output"); }
+  Tensor allocate_output() const {
+    const int64_t value_dim = inputs.value.sizes[3];
+    if (tokens_first != TokensFirst::kOutput) return allocate_like(query, value_dim, "output");
+    const TensorView& rows = inputs.query;
+    const std::array sizes{rows.sizes[0], rows.sizes[2], rows.sizes[1], value_dim};
+    return allocate(contiguous_layout(rows.dtype, rows.device, sizes), "output");
+  }
 
   // The sizes of a statistic: [batch, heads, queries].
   std::span<const int64_t> row_sizes() const { return std::span(inputs.query.sizes).first(3); }
@@ -70,10 +82,15 @@ struct Call {
     return allocate(contiguous_layout(DType::kFloat32, inputs.query.device, sizes), "LSE");
   }
 
-  // A tensor like the query or the output. Packed ones arrive as [tokens, heads, dimension].
+  // An operand or its gradient. Packed ones arrive as [tokens, heads, dimension].
   TensorView rows(const Tensor& tensor) const {
     if (inputs.packing) return heads_first(in_batch_of_one(view(tensor)));
-    return tokens_first ? heads_first(view(tensor)) : view(tensor);
+    return tokens_first == TokensFirst::kAll ? heads_first(view(tensor)) : view(tensor);
+  }
+
+  // The output or its gradient.
+  TensorView output_rows(const Tensor& tensor) const {
+    return tokens_first == TokensFirst::kOutput ? heads_first(view(tensor)) : rows(tensor);
   }
 
   // A tensor like the LSE. Packed ones arrive as [heads, tokens].
@@ -87,7 +104,8 @@ struct Call {
 };
 
 // `run` takes the arguments of `kernel` after its first, then a traced program with its captures,
-// and then the fields of `Inputs` in _operators.py.
+// and then the fields of `Inputs` in _operators.py. `run_dense` takes only the first few, since
+// torch converts each argument twice on its way here.
 template <auto kernel>
 struct WithInputs;
 
@@ -103,7 +121,8 @@ struct WithInputs<kernel> {
                     bool deterministic, const MaybeTensor& key_scale,
                     const MaybeTensor& value_scale, bool eight_bit) {
     const std::vector<TensorView> captured = views(captures);
-    Call call{query, key, value, tokens_first, deterministic};
+    Call call{query, key, value, tokens_first ? TokensFirst::kAll : TokensFirst::kNone,
+              deterministic};
     attention::Inputs& inputs = call.inputs;
     inputs.scale = static_cast<float>(scale);
     inputs.modification = {program, captured};
@@ -119,6 +138,21 @@ struct WithInputs<kernel> {
     // A pool arrives as [pages, page_size, key_heads, dimension].
     inputs.key = page_table ? heads_first(view(key)) : call.rows(key);
     inputs.value = page_table ? heads_first(view(value)) : call.rows(value);
+    return kernel(call, own...);
+  }
+
+  static Result run_dense(Own... own, const std::string& program,
+                          const std::vector<Tensor>& captures, const Tensor& query,
+                          const Tensor& key, const Tensor& value, double scale,
+                          int64_t tokens_first, bool deterministic) {
+    const std::vector<TensorView> captured = views(captures);
+    Call call{query, key, value, static_cast<TokensFirst>(tokens_first), deterministic};
+    call.inputs = {.query = call.rows(query),
+                   .key = call.rows(key),
+                   .value = call.rows(value),
+                   .scale = static_cast<float>(scale),
+                   .modification = {program, captured},
+                   .block_mask = {}};
     return kernel(call, own...);
   }
 };
@@ -138,7 +172,7 @@ std::tuple<Tensor, Tensor, Tensor, MaybeTensor> forward(Call& call, bool wants_m
   std::tuple results{call.allocate_output(), call.allocate_statistic(), call.allocate_statistic(),
                      wants_max_scores ? call.allocate_statistic() : MaybeTensor()};
   const auto& [output, lse, lse_residual, max_scores] = results;
-  const attention::Outputs outputs{call.rows(output), call.statistic(lse),
+  const attention::Outputs outputs{call.output_rows(output), call.statistic(lse),
                                    call.statistic(lse_residual), call.statistic(max_scores)};
   attention::forward(call.inputs, outputs, CallScope(call.inputs.query.device).context());
   return results;
@@ -148,39 +182,77 @@ std::tuple<Tensor, Tensor, Tensor, MaybeTensor> forward(Call& call, bool wants_m
 Tensor forward_for_output(Call& call) {
   Tensor output = call.allocate_output();
   CallScope scope(call.inputs.query.device);
-  const attention::Outputs outputs{call.rows(output),
+  const attention::Outputs outputs{call.output_rows(output),
                                    scope.scratch(DType::kFloat32, call.row_sizes()),
                                    scope.scratch(DType::kFloat32, call.row_sizes())};
   attention::forward(call.inputs, outputs, scope.context());
   return output;
 }
 
-// The gradients of the query, the key and the value. It adds to `grad_captures`.
-std::tuple<Tensor, Tensor, Tensor> backward(Call& call, const Tensor& output, const Tensor& lse,
-                                            const Tensor& lse_residual, const Tensor& grad_output,
-                                            const MaybeTensor& grad_lse,
-                                            const std::vector<int64_t>& trainable,
-                                            const std::vector<Tensor>& grad_captures) {
-  attention::Inputs& inputs = call.inputs;
-  inputs.modification.trainable = trainable;
-  std::tuple results{allocate_like(call.query, inputs.query.sizes[3], "gradients"),
-                     allocate_like(call.key, inputs.key.sizes[3], "gradients"),
-                     allocate_like(call.value, inputs.value.sizes[3], "gradients")};
+// `statistics` is [2, batch, heads, queries]: the LSE and its residual in one allocation.
+attention::Outputs outputs_of(const Call& call, const Tensor& output, const Tensor& statistics) {
+  const TensorView both = view(statistics);
+  Argument("flex_attention", "the saved statistics", both)
+      .has_shape({2, call.row_sizes()[0], call.row_sizes()[1], call.row_sizes()[2]})
+      .is_contiguous();
+  TensorView lse = contiguous_layout(both.dtype, both.device, call.row_sizes());
+  TensorView residual = lse;
+  lse.data = both.data;
+  residual.data = static_cast<std::byte*>(both.data) + lse.numel() * size_of(lse.dtype);
+  return {call.output_rows(output), lse, residual};
+}
+
+// The output, and the statistics that `backward_from_output` needs.
+std::tuple<Tensor, Tensor> forward_for_training(Call& call) {
+  call.inputs.expected_backward = expected_backward(true, call.deterministic);
+  const Device device = call.inputs.query.device;
+  const auto rows = call.row_sizes();
+  const std::array<int64_t, 4> sizes{2, rows[0], rows[1], rows[2]};
+  std::tuple results{call.allocate_output(),
+                     allocate(contiguous_layout(DType::kFloat32, device, sizes), "LSE")};
+  const auto& [output, statistics] = results;
+  attention::forward(call.inputs, outputs_of(call, output, statistics),
+                     CallScope(device).context());
+  return results;
+}
+
+using OperandGradients = std::tuple<Tensor, Tensor, Tensor>;
+
+// It also adds to `grad_captures`.
+OperandGradients differentiate(const Call& call, const attention::Outputs& saved,
+                               const Tensor& grad_output, const MaybeTensor& grad_lse = {},
+                               std::span<const TensorView> grad_captures = {}) {
+  const attention::Inputs& inputs = call.inputs;
+  OperandGradients results{allocate_like(call.query, inputs.query.sizes[3], "gradients"),
+                           allocate_like(call.key, inputs.key.sizes[3], "gradients"),
+                           allocate_like(call.value, inputs.value.sizes[3], "gradients")};
   const auto& [grad_query, grad_key, grad_value] = results;
-  const std::vector<TensorView> capture_gradients = views(grad_captures);
-  const attention::Outputs saved{call.rows(output), call.statistic(lse),
-                                 call.statistic(lse_residual)};
   const attention::Gradients gradients{
-      .output = call.rows(grad_output),
+      .output = call.output_rows(grad_output),
       .lse = call.statistic(grad_lse),
       .query = call.rows(grad_query),
       .key = call.rows(grad_key),
       .value = call.rows(grad_value),
-      .captures = capture_gradients,
+      .captures = grad_captures,
       .deterministic = call.deterministic,
   };
   attention::backward(inputs, saved, gradients, CallScope(inputs.query.device).context());
   return results;
+}
+
+OperandGradients backward(Call& call, const Tensor& output, const Tensor& lse,
+                          const Tensor& lse_residual, const Tensor& grad_output,
+                          const MaybeTensor& grad_lse, const std::vector<int64_t>& trainable,
+                          const std::vector<Tensor>& grad_captures) {
+  call.inputs.modification.trainable = trainable;
+  const attention::Outputs saved{call.output_rows(output), call.statistic(lse),
+                                 call.statistic(lse_residual)};
+  return differentiate(call, saved, grad_output, grad_lse, views(grad_captures));
+}
+
+OperandGradients backward_from_output(Call& call, const Tensor& output, const Tensor& statistics,
+                                      const Tensor& grad_output) {
+  return differentiate(call, outputs_of(call, output, statistics), grad_output);
 }
 
 std::tuple<std::string, std::string, bool> explain(Call& call) {
@@ -201,6 +273,9 @@ void classify_blocks(const std::string& program, const std::vector<Tensor>& capt
 KEEL_REGISTER(as_operator<WithInputs<forward>::run>("_flex_attention"),
               as_operator<WithInputs<forward_for_output>::run>("_flex_attention_output"),
               as_operator<WithInputs<backward>::run>("_flex_attention_backward"),
+              as_operator<WithInputs<forward_for_training>::run_dense>("_dense_attention"),
+              as_operator<WithInputs<forward_for_output>::run_dense>("_dense_attention_output"),
+              as_operator<WithInputs<backward_from_output>::run_dense>("_dense_attention_backward"),
               as_operator<WithInputs<explain>::run>("_explain_attention"),
               as_operator<classify_blocks>("_classify_blocks_into"))
 

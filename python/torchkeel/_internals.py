@@ -75,6 +75,9 @@ is_func_wrapper: Callable[[Tensor], bool] = _find(
 )
 # Such a tensor has no memory, so a kernel refuses it too, in less helpful words.
 is_batched_gradient: Callable[[Tensor], bool] = _find("_C._functorch.is_legacy_batchedtensor", _no)
+is_deterministic: Callable[[], bool] = _find(
+    "_C._get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
+)
 is_cudnn_enabled: Callable[[], bool] = _find("_C._get_cudnn_enabled", _has_cudnn_enabled)
 fp32_precision: Callable[[str, str], str] = _find("_C._get_fp32_precision_getter", _fp32_precision)
 
@@ -183,6 +186,8 @@ def plain_apply(function: Any) -> Callable[[Sequence[Tensor | None], Any], Any]:
     if _function_base is None or _unwrap_if_dead is None:
         return lambda tensors, options: function.apply(*tensors, options)
     apply = vars(_function_base)["apply"].__get__(None, function)
+    if (node := getattr(function, "_backward_cls", None)) is not None:
+        node.apply = function.backward  # torch's own first looks for it, at a microsecond's cost.
     # A tensor that has outlived a transform is still wrapped.
     return lambda tensors, options: apply(
         *[x if x is None else _unwrap_if_dead(x) for x in tensors], options

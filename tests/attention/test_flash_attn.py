@@ -312,7 +312,6 @@ MISTAKES = [
     ({"sinks": torch.ones(4), "s_aux": torch.ones(4)}, ValueError, "got several"),
     ({"out": X[:1]}, ValueError, "out must be [2, 6, 4, 8]"),
     ({"out": X.half()}, ValueError, "out must be torch.float32"),
-    ({"k_descale": torch.ones(2, 4)}, ValueError, "k_descale belongs to float8"),
     ({"k": X.to(torch.float8_e5m2)}, NotImplementedError, "float8 is implemented only in"),
     ({"mask_mod": X}, TypeError, "mask_mod must be a function"),
     ({"is_causal": True}, TypeError, "unexpected keyword argument 'is_causal'"),

@@ -10,9 +10,8 @@ from torchkeel import _native
 from torchkeel._library import has_dtensor, needs_dispatch
 
 from ._block_mask import BlockMask
-from ._checks import (
-    name_fault,
-)
+from ._checks import name_fault
+from ._dense import attend_dense
 from ._dispatch import attend, attend_plain
 from ._explanation import Call, Explanation
 from ._operators import completed
@@ -93,7 +92,10 @@ def flex_attention(
     is_usual = is_usual and precision is None
     if is_usual and not needs_dispatch(None, query, key, value) and not dropout_p:
         try:
-            return attend_plain("flex_attention", *arranged(*inputs), 1)[0]
+            mods, arguments = arranged(*inputs)
+            if arguments[4] is None:
+                return attend_dense("flex_attention", mods, *arguments[:4])
+            return attend_plain("flex_attention", mods, arguments, 1)[0]
         except Exception:
             name_fault(check_operands, query, key, value, score_mod, mask_mod)
             raise

@@ -134,19 +134,22 @@ def _differentiate(
     inputs, captures = (*tensors[:first_capture], *settings), tensors[first_capture:]
     if len(tensors) > 3:
         inputs = _joined(inputs)
-    for gradient in grad_output, grad_lse:
-        if gradient is not None and is_batched_gradient(gradient):
-            raise NotImplementedError("flex_attention: batched gradients are not implemented")
     if grad_output is None:
         grad_output = torch.zeros_like(output)
-    # With grad mode on, the operator is what refuses a second derivative.
-    if needs_dispatch("flex_attention", grad_output, grad_lse, *tensors) or torch.is_grad_enabled():
-        backward = _operators.dispatch_backward
-    else:
-        backward = _operators.run_backward
+    is_seen = needs_backward_operator(grad_output, grad_lse, *tensors)
+    backward = _operators.dispatch_backward if is_seen else _operators.run_backward
     upstream = output, lse, [residual], grad_output, grad_lse
     # Autograd rounds each float32 gradient to the dtype of its capture.
     return backward(program, captures, inputs, upstream, trainable)
+
+
+def needs_backward_operator(grad_output: Tensor, grad_lse: Tensor | None, *saved: Any) -> bool:
+    if is_batched_gradient(grad_output) or (grad_lse is not None and is_batched_gradient(grad_lse)):
+        raise NotImplementedError("flex_attention: batched gradients are not implemented")
+    # With grad mode on, the operator is what refuses a second derivative.
+    return (
+        needs_dispatch("flex_attention", grad_output, grad_lse, *saved) or torch.is_grad_enabled()
+    )
 
 
 def _differentiate_operator(ctx: Any, *gradients: Any) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ Pickles refer to these by name.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,6 +34,24 @@ def causal(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
 
 def causal_window(size: int, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
     return (k <= q) & (q - k < size)
+
+
+def not_before(left: int, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    return q - k <= left
+
+
+def not_after(right: int, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    return k - q <= right
+
+
+def window_mask(left: int, right: int) -> MaskMod | None:
+    """For a `window_size` as flash-attn has it, where -1 means no limit. None keeps every pair."""
+    if right == 0:
+        return causal if left < 0 else partial(causal_window, left + 1)
+    if right < 0:
+        return None if left < 0 else partial(not_before, left)
+    after = partial(not_after, right)
+    return after if left < 0 else partial(both, partial(not_before, left), after)
 
 
 def two_sided_window(size: int, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from torchkeel._internals import has_autocast
 from torchkeel._library import WIDE_FLOATS, autocast_dtype, needs_dispatch
 
 from ._checks import checked_scale, name_fault, on_another_device, require_probability
-from ._dispatch import attend, attend_plain
+from ._dense import attend_dense
+from ._dispatch import attend
 from ._preparation import dropout_seed
 from ._sdpa_masks import BLOCK, OP, mods_and_states
 
@@ -44,8 +45,8 @@ def scaled_dot_product_attention(
     Returns:
         The output, `[..., queries, value_dim]`. A query with no kept pair gets zeros.
     """
-    is_plain = not has_autocast() and not needs_dispatch(None, query, key, value)
-    if not is_plain:
+    is_plain = not needs_dispatch(None, query, key, value)
+    if not is_plain or has_autocast():
         _check(query, key, value)
         if dtype := autocast_dtype(query):
             query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
@@ -59,11 +60,15 @@ def scaled_dot_product_attention(
         pairs = (*leading, shapes[0][-2], shapes[1][-2])
         mods, states = mods_and_states(attn_mask, is_causal, pairs, query)
         inputs: tuple[Any, ...] = operands if is_usual else _in_usual_layout(*operands, leading)
-        inputs += (checked_scale(OP, scale, shapes[0][-1]), states, BLOCK, BLOCK)
-        if dropout_p != 0:
-            require_probability(OP, dropout_p)
-            inputs += dropout_seed(query), float(dropout_p)
-        output = (attend_plain if is_plain else attend)(OP, mods, inputs, 1)[0]
+        inputs += (checked_scale(OP, scale, shapes[0][-1]),)
+        if is_plain and states is None and dropout_p == 0:
+            output = attend_dense(OP, mods, *inputs)
+        else:
+            inputs += states, BLOCK, BLOCK
+            if dropout_p != 0:
+                require_probability(OP, dropout_p)
+                inputs += dropout_seed(query), float(dropout_p)
+            output = attend(OP, mods, inputs, 1)[0]
     except Exception:
         name_fault(_check, *operands)
         raise

@@ -25,6 +25,7 @@ from torchkeel._arguments import (
 from . import _formulas
 from ._bounds import within_bounds
 from ._checks import require_callable
+from ._sinks import with_sinks
 from ._tracer import MaskMod, ScoreMod, register_constant_module, register_wrapper
 
 __all__ = [
@@ -238,9 +239,7 @@ def apply_sinks(output: Tensor, lse: Tensor, logits: Tensor) -> Tensor:
             f"apply_sinks: lse and logits must have shapes {tuple(output.shape[:3])} and "
             f"({output.size(1)},), got {tuple(lse.shape)} and {tuple(logits.shape)}"
         )
-    # A row with no kept pair has an LSE of -inf, which a logit of -inf would turn into NaN.
-    share = torch.sigmoid(lse.clamp(min=torch.finfo(lse.dtype).min) - logits.float().unsqueeze(-1))
-    return (output * share.unsqueeze(-1)).to(output.dtype)
+    return with_sinks(output, lse, logits)[0]
 
 
 def _per_sequence(operator: str, name: str, value: int | Tensor) -> int | Tensor:

@@ -9,8 +9,10 @@ from torchkeel._internals import has_autocast
 from torchkeel._library import needs_dispatch
 from torchkeel.attention import _dispatch
 from torchkeel.attention._checks import checked_scale, name_fault
+from torchkeel.attention._dense import TOKENS_FIRST, attend_dense
 from torchkeel.attention._preparation import dropout_seed
 from torchkeel.attention._scales import FLOAT8
+from torchkeel.attention._tracer import Mods
 
 from ._checks import DENSE, require_operands
 from ._modifications import CAUSAL, PLAIN, modifications, needs_shift
@@ -23,10 +25,14 @@ _NOT_PACKED = None, None, None, None, UNBOUNDED, UNBOUNDED
 
 def attend(options: Options, q: Tensor, k: Tensor, v: Tensor) -> Any:
     op = options.op
-    if options.is_plain and not has_autocast() and not needs_dispatch(None, q, k, v):
+    is_usual = options.is_plain and not options.deterministic
+    if is_usual and not needs_dispatch(None, q, k, v):
         try:
-            inputs, mods = _arranged(options, q, k, v)
-            return _dispatch.attend_plain(op, mods, inputs, 1)[0].contiguous()
+            if has_autocast():
+                _check(op, q, k, v)  # The cast would hide a wrong dtype.
+                q, k, v = autocast(q, k, v)
+            scale = checked_scale(op, options.scale, q.shape[3])
+            return attend_dense(op, _mods(options, q, k), q, k, v, scale, TOKENS_FIRST).contiguous()
         except Exception:
             name_fault(_check, op, q, k, v)
             raise
@@ -36,11 +42,17 @@ def attend(options: Options, q: Tensor, k: Tensor, v: Tensor) -> Any:
     options.require_fit(q, v, q.size(0))
     q, k, v = with_qv(options, q, k, v)
     seed = dropout_seed(q) if options.dropout_p > 0 else None
-    inputs, mods = _arranged(options, q, k, v, seed)
-    results = _dispatch.attend(op, mods, inputs, options.result_count())
+    scale = checked_scale(op, options.scale, q.shape[3])
+    inputs = q, k, v, scale, None, 0, 0, seed, options.dropout_p
+    results = _dispatch.attend(
+        op,
+        _mods(options, q, k),
+        (*inputs, *_NOT_PACKED, True, options.deterministic),
+        options.result_count(),
+    )
     probabilities = None
     if options.wants_probabilities and seed is not None:
-        probabilities = signed_probabilities(options, q, k, inputs[3], seed)
+        probabilities = signed_probabilities(options, q, k, scale, seed)
     return options.returned(results, probabilities)
 
 
@@ -53,26 +65,19 @@ def _check(op: str, q: Tensor, k: Tensor, v: Tensor) -> None:
         )
 
 
-def _arranged(
-    options: Options, q: Tensor, k: Tensor, v: Tensor, seed: Tensor | None = None
-) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """The operator's inputs, and its modifications."""
-    _, queries, _, head_dim = q.shape
-    scale = checked_scale(options.op, options.scale, head_dim)
-    dense = q, k, v, scale, None, 0, 0, seed, options.dropout_p
-    inputs = *dense, *_NOT_PACKED, True, options.deterministic
-
-    keys, window = k.shape[1], options.window
+def _mods(options: Options, q: Tensor, k: Tensor) -> Mods:
+    window = options.window
     if options.is_plain and window == NO_WINDOW:
-        return inputs, PLAIN
+        return PLAIN
+    queries, keys = q.shape[1], k.shape[1]
     if options.is_plain and window == (UNBOUNDED, 0) and queries == keys:
-        return inputs, CAUSAL
+        return CAUSAL
     if not torch.compiler.is_compiling():  # There each comparison would be a guard on a length.
         window = _sides_that_hide_keys(window, queries, keys)
     shift = None
     if needs_shift(options, window) and queries != keys:
         shift = torch.full((), keys - queries, dtype=torch.int32, device=q.device)
-    return inputs, modifications(options, window, shift)
+    return modifications(options, window, shift)
 
 
 def _sides_that_hide_keys(window: tuple[int, int], queries: int, keys: int) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchkeel.attention import _formulas
 from torchkeel.attention._tracer import MaskMod, Mods, ScoreMod, register_constant_module
 
-from ._options import NO_WINDOW, UNBOUNDED, Options
+from ._options import NO_WINDOW, Options
 
 PLAIN, CAUSAL = Mods(), Mods(mask=_formulas.causal)
 
@@ -43,7 +43,7 @@ def _score_mod(options: Options, shift: Tensor | None) -> ScoreMod | None:
 
 
 def _mask_mod(options: Options, window: tuple[int, int], shift: Tensor | None) -> MaskMod | None:
-    mask = _window_mask(*window)
+    mask = _formulas.window_mask(*window)
     if options.chunk != 0:
         mask = _both(mask, partial(_same_chunk, options.chunk))
     if mask is not None and shift is not None:
@@ -51,23 +51,8 @@ def _mask_mod(options: Options, window: tuple[int, int], shift: Tensor | None) -
     return mask if options.mask_mod is None else _both(mask, options.mask_mod)
 
 
-def _window_mask(left: int, right: int) -> MaskMod | None:
-    if right == 0:
-        return _formulas.causal if left == UNBOUNDED else partial(_formulas.causal_window, left + 1)
-    mask = None if left == UNBOUNDED else partial(_not_before, left)
-    return mask if right == UNBOUNDED else _both(mask, partial(_not_after, right))
-
-
 def _both(first: MaskMod | None, second: MaskMod) -> MaskMod:
     return second if first is None else partial(_formulas.both, first, second)
-
-
-def _not_before(left: int, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
-    return q - k <= left
-
-
-def _not_after(right: int, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
-    return k - q <= right
 
 
 def _same_chunk(chunk: int, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:

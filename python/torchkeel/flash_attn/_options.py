@@ -12,6 +12,7 @@ from torch import Tensor
 from torchkeel._arguments import checked_size, require_tensor
 from torchkeel.attention._checks import on_another_device, require_mods, require_probability
 from torchkeel.attention._scales import FLOAT8
+from torchkeel.attention._sinks import with_sinks
 from torchkeel.attention._tracer import MaskMod, ScoreMod
 
 from ._checks import wrong_layout
@@ -121,13 +122,15 @@ class Options:
                 raise ValueError(f"{self.op}: out must be {q.dtype}, got {self.out.dtype}")
         if self.qv is not None and v.dtype in FLOAT8:
             raise NotImplementedError(f"{self.op}: qv is not implemented for float8 values")
+        if v.dtype not in FLOAT8:
+            # As in FlashAttention-3, descales are read only for float8. vLLM passes a layer's
+            # whatever the cache's dtype is, and they need not be 1.
+            self.descales = Options.descales
         for name, scale in zip(_DESCALES, self.descales, strict=True):
             if scale is not None:
                 self._require_descale(name, scale, q, v, batch)
 
     def _require_descale(self, name: str, scale: Tensor, q: Tensor, v: Tensor, batch: int) -> None:
-        if v.dtype not in FLOAT8:
-            raise ValueError(f"{self.op}: {name} belongs to float8 keys and values, got {v.dtype}")
         require_tensor(self.op, name, scale)
         shapes = [[v.size(-2)], [batch, v.size(-2)]] if scale.dim() else [[]]
         self._require_tensor(name, scale, q, *shapes)
@@ -148,22 +151,16 @@ class Options:
 
     def returned(self, results: Sequence[Tensor], probabilities: Tensor | None = None) -> Any:
         """What the call returns, given what the kernel did."""
-        output, lse = results[0], results[self.result_count() - 1]
+        output = results[0]
+        lse: Tensor | None = results[self.result_count() - 1]
         if self.sinks is not None:
-            output, lse = _with_sinks(output, lse, self.sinks)
+            wants_lse = self.wants_lse or self.wants_probabilities
+            output, lse = with_sinks(output.transpose(-3, -2), results[1], self.sinks, wants_lse)
+            output = output.transpose(-3, -2)
         output = output.contiguous() if self.out is None else self.out.copy_(output)
         if self.wants_probabilities:
             return output, lse, output.new_empty(0) if probabilities is None else probabilities
         return (output, lse) if self.wants_lse else output
-
-
-def _with_sinks(output: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
-    """The results had each head one more key, with the score `sinks[h]` and no value."""
-    logits = sinks.float().unsqueeze(-1)
-    # A row with no keys has an LSE of -inf, which a logit of -inf would turn into NaN.
-    lse = lse.clamp(min=torch.finfo(lse.dtype).min)
-    share = torch.sigmoid(lse - logits).mT.unsqueeze(-1)
-    return (output * share).to(output.dtype), torch.logaddexp(lse, logits)
 
 
 def _checked_window(op: str, window_size: Any) -> tuple[int, int]:

@@ -64,6 +64,7 @@ def flash_attn_func(
             - `qv`: `[batch, queries, heads, value_dim]`. Scores are `q @ k.mT + qv @ v.mT`.
             - `q_descale`, `k_descale` and `v_descale`: float32 `[batch, key_heads]`, by which
               float8 operands are multiplied. Only the packed and the cached calls take float8.
+              With keys and values of another dtype they have no effect.
             - `out`: a tensor to copy the output into.
             - `return_softmax_lse`: returns `(output, lse)`.
             - `num_splits`, `pack_gqa`, `sm_margin`, `scheduler_metadata` and `fa_version`, which

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
 
-from torchkeel._internals import has_autocast
 from torchkeel._library import needs_dispatch
 from torchkeel.attention import mods, noop_mask
-from torchkeel.attention._autograd import attend_directly
+from torchkeel.attention._dense import OUTPUT_TOKENS_FIRST, run_dense
+from torchkeel.attention._formulas import window_mask
 from torchkeel.attention._tracer import MaskMod, trace
 
 from . import _transformers_packing as packing
@@ -56,8 +56,7 @@ class TorchkeelMask(BlockMask):
         """Of ready-made masks where it can be, since the layers need not trace those."""
         window, sequence_ids, others = self._terms
         parts: list[MaskMod] = []
-        if window != (-1, -1):
-            within = _window_mask(*window)
+        if (within := window_mask(*window)) is not None:
             parts.append(within if self.shift is None else mods.shift_mask(within, self.shift))
         parts += [*map(mods.documents, sequence_ids), *others]
         if self.is_token is not None:
@@ -70,21 +69,21 @@ class TorchkeelMask(BlockMask):
         return formula
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor | None:
-        """`flex_attention` under this mask alone, or None unless the call is a plain eager one.
+        """A layer's output under this mask alone, for operands that need no dispatch and no cast.
 
-        Small models wait for the host, so this is the shortest way, with one trace for all layers.
+        All layers share one trace. It is None if the call has to take the general way.
         """
-        if needs_dispatch(None, query, key, value) or has_autocast() or self.cu_seq is not None:
-            return None
         (batch, _, queries, _), (key_batch, _, keys, _) = query.shape, key.shape
         if self._shape != (batch, 1, queries, keys) or key_batch != batch:
             return None
         if self._traced is None:
+            if self.cu_seq is not None:
+                return None
             program, captures = trace((None, self.keeps, None), query.device)
             if captures and needs_dispatch(None, *captures):
                 return None
             self._traced = program, captures
-        return attend_directly(*self._traced, (query, key, value, scale), 1)[0]
+        return run_dense(*self._traced, query, key, value, scale, OUTPUT_TOKENS_FIRST)
 
     def terms(self, is_cut: bool) -> Terms:
         """What packed sequences have to obey, whose boundaries are `cu_seq` if `is_cut`."""
@@ -211,12 +210,6 @@ def _number(value: int | Tensor, device: torch.device | str) -> Tensor:
     own before attention runs. In int32, which the compiler knows cannot wrap.
     """
     return torch.empty((), dtype=torch.int32, device=device).fill_(value)
-
-
-def _window_mask(left: int, right: int) -> MaskMod:
-    if right == 0:
-        return mods.causal() if left < 0 else mods.sliding_window(left + 1)
-    return lambda b, h, q, k: q - k <= left  # No mask of transformers has another right side.
 
 
 def _concatenate(tensors: Sequence[Any], dim: int = 0) -> TorchkeelMask:

@@ -11,7 +11,10 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from torchkeel._library import autocast_dtype, needs_dispatch
 from torchkeel.attention import AuxRequest, flex_attention, mods, varlen_attn
+from torchkeel.attention._dense import OUTPUT_TOKENS_FIRST, attend_dense
+from torchkeel.attention._preparation import check_operands
 from torchkeel.attention._tracer import MaskMod, ScoreMod
 from torchkeel.sparse._hooks.quantizer import register_sparse_format
 
@@ -60,11 +63,11 @@ def _attend(
                 f"{PREFIX}: {type(module).__name__} passes `{name}`, which is not supported. "
                 f"{ADVICE}"
             )
-    is_plain = softcap is None and s_aux is position_bias is cu_seq_lens_q is None and dropout == 0
-    if is_plain and type(attention_mask) is TorchkeelMask and type(scaling) is float:
-        output = attention_mask.attend(query, key, value, scaling)
+    is_usual = softcap is None and s_aux is position_bias is cu_seq_lens_q is None and dropout == 0
+    if is_usual and type(scaling) is float and not needs_dispatch(None, query, key, value):
+        output = _attend_directly(module, query, key, value, attention_mask, scaling, is_causal)
         if output is not None:
-            return output.transpose(1, 2).contiguous(), None
+            return output, None
 
     batch, heads, queries, _ = query.shape
     shape = batch, heads, queries, key.size(2)
@@ -93,8 +96,8 @@ def _attend(
             mask = read
     elif attention_mask is not None:
         block_mask = attention_mask
-    elif queries > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
-        mask = _CAUSAL  # As transformers has it for SDPA.
+    else:
+        mask = _implied_mask(module, queries, is_causal)
 
     score_mod = _score_mod(softcap, *biases)
     is_marked = cu_seq_lens_q is not None and packing.is_described_by_boundaries(module)
@@ -132,6 +135,34 @@ def _attend(
         dropout_p=dropout,
     )
     return _in_rows(results, batch, queries, s_aux), None
+
+
+def _attend_directly(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: object,
+    scale: float,
+    is_causal: bool | None,
+) -> Tensor | None:
+    """The shortest way, since small models wait for the host. None if the call cannot take it."""
+    if dtype := autocast_dtype(query):
+        check_operands(query, key, value, None, None)  # The cast would hide a wrong dtype.
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    if type(mask) is TorchkeelMask:
+        return mask.attend(query, key, value, scale)
+    if mask is not None or key.size(0) != query.size(0):
+        return None
+    implied = None, _implied_mask(module, query.size(2), is_causal), None
+    return attend_dense("flex_attention", implied, query, key, value, scale, OUTPUT_TOKENS_FIRST)
+
+
+def _implied_mask(module: nn.Module, queries: int, is_causal: bool | None) -> MaskMod | None:
+    """That of a layer which is given none, as transformers has it for SDPA."""
+    if queries > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        return _CAUSAL
+    return None
 
 
 def _in_rows(results: Any, batch: int, length: int, sinks: Tensor | None) -> Tensor:

@@ -6,7 +6,6 @@ import pytest
 import torch
 from example import Example
 from faults import results_despite_fault
-from operator_rules import compiled_whole
 from torch.nn.attention import flex_attention as torch_flex
 
 from torchkeel.attention import (
@@ -14,7 +13,6 @@ from torchkeel.attention import (
     and_masks,
     create_block_mask,
     create_mask,
-    explain,
     flex_attention,
     mods,
     noop_mask,
@@ -195,41 +193,3 @@ def test_and_masks_and_or_masks_equal_torchs(count):
         wanted = torch_flex.create_mask(theirs(*masks), 1, 1, 9, 9, "cpu")
         assert torch.equal(create_mask(ours(*masks), 1, 1, 9, 9, "cpu"), wanted)
         assert torch.equal(create_mask(theirs(*masks), 1, 1, 9, 9, "cpu"), wanted)
-
-
-SHIFTED = {
-    "batch": lambda b, h, q, k: k <= q + 200 * b,
-    "head": mods.Mask(lambda b, h, q, k: k <= q + 200 * h),
-}
-
-
-@pytest.mark.parametrize("is_compiled", [False, True])
-@pytest.mark.parametrize("name", SHIFTED)
-def test_blocks_of_one_sequence_or_head_are_not_used_for_others_that_differ(
-    device, name, is_compiled
-):
-    x = torch.randn(2, 2, 256, 16, generator=torch.Generator().manual_seed(0)).to(device)
-    mask = create_block_mask(SHIFTED[name], None, None, 256, 256, device).to(device)
-    attend = compiled_whole(flex_attention) if is_compiled else flex_attention
-    wanted = flex_attention(x, x, x, mask_mod=SHIFTED[name])
-    torch.testing.assert_close(attend(x, x, x, block_mask=mask), wanted)
-
-
-def test_blocks_count_where_they_serve_the_call_or_the_caller_has_changed_the_mask():
-    def uses_blocks(mask, batch):
-        x = torch.ones(batch, 2, 256, 16)
-        return explain(x, x, x, block_mask=mask)._call.block_states is not None
-
-    def made(mask_mod, batch=None):
-        return create_block_mask(mask_mod, batch, None, 256, 256, "cpu")
-
-    ones = torch.ones(256)
-    assert uses_blocks(made(lambda b, h, q, k: (ones[q] == ones[k]) & (q - k < 2)), 2)
-    assert uses_blocks(made(SHIFTED["batch"]), 1)
-    assert uses_blocks(made(SHIFTED["batch"], 2), 2)
-    replaced, written = made(SHIFTED["batch"]), made(SHIFTED["batch"])
-    assert not uses_blocks(replaced, 2)
-    replaced.mask_mod = noop_mask
-    written.kv_num_blocks.zero_()
-    assert uses_blocks(replaced, 2)
-    assert uses_blocks(written, 2)

@@ -15,8 +15,9 @@ from torchkeel._internals import pytree
 
 from ._block_lists import EMPTY, FULL, PARTIAL, BlockLists, block_count, require_list, require_lists
 from ._block_store import BlockStore
-from ._checks import block_size_pair, require_callable
+from ._checks import block_size_pair, on_another_device, require_callable
 from ._pictures import as_lines, pooled
+from ._shared_blocks import Origin, states_for
 from ._slicing import selected_mask, selected_queries, selections
 from ._tracer import MaskMod
 
@@ -41,6 +42,7 @@ class BlockMask:
     BLOCK_SIZE: tuple[int, int]
     mask_mod: MaskMod
     _blocks: BlockStore
+    _origin: Origin | None = None  # Only where the blocks may not hold for every call.
     # They order the additions of one of torch's back ends, and mean nothing to the kernels here.
     dq_write_order = dq_write_order_full = dq_kv_order = dq_kv_order_spt = None
 
@@ -169,7 +171,28 @@ class BlockMask:
         self, states: Tensor, seq_lengths: tuple[int, int], mask_mod: MaskMod
     ) -> BlockMask:
         separates_full = self._blocks.separates_full
-        return self._from_states(states, seq_lengths, self.BLOCK_SIZE, mask_mod, separates_full)
+        mask = self._from_states(states, seq_lengths, self.BLOCK_SIZE, mask_mod, separates_full)
+        return self._passing_origin_to(mask)
+
+    def _passing_origin_to(self, mask: BlockMask) -> BlockMask:
+        if self._origin is not None:
+            formula = mask.mask_mod if self._is_as_made(self._origin) else None
+            mask._origin = Origin(*self._origin[:-1], formula)
+        return mask
+
+    def _is_as_made(self, origin: Origin) -> bool:
+        return origin.formula is self.mask_mod and not self._blocks.is_lent
+
+    def _states_for(self, query: Tensor) -> Tensor | None:
+        """The states in four dimensions, or None if `mask_mod` has to decide alone."""
+        states, origin = self._four_dimensions(), self._origin
+        if states.device != query.device:
+            raise on_another_device("flex_attention", "block_mask", states, query.device)
+        if origin is not None and not (origin.is_traced or torch.compiler.is_dynamo_compiling()):
+            origin = self._origin = origin.traced()
+        if origin is None:
+            return states
+        return states_for(origin, states, query, self._is_as_made(origin))
 
     def _four_dimensions(self) -> Tensor:
         states = self._blocks.read()
@@ -205,7 +228,7 @@ class BlockMask:
 
     # As in torch, these three are for callers to give to `register_pytree_node`.
     def _flatten(self) -> tuple[tuple[Tensor], tuple[Any, ...]]:
-        return (self.states,), (self.seq_lengths, self.BLOCK_SIZE, self.mask_mod)
+        return (self.states,), (self.seq_lengths, self.BLOCK_SIZE, self.mask_mod, self._origin)
 
     def _flatten_with_keys(self) -> tuple[tuple[tuple[Any, Tensor]], tuple[Any, ...]]:
         return ((pytree.GetAttrKey("states"), self.states),), self._flatten()[1]
@@ -213,7 +236,9 @@ class BlockMask:
     @classmethod
     def _unflatten(cls, leaves: Iterable[Tensor], context: tuple[Any, ...]) -> BlockMask:
         (states,) = leaves
-        return cls._from_states(states, *context)
+        mask = cls._from_states(states, *context[:3])
+        mask._origin, mask._blocks.is_lent = context[3], True
+        return mask
 
     @property
     def states(self) -> Tensor:
@@ -268,7 +293,8 @@ class BlockMask:
     def to(self, device: torch.device | str | int) -> BlockMask:
         """A copy on `device`. The tensors that `mask_mod` captures stay where they are."""
         blocks = self._blocks.to(device)
-        return self._from_blocks(blocks, self.seq_lengths, self.BLOCK_SIZE, self.mask_mod)
+        mask = self._from_blocks(blocks, self.seq_lengths, self.BLOCK_SIZE, self.mask_mod)
+        return self._passing_origin_to(mask)
 
     def __str__(self) -> str:
         picture = self.to_string().strip()

@@ -6,24 +6,14 @@ once the caller has the lists, they are read again for every use.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
-
 import torch
 from torch import Tensor
 
 from ._block_lists import FULL, PARTIAL, BlockLists, list_of, states_of
 
 
-class Limits(NamedTuple):
-    """The blocks that `mask_mod` gave hold only for its first sequence, or its first head."""
-
-    mask_mod: Any
-    one_sequence: bool
-    one_head: bool
-
-
 class BlockStore:
-    limits: Limits | None = None  # None also once the caller may have written to the blocks.
+    is_lent = False  # Whether the caller has had the blocks, and so may have written to them.
 
     def __init__(self, blocks: Tensor | BlockLists, columns: int, separates_full: bool) -> None:
         self.separates_full = separates_full  # Otherwise there is no list of full blocks.
@@ -48,6 +38,7 @@ class BlockStore:
     def lend_states(self) -> Tensor:
         """The present states, always in the same tensor, so that a write to it counts."""
         if torch.compiler.is_compiling():
+            self.is_lent = True
             return self.read()
         if self._lists is not None:
             listed = states_of(self._lists, self._columns)
@@ -59,13 +50,13 @@ class BlockStore:
                     self._states.data.copy_(self._merged(listed))
             self._listed = listed
         assert self._states is not None
-        self._has_lent_states, self.limits = True, None
+        self._has_lent_states = self.is_lent = True
         return self._states
 
     def lend_lists(self) -> BlockLists:
         """The lists of each row, always in the same tensors, so that a write to them counts."""
         if self._lists is None:
-            states, self.limits = self.read(), None
+            states, self.is_lent = self.read(), True
             self._lists = BlockLists(*list_of(states == PARTIAL), *self._list_of(states, FULL))
             if self._has_lent_states:
                 self._listed = states.clone()
@@ -79,9 +70,7 @@ class BlockStore:
 
     def to(self, device: torch.device | str | int) -> BlockStore:
         if self._lists is None or self._states is not None:
-            moved = BlockStore(self.read().to(device), self._columns, self.separates_full)
-            moved.limits = self.limits
-            return moved
+            return BlockStore(self.read().to(device), self._columns, self.separates_full)
         counts, indices, full_counts, full_indices = self._lists
         full = [None if part is None else part.to(device) for part in (full_counts, full_indices)]
         lists = BlockLists(counts.to(device), indices.to(device), *full)

@@ -10,13 +10,12 @@ from torchkeel._arguments import checked_size
 
 from ._block_lists import FULL, PARTIAL
 from ._block_mask import DEFAULT_BLOCK_SIZE, BlockMask
-from ._block_store import Limits
 from ._checks import block_size_pair, require_callable
 from ._dispatch import call_traced
 from ._eager import OPERATORS, call_eagerly
 from ._operators import classify
+from ._shared_blocks import Origin
 from ._tracer import MaskMod, Mods, ScoreMod
-from ._tracer.nodes import reads_leaf
 
 DeviceLike = torch.device | str | int | None
 
@@ -48,11 +47,9 @@ def create_block_mask(
         states = states.clamp(max=PARTIAL)
     lengths = shape[2], shape[3]
     mask = BlockMask._from_states(states, lengths, block_size, mask_mod, separate_full_blocks)
-    if program is not None:
-        one_sequence = shape[0] == 1 and reads_leaf(program, "batch")
-        one_head = shape[1] == 1 and reads_leaf(program, "head")
-        if one_sequence or one_head:
-            mask._blocks.limits = Limits(mask_mod, one_sequence, one_head)
+    if shape[0] == 1 or shape[1] == 1:
+        origin = Origin(mask_mod, states.device, (shape[0] == 1, shape[1] == 1), False, mask_mod)
+        mask._origin = origin if program is None else origin.traced(program)
     return mask
 
 

@@ -88,14 +88,8 @@ def arranged(
             f"flex_attention: block_mask was made for {mask_queries} queries and {mask_keys} keys, "
             f"got {queries} and {keys}. Make a new one, or pass mask_mod= instead"
         )
-    states = blocks._four_dimensions()
-    if states.device != query.device:
-        raise on_another_device("flex_attention", "block_mask", states, query.device)
-    if (limits := blocks._blocks.limits) is not None and limits.mask_mod is blocks.mask_mod:
-        # The other sequences or heads have blocks of their own, which the kernels then find.
-        has_others = (limits.one_sequence and batch > 1) or (limits.one_head and heads > 1)
-        if has_others:
-            return mods, (query, key, value, scale, None, 0, 0)
+    if (states := blocks._states_for(query)) is None:
+        return mods, (query, key, value, scale, None, 0, 0)
     return mods, (query, key, value, scale, states, query_block, key_block)
 
 

@@ -44,6 +44,8 @@ class Graph(NamedTuple):
 def reads_leaf(text: str, leaf: str) -> bool:
     """Whether any node of a program has `leaf`, such as "batch", as an operand."""
     lines = [line.split() for line in text.split(";")]
+    if [leaf, "int"] not in lines:
+        return False
     place = str(lines.index([leaf, "int"]))
     starts = {"const": 3, "element": 3, "load": 3, "size": 4}  # After their other arguments.
     return any(place in words[starts.get(words[0], 2) :] for words in lines)

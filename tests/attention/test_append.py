@@ -98,11 +98,19 @@ def test_tokens_are_cast_to_the_caches_dtype_and_leave_autograd(device):
     assert not cache.key.requires_grad
 
 
-def test_appending_before_any_page_was_reserved_is_an_error_on_the_cpu():
-    cache = make_cache("cpu", reserved=(0, 0, 0))
-    tokens = torch.ones(3, 2, 2, 64)
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_appending_before_any_page_was_reserved_is_an_error(device, is_compiled):
+    cache = make_cache(device, reserved=(0, 0, 0))
+    tokens = torch.ones(3, 2, 2, 64, device=device)
+    torch.compiler.reset()
+    step = torch.compile(cache.append, backend="eager") if is_compiled else cache.append
     with pytest.raises(ValueError, match="no sequence has ever had one"):
-        cache.append(tokens, tokens)
+        step(tokens, tokens)
+    cache.release(0)  # It says that the sequences are meant to be idle.
+    step(tokens, tokens)
+    cache.reserve(1, 2)
+    step(tokens, tokens)
+    assert cache.lengths.tolist() == [0, 2, 0]
 
 
 def test_only_a_whole_batch_may_have_rows_for_idle_sequences(device):

@@ -29,6 +29,7 @@ class PagedCache:
 
     key_scale: Tensor | None = None
     value_scale: Tensor | None = None
+    _is_new = False  # Until the first `reserve` or `release`.
 
     def __init__(
         self,
@@ -68,6 +69,7 @@ class PagedCache:
         self.page_size = page_size
         self._free = list(reversed(range(pages)))
         self._owned: list[list[int]] = [[] for _ in range(batch)]
+        self._is_new = True
         self._start_counting_references()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -137,7 +139,7 @@ class PagedCache:
 
     def release(self, sequence: int) -> None:
         """Empties a sequence. Its pages return to the pool, except those that others hold."""
-        owned = self._pages_of(sequence)
+        owned, self._is_new = self._pages_of(sequence), False
         self._references.subtract(owned)
         self._free += [page for page in owned if self._references[page] == 0]
         self._mark_shared([page for page in owned if self._references[page] == 1], False)
@@ -184,10 +186,11 @@ class PagedCache:
             else:
                 shape = (key.size(0) if key.dim() == 3 else 1, heads, dim)
             _require_fit(name, new, shape, pool.device)
-        if not torch.compiler.is_compiling() and key.numel() and self._is_untouched():
+        if self._is_new and key.numel() and self._would_drop_every_token():
             raise ValueError(
                 "PagedCache: a token must have a reserved page, but no sequence has ever had one. "
-                "Call reserve(sequence, length) first"
+                "Call reserve(sequence, length) first. To warm a step up with every sequence idle, "
+                "call release(0) first"
             )
         dtype = self.key.dtype
         if dtype in FLOAT8 and not key.dtype is value.dtype is dtype:
@@ -202,9 +205,12 @@ class PagedCache:
         cache = self.key, self.value, self.lengths, self.page_table, self._is_shared
         append_to_cache(key, value, cu_seq, sequence, *cache, self.key_scale, self.value_scale)
 
-    def _is_untouched(self) -> bool:
-        """Whether every sequence has always been idle. On a GPU, that is how a step warms up."""
-        return self.key.is_cpu and not self._references and version_of(self.page_table) == 0
+    def _would_drop_every_token(self) -> bool:
+        """Of a new cache. Its caller may have filled the table, or will reserve before a replay."""
+        if torch.compiler.is_dynamo_compiling():
+            return True
+        is_captured = self.key.is_cuda and torch.cuda.is_current_stream_capturing()
+        return not is_captured and version_of(self.page_table) == 0
 
     def _take_pages(self, count: int, length: int) -> list[int]:
         if count > len(self._free):
@@ -214,6 +220,7 @@ class PagedCache:
             )
         pages = [self._free.pop() for _ in range(count)]
         self._references.update(pages)
+        self._is_new &= not pages
         return pages
 
     def _mark_shared(self, pages: list[int], is_shared: bool) -> None:

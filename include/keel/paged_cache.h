@@ -15,12 +15,16 @@
 namespace keel::attention {
 
 struct PagedCache {
-  TensorView key;         // [pages, key_heads, page_size, head_dim]
-  TensorView value;       // [pages, key_heads, page_size, value_dim]
-  TensorView lengths;     // int32 [batch]
-  TensorView page_table;  // int32 [batch, pages of a sequence], with -1 for no page.
-  TensorView is_shared;   // bool [pages]. Writing to a shared page is a fault.
+  TensorView key;      // [pages, key_heads, page_size, head_dim]
+  TensorView value;    // [pages, key_heads, page_size, value_dim]
+  TensorView lengths;  // int32 [batch]
+  // int32 [batch, pages of a sequence], with -1 for no page. Without it, sequence b has page b.
+  std::optional<TensorView> page_table;
+  std::optional<TensorView> is_shared;  // bool [pages]. Writing to a shared page is a fault.
   CacheScales scales{};
+  // Like `lengths`, which is then only read. It gets each length plus the number of new tokens,
+  // even for a sequence that is idle or causes a fault. Not with NewTokens::sequence.
+  std::optional<TensorView> new_lengths{};
 };
 
 // They have the cache's dtype. A float8 cache also takes wider floats, which it divides by its

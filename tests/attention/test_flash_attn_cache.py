@@ -283,6 +283,11 @@ MISTAKES = [
     ({"q": X.half()}, ValueError, "must have one dtype"),
     ({"k": None, "v": None, "cache_seqlens": TABLE}, ValueError, "cache_seqlens must be [2]"),
     ({"k": None, "v": None, "cache_seqlens": TABLE[:, 0], "v_cache": None}, TypeError, "v_cache"),
+    ({"q": X[:1]}, ValueError, "must be [1"),
+    ({"q": X.to("meta")}, ValueError, "must be on the query's device"),
+    ({"k_cache": X[:1], "v_cache": X[:1]}, ValueError, "a row for each of 2 sequences"),
+    ({"softmax_scale": "1"}, TypeError, "scale must be a number"),
+    ({"block_table": TABLE.float()}, ValueError, "block_table must be int32 or int64"),
     ({"qv": X[:1]}, ValueError, "qv must be [2, 1, 2, 8]"),
     ({"cache_seqlens": None}, ValueError, "needs cache_seqlens"),
     ({"cache_seqlens": 7}, ValueError, "cache_seqlens must be at most 6, got 7"),
@@ -295,12 +300,13 @@ MISTAKES = [
 ]
 
 
+@pytest.mark.parametrize("lengths", [4, torch.tensor([4, 4]), torch.tensor([4, 4]).int()])
 @pytest.mark.parametrize(("change", "error", "message"), MISTAKES)
-def test_a_mistake_is_named_and_leaves_the_cache_alone(change, error, message):
+def test_a_mistake_is_named_and_leaves_the_cache_alone(change, error, message, lengths):
     cache = torch.zeros(2, 2, 6, 2, 8)
     arguments = {"q": X, "k_cache": cache[0], "v_cache": cache[1], "k": X, "v": X}
     with pytest.raises(error, match=f"^flash_attn_with_kvcache: .*{re.escape(message)}"):
-        flash_attn_with_kvcache(**arguments | {"cache_seqlens": 4} | change)
+        flash_attn_with_kvcache(**arguments | {"cache_seqlens": lengths} | change)
     assert not cache.any()
 
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from torchkeel._arguments import checked_size, require_tensors
 from torchkeel._internals import has_autocast
-from torchkeel._library import autocast_dtype, needs_dispatch, needs_grad
+from torchkeel._library import WIDE_FLOATS, autocast_dtype, needs_dispatch, needs_grad
 from torchkeel.attention import _formulas
-from torchkeel.attention._append import append_to_cache
+from torchkeel.attention._append import store_tokens
 from torchkeel.attention._checks import checked_scale, name_fault
 from torchkeel.attention._decode import attend_to_cache
 from torchkeel.attention._scales import FLOAT8
@@ -94,22 +94,22 @@ def attend(
     splits = min(checked_size(op, "num_splits", splits), _MOST_SPLITS)
     appends = new.k is not None or new.v is not None
     rotates = rotary.cos is not None or rotary.sin is not None
-    only_attends = not (appends or rotates) and cu_seqlens_q is None
-    if only_attends and (plain := _plain_pool(options, q, cache)):
+    if rotates and not appends:
+        raise ValueError(f"{op}: rotary_cos and rotary_sin need new keys k and values v, got None")
+    added = (*new, rotary.cos, rotary.sin, rotary.seqlens) if appends else ()
+    if cu_seqlens_q is None and (pool := _plain_pool(options, q, cache, added)):
         try:
-            return _decode(options, q, plain, splits)[0]
+            if appends:
+                _require_step(options, q, cache, pool)
+                if rotates:
+                    q, new = _rotate(options, q, None, new, rotary, pool.lengths)
+                pool = _append(options, pool, new)
+            return _decode(options, q, pool, splits)[0]
         except Exception:
-            name_fault(_checked_operands, options, q, None, cache)
+            name_fault(_checked_operands, options, q, None, cache, new, rotary)
             raise
 
-    q, pool = _checked_operands(options, q, cu_seqlens_q, cache)
-    checked_scale(op, options.scale, 1)  # Before the cache is written.
-    if appends:
-        new = _checked_tokens(options, new, q, cache, pool.lengths.size(0))
-    elif rotates:
-        raise ValueError(f"{op}: rotary_cos and rotary_sin need new keys k and values v, got None")
-    if rotates:
-        require_tensors(op, ("rotary_cos", "rotary_sin"), rotary.cos, rotary.sin)
+    q, pool, new = _checked_operands(options, q, cu_seqlens_q, cache, new, rotary)
 
     def run() -> Any:
         query, tokens, keys = q, new, pool
@@ -131,21 +131,39 @@ def attend(
     return forward_only(op, run, *read) if needs_grad(*read) else run()
 
 
-def _plain_pool(options: Options, q: Tensor, cache: Cache) -> _Pool | None:
-    """None unless `decode` can take the call as it is, and do the checks."""
+def _plain_pool(options: Options, q: Tensor, cache: Cache, added: Sequence[Any]) -> _Pool | None:
+    """None unless the operators can take the call as it is, and do the checks."""
     k, v, lengths, batch_idx, leftpad, table = cache
     if not options.is_plain or batch_idx is not None or leftpad is not None or has_autocast():
         return None
-    if needs_dispatch(None, q, k, v, lengths, table) or needs_grad(q, k, v):
+    if needs_dispatch(None, q, k, v, lengths, table, *added) or needs_grad(q, k, v, *added):
         return None
     if not isinstance(lengths, Tensor) or q.ndim != 4 or q.size(1) != 1 or q.dtype in FLOAT8:
         return None
     return _Pool(k, v, lengths, table)
 
 
+def _require_step(options: Options, q: Tensor, cache: Cache, pool: _Pool) -> None:
+    """What only `decode` would find wrong with a plain call, after the cache has been written."""
+    _require_fit(options.op, q, cache)
+    checked_scale(options.op, options.scale, 1)
+    batch = q.size(0)
+    k, _, lengths, table = pool
+    fits = lengths.size(0) == batch and lengths.dtype is torch.int32
+    fits &= k.size(0) >= batch if table is None else table.dtype is torch.int32
+    if not fits or q.device != k.device or q.dtype not in WIDE_FLOATS:
+        require_operand(options.op, "q", q, DENSE, q)
+        _checked_pool(options.op, cache, q, batch)
+
+
 def _checked_operands(
-    options: Options, q: Tensor, cu_seqlens_q: Tensor | None, cache: Cache
-) -> tuple[Tensor, _Pool]:
+    options: Options,
+    q: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cache: Cache,
+    new: NewTokens,
+    rotary: Rotary,
+) -> tuple[Tensor, _Pool, NewTokens]:
     op = options.op
     require_operand(op, "q", q, DENSE if cu_seqlens_q is None else PACKED, q)
     batch = q.size(0)
@@ -155,7 +173,12 @@ def _checked_operands(
     q = query_for_cache(q, cache.k)
     _require_fit(op, q, cache)
     options.require_fit(q, cache.v, batch)
-    return q, pool
+    checked_scale(op, options.scale, 1)  # Before the cache is written.
+    if new.k is not None or new.v is not None:
+        new = _checked_tokens(options, new, q, cache, batch)
+    if rotary.cos is not None or rotary.sin is not None:
+        require_tensors(op, ("rotary_cos", "rotary_sin"), rotary.cos, rotary.sin)
+    return q, pool, new
 
 
 def _checked_pool(op: str, cache: Cache, q: Tensor, batch: int) -> _Pool:
@@ -248,16 +271,9 @@ def _rotate(
 
 
 def _append(options: Options, pool: _Pool, new: NewTokens) -> _Pool:
-    """The operator advances the lengths, which flash-attn leaves to the caller: it gets a copy."""
-    lengths = _as_int32(pool.lengths)
-    lengths = lengths.clone() if lengths is pool.lengths else lengths
-    k, v = (new.k, new.v) if new.cu_seqlens is not None else (x.transpose(1, 2) for x in new[:2])
-    none_is_shared = lengths.new_zeros((), dtype=torch.bool).expand(pool.k.size(0))
-    pages = pool.k.transpose(1, 2), pool.v.transpose(1, 2)
-    table = _as_int32(pool.page_table())
-    append_to_cache(
-        k, v, new.cu_seqlens, None, *pages, lengths, table, none_is_shared, *options.descales[1:]
-    )
+    table = None if pool.table is None else _as_int32(pool.table)
+    books = _as_int32(pool.lengths), table
+    lengths = store_tokens(*new, pool.k, pool.v, *books, *options.descales[1:])
     return _Pool(pool.k, pool.v, lengths, pool.table)
 
 

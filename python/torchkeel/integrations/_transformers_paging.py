@@ -8,12 +8,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.generation.continuous_batching import ContinuousBatchingManager, initialization
 
 from torchkeel.attention import AuxRequest, varlen_attn
-from torchkeel.attention._append import append_to_cache
+from torchkeel.attention._append import store_tokens
 from torchkeel.attention._tracer import ScoreMod
 
 from ._transformers_mask import NAME, PREFIX
@@ -113,7 +112,5 @@ def _store(
 ) -> Any:
     """Writes the new tokens at the ends of their sequences, and returns the pools."""
     lengths = (cu_seq_k - cu_seq_q).diff()
-    is_shared = table.new_zeros(len(pools[0]), dtype=torch.bool)  # Only full pages ever are.
-    pages = [pool.transpose(1, 2) for pool in pools]
-    append_to_cache(key, value, cu_seq_q, None, *pages, lengths, table, is_shared)
+    store_tokens(key, value, cu_seq_q, *pools, lengths, table, None, None)
     return pools

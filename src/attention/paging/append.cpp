@@ -31,21 +31,29 @@ void validate_cache(const PagedCache& cache) {
       .has_dtype(key.dtype)
       .is_on(key.device)
       .is_writable();
-  Argument(kAppend, "page_table", cache.page_table)
-      .has_dimensions(2, "[batch, pages of a sequence]")
-      .has_dtype(DType::kInt32)
-      .is_on(key.device);
-  Argument(kAppend, "lengths", cache.lengths)
-      .has_shape({cache.page_table.sizes[0]})
-      .has_dtype(DType::kInt32)
-      .is_on(key.device)
-      .is_writable();
-  Argument(kAppend, "is_shared", cache.is_shared)
-      .has_shape({key.sizes[0]})
-      .has_dtype(DType::kBool)
-      .is_on(key.device);
+  if (cache.page_table) {
+    Argument(kAppend, "page_table", *cache.page_table)
+        .has_dimensions(2, "[batch, pages of a sequence]")
+        .has_dtype(DType::kInt32)
+        .is_on(key.device);
+  }
+  const int64_t batch = cache.page_table.value_or(cache.lengths).sizes[0];
+  const auto lengths = [&](std::string_view name, const TensorView& tensor) {
+    return Argument(kAppend, name, tensor)
+        .has_shape({batch})
+        .has_dtype(DType::kInt32)
+        .is_on(key.device);
+  };
+  const Argument old_lengths = lengths("lengths", cache.lengths);
+  (cache.new_lengths ? lengths("new_lengths", *cache.new_lengths) : old_lengths).is_writable();
+  if (cache.is_shared) {
+    Argument(kAppend, "is_shared", *cache.is_shared)
+        .has_shape({key.sizes[0]})
+        .has_dtype(DType::kBool)
+        .is_on(key.device);
+  }
 
-  const int64_t columns = cache.page_table.sizes[1];
+  const int64_t columns = cache.page_table ? cache.page_table->sizes[1] : 1;
   require(columns * key.sizes[2] < kExtentLimit,
           "{}: a sequence's pages must hold fewer than 2^31 keys, got {} pages of {}", kAppend,
           columns, key.sizes[2]);
@@ -60,6 +68,8 @@ void validate_tokens(const NewTokens& tokens, const PagedCache& cache) {
   if (tokens.sequence) {
     require(!tokens.cu_seq, "{}: there must be at most one of sequence and cu_seq, got both",
             kAppend);
+    require(!cache.new_lengths,
+            "{}: there must be at most one of sequence and new_lengths, got both", kAppend);
     require(0 <= *tokens.sequence && *tokens.sequence < batch,
             "{}: sequence must be from 0 to {}, got {}", kAppend, batch - 1, *tokens.sequence);
   }

@@ -85,10 +85,11 @@ struct Append {
   int page_size;
   int columns;  // Of the page table.
   Vector<int> lengths;
-  const int* page_table;
+  Vector<int> new_lengths;  // Null if `lengths` itself advances.
+  const int* page_table;    // Null if each sequence has the page of its own number.
   long long table_row_stride;
   long long table_column_stride;
-  Vector<const unsigned char> is_shared;
+  Vector<const unsigned char> is_shared;  // Null if none is.
 
   constexpr bool is_packed() const { return cu_seq_32.data || cu_seq_64.data; }
   constexpr int capacity() const { return columns * page_size; }
@@ -102,7 +103,12 @@ struct Append {
   }
 
   constexpr int page_at(int sequence, int column) const {
+    if (page_table == nullptr) return sequence;
     return page_table[sequence * table_row_stride + column * table_column_stride];
+  }
+
+  constexpr void write_new_length(int row) const {
+    new_lengths[row] = static_cast<int>(lengths[row] + span_of(row).size());
   }
 
   constexpr Fault check_span(int row, Span span) const {
@@ -122,8 +128,8 @@ struct Append {
     const int page = page_at(sequence, static_cast<int>(length + index) / page_size);
     if (page == kNoPage) return fault_of(FaultKind::kUnreserved, sequence);
     if (page < 0 || page >= pages) return fault_of(FaultKind::kPage, page);
-    return is_shared[page] != 0 ? fault_of(FaultKind::kSharedPage, page)
-                                : fault_of(FaultKind::kNone);
+    const bool is_lent = is_shared.data != nullptr && is_shared[page] != 0;
+    return is_lent ? fault_of(FaultKind::kSharedPage, page) : fault_of(FaultKind::kNone);
   }
 };
 

@@ -71,12 +71,16 @@ Append lay_out(const NewTokens& tokens, const PagedCache& cache) {
 
   append.pages = static_cast<int>(cache.key.sizes[0]);
   append.page_size = static_cast<int>(cache.key.sizes[2]);
-  append.columns = static_cast<int>(cache.page_table.sizes[1]);
   append.lengths = vector_of<int>(cache.lengths);
-  append.page_table = static_cast<const int*>(cache.page_table.data);
-  append.table_row_stride = cache.page_table.strides[0];
-  append.table_column_stride = cache.page_table.strides[1];
-  append.is_shared = vector_of<const unsigned char>(cache.is_shared);
+  if (cache.new_lengths) append.new_lengths = vector_of<int>(*cache.new_lengths);
+  append.columns = 1;
+  if (const auto& table = cache.page_table) {
+    append.columns = static_cast<int>(table->sizes[1]);
+    append.page_table = static_cast<const int*>(table->data);
+    append.table_row_stride = table->strides[0];
+    append.table_column_stride = table->strides[1];
+  }
+  if (cache.is_shared) append.is_shared = vector_of<const unsigned char>(*cache.is_shared);
   return append;
 }
 

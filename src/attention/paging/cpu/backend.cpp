@@ -92,6 +92,10 @@ void run(const Append& append, DTypes dtypes, const Context& context) {
     copy_tile(append, dtypes, append.keys, tiles[task]);
     copy_tile(append, dtypes, append.values, tiles[task]);
   });
+  if (append.new_lengths.data != nullptr) {
+    for (int row = 0; row < append.rows; ++row) append.write_new_length(row);
+    return;
+  }
   for (const Tile& tile : tiles) {
     append.lengths[append.first_sequence + tile.row] += static_cast<int>(tile.tokens.size());
   }

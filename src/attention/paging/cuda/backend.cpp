@@ -1,5 +1,6 @@
 #include "attention/paging/cuda/backend.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 
@@ -13,16 +14,17 @@ namespace keel::attention::paging::cuda {
 Plan plan_append(const Append& append) {
   const int tile = tile_tokens(append);
   const int64_t rows = append.rows;
+  const bool advances = append.new_lengths.data == nullptr;
+  const int64_t row_tiles = std::max<int64_t>(ceil_div(append.tokens, tile), advances ? 0 : 1);
   // As first_block() in the kernel numbers them.
-  const int64_t blocks =
-      append.is_packed() ? append.tokens / tile + rows : ceil_div(append.tokens, tile) * rows;
+  const int64_t blocks = append.is_packed() ? append.tokens / tile + rows : row_tiles * rows;
   require(blocks <= runtime::kMostBlocks,
           "PagedCache.append: the tokens must fit in 2^31 thread blocks, got {} sequences and {} "
           "tokens",
           rows, append.tokens);
   return {.tile_tokens = tile,
           .blocks = rows == 0 ? 0 : static_cast<unsigned>(blocks),
-          .counts_tiles = append.tokens > tile};
+          .counts_tiles = advances && append.tokens > tile};
 }
 
 jit::Source append_source(int unit_bytes, const runtime::DeviceInfo& device) {

@@ -7,7 +7,7 @@
 //
 // So a length changes only after every block of its sequence has read it, and not at all if one of
 // them met a fault. What the others have stored then lies past the length, in the sequence's own
-// pages. Every return is taken by the whole block.
+// pages. Every return is taken by the whole block. With `new_lengths` there is no step 4.
 #pragma once
 
 #include "attention/paging/arguments.h"
@@ -34,7 +34,7 @@ KEEL_DEVICE i64 first_block(const KernelArguments& arguments, int row) {
 KEEL_DEVICE WorkTile work_tile_of(const KernelArguments& arguments, int block) {
   const Append& append = arguments.append;
   if (!append.is_packed()) {
-    const int tiles = (append.tokens - 1) / arguments.tile_tokens + 1;
+    const int tiles = max(append.tokens - 1, 0) / arguments.tile_tokens + 1;
     return {block / tiles, block % tiles};
   }
   int row = 0;  // Becomes the last whose blocks start at this one or before.
@@ -95,6 +95,7 @@ KEEL_DEVICE void append_tile(const KernelArguments& arguments, const Report& rep
   if (thread == 0 && block < append.rows) {
     const Fault fault = append.check_span(block, append.span_of(block));
     if (fault.kind != FaultKind::kNone) report(fault);
+    if (append.new_lengths.data != nullptr) append.write_new_length(block);
   }
 
   const auto [row, tile] = work_tile_of(arguments, block);
@@ -128,6 +129,7 @@ KEEL_DEVICE void append_tile(const KernelArguments& arguments, const Report& rep
     if (__syncthreads_or(fault.kind != FaultKind::kNone) != 0) return;
   }
 
+  if (append.new_lengths.data != nullptr) return;
   const auto added = static_cast<int>(span.size());
   const u32 other_tiles = (added - 1) / arguments.tile_tokens;
   if (thread == 0 &&

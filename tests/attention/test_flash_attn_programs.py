@@ -67,6 +67,23 @@ def test_install_after_another_flash_attn_is_an_error_and_changes_nothing():
     assert "flash_attn" not in sys.modules
 
 
+def test_install_answers_requests_for_flash_attn_from_the_hub(monkeypatch):
+    kernels = types.ModuleType("kernels")
+    kernels.get_kernel = lambda repo_id, version=None: (repo_id, version)
+    kernels.has_kernel = lambda repo_id: False
+    monkeypatch.setitem(sys.modules, "kernels", kernels)
+    torchkeel.flash_attn.install()
+    torchkeel.flash_attn.install()
+
+    hopper, version_3 = torchkeel.flash_attn.hopper, "varunneal/flash-attention-3"
+    assert kernels.has_kernel(version_3)
+    assert kernels.get_kernel(version_3).flash_attn_interface is hopper
+    assert kernels.get_kernel(version_3, version=1).flash_attn_func is hopper.flash_attn_func
+    assert kernels.get_kernel("kernels-community/flash-attn2") is torchkeel.flash_attn
+    assert not kernels.has_kernel("kernels-community/activation")
+    assert kernels.get_kernel("kernels-community/activation", version=2)[1] == 2
+
+
 @pytest.mark.any_torch
 def test_install_does_not_confuse_transformers(flash_attn):
     utils = pytest.importorskip("transformers.utils")
@@ -140,6 +157,9 @@ def test_vllm_makes_one_call_for_prefill_and_decoding(device, flash_attn, has_al
     if has_all:
         slopes, sinks = torch.rand(2, HEADS, device=device)
         options |= {"softcap": 2.0, "alibi_slopes": slopes, "s_aux": sinks}
+    # A checkpoint's scales come along even if the cache is not float8, and must then do nothing.
+    scale = torch.tensor(0.3, device=device).expand(len(x.lengths), x.k.size(2))
+    descales = dict.fromkeys(["q_descale", "k_descale", "v_descale"], scale)
     out = torch.empty_like(x.q)
     returned = flash_attn.flash_attn_varlen_func(
         q=x.q,
@@ -153,8 +173,7 @@ def test_vllm_makes_one_call_for_prefill_and_decoding(device, flash_attn, has_al
         block_table=x.table,
         scheduler_metadata=None,
         fa_version=3,
-        k_descale=None,
-        v_descale=None,
+        **descales,
         num_splits=0,
         **options,
     )

@@ -2,7 +2,7 @@
 
 import sys
 
-from . import hopper
+from . import _hub, hopper
 
 _PACKAGE = __name__.rpartition(".")[0]
 _SUBMODULES = (
@@ -20,7 +20,8 @@ def install(*, flash_attn_3: bool = True) -> None:
     """Makes `import flash_attn` give this package, in this process.
 
     Call it before the program imports flash-attn. It writes no file, and hides a flash-attn that is
-    installed. Calling it again does nothing.
+    installed. Calling it again does nothing. Where the package `kernels` is installed, its
+    `get_kernel` then gives this package too for flash-attn's repositories, and downloads nothing.
 
     Args:
         flash_attn_3: Also makes `import flash_attn_interface` give FlashAttention-3's functions,
@@ -40,3 +41,6 @@ def install(*, flash_attn_3: bool = True) -> None:
                 f"flash_attn.install: it must be called before {name} is imported, got {imported!r}"
             )
     sys.modules.update(modules)
+    _hub.serve(_hub.FLASH_ATTN_2, modules["flash_attn"])
+    if flash_attn_3:
+        _hub.serve(_hub.FLASH_ATTN_3, _hub.flash_attn_3_repository())

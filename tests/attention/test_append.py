@@ -279,6 +279,20 @@ def test_the_operator_passes_opcheck(device, form):
     torch.library.opcheck(torch.ops.torchkeel.append_to_cache.default, arguments)
 
 
+@pytest.mark.parametrize("tokens", [0, 2, 300])
+def test_storing_tokens_returns_the_new_lengths_and_leaves_the_old_ones(device, tokens):
+    new = torch.randn(2, 3, tokens, 2, 64, device=device)
+    rows, lengths = torch.zeros(2, 4, 310, 2, 64, device=device), torch.tensor([0, 7, 1]).int()
+    arguments = *new, None, *map(torch.clone, rows), lengths.to(device, copy=True), None, None, None
+    after = torch.ops.torchkeel.store_tokens(*arguments)
+    assert (after.tolist(), arguments[5].tolist()) == ((lengths + tokens).tolist(), [0, 7, 1])
+    for sequence, length in enumerate(lengths):
+        rows[:, sequence, length : length + tokens] = new[:, sequence]
+    assert torch.equal(torch.stack(arguments[3:5]), rows)
+    if tokens == 2:
+        torch.library.opcheck(torch.ops.torchkeel.store_tokens.default, arguments)
+
+
 def test_one_compiled_graph_appends_any_numbers_of_tokens(device):
     cache, appends = make_cache(device), []
     compiled = compiled_once(lambda *x: cache.append(*x[:2], cu_seq=x[2]), "aot_eager")

@@ -54,9 +54,9 @@ def assert_trains_as_eager(config, device, dtype, head_dims):
     def run(model):
         return logits_and_gradients(model, model(tokens, is_token.long()).logits[is_token])
 
-    with mock.patch.object(masks, "attend_directly", wraps=masks.attend_directly) as spy:
+    with mock.patch.object(masks, "run_dense", wraps=masks.run_dense) as spy:
         results = run(model.to(device, dtype).train())
-    assert [(x.args[2][0].size(3), x.args[2][2].size(3)) for x in spy.call_args_list] == head_dims
+    assert [(x.args[2].size(3), x.args[4].size(3)) for x in spy.call_args_list] == head_dims
     assert_matches_eager(results, model, run)
 
 
@@ -155,13 +155,16 @@ def test_attention_dropout_follows_the_seed_and_stops_in_evaluation(device):
     assert_matches_eager(run(model.eval()), model, run)
 
 
+@pytest.mark.parametrize("scale", [None, 0.5])
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_layer_with_no_mask_says_whether_it_is_causal(is_causal):
+def test_layer_with_no_mask_says_whether_it_is_causal(is_causal, scale):
     layer = torch.nn.Module()
     layer.is_causal = is_causal
     inputs = torch.randn(3, 2, 2, 9, 8, generator=torch.Generator().manual_seed(0))
-    output, _ = transformers.AttentionInterface()["torchkeel"](layer, *inputs, None)
-    wanted = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=is_causal)
+    output, _ = transformers.AttentionInterface()["torchkeel"](layer, *inputs, None, scaling=scale)
+    wanted = torch.nn.functional.scaled_dot_product_attention(
+        *inputs, is_causal=is_causal, scale=scale
+    )
     torch.testing.assert_close(output, wanted.transpose(1, 2))
 
 

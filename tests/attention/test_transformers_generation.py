@@ -1,5 +1,6 @@
 """Generation with transformers' caches and continuous batching, against eager attention."""
 
+import functools
 from unittest import mock
 
 import pytest
@@ -15,7 +16,7 @@ from transformers_models import (
 )
 
 from torchkeel import _native
-from torchkeel.attention import _dispatch
+from torchkeel.attention import _dense, _dispatch
 
 transformers = pytest.importorskip("transformers")
 
@@ -103,14 +104,13 @@ def test_generation_matches_eager_and_longer_texts_compile_nothing(
     device, kind, cache, monkeypatch
 ):
     programs = set()
-    attend = _dispatch.attend_directly
 
-    def recording(program, *arguments):
+    def recording(attend, program, *arguments):
         programs.add(program)
         return attend(program, *arguments)
 
-    for module in (_dispatch, masks):
-        monkeypatch.setattr(module, "attend_directly", recording)
+    for module, name in (_dispatch, "attend_directly"), (_dense, "run_dense"), (masks, "run_dense"):
+        monkeypatch.setattr(module, name, functools.partial(recording, getattr(module, name)))
     model = small_model(kind, device)
     options = {"cache_implementation": cache, "disable_compile": True}
     generate(model, WINDOW - 3, steps=6, **options)  # It outgrows the window.

@@ -18,14 +18,19 @@ MIB = 2**20
 # megabytes each, so that the caching allocator cannot take them all from one segment.
 
 
-def attend(device, size):
+def attend(device, size, **options):
     x = torch.randn(size, 1, 128, 64, dtype=torch.bfloat16, device=device, requires_grad=True)
 
     def call():
-        output = attention.flex_attention(x, x, x)
+        output = attention.flex_attention(x, x, x, **options)
         return output.detach(), *torch.autograd.grad(output, x, output.detach())
 
     return call
+
+
+def attend_in_blocks(device, size):
+    mask = attention.create_block_mask(attention.mods.causal(), None, None, 128, 128, device)
+    return attend(device, size, block_mask=mask)
 
 
 def generate(device, size):
@@ -93,8 +98,10 @@ def failing(operator):
 @pytest.mark.parametrize(
     ("family", "operator"),
     [
-        (attend, "_flex_attention"),
-        (attend, "_flex_attention_backward"),
+        (attend, "_dense_attention"),
+        (attend, "_dense_attention_backward"),
+        (attend_in_blocks, "_flex_attention"),
+        (attend_in_blocks, "_flex_attention_backward"),
         (generate, "_decode_attention"),
         (multiply, "_quantize_rows_into"),
         (multiply, "_scaled_linear_into"),

@@ -59,15 +59,12 @@ def run_dense(
     layout: int,
 ) -> Tensor:
     """The same, with a traced program whose captures need neither dispatch nor a gradient."""
-    output: Tensor
-    if torch.is_grad_enabled() and (
-        query.requires_grad or key.requires_grad or value.requires_grad
-    ):
-        output = _apply((query, key, value), (program, captures, scale, layout))
-    else:
-        output = _native.call(
-            _OUTPUT_ALONE, program, captures, query, key, value, scale, layout, False
-        )
+    is_trained = query.requires_grad or key.requires_grad or value.requires_grad
+    output: Tensor = (
+        _apply((query, key, value), (program, captures, scale, layout))
+        if is_trained and torch.is_grad_enabled()
+        else _native.call(_OUTPUT_ALONE, program, captures, query, key, value, scale, layout, False)
+    )
     return output
 
 
@@ -75,13 +72,12 @@ class _DenseAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, call: Any) -> Tensor:
         program, captures, scale, layout = call
-        output: Tensor
-        output, statistics = _native.call(
+        results: tuple[Tensor, Tensor] = _native.call(
             _FORWARD, program, captures, query, key, value, scale, layout, is_deterministic()
         )
         ctx.call = program, scale, layout
-        ctx.save_for_backward(output, statistics, query, key, value, *map(saveable, captures))
-        return output
+        ctx.save_for_backward(*results, query, key, value, *map(saveable, captures))
+        return results[0]
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:

@@ -82,6 +82,7 @@ nav:
       - reference/cli.md
       - reference/errors.md
       - reference/gpus.md
+      - reference/building.md
       - reference/glossary.md
   - Python API:
       - api/attention.md

@@ -49,7 +49,7 @@ def check_build(machine: Topology) -> Iterator[Finding]:
     if with_cuda or machine.vendor != "nvidia":
         yield Finding("torchkeel", "ok", summary)
     else:
-        remedy = "Install the wheel, or rebuild with CUDA's headers. See docs/guides/install.md."
+        remedy = "Install the wheel, or rebuild with CUDA's headers: docs/reference/building.md."
         yield Finding("torchkeel", "warning", f"{summary}, so it cannot use the GPU", remedy)
 
 

@@ -119,7 +119,7 @@ def test_head_dimensions_that_are_multiples_of_eight_are_accurate(device, head_d
 @pytest.mark.parametrize(
     ("head_dim", "value_dim"), [(1, 1), (3, 17), (33, 5), (100, 129), (300, 260)]
 )
-def test_any_head_dimension_is_accurate_on_the_cpu(dtype, head_dim, value_dim):
+def test_odd_and_unequal_head_dimensions_are_accurate_on_the_cpu(dtype, head_dim, value_dim):
     inputs = random_inputs(Shape(70, 141, head_dim=head_dim, value_dim=value_dim), "cpu", dtype)
     assert_accurate(inputs, alibi, mask_mod=causal)
 

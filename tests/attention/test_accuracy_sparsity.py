@@ -28,7 +28,7 @@ EMPTY, PARTIAL, FULL = range(3)
 
 
 @pytest.mark.parametrize("block_size", [16, 64, 256, (64, 256), (100, 37), 1024], ids=str)
-def test_any_block_size_is_obeyed(device, block_size):
+def test_several_block_sizes_are_obeyed(device, block_size):
     inputs = random_inputs(Shape(300, 430, heads=1), device)
     for mask_mod in causal, causal_documents(document_ids(2, 430, device)):
         results = run(inputs, **mask_options("block_mask", mask_mod, inputs, block_size))

@@ -42,7 +42,7 @@ def case(device):
     ],
 )
 @pytest.mark.parametrize("splits", [0, 1, 3])
-def test_any_group_dimension_and_number_of_queries_is_accurate(
+def test_several_groups_dimensions_and_numbers_of_queries_are_accurate(
     device, queries, heads, dims, dtype, splits
 ):
     case = Case(device, LENGTHS, queries, heads, dims, dtype)
@@ -117,7 +117,7 @@ def test_keys_far_outside_a_window_are_not_read(device):
 
 
 @pytest.mark.parametrize("page_size", [1, 7, 16, 256])
-def test_pages_of_any_size_give_the_bits_of_a_contiguous_cache(case, page_size):
+def test_small_odd_and_large_pages_give_the_bits_of_a_contiguous_cache(case, page_size):
     key, value, table = case.paged(page_size)
     options = {"return_lse": True, "splits": 2}
     paged = decode(case.query, key, value, case.lengths, page_table=table, **options)

@@ -67,7 +67,7 @@ def test_gradients_of_learned_biases_repeat(device):
     [(torch.float16, 64), (torch.bfloat16, 256), (torch.float32, 32)],
     ids=str,
 )
-def test_every_kernel_repeats_the_gradients_of_learned_biases(dtype, head_dim):
+def test_narrow_wide_and_float32_kernels_repeat_the_gradients_of_learned_biases(dtype, head_dim):
     shape = Shape(200, 270, 2, 4, 2, head_dim=head_dim)
     assert_repeats("cuda", biases, tables("cuda"), shape=shape, dtype=dtype, repeats=3)
 

@@ -119,7 +119,7 @@ def test_a_numpy_table_is_named_with_the_users_line():
 
 @pytest.mark.parametrize("name", ["rand", "uniform_", "dropout"])
 @pytest.mark.parametrize("way", ["inference mode", "compiled"])
-def test_random_numbers_are_refused_in_every_mode(name, way):
+def test_random_numbers_are_refused_in_inference_mode_and_when_compiled(name, way):
     torch.compiler.reset()
     attend = torch.compile(flex_attention, backend="aot_eager", disable=way != "compiled")
     with torch.inference_mode(way == "inference mode"), pytest.raises(TraceError, match="random"):

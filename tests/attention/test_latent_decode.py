@@ -28,7 +28,9 @@ class LatentCase(Case):
         (1, (4, 1), (576, 512), torch.float32),
     ],
 )
-def test_any_number_of_heads_and_splits_is_accurate(device, queries, heads, dims, dtype):
+def test_few_and_many_heads_are_accurate_with_and_without_splits(
+    device, queries, heads, dims, dtype
+):
     case = LatentCase(device, LENGTHS, queries, heads, dims, dtype)
     for splits in 0, 1, 3:
         case.check(case.run(splits=splits))

@@ -25,7 +25,7 @@ def paged_on(device, page_size=16, **options):
 @pytest.mark.parametrize(
     "page_size", [1, 48, *[pytest.param(n, marks=pytest.mark.sanitizer) for n in (7, 16, 256)]]
 )
-def test_pages_of_any_size_are_accurate(device, page_size, dtype):
+def test_small_odd_and_large_pages_are_accurate(device, page_size, dtype):
     paged = paged_on(device, page_size, dtype=dtype)
     for window in (-1, -1), CAUSAL, (40, 3):
         paged.assert_accurate(window_size=window)
@@ -45,7 +45,7 @@ def test_single_tokens_on_long_caches_are_accurate(device):
 
 
 @pytest.mark.parametrize("dims", [(72, 72), (192, 128), (17, 33)], ids=str)
-def test_any_head_dimension_takes_pages(device, dims):
+def test_odd_and_unequal_head_dimensions_take_pages(device, dims):
     paged_on(device, dims=dims).assert_accurate(window_size=CAUSAL)
 
 

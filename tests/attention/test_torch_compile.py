@@ -68,7 +68,7 @@ def test_no_argument_in_the_graph_has_a_line_break():
     assert not any("\n" in text for text in described)
 
 
-def test_one_graph_serves_every_length(device):
+def test_one_graph_serves_new_lengths(device):
     compiled = compiled_once(attend_with_closures, "aot_eager")
     for length in (300, 401, 150):
         example = Example(device, length)

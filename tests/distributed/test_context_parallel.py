@@ -412,7 +412,7 @@ def test_works_with_inference_mode_checkpointing_and_autocast(ranks):
 
 @with_two
 @on_every_rank
-def test_one_graph_serves_every_layout_and_compares_the_ranks(ranks):
+def test_one_graph_serves_a_new_layout_and_compares_the_ranks(ranks):
     def layer(x, layout):
         output = context_parallel_attention(x.sin(), x, x, mask_mod=CAUSAL, layout=layout)
         return output.cos()

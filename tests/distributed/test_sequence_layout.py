@@ -24,7 +24,7 @@ MASKS = {
 
 
 @pytest.mark.parametrize("name", MASKS)
-def test_balanced_layout_evens_out_the_work_of_any_mask(name):
+def test_balanced_layout_evens_out_the_work_of_the_usual_masks(name):
     mask = create_block_mask(MASKS[name], None, None, LENGTH, LENGTH, "cpu")
     layout = SequenceLayout.balanced(mask, LENGTH, 8)
     work = layout.work(mask)

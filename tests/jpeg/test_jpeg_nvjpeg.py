@@ -147,7 +147,7 @@ def test_every_orientation_is_applied(mode):
 
 
 @pytest.mark.gpu
-def test_batches_of_every_size_share_the_librarys_state():
+def test_small_and_large_batches_share_the_librarys_state():
     files = [file_of(sampling, seed=seed) for seed, sampling in enumerate(TAKEN)]
     for count in (1, 420, 2, 7):  # A large batch moves the software's Huffman decoding to the GPU.
         assert_nvjpeg_decodes({f"{i} of {count}": files[i % len(files)] for i in range(count)})

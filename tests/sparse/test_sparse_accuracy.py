@@ -52,7 +52,7 @@ def fast_accum(request):
 
 
 @pytest.mark.parametrize("tokens", TOKENS)
-def test_every_shape_is_accurate_and_exact_on_integers(device, tokens, fast_accum):
+def test_listed_shapes_are_accurate_and_exact_on_integers(device, tokens, fast_accum):
     for weight in WEIGHTS[device]:
         shape = (tokens, *weight)
         assert_exact(integer_operands(shape, device, bias_dtype=BF16), BF16, fast_accum)

@@ -56,7 +56,7 @@ def test_gradients_are_those_of_the_masked_dense_product(device, shape):
 
 
 @pytest.mark.parametrize("optimiser", OPTIMISERS)
-def test_any_optimiser_trains_under_the_pattern_and_freezing_keeps_the_outputs(device, optimiser):
+def test_optimisers_train_under_the_pattern_and_freezing_keeps_the_outputs(device, optimiser):
     model, (tokens, *batches) = language_model(device), token_batches(device)
     weights = [weight for weight in model.blocks.parameters() if weight.ndim == 2]
     optimizer = OPTIMISERS[optimiser](weights)  # Made first: the parameters stay the same objects.

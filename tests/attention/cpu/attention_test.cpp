@@ -168,7 +168,7 @@ TEST_P(CpuAttention, NamesTheInstructionSetItRuns) {
     EXPECT_FALSE(vector_level().starts_with("avx"));
 }
 
-TEST_P(CpuAttention, TakesAnyLengths) {
+TEST_P(CpuAttention, TakesLengthsAroundTheEdgesOfTiles) {
   for (const int64_t queries : {1, 7, 17, 64, 65, 130}) {
     for (const int64_t keys : {1, 5, 63, 128, 131}) {
       SCOPED_TRACE(testing::Message() << queries << " x " << keys);
@@ -178,7 +178,7 @@ TEST_P(CpuAttention, TakesAnyLengths) {
   }
 }
 
-TEST_P(CpuAttention, TakesAnyDimensionsDtypeAndStrides) {
+TEST_P(CpuAttention, TakesOddDimensionsEachDtypeAndScatteredStrides) {
   for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
     for (const auto& [dim, value_dim] : {std::pair{1, 3}, {19, 40}, {48, 128}, {64, 1}}) {
       for (const bool scattered : {false, true}) {
@@ -246,7 +246,7 @@ TEST_P(CpuAttention, ANanScoreSpoilsItsRowAlone) {
   for (int64_t query = 0; query < 70; ++query) EXPECT_EQ(std::isnan(output.get(query)), query == 3);
 }
 
-TEST_P(CpuAttention, BlockMaskOverridesTheMaskAtAnyBlockSize) {
+TEST_P(CpuAttention, BlockMaskOverridesTheMaskAtSeveralBlockSizes) {
   for (const auto& [query_block, key_block] : {std::pair{128, 64}, {16, 48}, {100, 7}, {1000, 1}}) {
     SCOPED_TRACE(testing::Message() << query_block << " x " << key_block);
     const int64_t rows = ceil_div(150, query_block);

@@ -52,7 +52,7 @@ Example earlier_times(int64_t length) {
 
 KEEL_ON_EACH_TARGET(CpuBlocks);
 
-TEST_P(CpuBlocks, StatesAreExactAtAnyBlockSize) {
+TEST_P(CpuBlocks, StatesAreExactAtSeveralBlockSizes) {
   for (const Example& example : {Example{}, causal_alibi(), window(100), dilated(), checkerboard(),
                                  documents(kBatches, 400), earlier_times(400)}) {
     for (const Grid& grid : {Grid{400, 384, 128, 128}, Grid{333, 400, 48, 20}, Grid{70, 90, 1, 1},

@@ -218,7 +218,7 @@ TEST_P(CpuInterpreter, DoubleOperationsAreExactOnEdgeValues) {
   }
 }
 
-TEST_P(CpuInterpreter, FunctionsAreAccurateAtEveryMagnitude) {
+TEST_P(CpuInterpreter, FunctionsAreAccurateFromAMillionthToAMillion) {
   std::mt19937 random(2);
   std::uniform_real_distribution<float> exponent(-20, 20);
   Column column{Type::kFloat, {}};

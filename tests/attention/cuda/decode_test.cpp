@@ -48,7 +48,7 @@ TEST_F(Decoding, HeadDimensionsRoundUpToAKernel) {
   EXPECT_TRUE(cuda::why_not_decode(problem(1, 200, 520), h100));
 }
 
-TEST_F(Decoding, EveryCardHasRoomForTheRings) {
+TEST_F(Decoding, AmpereAdaAndBlackwellHaveRoomForTheRings) {
   for (const runtime::DeviceInfo& card : cards::kBesidesHopper) {
     for (const int dim : {64, 128, 192, 256, 512}) {
       EXPECT_LE(cuda::plan_decode(problem(1, 200, dim), card).launch.shared_bytes,

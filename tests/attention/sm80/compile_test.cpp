@@ -55,7 +55,7 @@ TEST_F(AmpereKernels, EachWidthCompilesOnSomeCard) {
   expect_each_width_compiles(DType::kBFloat16, {96, 32, 64, 128, 192, 256, 384, 512});
 }
 
-TEST_F(AmpereKernels, EachWidthOfFloat32CompilesOnSomeCard) {
+TEST_F(AmpereKernels, TheNarrowestAndTheWidestFloat32KernelsCompile) {
   expect_each_width_compiles(DType::kFloat32, {32, 256, 384, 512});
 }
 

@@ -25,7 +25,7 @@ class AmperePlanning : public testing::Test {
   Problem problem = compiler_test::plain_problem({4, 32, 8, 8192, 8192, 128, 128});
 };
 
-TEST_F(AmperePlanning, EveryHeadDimensionFitsEveryCard) {
+TEST_F(AmperePlanning, HeadsOfEveryMultipleOf8FitAmpereAdaAndBlackwell) {
   for (const runtime::DeviceInfo& card : cards::kBesidesHopper) {
     for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
       for (int dim = 8; dim <= 512; dim += 8) {
@@ -75,7 +75,7 @@ TEST_F(AmperePlanning, ADeterministicPassAddsNothingAtomically) {
   EXPECT_FALSE(sums_atomically(plan_variant(problem, Pass::kBackward)));
 }
 
-TEST_F(AmperePlanning, Float32TakesAnyHeadDimensionUpTo512) {
+TEST_F(AmperePlanning, Float32IsPaddedToAWidthOfUpTo512) {
   problem.inputs.query.dtype = DType::kFloat32;
   problem.shape.head_dim = 1;
   for (const auto& [dim, width] :

@@ -295,7 +295,7 @@ void check_activations() {
   EXPECT_TRUE(std::isnan(activate(true, Limits::quiet_NaN())));
 }
 
-TEST_P(RnnKernels, ActivationsAreWithinFourUlpsEverywhere) {
+TEST_P(RnnKernels, ActivationsAreWithinFourUlpsFromZeroToInfinity) {
   check_activations<float>();
   check_activations<double>();
 }

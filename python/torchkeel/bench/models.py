@@ -1,8 +1,4 @@
-"""Whole training steps and generation in transformers, on our attention and on SDPA.
-
-The models have random weights. A result's error is taken against the model in float32, and the
-baseline for it is the model in bfloat16, both on SDPA.
-"""
+"""`torchkeel bench models`: training steps and generation in transformers, with random weights."""
 
 import contextlib
 import copy
@@ -25,11 +21,7 @@ from torchkeel.testing.tolerance import rms
 
 SUITES = ("train", "sparse-block", "generate")
 # The back end that each peer prefers. The others follow, for calls that it declines.
-PEERS = {
-    "sdpa": None,
-    "sdpa flash": SDPBackend.FLASH_ATTENTION,
-    "sdpa cuDNN": SDPBackend.CUDNN_ATTENTION,
-}
+PEERS = {"sdpa": None, "sdpa flash": "FLASH_ATTENTION", "sdpa cuDNN": "CUDNN_ATTENTION"}
 PROMPT = 128
 
 
@@ -111,12 +103,13 @@ def _prompts(s: Models, count: int) -> tuple[Any, Json]:
 @contextlib.contextmanager
 def _attention(model: Any, name: str) -> Iterator[None]:
     model.set_attn_implementation("sdpa" if name in PEERS else "torchkeel")
-    order = [PEERS.get(name), SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    with sdpa_kernel(order, set_priority=True) if order[0] else contextlib.nullcontext():  # type: ignore[arg-type]
+    order = [getattr(SDPBackend, x) for x in (PEERS.get(name), "EFFICIENT_ATTENTION", "MATH") if x]
+    with sdpa_kernel(order, set_priority=True) if PEERS.get(name) else contextlib.nullcontext():
         yield
 
 
 def _check(model: Any, name: str, actual: Tensor, compute: Callable[[Any], Tensor]) -> Json:
+    """Against the model in float32, with the model in bfloat16 as the baseline, both on SDPA."""
     with _attention(model, "sdpa"):
         baseline, exact = compute(model), compute(copy.deepcopy(model).float()).double()
     ulp = torch.finfo(torch.bfloat16).eps * rms(exact)

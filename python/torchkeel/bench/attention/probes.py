@@ -102,12 +102,10 @@ def compiles(layer: Layer) -> Json:
         output.sum().backward()
         return sum(_native.jit_statistics()) - before
 
-    length = layer.length
-    return {
-        "first_call": programs_made(length, 100),
-        "new_lengths": sum(programs_made(n, 100) for n in (1, length // 2 + 1, length + 77)),
-        "new_captured_values": programs_made(length, 333),
-    }
+    n = layer.length
+    first, *later = (programs_made(length, 100) for length in (n, 1, n // 2 + 1, n + 77))
+    captured = programs_made(n, 333)
+    return {"first_call": first, "new_lengths": sum(later), "new_captured_values": captured}
 
 
 def memory(layer: Layer) -> Json:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torchkeel.bench import options
 from torchkeel.bench.case import Json
-from torchkeel.bench.harness import Family, Harness
+from torchkeel.bench.harness import Family, Harness, is_installed
 from torchkeel.bench.options import UsageError, option
 from torchkeel.env._host import cores
 
@@ -32,7 +32,9 @@ class Jpeg(Family):
 
         find = functools.cache(functools.partial(pictures.find, self.folder, harness.log))
         jobs = []
-        for name in self.cases:
+        if lacks_models := not is_installed("torchvision"):
+            harness.log("torchvision is not installed, so its decoders and models are left out.")
+        for name in (x for x in self.cases if x != "training" or not lacks_models):
             kind = ("large", suites.LARGE_BATCH) if "large" in name else ("photos", self.batch)
             if files := find(*kind):
                 jobs.append(suites.Job(name, self.device, files, self.batch, self.threads))

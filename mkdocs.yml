@@ -67,6 +67,7 @@ nav:
       - reference/ready-made-mods.md
       - reference/block-masks.md
       - reference/paged-cache.md
+      - reference/drop-in.md
       - reference/transformers.md
       - reference/sparse-models.md
       - reference/sparse-recovery.md

@@ -8,6 +8,7 @@
 //             piece, since a restart interval's first state is known. Where the stream repeats
 //             itself, the host's hints replace the guesses. A thread holds on to its hint until the
 //             others have settled, or their passing errors would travel through the whole part.
+//             After two rounds few pieces are left, so they are queued for neighbouring threads.
 //   record    A prefix sum of block counts numbers the blocks. The thread reads its piece once
 //             more, to write down each block's start and to look for damage.
 //   undo_dc   A prefix sum of the DC differences turns them into coefficients.
@@ -58,7 +59,10 @@ class Indexer {
   // `tables` is shared memory, with room for those of any scan.
   KEEL_DEVICE static void run(const Arguments& arguments, SkimTables* tables) {
     __shared__ Shared shared;
-    if (threadIdx.x == 0) shared.task = atomicAdd(at(arguments, arguments.next_tile), 1);
+    if (threadIdx.x == 0) {
+      shared.task = atomicAdd(at(arguments, arguments.next_tile), 1);
+      shared.queued = 0;
+    }
     __syncthreads();
     const u32 task = shared.task;
     const ScanWork& scan = work_of(task, arguments, arguments.scans);
@@ -79,12 +83,25 @@ class Indexer {
   static constexpr u32 kDcGroups = sizeof(LookupPair);
   static constexpr u32 kAcGroups = kDcGroups + sizeof(SkimTables::dc_groups);
 
+  struct alignas(16) Skim {
+    State entry;
+    u32 end;
+    u32 piece;
+  };
+
+  struct Skimmed {
+    State exit;
+    u32 blocks;  // Those that end on the way.
+  };
+
   struct Shared {
-    State entries[kPiecesPerTask + 1];  // Each piece's is the exit of the piece before.
+    Skim queue[kPiecesPerTask];
+    Skimmed skimmed[kPiecesPerTask];
     u64 sums[kPiecesPerTask];
     u64 warp_sums[kPiecesPerTask / kWarpSize];
     u64 carry;
     u32 task;
+    u32 queued;  // In all rounds so far.
   };
 
   KEEL_DEVICE Indexer(const Arguments& arguments, const ScanWork& scan, u32 task, Shared& shared,
@@ -154,18 +171,18 @@ class Indexer {
   KEEL_DEVICE bool ends_tile() const { return threadIdx.x == kPiecesPerTask - 1; }
   KEEL_DEVICE bool continues_tile() const { return threadIdx.x == 0 && pieces_before_ > 0; }
 
-  // Reads from the entry to `end` or a little past it, and counts the blocks that end on the way.
-  // Every round waits for this loop, so each lookup starts before the last one's bookkeeping.
-  KEEL_DEVICE State skim(u32 end) {
+  // Reads to `end` or a little past it. Every round waits for this loop, so each lookup starts
+  // before the last one's bookkeeping.
+  KEEL_DEVICE Skimmed skim(State from, u32 end) const {
     // Where all blocks share their tables, nothing in the stream could correct a wrong slot.
     const u32 period = table_pattern_ == 0 ? 1 : blocks_per_mcu_;
-    u32 coefficient = entry_.coefficient;
-    u32 next_slot = after(entry_.slot, period);
-    u32 tables = offset_of_tables(entry_.slot);
+    u32 coefficient = from.coefficient;
+    u32 next_slot = after(from.slot, period);
+    u32 tables = offset_of_tables(from.slot);
     u32 next_tables = offset_of_tables(next_slot);
-    blocks_ = 0;
+    u32 blocks = 0;
 
-    SymbolReader reader(words_, entry_.bit);
+    SymbolReader reader(words_, from.bit);
     u32 entry =
         reader.look_up(table_at(tables + (coefficient == 0 ? kDcGroups : root_for(coefficient))));
     while (reader.bit() < end) {
@@ -178,46 +195,63 @@ class Indexer {
 
       reader.refill(symbol);
       coefficient = ends_block ? 0 : coefficient;
-      blocks_ += ends_block ? 1 : 0;
+      blocks += ends_block ? 1 : 0;
       tables = ends_block ? next_tables : tables;
       next_slot = ends_block ? after(next_slot, period) : next_slot;
       next_tables = computed_here(offset_of_tables(next_slot));
     }
     const u32 slot = (next_slot == 0 ? period : next_slot) - 1;
-    return {reader.bit(), static_cast<u8>(coefficient), static_cast<u8>(slot), true, false};
+    return {{reader.bit(), static_cast<u8>(coefficient), static_cast<u8>(slot), true, false},
+            blocks};
+  }
+
+  // Tiles start at different warps, or one of a multiprocessor's schedulers would do all the work.
+  KEEL_DEVICE void skim_queue(u32 count) const {
+    const u32 place = (threadIdx.x + shared_.task * kWarpSize) % kPiecesPerTask;
+    if (place >= count) return;
+    const Skim own = shared_.queue[place];
+    const Skimmed skimmed = shared_.skimmed[own.piece] = skim(own.entry, own.end);
+    if (own.piece == kPiecesPerTask - 1)
+      post(mailbox_->exit, __builtin_bit_cast(u64, skimmed.exit));
+  }
+
+  // The entry itself, where there is nothing to compare it with.
+  KEEL_DEVICE State exit_before() const {
+    if (pieces_before_ == 0) return entry_;
+    if (threadIdx.x > 0) return shared_.skimmed[threadIdx.x - 1].exit;
+    const auto posted = __builtin_bit_cast(State, peek(mailbox_[-1].exit));
+    return posted.is_posted ? posted : entry_;
   }
 
   KEEL_DEVICE void settle() {
+    u32 done = 0;
+    const auto enqueue = [&] {
+      shared_.queue[atomicAdd(&shared_.queued, 1) - done] = {entry_, end_, threadIdx.x};
+    };
     bool holds_hint = hint_ != 0;
-    if (holds_hint) {
-      const u32 start = entry_.bit;
-      entry_.bit = hint_;
-      entry_ = skim(start);
-    }
-    State exit{};
-    bool is_stale = true;
-    bool is_provisional = continues_tile();
+    if (holds_hint) entry_ = skim({hint_, 0, 0, false, false}, entry_.bit).exit;
+    enqueue();
+    __syncthreads();
     for (;;) {
-      if (is_stale) {
-        exit = shared_.entries[threadIdx.x + 1] = skim(end_);
-        if (ends_tile()) post(mailbox_->exit, __builtin_bit_cast(u64, exit));
-      }
-      if (is_provisional) {
-        const auto posted = __builtin_bit_cast(State, peek(mailbox_[-1].exit));
-        shared_.entries[0] = posted.is_posted ? posted : entry_;
-        is_provisional = !posted.is_final;
-      }
+      const u32 count = shared_.queued - done;
+      done += count;
+      skim_queue(count);
       __syncthreads();
-      const bool disagrees =
-          pieces_before_ > 0 && !entry_.agrees_with(shared_.entries[threadIdx.x]);
-      is_stale = disagrees && !holds_hint;
-      if (is_stale) entry_ = shared_.entries[threadIdx.x];
-      if (__syncthreads_or(is_stale || is_provisional) != 0) continue;
+      const State before = exit_before();
+      const bool disagrees = !entry_.agrees_with(before);
+      const bool is_stale = disagrees && !holds_hint;
+      if (is_stale) {
+        entry_ = before;
+        enqueue();
+      }
+      if (__syncthreads_or(is_stale || (continues_tile() && !before.is_final)) != 0) continue;
       if (__syncthreads_or(disagrees) == 0) break;
       holds_hint = false;
     }
+    auto [exit, blocks] = shared_.skimmed[threadIdx.x];
     exit.is_final = true;
     exit_bit_ = exit.bit;
+    blocks_ = blocks;
     if (ends_tile()) post(mailbox_->exit, __builtin_bit_cast(u64, exit));
   }
 

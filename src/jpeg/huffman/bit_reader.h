@@ -43,26 +43,35 @@ class BitReader {
 
   // Shifts the next `count` bits, of which there are under 64, into the low end of `bits`.
   void append_to(uint64_t& bits, unsigned count) {
-    constexpr unsigned kMostAtOnce = 32;
     if (count > kMostAtOnce) [[unlikely]] {
-      append_few_to(bits, kMostAtOnce);
+      refill();
+      shift_into(bits, kMostAtOnce);
       count -= kMostAtOnce;
     }
-    append_few_to(bits, count);
+    refill();
+    shift_into(bits, count);
+  }
+
+  // The same, right after a symbol with at most one bit of value. That mostly leaves enough bits.
+  void append_after_short_symbol(uint64_t& bits, unsigned count) {
+    if (count > kLeastHeld - (kLongestCode + 1) - kRootBits) [[unlikely]]
+      return append_to(bits, count);
+    shift_into(bits, count);
   }
 
  private:
-  void append_few_to(uint64_t& bits, unsigned count) {
-    refill();
+  static constexpr unsigned kLeastHeld = 56;  // The longest symbol, and the next one's root.
+  static constexpr unsigned kMostAtOnce = 32;
+
+  void shift_into(uint64_t& bits, unsigned count) {
     bits = bits << count | window_ >> 1 >> (63 - count);
     drop(count);
   }
 
-  // To at least 56 bits: the longest symbol, and the next one's root.
   void refill() {
     window_ |= load_in_stream_order(stream_ + next_byte_) >> held_;
     next_byte_ += (63 - held_) / 8;
-    held_ |= 56;
+    held_ |= kLeastHeld;
   }
 
   void drop(unsigned bits) {

@@ -5,12 +5,14 @@
 #include "keel/resize.h"
 
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <tuple>
 #include <vector>
 
 #include "base/error.h"
 #include "convert.h"
+#include "jpeg/resizing/random_crops.h"
 #include "jpeg_arguments.h"
 #include "operators.h"
 
@@ -59,9 +61,21 @@ std::tuple<int64_t, MaybeTensor> decode_resized(int64_t addresses, int64_t sizes
                            static_cast<jpeg::Interpolation>(interpolation)));
 }
 
+// Each of `images` is a height, a width and a seed. Their crops go to `boxes`.
+void choose_random_crops(int64_t images, int64_t count, double least_scale, double greatest_scale,
+                         double least_ratio, double greatest_ratio, int64_t boxes) {
+  const jpeg::resizing::CropRanges ranges{{least_scale, greatest_scale},
+                                          {least_ratio, greatest_ratio}};
+  auto* next = std::bit_cast<jpeg::Box*>(boxes);
+  for (const auto& [height, width, seed] : array_at<std::array<int64_t, 3>>(images, count)) {
+    *next++ = jpeg::resizing::random_crop(height, width, ranges, seed);
+  }
+}
+
 }  // namespace
 
-KEEL_REGISTER(as_operator<resize>("_resize_into"),
+KEEL_REGISTER(as_operator<choose_random_crops>("_choose_random_crops"),
+              as_operator<resize>("_resize_into"),
               as_operator<decode_resized>("_decode_resized_into"))
 
 }  // namespace keel::torch_binding

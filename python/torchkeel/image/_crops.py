@@ -3,11 +3,11 @@
 import numpy as np
 import numpy.typing as npt
 
+from torchkeel import _native
+
 from ._batch import Sides
 
 Boxes = npt.NDArray[np.int64]
-
-_ATTEMPTS = 10  # torchvision's.
 
 
 def whole(sides: Sides) -> Boxes:
@@ -28,17 +28,10 @@ def random_resized(
     random: np.random.Generator,
 ) -> Boxes:
     """Distributed as `RandomResizedCrop`'s. No file's size changes the numbers of another."""
-    shape = len(sides), _ATTEMPTS
-    areas = sides.prod(axis=1, keepdims=True) * random.uniform(*scale, shape)
-    ratios = np.exp(random.uniform(np.log(ratio[0]), np.log(ratio[1]), shape))
-    attempts = np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=-1)))
-    fits = ((attempts > 0) & (attempts <= sides[:, None])).all(axis=-1)
-    extents = attempts[np.arange(len(sides)), fits.argmax(axis=1)]
-    corners = np.floor(random.random(sides.shape) * (sides - extents + 1))
-
-    # Failing all attempts, the largest central box whose proportions are allowed.
-    heights, widths = sides.T
-    largest = np.rint(np.stack([widths / ratio[0], heights * ratio[1]], axis=-1)).clip(1, sides)
-    fallback = np.hstack([(sides - largest) // 2, largest])
-    found = fits.any(axis=1, keepdims=True)
-    return np.where(found, np.hstack([corners, extents]), fallback).astype(np.int64)
+    count = len(sides)
+    images = np.empty((count, 3), np.int64)
+    images[:, :2], images[:, 2] = sides, random.bit_generator.random_raw(count).view(np.int64)
+    boxes = np.empty((count, 4), np.int64)
+    arguments = images.ctypes.data, count, *scale, *ratio, boxes.ctypes.data
+    _native.call(_native.ops._choose_random_crops, *arguments)
+    return boxes

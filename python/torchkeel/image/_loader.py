@@ -35,7 +35,7 @@ from ._recipe import (
 from ._workshop import Loaded, Opened, Workshop
 
 _OP = "ImageLoader"
-# Each takes GPU memory of its own. Two already keep the host and the GPU busy together.
+# Each takes GPU memory of its own. Three already keep the host and the GPU busy together.
 _MOST_LANES = 4
 _END = object()
 
@@ -154,7 +154,7 @@ class ImageLoader:
         return len(self.batches)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
-        lanes = min(max(self._prefetch, 1), _MOST_LANES)
+        lanes = min(self._prefetch + 1, _MOST_LANES)  # One is for a batch that the loop waits for.
         with contextlib.closing(Workshop(self._recipe, lanes)) as workshop:
             start = self._start_with_function if callable(self._crops) else self._start
             for order, loaded in ahead(start(self._orders(), workshop), self._prefetch):
@@ -194,7 +194,7 @@ class ImageLoader:
     def _choose_crops(self, order: _Order, opened: Opened) -> Crops:
         random = np.random.default_rng(order.seed)
         flips = random.random(len(opened.sides)) < self._flip
-        sides = opened.sides.clip(1)  # A bad file gets a crop too, which nothing reads.
+        sides = np.maximum(opened.sides, 1)  # A bad file gets a crop too, which nothing reads.
         if callable(self._crops):
             boxes = _ask_for_boxes(self._crops, opened)
         elif self._crops == "random":

@@ -88,9 +88,9 @@ void forward(const Inputs& inputs, const Outputs& outputs, const Context& contex
   validate_outputs(problem, outputs);
   problem.writes_max_scores = outputs.max_scores.has_value();
   const Backend& backend = backend_for(problem);
-  const std::optional<Problem> audit = plan_audit(problem);
-  (suits_decoding(problem) ? forward_by_decoding : backend.forward)(problem, outputs, context);
-  if (audit) run_audit(*audit, &outputs, context);
+  const auto run = suits_decoding(problem) ? forward_by_decoding : backend.forward;
+  run_audited(problem, outputs, context,
+              [&](const Problem& call, const Outputs& results) { run(call, results, context); });
 }
 
 void backward(const Inputs& inputs, const Outputs& saved, const Gradients& gradients,

@@ -2,15 +2,20 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <span>
 #include <vector>
 
 #include "attention/compiler/int_range.h"
 #include "attention/compiler/scalar.h"
 #include "attention/cpu/audit.h"
+#include "base/dtype.h"
 #include "base/fault.h"
 
 #if KEEL_WITH_CUDA
 #include "attention/cuda/audit.h"
+#include "attention/cuda/marked_rows.h"
+#include "runtime/call_stream.h"
 #endif
 
 namespace keel::attention {
@@ -119,29 +124,66 @@ void throw_fault_at_corners(const Problem& audit, const Pairs& all) {
   }
 }
 
+Pairs pairs_of(const Problem& problem) {
+  return {.batch = {0, problem.sequences() - 1},
+          .head = {0, problem.shape.heads - 1},
+          .query = {0, problem.positions() - 1},
+          .key = {0, problem.shape.keys - 1},
+          .captures = problem.inputs.modification.captures};
+}
+
+// The audit of the suspects that are computed from the score, or of the others. Null if none is.
+std::shared_ptr<const Program> audit_program(const Problem& problem, bool on_score) {
+  const Program& program = *problem.program;
+  const Shape& shape = problem.shape;
+  const auto is_chosen = [&](const Hazard& hazard) {
+    return ((program.graph.dependence[hazard.value] & kOnScore) != 0) == on_score;
+  };
+  if (std::ranges::none_of(program.hazards, is_chosen) ||
+      std::min({problem.sequences(), shape.heads, shape.queries, shape.keys}) == 0) {
+    return nullptr;
+  }
+  std::vector<int> suspects = find_suspects(program, pairs_of(problem));
+  std::erase_if(suspects, [&](int number) { return !is_chosen(program.hazards[number]); });
+  if (suspects.empty()) return nullptr;
+  Signature signature = program.signature;
+  signature.suspects = std::move(suspects);
+  return compile(problem.inputs.modification.program, signature);
+}
+
+// Only the attention kernels have the scores. So they run the audit in place of the call's program,
+// and it leaves an LSE above -inf in just the rows that have a fault.
+void run_with_score_audit(const Problem& problem, const Problem& audit, const Outputs& outputs,
+                          [[maybe_unused]] const Context& context, const Attend& attend) {
+#if KEEL_WITH_CUDA
+  if (problem.inputs.query.device.kind != Device::Kind::kCpu) {
+    Outputs marks = outputs;
+    marks.lse.data = runtime::CallStream(marks.lse.device.index, context)
+                         .allocate(marks.lse.numel() * size_of(marks.lse.dtype));
+    attend(audit, marks);
+    attend(problem, outputs);
+    return cuda::spoil_marked_rows(problem, marks.lse, outputs, context);
+  }
+#endif
+  attend(audit, outputs);
+  const std::span marks(static_cast<const float*>(outputs.lse.data), outputs.lse.numel());
+  const auto first = std::ranges::find_if(marks, [](float lse) { return std::isfinite(lse); });
+  if (first != marks.end()) {
+    const int64_t query = (first - marks.begin()) % problem.shape.queries;
+    throw_fault({problem.op, device::FaultKind::kScoreIndex, query});
+  }
+  attend(problem, outputs);
+}
+
 }  // namespace
 
 std::optional<Problem> plan_audit(const Problem& problem) {
-  const Program& program = *problem.program;
-  const Shape& shape = problem.shape;
-  if (program.hazards.empty()) return std::nullopt;
-  if (std::min({problem.sequences(), shape.heads, shape.queries, shape.keys}) == 0) {
-    return std::nullopt;
-  }
-  const Pairs pairs{.batch = {0, problem.sequences() - 1},
-                    .head = {0, shape.heads - 1},
-                    .query = {0, problem.positions() - 1},
-                    .key = {0, shape.keys - 1},
-                    .captures = problem.inputs.modification.captures};
-  std::vector<int> suspects = find_suspects(program, pairs);
-  if (suspects.empty()) return std::nullopt;
-
-  Signature signature = program.signature;
-  signature.suspects = std::move(suspects);
+  std::shared_ptr<const Program> program = audit_program(problem, /*on_score=*/false);
+  if (!program) return std::nullopt;
   Problem audit = problem;
-  audit.program = compile(problem.inputs.modification.program, signature);
+  audit.program = std::move(program);
   const bool knows_lengths = !problem.is_packed() && !problem.keys.lengths;
-  if (knows_lengths) throw_fault_at_corners(audit, pairs);
+  if (knows_lengths) throw_fault_at_corners(audit, pairs_of(problem));
   return audit;
 }
 
@@ -169,6 +211,19 @@ void run_audit(const Problem& audit, [[maybe_unused]] const Outputs* outputs,
   }
 #endif
   cpu::audit(audit, context);
+}
+
+void run_audited(const Problem& problem, const Outputs& outputs, const Context& context,
+                 const Attend& attend) {
+  const std::optional<Problem> audit = plan_audit(problem);
+  if (auto program = audit_program(problem, /*on_score=*/true)) {
+    Problem of_scores = problem;
+    of_scores.program = std::move(program);
+    run_with_score_audit(problem, of_scores, outputs, context, attend);
+  } else {
+    attend(problem, outputs);
+  }
+  if (audit) run_audit(*audit, &outputs, context);
 }
 
 }  // namespace keel::attention

@@ -63,6 +63,9 @@ std::string requirement_of(const device::Fault& fault) {
       return fmt::format("an index in a modification must be in [-{0}, {0}), got", fault.size);
     case FaultKind::kDivisor:
       return "an integer divisor must not be zero, got";
+    case FaultKind::kScoreIndex:
+      return "an index that is computed from the score must be inside its tensor, and a divisor "
+             "must not be zero, got a wrong one for query";
     case FaultKind::kBlockCount:
       return fmt::format("a row's count of blocks must be in [0, {}), got", fault.size);
     case FaultKind::kBlockColumn:
@@ -94,7 +97,8 @@ std::string describe(const device::Fault& fault) {
 
 void throw_fault(const device::Fault& fault, std::string_view remark) {
   const std::string message = describe(fault).append(remark);
-  if (fault.kind == FaultKind::kIndex || fault.kind == FaultKind::kSelection) {
+  if (fault.kind == FaultKind::kIndex || fault.kind == FaultKind::kScoreIndex ||
+      fault.kind == FaultKind::kSelection) {
     throw BadIndex(message);
   }
   throw std::invalid_argument(message);

@@ -30,6 +30,7 @@ enum class FaultKind : unsigned char {
   kSharedPage,     // A page that a token would be written to, though several sequences hold it.
   kIndex,          // An index outside what a modification reads.
   kDivisor,        // Zero, as an int divisor in a modification.
+  kScoreIndex,     // The query whose score gives such an index or such a divisor.
   kBlockCount,     // A row's number of blocks, which its list has no room for.
   kBlockColumn,    // A listed block that no row could have.
   kSelection,      // An index outside a block mask.

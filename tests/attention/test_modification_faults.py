@@ -1,7 +1,9 @@
 """An index outside a captured tensor, or a zero divisor, is an error unless it is discarded."""
 
+import dataclasses
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -186,11 +188,54 @@ def test_an_index_inside_a_sum_over_a_row_is_checked(device):
     results_despite_fault(device, outside(9, 11), call, IndexError)
 
 
-def test_an_index_from_the_score_must_be_clamped(device):
-    table = torch.randn(9, device=device)
-    attend(device, lambda s, b, h, q, k: s + table[s.long().clamp(0, 8)])
-    with pytest.raises(ValueError, match="depends on the score must be clamped"):
-        attend(device, lambda s, b, h, q, k: s + table[s.long()])
+def by_score(table, index):
+    return lambda s, b, h, q, k: s + table[index(s, q)]
+
+
+def test_an_index_may_be_computed_from_the_score(device):
+    table = torch.randn(41, device=device)
+    wanted = attend(device, by_score(table, lambda s, q: s.long().clamp(-20, 20)))
+    for index in (
+        lambda s, q: s.long(),
+        lambda s, q: s.clamp(-20, 20).long(),
+    ):
+        torch.testing.assert_close(attend(device, by_score(table, index)), wanted)
+    # Neither a masked pair nor the other side of `where` counts, even if the score chooses.
+    far = by_score(table, lambda s, q: s.long() + 100 * (q == 7))
+    attend(device, far, mask_mod=lambda b, h, q, k: q != 7)
+    attend(device, lambda s, b, h, q, k: torch.where(s > 50, table[s.long() + 100], s))
+    torchkeel.check()
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("call", ["dense", "packed", "decode"])
+def test_a_wrong_index_from_the_score_spoils_its_row(device, call):
+    shape = dataclasses.replace(SHAPE, queries=5) if call == "decode" else SHAPE
+    query, key, value = random_inputs(shape, device)[:3]
+    table, lengths = torch.randn(41, device=device), torch.full((3,), 256, device=device)
+    large = query.clone()
+    large[1, 2, 4] *= 100
+
+    def results(query):
+        score_mod = by_score(table, lambda s, q: s.long())
+        if call == "dense":
+            return flex_attention(query, key, value, score_mod, enable_gqa=True, return_lse=True)
+        if call == "decode":
+            return decode(query, key, value, lengths, score_mod, return_lse=True)
+        tokens = [x.transpose(1, 2).flatten(0, 1) for x in (query, key, value)]
+        starts = [torch.arange(4, device=device) * length for length in (150, 256)]
+        output = varlen_attn(*tokens, *starts, score_mod=score_mod, enable_gqa=True)
+        return (output.unflatten(0, (3, 150)).transpose(1, 2),)
+
+    wanted, message = results(query), f"from the score .* query {154 if call == 'packed' else 4}\\b"
+    found = results_despite_fault(device, message, lambda: results(large), IndexError)
+    assert_spoils((large != query).any(-1), found, wanted)
+
+
+def test_a_zero_divisor_from_the_score_is_a_fault(device):
+    attend(device, lambda s, b, h, q, k: s + k // (s.long() + 100))
+    zero = partial(attend, device, lambda s, b, h, q, k: s + k // s.long())
+    results_despite_fault(device, "a divisor must not be zero", zero, IndexError)
 
 
 @pytest.mark.sanitizer

@@ -5,7 +5,6 @@
 
 #include "attention/compiler/derivative.h"
 #include "attention/compiler/simplify.h"
-#include "base/error.h"
 #include "device/fault.h"
 
 namespace keel::attention {
@@ -28,9 +27,6 @@ std::vector<Risk> own_hazards(Expr value) {
 
 Fault fault_at(const Risk& hazard) {
   const auto [value, size] = hazard;
-  require(!value.depends_on(kOnScore),
-          "flex_attention: an index or an integer divisor that depends on the score must be "
-          "clamped to valid values, as in table[score.long().clamp(0, len(table) - 1)]");
   if (size.is(device::kNoSize)) return {equal(value, zero_like(value)), hazard};
   return {less(value, -size) | less_equal(size, value), hazard};
 }
@@ -42,15 +38,10 @@ Fault first_of(const Fault& a, const Fault& b) {
            where(a.occurs, a.culprit.size, b.culprit.size)}};
 }
 
-// An audit has no scores, so it takes a condition on them to hold.
-Fault only_if(Expr condition, const Fault& fault) {
-  if (condition.depends_on(kOnScore)) return fault;
-  return {condition & fault.occurs, fault.culprit};
-}
-
 class FaultFinder {
  public:
-  FaultFinder(Expr keep, Expr score, std::span<const Risk> suspects) : builder_(&keep.builder()) {
+  FaultFinder(Expr keep, Expr score, std::span<const Risk> suspects)
+      : builder_(&keep.builder()), has_scores_(are_on_score(suspects)) {
     for (const Expr value : builder_->reachable({keep, score})) {
       Fault fault = inherited(value);
       for (const Risk& hazard : own_hazards(value)) {
@@ -61,6 +52,12 @@ class FaultFinder {
   }
 
   const Fault& of(Expr value) const { return faults_.at(value.id()); }
+
+  // An audit that has no scores takes a condition on them to hold.
+  Fault only_if(Expr condition, const Fault& fault) const {
+    if (!has_scores_ && condition.depends_on(kOnScore)) return fault;
+    return {condition & fault.occurs, fault.culprit};
+  }
 
  private:
   Fault inherited(Expr value) const {
@@ -99,6 +96,7 @@ class FaultFinder {
   }
 
   Builder* builder_;
+  bool has_scores_;
   std::unordered_map<NodeId, Fault> faults_;
 };
 
@@ -114,9 +112,13 @@ std::vector<Risk> hazards_of(Expr keep, Expr score) {
   return hazards;
 }
 
+bool are_on_score(std::span<const Risk> hazards) {
+  return std::ranges::any_of(hazards, [](const Risk& x) { return x.value.depends_on(kOnScore); });
+}
+
 Fault fault_of(Expr keep, Expr score, std::span<const Risk> suspects) {
   const FaultFinder faults(keep, score, suspects);
-  const auto [occurs, culprit] = first_of(faults.of(keep), only_if(keep, faults.of(score)));
+  const auto [occurs, culprit] = first_of(faults.of(keep), faults.only_if(keep, faults.of(score)));
   return {without_marks(occurs), {without_marks(culprit.value), without_marks(culprit.size)}};
 }
 

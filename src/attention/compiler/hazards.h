@@ -15,6 +15,9 @@ namespace keel::attention {
 // The indices and divisors that `keep` and `score` need.
 std::vector<Risk> hazards_of(Expr keep, Expr score);
 
+// Whether any is computed from the score. Only the attention kernels can then run the audit.
+bool are_on_score(std::span<const Risk> hazards);
+
 struct Fault {
   Expr occurs;
   Risk culprit;

@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 
+#include <limits>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -52,11 +53,20 @@ Program build_audit(Expr keep, Expr score, std::span<const Risk> hazards) {
   std::vector<Risk> suspects;
   for (const int number : builder.signature().suspects) suspects.push_back(hazards[number]);
   const Fault fault = fault_of(keep, score, suspects);
+  const Expr zero = zero_like(score);
+  if (are_on_score(suspects)) {
+    const Expr nothing = real_like(score, -std::numeric_limits<double>::infinity());
+    const TileTests tiles = analyse_tiles(without_marks(keep));
+    return builder.finish({.keep = without_marks(keep),
+                           .score = where(fault.occurs, zero, nothing),
+                           .slope = zero,
+                           .any_kept = tiles.any_kept,
+                           .all_kept = tiles.all_kept});
+  }
   const TileTests tiles = analyse_tiles(fault.occurs);
-  const Expr unused = zero_like(score);
   return builder.finish({.keep = fault.occurs,
-                         .score = unused,
-                         .slope = unused,
+                         .score = zero,
+                         .slope = zero,
                          .any_kept = tiles.any_kept,
                          .all_kept = tiles.all_kept,
                          .culprit = fault.culprit});

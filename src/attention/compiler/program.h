@@ -28,6 +28,7 @@ struct Signature {
   // the sizes of the captures.
   int index_bits = 24;
   // With any of these numbers of Program::hazards, the program is the audit that looks for them.
+  // If one depends on the score, the audit's score is 0 at a fault and -inf elsewhere.
   std::vector<int> suspects{};
 
   bool operator==(const Signature&) const = default;

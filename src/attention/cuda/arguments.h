@@ -180,6 +180,17 @@ struct AuditArguments {
   CallArguments call;
 };
 
+struct MarkedRowsArguments {
+  const float* marks;  // Like the LSE.
+  long long rows;
+  int heads;
+  int queries;
+  Matrices output;
+  int element_bytes;
+  Totals totals;
+  device::FaultLog faults;
+};
+
 struct CopyArguments {
   StridedTensor from, to;
   long long sizes[4];  // Of `to`.

@@ -41,9 +41,9 @@ void decode(const DecodeInputs& inputs, const DecodeOutputs& outputs, const Cont
   Outputs results;
   results.output = outputs.output;
   results.lse = outputs.lse;
-  const std::optional<Problem> audit = plan_audit(problem);
-  run(problem, results, context);
-  if (audit) run_audit(*audit, &results, context);
+  run_audited(problem, results, context, [&](const Problem& call, const Outputs& written) {
+    run({call, problem.splits}, written, context);
+  });
 }
 
 bool suits_decoding(const Problem& problem) {

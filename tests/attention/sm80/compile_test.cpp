@@ -9,6 +9,7 @@
 #include "attention/cuda/audit.h"
 #include "attention/cuda/block_lists.h"
 #include "attention/cuda/examples.h"
+#include "attention/cuda/marked_rows.h"
 #include "attention/cuda/work_list.h"
 #include "attention/sm80/plan.h"
 #include "attention/sm80/source.h"
@@ -131,6 +132,7 @@ TEST_F(AmpereKernels, TheSmallKernelsCompileWithoutSpills) {
     jit::expect_no_spills(cuda::copy_source(DType::kBFloat16, card));
     jit::expect_no_spills(cuda::listing_source({}, card));
     jit::expect_no_spills(cuda::round_source({}, card));
+    jit::expect_no_spills(cuda::marked_rows_source({}, card));
     jit::expect_no_spills(cuda::block_lists_source({}, card));
     jit::expect_no_spills(bounds::cuda::source({}, card));
   }

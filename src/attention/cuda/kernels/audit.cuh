@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/cuda/kernels/search.cuh"
+#include "attention/cuda/kernels/spoil.cuh"
 #include "attention/cuda/kernels/strided.cuh"
 
 namespace keel::attention::cuda {
@@ -12,20 +13,8 @@ KEEL_DEVICE void spoil_row(const AuditArguments& arguments, const Rows& row) {
   const ProgramArguments& program = arguments.call.program;
   const int batches = program.batch == 1 ? arguments.batch : 1;
   const int heads = program.heads == 1 ? arguments.heads : 1;
-  const int bytes = arguments.element_bytes;
-  const auto& strides = arguments.output.tensor.strides;
   for (int slice = lane_index(); slice < batches * heads; slice += kWarpSize) {
-    const i64 batch = row.batch + slice / heads;
-    const i64 head = row.head + slice % heads;
-    u8* output = static_cast<u8*>(arguments.output.tensor.data) +
-                 (batch * strides[0] + head * strides[1] + row.first * strides[2]) * bytes;
-    // All ones are NaN in every format.
-    for (int i = 0; i < arguments.output.columns * bytes; ++i) {
-      output[i / bytes * strides[3] * bytes + i % bytes] = 0xff;
-    }
-    const i64 index = (batch * arguments.heads + head) * arguments.queries + row.first;
-    arguments.totals.lse[index] = kNaN;
-    if (arguments.totals.max_scores != nullptr) arguments.totals.max_scores[index] = kNaN;
+    spoil(arguments, row.batch + slice / heads, row.head + slice % heads, row.first);
   }
 }
 

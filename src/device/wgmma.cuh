@@ -42,6 +42,14 @@ KEEL_DEVICE auto columns_of(const SharedTile<kRows, kColumns>& tile, int first_c
       first_column % kPanelColumns * 2};
 }
 
+// The same operand, whose descriptors the compiler then works out anew. If it shared them with an
+// earlier product, they would hold registers all the way between.
+template <class Operand>
+KEEL_DEVICE Operand afresh(Operand operand) {
+  if constexpr (requires { operand.address; }) asm volatile("" : "+r"(operand.address));
+  return operand;
+}
+
 namespace detail {
 
 // Inline PTX needs every register spelled out. KEEL_N<n>(first, next) applies its arguments to the
@@ -122,7 +130,7 @@ KEEL_DEVICE void wgmma(Accumulator<kColumns>& d, const Fragment<kTerms>& a, B b,
 template <int kColumns>
 KEEL_DEVICE void pin(Accumulator<kColumns>& d) {
 #pragma unroll
-  for (float& value : d.values) asm volatile("" : "+f"(value));
+  for (int i = 0; i < d.kSize; ++i) asm volatile("" : "+f"(d.values[i]));
 }
 
 template <int kColumns>

@@ -50,7 +50,7 @@ constexpr auto kBackwardRows = std::to_array<Row<BackwardTiling>>({
     {64, 64, kBare, 0, {kAssisted, 2, 64, true, 1, 2}},
     {96, 96, kBare, 0, {kAssisted, 2, 64, true}},
     {64, 64, kAny, kWindowBytes, {kAssisted, 3, 64, false, 1, 2}},
-    {96, 96, kPlain, 0, {kAssisted, 2, 64}},
+    {80, 80, kPlain, 0, {kAssisted, 2, 64}},
     {128, 128, kBare, 0, {kSplit, 3, 128, true}},
     {128, 128, kAny, kWindowBytes, {kSplit, 2, 128}},
     {192, 128, kPlain, 0, {kLean, 2, 128}},

@@ -49,55 +49,59 @@ struct AssistedBackward : Pipeline {
     using Reader::Reader;
 
     KEEL_DEVICE void run() {
-      this->sum_key_gradients(
-          shared_.workspace.key_epilogues[warp_],
-          [&](auto& d_key, auto& d_value) { differentiate_tile(d_key, d_value); });
+      this->sum_key_gradients(shared_.workspace.key_epilogues[warp_],
+                              [&](auto& d_key, auto& d_value) { sweep(d_key, d_value); });
     }
 
    private:
-    KEEL_DEVICE void differentiate_tile(auto& d_key, auto& d_value) {
-      const auto& queries = shared_.queries[stage()];
-      const auto& d_outputs = shared_.d_outputs[stage()];
-
-      if (kHoldsKeys && starts_item_) {
-        held_keys_ = load_fragment(this->keys(), warp_ * kWarpRows);
-        held_values_ = load_fragment(this->values(), warp_ * kWarpRows);
-      }
-      starts_item_ = this->flags_ & Pipeline::Work::kEndsItem;
-
+    // The next tile's S starts under this one's dK.
+    KEEL_DEVICE void sweep(auto& d_key, auto& d_value) {
+      auto keys = own_rows(this->keys());
+      auto values = own_rows(this->values());
       typename Gradients::Scores scores;
       typename Gradients::Scores d_weights;
-      start_product<Element>(scores, own_rows(this->keys(), held_keys_), rows_of(queries));
-      start_product<Element>(d_weights, own_rows(this->values(), held_values_), rows_of(d_outputs));
-      const Gradients gradients(arguments_, this->notes(), this->statistics(), this->flags_,
-                                this->first_key());
+      start_product<Element>(scores, afresh(keys), rows_of(shared_.queries[stage()]));
+      start_product<Element>(d_weights, afresh(values), rows_of(shared_.d_outputs[stage()]));
+      finish<1>(scores);
+      for (;;) {
+        differentiate_tile(scores, d_weights, d_key, d_value);
+        if (this->ends_item()) break;
 
-      const auto corrections =
-          finish_and_read<1, kTiling.reads_early>(scores, [&] { return gradients.corrections(); });
-      auto weights = gradients.weigh(scores, corrections);
-      start_adding_product<Element>(d_value, weights, columns_of(d_outputs));
-
-      const auto deltas =
-          finish_and_read<1, kTiling.reads_early>(d_weights, [&] { return gradients.deltas(); });
-      auto d_scores = gradients.chain(scores, d_weights, deltas);
-      start_adding_product<Element>(d_key, d_scores, columns_of(queries));
-      shared_.pool.put(shared_.workspace.d_scores, pooled_++, warp_, d_scores);
+        this->next_tile();
+        start_product<Element>(scores, afresh(keys), rows_of(shared_.queries[stage()]));
+        finish<1>(d_key, d_value);
+        this->release_previous_stage();
+        start_product<Element>(d_weights, afresh(values), rows_of(shared_.d_outputs[stage()]));
+        finish<1>(scores);
+      }
       finish<0>(d_key, d_value);
       this->release_stage();
     }
 
-    KEEL_DEVICE decltype(auto) own_rows(const auto& tile, auto& held) const {
+    // Starts dV and dK.
+    KEEL_DEVICE void differentiate_tile(auto& scores, auto& d_weights, auto& d_key, auto& d_value) {
+      const auto& queries = shared_.queries[stage()];
+      const Gradients gradients(arguments_, this->notes(), this->statistics(), this->flags_,
+                                this->first_key());
+      auto weights = gradients.weigh(scores, gradients.corrections());
+      const auto deltas =
+          finish_and_read<0, kTiling.reads_early>(d_weights, [&] { return gradients.deltas(); });
+      start_adding_product<Element>(d_value, weights, columns_of(shared_.d_outputs[stage()]));
+
+      auto d_scores = gradients.chain(scores, d_weights, deltas);
+      start_adding_product<Element>(d_key, d_scores, columns_of(queries));
+      shared_.pool.put(shared_.workspace.d_scores, pooled_++, warp_, d_scores);
+    }
+
+    KEEL_DEVICE auto own_rows(const auto& tile) const {
       if constexpr (kHoldsKeys) {
-        return held;
+        return load_fragment(tile, warp_ * kWarpRows);
       } else {
         return rows_of(tile, this->group() * kWarpgroupRows);
       }
     }
 
     u32 pooled_ = 0;
-    bool starts_item_ = true;
-    Fragment<Operands::kQkWidth> held_keys_;
-    Fragment<Operands::kValueWidth> held_values_;
   };
 
   class Assistant : Reader {
@@ -108,7 +112,8 @@ struct AssistedBackward : Pipeline {
     using Reader::Reader;
 
     KEEL_DEVICE void run() {
-      this->for_each_item([&] { this->sweep_item([&] { add_to_d_query(); }); });
+      this->for_each_item(
+          [&] { this->with_keys([&] { this->for_each_tile([&] { add_to_d_query(); }); }); });
       epilogue().wait_until_sent();
     }
 

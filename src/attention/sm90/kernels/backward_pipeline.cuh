@@ -89,12 +89,11 @@ struct BackwardPipeline {
    protected:
     // Calls `visit` at the first tile of each item, which it leaves at the last.
     KEEL_DEVICE void for_each_item(auto visit) {
-      for (await_tile(); !(flags_ & Work::kEndsWork); use_ += kParts, await_tile()) visit();
+      for (await_tile(); !(flags_ & Work::kEndsWork); next_tile()) visit();
     }
 
-    // `visit` releases its stages. `drain`, if given, runs after the last tile, while the keys are
-    // still there.
-    KEEL_DEVICE void sweep_item(auto visit, auto... drain) {
+    // Unless the item is empty, `sweep` goes through its tiles and releases their stages.
+    KEEL_DEVICE void with_keys(auto sweep) {
       if (!(flags_ & Tile::kExists)) {
         for (int step = 0; step < kParts; ++step) {
           await_stage(step);
@@ -103,21 +102,31 @@ struct BackwardPipeline {
         return;
       }
       shared_.key_pipe.wait(key_use_);
-      for (;; use_ += kParts, await_tile()) {
-        visit();
-        if (flags_ & Work::kEndsItem) break;
-      }
-      (drain(), ...);
+      sweep();
       shared_.key_pipe.release_as_warp(key_use_++);
       end_turn();
     }
 
-    // For a warp that keeps both dK and dV. `differentiate(d_key, d_value)` adds a tile's terms.
-    KEEL_DEVICE void sum_key_gradients(auto& epilogue, auto differentiate, auto... drain) {
+    KEEL_DEVICE void for_each_tile(auto visit) {
+      for (;; next_tile()) {
+        visit();
+        if (ends_item()) break;
+      }
+    }
+
+    KEEL_DEVICE bool ends_item() const { return flags_ & Work::kEndsItem; }
+
+    KEEL_DEVICE void next_tile() {
+      use_ += kParts;
+      await_tile();
+    }
+
+    // For a warp that keeps both dK and dV. `sweep(d_key, d_value)` adds an item's terms.
+    KEEL_DEVICE void sum_key_gradients(auto& epilogue, auto sweep) {
       for_each_item([&] {
         Accumulator<Operands::kQkWidth> d_key{};
         Accumulator<Operands::kValueWidth> d_value{};
-        sweep_item([&] { differentiate(d_key, d_value); }, drain...);
+        with_keys([&] { sweep(d_key, d_value); });
         store_key_gradient(epilogue, d_value, /*is_value=*/true);
         store_key_gradient(epilogue, d_key, /*is_value=*/false);
       });
@@ -178,6 +187,7 @@ struct BackwardPipeline {
     KEEL_DEVICE void release_stage(int step = kParts - 1) {
       shared_.stage_pipe.release_as_warp(use_ + step);
     }
+    KEEL_DEVICE void release_previous_stage() { release_stage(-1); }
 
     KEEL_DEVICE const auto& notes(int tiles_ago = 0) const {
       return shared_.notes[(use_ / kParts - tiles_ago) % kNotes];

@@ -44,18 +44,16 @@ struct LeanBackward : Pipeline {
     using Reader::Reader;
 
     KEEL_DEVICE void run() {
-      this->sum_key_gradients(
-          epilogue(),
-          [&](auto& d_key, auto& d_value) {
-            differentiate_keys(d_key, d_value);
-            const bool is_only_visitor = this->release_stage_but_keep_visitor();
-            if (late_ != Visitors::kNone) add_to_d_query(1);
-            late_ = is_only_visitor ? Visitors::kOne : Visitors::kSeveral;
-          },
-          [&] {
-            add_to_d_query(0);
-            late_ = Visitors::kNone;
-          });
+      this->sum_key_gradients(epilogue(), [&](auto& d_key, auto& d_value) {
+        this->for_each_tile([&] {
+          differentiate_keys(d_key, d_value);
+          const bool is_only_visitor = this->release_stage_but_keep_visitor();
+          if (late_ != Visitors::kNone) add_to_d_query(1);
+          late_ = is_only_visitor ? Visitors::kOne : Visitors::kSeveral;
+        });
+        add_to_d_query(0);
+        late_ = Visitors::kNone;
+      });
     }
 
    private:

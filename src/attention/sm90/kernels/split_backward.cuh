@@ -43,8 +43,9 @@ struct SplitBackward : Pipeline {
     using Reader::Reader;
 
     KEEL_DEVICE void run() {
-      this->sum_key_gradients(
-          epilogue(), [&](auto& d_key, auto& d_value) { differentiate_tile(d_key, d_value); });
+      this->sum_key_gradients(epilogue(), [&](auto& d_key, auto& d_value) {
+        this->for_each_tile([&] { differentiate_tile(d_key, d_value); });
+      });
     }
 
    private:

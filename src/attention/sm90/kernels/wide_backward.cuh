@@ -55,7 +55,7 @@ struct WideBackward : Pipeline {
     KEEL_DEVICE void run() {
       this->for_each_item([&] {
         Sums sums{};
-        this->sweep_item([&] { differentiate_tile(sums); });
+        this->with_keys([&] { this->for_each_tile([&] { differentiate_tile(sums); }); });
         auto& epilogue = handover().epilogues[group()];
         this->store_key_gradient(epilogue, sums, /*is_value=*/!is_key_side());
         epilogue.wait_until_sent();

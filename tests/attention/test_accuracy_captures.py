@@ -48,6 +48,22 @@ def test_slope_for_each_head_with_documents_is_accurate(device):
     )
 
 
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_dense_biases_and_masks_may_have_any_layout(device, dtype):
+    """Hopper reads two keys at once where rows are contiguous and aligned."""
+    inputs = random_inputs(Shape(70, 262, batch=1, heads=70, head_dim=64), device)
+    even, odd = (normal(2, 70, width, device=device).to(dtype) for width in (526, 527))
+    views = [lambda x: x[..., :262], lambda x: x[..., 1:263], lambda x: x[..., :524:2]]
+    for whole, view in [*((even, view) for view in views), (odd, views[0])]:
+        bias, kept = view(whole), view(whole > -1)[1]
+        assert_accurate(
+            inputs,
+            lambda score, b, h, q, k: score + bias[h % 2, q, k],  # noqa: B023
+            mask_mod=lambda b, h, q, k: kept[q, k],  # noqa: B023
+        )
+
+
 def test_dense_bias_may_hold_minus_infinity(device):
     for queries, keys in (1, 1), (131, 300), (300, 131):
         bias = normal(2, 2, queries, keys, device=device)

@@ -24,7 +24,7 @@ const char* spell(const std::array<const char*, kCount>& names, Enum value) {
 }
 
 // What a rendered function's argument `at` is.
-enum class Site { kTableEntry, kRegion, kPair };
+enum class Site { kTableEntry, kRegion, kPair, kLonePair };
 
 class Renderer {
  public:
@@ -88,7 +88,43 @@ class Renderer {
         load.indices.size(), layout_.gradient_words.at(load.gradient), indices(load.indices));
   }
 
+  std::vector<NodeId> row_loads(std::span<const NodeId> roots) const {
+    std::vector<NodeId> loads = graph_.reachable(roots);
+    std::erase_if(loads, [&](NodeId id) { return !is_row_load(id); });
+    return loads;
+  }
+
+  std::string plain_row_tests(std::span<const NodeId> loads) const {
+    std::string text;
+    for (const NodeId id : loads)
+      text += fmt::format(" && {}.has_plain_rows(end)", capture(graph_[id].index));
+    return text;
+  }
+
+  std::string prefetches(std::span<const NodeId> loads) const {
+    std::string text;
+    for (const NodeId id : loads) {
+      const Node& node = graph_[id];
+      text += fmt::format("    {{\n{}    prefetch({}.address({}));\n    }}\n",
+                          statements(Site::kLonePair, node.operands), capture(node.index),
+                          indices(node.operands));
+    }
+    return text;
+  }
+
  private:
+  // Whether it reads along a row of its own for each query, like bias[q, k].
+  bool is_row_load(NodeId id) const {
+    const Node& node = graph_[id];
+    const auto on_key = [&](NodeId index) {
+      return (graph_.dependence[index] & (kOnKey | kOnDistance)) != 0;
+    };
+    return node.op == Op::kLoad &&
+           (graph_.dependence[id] & (kOnQuery | kOnScore | kOnElement)) == kOnQuery &&
+           graph_[node.operands.back()].op == Op::kKey &&
+           std::ranges::count_if(node.operands, on_key) == 1;
+  }
+
   // A row's terms are summed within a warp only where its lanes share a query or a key.
   static std::string row_base(const TrainableLoad& load) {
     const Axis axis = load.axis() == Axis::kNone ? Axis::kKey : load.axis();
@@ -183,6 +219,10 @@ class Renderer {
       case Op::kSize:
         return fmt::format("{}.size({})", capture(node.index), node.dim);
       case Op::kLoad:
+        if (is_row_load(id)) {
+          return fmt::format("{}({}.load_by_key(at, {}))", type_of(id), capture(node.index),
+                             indices(std::span(node.operands).first(node.operands.size() - 1)));
+        }
         return fmt::format("{}({}.load({}))", type_of(id), capture(node.index),
                            indices(node.operands));
       case Op::kCast:
@@ -280,6 +320,8 @@ constexpr std::string_view kTemplate = R"({tables}struct Rendered {{
   static constexpr bool kPacked = {packed};
   static constexpr bool kPaged = {paged};
   static constexpr bool kMasksByHead = {masks_by_head};
+  static constexpr bool kScoreReadsRows = {score_reads_rows};
+  static constexpr bool kMaskReadsRows = {mask_reads_rows};
   static constexpr int kPeriod = {period};
   static constexpr bool kTrainsOnScores = {trains_on_scores};
   using TrainedLoads = TableList<{trained_loads}>;
@@ -297,6 +339,13 @@ constexpr std::string_view kTemplate = R"({tables}struct Rendered {{
   template <class Pair>
   KEEL_DEVICE static bool keep(const Pair& at) {{
 {keep}  }}
+
+  KEEL_DEVICE static void prefetch_rows(const LonePair& at) {{
+{prefetches}  }}
+
+  KEEL_DEVICE static bool has_plain_rows(const LonePair& at, int end) {{
+    return true{plain_row_tests};
+  }}
 
   KEEL_DEVICE static Coverage cover(const Region& at) {{
 {cover}  }}
@@ -336,21 +385,27 @@ std::string render(const Program& program, const Layout& layout, const Variant& 
       variant.pass == Pass::kAudit
           ? fmt::format(kCulpritTemplate, renderer.body(Site::kPair, std::array{index, size}))
           : "";
-  return fmt::format(kTemplate, fmt::arg("culprit", culprit), fmt::arg("tables", tables),
-                     fmt::arg("trains_on_scores", trains_on_scores),
-                     fmt::arg("trained_loads", fmt::join(loads, ", ")),
-                     fmt::arg("unmodified", variant.unmodified), fmt::arg("packed", variant.packed),
-                     fmt::arg("paged", variant.paged),
-                     fmt::arg("masks_by_head", masks_by(program, kOnHead)),
-                     fmt::arg("period", variant.period), fmt::arg("constant_slope", constant_slope),
-                     fmt::arg("blocks", spell(kBlocksNames, variant.blocks)),
-                     fmt::arg("value_tables", names_of(layout.value_tables)),
-                     fmt::arg("bound_tables", names_of(layout.bound_tables)),
-                     fmt::arg("score", renderer.body(Site::kPair, program.score)),
-                     fmt::arg("slope", renderer.body(Site::kPair, program.slope)),
-                     fmt::arg("keep", renderer.body(Site::kPair, program.keep)),
-                     fmt::arg("cover", renderer.body(Site::kRegion, tile_tests)),
-                     fmt::arg("may_keep", renderer.body(Site::kRegion, program.any_kept)));
+  const std::vector score_rows = renderer.row_loads(std::array{program.score});
+  const std::vector mask_rows = renderer.row_loads(std::array{program.keep});
+  const std::vector rows = renderer.row_loads(std::array{program.score, program.keep});
+  return fmt::format(
+      kTemplate, fmt::arg("culprit", culprit), fmt::arg("score_reads_rows", !score_rows.empty()),
+      fmt::arg("mask_reads_rows", !mask_rows.empty()),
+      fmt::arg("prefetches", renderer.prefetches(rows)),
+      fmt::arg("plain_row_tests", renderer.plain_row_tests(rows)), fmt::arg("tables", tables),
+      fmt::arg("trains_on_scores", trains_on_scores),
+      fmt::arg("trained_loads", fmt::join(loads, ", ")), fmt::arg("unmodified", variant.unmodified),
+      fmt::arg("packed", variant.packed), fmt::arg("paged", variant.paged),
+      fmt::arg("masks_by_head", masks_by(program, kOnHead)), fmt::arg("period", variant.period),
+      fmt::arg("constant_slope", constant_slope),
+      fmt::arg("blocks", spell(kBlocksNames, variant.blocks)),
+      fmt::arg("value_tables", names_of(layout.value_tables)),
+      fmt::arg("bound_tables", names_of(layout.bound_tables)),
+      fmt::arg("score", renderer.body(Site::kPair, program.score)),
+      fmt::arg("slope", renderer.body(Site::kPair, program.slope)),
+      fmt::arg("keep", renderer.body(Site::kPair, program.keep)),
+      fmt::arg("cover", renderer.body(Site::kRegion, tile_tests)),
+      fmt::arg("may_keep", renderer.body(Site::kRegion, program.any_kept)));
 }
 
 }  // namespace keel::attention::cuda

@@ -146,6 +146,21 @@ TEST_F(Kernels, ALearnedRelativeBiasIsClean) {
   expect_both_passes_clean(s + load(kFloats, d), always);
 }
 
+TEST_F(Kernels, ADenseBiasAndMaskArePrefetched) {
+  Problem problem = problem_for(s, always, {.head_dim = 64});
+  problem.program = compile(
+      "score float;batch int;head int;query int;key int;"
+      "load float 0 1 2 3 4;add float 0 5;load bool 1 3 4;return 6 7",
+      {.captures = {{DType::kBFloat16, 4}, {DType::kBool, 2}}});
+  for (const Pass pass : jit::sample(std::array{Pass::kForward, Pass::kBackward})) {
+    const jit::Source source =
+        sm90::program_source(*problem.program, sm90::plan_variant(problem, pass), cards::kH100);
+    EXPECT_THAT(source.text, testing::ContainsRegex(
+                                 "prefetch.op::Capture<BFloat16, 4>.*prefetch.op::Capture<u8, 2>"));
+    jit::expect_compiles(source);
+  }
+}
+
 TEST_F(Kernels, EveryKindOfTrainedLoadCompiles) {
   trains = true;
   const Value score = s * load(kFloats, h) + load(kFloats, q + b) + load(kFloats, q * k);

@@ -171,6 +171,14 @@ KEEL_DEVICE float cos(float x) { return cospif(half_turns(x)); }
 
 }  // namespace quick
 
+// The compiler can share this load between two users, but cannot narrow it for each.
+template <int kBytes>
+KEEL_DEVICE u64 load_whole(const void* from) {
+  u64 bits;
+  asm("ld.global.nc.u%2 %0, [%1];" : "=l"(bits) : "l"(from), "n"(8 * kBytes));
+  return bits;
+}
+
 // A captured tensor, from its words in ProgramArguments.
 template <class Stored, int kRank>
 struct Capture {
@@ -181,6 +189,29 @@ struct Capture {
   template <class... Index>
   KEEL_DEVICE Stored load(Index... indices) const {
     return *address(indices...);
+  }
+
+  // Whether the keys before `end` lie side by side in each row, two in each aligned word.
+  KEEL_DEVICE bool has_plain_rows(int end) const {
+    i64 offsets = words[0] / i64{sizeof(Stored)};
+#pragma unroll
+    for (int dim = 0; dim < kRank - 1; ++dim) offsets |= words[1 + kRank + dim];
+    return offsets % 2 == 0 && words[2 * kRank] == 1 && end <= size(kRank - 1);
+  }
+
+  // The last index is the pair's key. A thread has neighbouring keys, which then share one load.
+  template <class Pair, class... Index>
+  KEEL_DEVICE Stored load_by_key(const Pair& at, Index... row) const {
+    if constexpr (requires { at.first_key; } && sizeof(Stored) <= 4) {
+      const Stored* even = address(row...) + at.first_key + at.column / 2 * 2;
+      const u64 two = load_whole<2 * sizeof(Stored)>(even);
+      struct Elements {
+        Stored at[sizeof(u64) / sizeof(Stored)];
+      };
+      return __builtin_bit_cast(Elements, two).at[at.column % 2];
+    } else {
+      return load(row..., u32(at.key));
+    }
   }
 
   template <class... Index>

@@ -5,10 +5,12 @@
 //   kBlocks              how the block mask lines up with the tiles
 //   kPacked, kPaged      the sequences lie end to end; their keys lie in pages
 //   kMasksByHead         the mask, apart from the block mask, reads the head
+//   kScoreReadsRows, kMaskReadsRows   it reads a tensor like bias[q, k]
 //   kPeriod              `cover` is for tiles that take every so many queries and keys
 //   kTrainsOnScores      the gradients of captures need more than those of the unmodified scores
 //   ValueTables, BoundTables, TrainedLoads
 //   float score(pair, float score), float slope(pair, float score), bool keep(pair)
+//   prefetch_rows(pair) and bool has_plain_rows(pair, end of the keys), for those tensors
 //   Coverage cover(Region), and bool may_keep(Region) for tiles of any period
 //   Culprit culprit(pair), only in an audit
 //
@@ -17,6 +19,7 @@
 #pragma once
 
 #include "attention/cuda/kernels/tables.cuh"
+#include "device/memory.cuh"
 
 namespace keel::attention::cuda {
 

@@ -236,6 +236,7 @@ struct BackwardPipeline {
       const Work tile = shared.queue.take(taken);
       const bool loads_keys = starts_item && tile.is(Tile::kExists);
       if (loads_keys) in_one_lane([&] { prefetch_keys(arguments, tile); });
+      if (tile.is(Tile::kExists)) prefetch_rows<Program, kShape>(arguments.call.program, tile);
 #pragma unroll
       for (int step = 0; step < kParts; ++step) {
         Barrier& full = shared.stage_pipe.acquire(taken * kParts + step);

@@ -127,15 +127,9 @@ struct Forward : Pipeline {
 
     KEEL_DEVICE void apply_program(Scores& scores) const {
       const auto corner = first_pair();
-      const auto for_each_pair = [&](auto visit) {
-#pragma unroll
-        for (int i = 0; i < Scores::kSize; ++i) {
-          visit(corner.moved(Scores::row_offset(i), Scores::column_offset(i)), scores[i]);
-        }
-      };
       if constexpr (!Program::kUnmodified) {
-        for_each_pair([&](const auto& pair, float& score) {
-          score = Program::score(pair, score * call_.scale);
+        for_each_pair<Program::kScoreReadsRows>(corner, [&](const auto& pair, int i) {
+          scores[i] = Program::score(pair, scores[i] * call_.scale);
         });
       }
       if (!(flags_ & (Tile::kMasked | Tile::kClipped | Work::kHasHoles))) return;
@@ -147,11 +141,30 @@ struct Forward : Pipeline {
         }
       }
       if (flags_ & Tile::kMasked) {
-        for_each_pair([](const auto& pair, float& score) {
-          score = Program::keep(pair) ? score : -kInfinity;
+        for_each_pair<Program::kMaskReadsRows>(corner, [&](const auto& pair, int i) {
+          scores[i] = Program::keep(pair) ? scores[i] : -kInfinity;
         });
       }
       if (flags_ & Tile::kClipped) hide_invalid(scores, corner.template validity<false>());
+    }
+
+    // A function that reads rows is compiled twice, since plain ones take half the loads.
+    template <bool kReadsRows>
+    KEEL_DEVICE void for_each_pair(const Pair<Program>& corner, auto visit) const {
+      const auto pair = [&](int i) {
+        return corner.moved(Scores::row_offset(i), Scores::column_offset(i));
+      };
+      if constexpr (kReadsRows && Program::kPeriod == 1) {
+        if (Program::has_plain_rows({call_.program}, notes().tile.corner.key + kTiling.keys)) {
+#pragma unroll
+          for (int i = 0; i < Scores::kSize; ++i) {
+            visit(PairInPlainRows<Program>{pair(i), corner.key, Scores::column_offset(i)}, i);
+          }
+          return;
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < Scores::kSize; ++i) visit(pair(i), i);
     }
 
     KEEL_DEVICE u64 survivors() const {

@@ -104,6 +104,7 @@ struct ForwardPipeline {
       const Work tile = shared.queue.take(use);
       if (tile.is(Work::kEndsWork)) return;
       if (!tile.is(Tile::kExists)) continue;
+      prefetch_rows<Program, Sweep::kShape>(arguments.call.program, tile);
       const auto values = find_tile<Operands, Program, kTiling>(
           arguments.call, tile, arguments.value, arguments.call.program.sequences.value_scales);
       auto& to = shared.values[shared.value_pipe.stage(value_use)];

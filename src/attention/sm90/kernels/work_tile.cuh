@@ -90,6 +90,25 @@ struct alignas(16) WorkTile : Tile {
   }
 };
 
+// A tensor like bias[q, k] is too large for the caches, and the consumers read it pair by pair. So
+// a producer warp asks for each tile's part of it in advance.
+template <class Program, TileShape kShape>
+KEEL_DEVICE void prefetch_rows(const ProgramArguments& program, const Tile& tile) {
+  constexpr int kKeys = kShape.keys.rows;
+  constexpr int kKeysInLine = 32;  // In float32.
+  if (Program::kPeriod > 1 ||
+      !(Program::kScoreReadsRows || (Program::kMaskReadsRows && tile.is(Tile::kMasked))))
+    return;
+  const auto [batch, head, query, key] = tile.corner;
+#pragma unroll 1
+  for (int row = lane_index(); row < kShape.queries.rows; row += kWarpSize) {
+#pragma unroll
+    for (int column = 0; column < kKeys + kKeysInLine; column += kKeysInLine) {
+      Program::prefetch_rows({program, batch, head, query + row, key + min(column, kKeys - 1)});
+    }
+  }
+}
+
 // The windows are a base, which takes no room if there are none. NVRTC miscounts the size of a
 // struct with [[no_unique_address]].
 template <class Program>
@@ -152,6 +171,13 @@ struct Pair {
     }
     return nearest_block_state(program, {batch, head, query, key});
   }
+};
+
+// A pair for which Program::has_plain_rows holds.
+template <class Program>
+struct PairInPlainRows : Pair<Program> {
+  int first_key;  // Of the thread's elements. It is even.
+  int column;     // From there to this pair, which is a constant.
 };
 
 }  // namespace keel::attention::sm90

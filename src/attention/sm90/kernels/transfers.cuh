@@ -251,11 +251,6 @@ class Epilogue<0> {
     store_strip<Element, Program::kPeriod>(to.matrices, rows, 0, strip);
   }
 
-  template <int kWidth>
-  KEEL_DEVICE void add(float4 (*to)[kWarpSize], const Accumulator<kWidth>& sums, int columns) {
-    add_chunks(to, sums, columns);
-  }
-
   KEEL_DEVICE static void wait_until_sent() {}
 };
 

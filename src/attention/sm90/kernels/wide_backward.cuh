@@ -19,6 +19,30 @@
 
 namespace keel::attention::sm90 {
 
+// Adding dQ to global memory holds a warp up. So its last columns, as many as registers can keep,
+// wait until the next tile's first product is running.
+class LateAdder {
+  static constexpr int kLate = 32;
+
+ public:
+  template <int kWidth>
+  KEEL_DEVICE void add(float4 (*to)[kWarpSize], const Accumulator<kWidth>& sums, int columns) {
+    constexpr int kEarly = kWidth - kLate;
+    add_chunks(to, sums, min(columns, kEarly));
+    late_ = sums.template columns<kLate>(kEarly);
+    to_ = to + kEarly / 8;
+  }
+
+  KEEL_DEVICE void flush() {
+    if (to_ != nullptr) add_chunks(to_, late_, kLate);
+    to_ = nullptr;
+  }
+
+ private:
+  Accumulator<kLate> late_;
+  float4 (*to_)[kWarpSize] = nullptr;
+};
+
 struct WideWorkspace {
   static constexpr int kReaderWarps = kBackwardWarps;
   static constexpr int kWriterWarps = kBackwardWarps;
@@ -55,7 +79,11 @@ struct WideBackward : Pipeline {
     KEEL_DEVICE void run() {
       this->for_each_item([&] {
         Sums sums{};
-        this->with_keys([&] { this->for_each_tile([&] { differentiate_tile(sums); }); });
+        this->with_keys([&] {
+          LateAdder adder;
+          this->for_each_tile([&] { differentiate_tile(sums, adder); });
+          adder.flush();
+        });
         auto& epilogue = handover().epilogues[group()];
         this->store_key_gradient(epilogue, sums, /*is_value=*/!is_key_side());
         epilogue.wait_until_sent();
@@ -64,10 +92,11 @@ struct WideBackward : Pipeline {
     }
 
    private:
-    KEEL_DEVICE void differentiate_tile(Sums& sums) {
+    KEEL_DEVICE void differentiate_tile(Sums& sums, LateAdder& adder) {
       auto& pooled = shared_.workspace.d_scores;
       typename Gradients::Scores product;
       start_product<Element>(product, held_rows(0), streamed_rows(0));
+      adder.flush();
 #pragma unroll
       for (int step = 1; step < kTiling.parts; ++step) {
         finish<0>(product);
@@ -104,8 +133,7 @@ struct WideBackward : Pipeline {
       start_product<Element>(d_query, columns_of(pooled),
                              Half::keys(this->keys(kOwnStep), group()));
       finish<0>(d_query);
-      Epilogue<0> unbuffered;
-      this->template write_d_query<Half>(d_query, group(), is_only_visitor, unbuffered);
+      this->template write_d_query<Half>(d_query, group(), is_only_visitor, adder);
     }
 
     KEEL_DEVICE auto held_rows(int step) const {

@@ -21,9 +21,8 @@ namespace keel::attention::sm90 {
 
 // Adding dQ to global memory holds a warp up. So its last columns, as many as registers can keep,
 // wait until the next tile's first product is running.
+template <int kLate>
 class LateAdder {
-  static constexpr int kLate = 32;
-
  public:
   template <int kWidth>
   KEEL_DEVICE void add(float4 (*to)[kWarpSize], const Accumulator<kWidth>& sums, int columns) {
@@ -80,7 +79,7 @@ struct WideBackward : Pipeline {
       this->for_each_item([&] {
         Sums sums{};
         this->with_keys([&] {
-          LateAdder adder;
+          LateAdder<kTiling.parts == 1 ? 32 : 16> adder;
           this->for_each_tile([&] { differentiate_tile(sums, adder); });
           adder.flush();
         });
@@ -92,7 +91,7 @@ struct WideBackward : Pipeline {
     }
 
    private:
-    KEEL_DEVICE void differentiate_tile(Sums& sums, LateAdder& adder) {
+    KEEL_DEVICE void differentiate_tile(Sums& sums, auto& adder) {
       auto& pooled = shared_.workspace.d_scores;
       typename Gradients::Scores product;
       start_product<Element>(product, held_rows(0), streamed_rows(0));

@@ -186,8 +186,6 @@ def plain_apply(function: Any) -> Callable[[Sequence[Tensor | None], Any], Any]:
     if _function_base is None or _unwrap_if_dead is None:
         return lambda tensors, options: function.apply(*tensors, options)
     apply = vars(_function_base)["apply"].__get__(None, function)
-    if (node := getattr(function, "_backward_cls", None)) is not None:
-        node.apply = function.backward  # torch's own first looks for it, at a microsecond's cost.
     # A tensor that has outlived a transform is still wrapped.
     return lambda tensors, options: apply(
         *[x if x is None else _unwrap_if_dead(x) for x in tensors], options

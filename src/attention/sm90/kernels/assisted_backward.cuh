@@ -123,6 +123,7 @@ struct AssistedBackward : Pipeline {
       typename Whole::Sums d_query;
       shared_.pool.template multiply<Element>(shared_.workspace.d_scores, pooled_++, d_query,
                                               columns_of(this->keys()));
+      this->await_turn();
       this->template write_d_query<Whole>(d_query, 0, is_only_visitor, epilogue());
     }
 

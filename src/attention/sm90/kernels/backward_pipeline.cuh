@@ -152,13 +152,17 @@ struct BackwardPipeline {
       }
     }
 
+    // Once before each `write_d_query`.
+    KEEL_DEVICE void await_turn() {
+      end_turn();
+      if (kDeterministic) shared_.turns.await_grant(turn_);
+      has_turn_ = kDeterministic;
+    }
+
     // For this warp's strip of the tile `tiles_ago`.
     template <class Share>
     KEEL_DEVICE void write_d_query(typename Share::Sums& d_query, int half, bool is_only_visitor,
                                    auto& epilogue, int tiles_ago = 0) {
-      end_turn();
-      if (kDeterministic) shared_.turns.await_grant(turn_);
-      has_turn_ = kDeterministic;
       write_query_gradient<Operands, Program, Share>(arguments_, notes(tiles_ago).tile,
                                                      is_only_visitor, warp_in_group(), half,
                                                      d_query, epilogue);

@@ -85,6 +85,7 @@ struct LeanBackward : Pipeline {
       typename Half::Sums d_query;
       shared_.pool.template multiply<Element>(shared_.workspace.d_scores, multiplied_++, d_query,
                                               Half::keys(this->keys(), group()));
+      this->await_turn();
       this->template write_d_query<Half>(d_query, group(), late_ == Visitors::kOne, epilogue(),
                                          tiles_ago);
     }

@@ -86,6 +86,7 @@ struct SplitBackward : Pipeline {
       start_adding_product<Element>(d_key, d_scores, columns_of(queries));
 
       finish<1>(d_query, d_value);
+      this->await_turn();
       this->template write_d_query<Half>(
           d_query, group(), kDelaysValues ? early_answer : this->is_only_visitor(), epilogue());
       finish<0>(d_key);

@@ -131,6 +131,7 @@ struct WideBackward : Pipeline {
       typename Half::Sums d_query;
       start_product<Element>(d_query, columns_of(pooled),
                              Half::keys(this->keys(kOwnStep), group()));
+      this->await_turn();
       finish<0>(d_query);
       this->template write_d_query<Half>(d_query, group(), is_only_visitor, adder);
     }

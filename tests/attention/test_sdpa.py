@@ -15,10 +15,11 @@ from operator_rules import (
 )
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
+from torch.utils.flop_counter import FlopCounterMode
 
 from torchkeel import _native
+from torchkeel.attention import _sdpa_masks, use_for_sdpa
 from torchkeel.attention import scaled_dot_product_attention as sdpa
-from torchkeel.attention import use_for_sdpa
 from torchkeel.testing.tolerance import BASELINE_FACTOR, ULPS, distance, rms, share_of_tolerance
 
 
@@ -133,6 +134,20 @@ def test_empty_tiles_are_not_read(device, is_bool, is_causal):
     query, key, value = (x.detach() for x in tensors)
     value[:, :, 400:600] = math.nan
     assert sdpa(query, key, value, mask, is_causal=is_causal).isfinite().all()
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.bfloat16, torch.float32])
+def test_a_single_pair_changes_the_state_of_its_block(device, dtype):
+    torch.manual_seed(0)
+    kept = (torch.rand(3, 2, 3, 4) < 0.5).repeat_interleave(128, 2).repeat_interleave(128, 3)
+    kept ^= torch.rand(kept.shape) < 4e-5
+    mask = kept if dtype is torch.bool else torch.where(kept, math.nan, -math.inf).to(dtype)
+    for part in mask.to(device), mask.to(device)[1:, :, :257, 1:].mT:
+        found = _sdpa_masks._block_states(part, "bhqk")
+        with FlopCounterMode(display=False):  # Under a mode, torch's operators find them.
+            assert torch.equal(found, _sdpa_masks._block_states(part, "bhqk"))
+        assert len(found.unique()) == (3 if dtype is torch.bool else 2)
 
 
 def test_causal_biases_are_masks(device):

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchkeel import _native
 from torchkeel._arguments import require_tensor, wrong_dtype
-from torchkeel._library import WIDE_FLOATS
+from torchkeel._library import WIDE_FLOATS, needs_dispatch
 
 from . import _formulas
 from ._block_lists import FULL, block_count
@@ -22,6 +23,7 @@ BLOCK = 128  # The queries and the keys of a block, as in the kernels' tiles.
 _MASK_DTYPES = (torch.bool, *WIDE_FLOATS)
 # With no more pairs than this in a head, finding the empty blocks takes longer than it can save.
 _FEW_PAIRS = 256 * 256
+_READ_INTO = _native.kernel("_read_dense_mask_into")
 _PLAIN, _CAUSAL = Mods(), Mods(mask=_formulas.causal)
 
 register_constant_module(__name__)
@@ -42,7 +44,7 @@ def mods_and_states(
     axes, states = _axes_of(mask), None
     # The kernels find the empty tiles of a mask by themselves if it varies along one side only.
     if axes.endswith("qk") and queries * keys > _FEW_PAIRS:
-        states = _block_states(mask.detach(), axes)
+        states = _block_states(mask.detach() if mask.requires_grad else mask, axes)
     causal = _formulas.causal if is_causal else None
     if mask.dtype == torch.bool:
         return Mods(None, partial(_element, mask, axes), causal), states
@@ -95,12 +97,18 @@ def _biased(bias: Tensor, axes: str, score: Tensor, *pair: Tensor) -> Tensor:
 
 def _block_states(mask: Tensor, axes: str) -> Tensor:
     """A float mask is part of the score modification, so none of its blocks is partial."""
-    mask = mask[(None,) * (4 - mask.dim()) + tuple([slice(1 if x == "0" else None) for x in axes])]
-    kept = mask if mask.dtype == torch.bool else mask != -math.inf
-    batch, heads, queries, keys = kept.shape
+    if axes != "bhqk":
+        read = [slice(1 if axis == "0" else None) for axis in axes]
+        mask = mask[(*[None] * (4 - mask.dim()), *read)]
+    batch, heads, queries, keys = mask.shape
     rows, columns = block_count(queries, BLOCK), block_count(keys, BLOCK)
-    if torch.compiler.is_compiling() or queries % BLOCK or keys % BLOCK:
-        kept = torch.nn.functional.pad(kept, (0, columns * BLOCK - keys, 0, rows * BLOCK - queries))
+    if not needs_dispatch(None, mask) and not torch.compiler.is_compiling():
+        states = mask.new_empty((batch, heads, rows, columns), dtype=torch.uint8)
+        _native.call(_READ_INTO, mask, BLOCK, states)
+        return states
+    # The same from torch's operators, which a compiler can fuse but which are slow one by one.
+    kept = mask if mask.dtype == torch.bool else mask != -math.inf
+    kept = torch.nn.functional.pad(kept, (0, columns * BLOCK - keys, 0, rows * BLOCK - queries))
     blocks = kept.reshape(batch, heads, rows, BLOCK, columns, BLOCK)
     states = blocks.any(3).any(-1).to(torch.uint8)
     return states + blocks.all(3).all(-1) if mask.dtype == torch.bool else states * FULL

@@ -8,6 +8,7 @@
 
 #include "attention/cuda/audit.h"
 #include "attention/cuda/block_lists.h"
+#include "attention/cuda/dense_mask.h"
 #include "attention/cuda/examples.h"
 #include "attention/cuda/marked_rows.h"
 #include "attention/cuda/work_list.h"
@@ -134,6 +135,7 @@ TEST_F(AmpereKernels, TheSmallKernelsCompileWithoutSpills) {
     jit::expect_no_spills(cuda::round_source({}, card));
     jit::expect_no_spills(cuda::marked_rows_source({}, card));
     jit::expect_no_spills(cuda::block_lists_source({}, card));
+    jit::expect_no_spills(cuda::dense_mask_source(2, card));
     jit::expect_no_spills(bounds::cuda::source({}, card));
   }
 }

@@ -63,6 +63,7 @@ struct ScanWork {
   Offset<unsigned> hints;
   Offset<BlockStart> starts;
   bool has_hints;
+  bool may_be_flat;  // In some part. Looking for flat MCUs would slow other scans down.
   unsigned table_count;
   unsigned interval_count;
   unsigned piece_count;

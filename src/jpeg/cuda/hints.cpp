@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstring>
 #include <optional>
+#include <ranges>
 #include <span>
 #include <utility>
 #include <vector>
@@ -14,10 +15,10 @@
 namespace keel::jpeg::cuda {
 namespace {
 
-// A shorter repetition takes the kernel about as many rounds as a photograph does. Where zeros are
-// flat, a byte holds three times the symbols.
-constexpr unsigned kShortestRepetition = 1536;
-constexpr unsigned kShortestWhereZerosAreFlat = 512;
+// In bytes. The kernel crosses a shorter repetition faster than the host can fall into step before
+// it. It is faster still where most MCUs are flat.
+constexpr unsigned kShortestCopy = 1536;
+constexpr unsigned kShortestFlatArea = 4096;
 
 // Remembers where words were last seen, until others take their entries.
 class Sightings {
@@ -53,13 +54,10 @@ class RepetitionFinder {
     unsigned seen_up_to;
   };
 
-  RepetitionFinder(const uint8_t* stream, unsigned begin, unsigned end, unsigned shortest)
-      : stream_(stream),
-        begin_(begin),
-        end_(end),
-        shortest_(shortest),
-        stride_(shortest / kSamplesInShortest),
-        sightings_((end - begin) / stride_) {}
+  RepetitionFinder(const uint8_t* stream, unsigned begin, unsigned end)
+      : stream_(stream), begin_(begin), end_(end), sightings_((end - begin) / kStride) {}
+
+  bool has_seen_a_word_twice() const { return has_seen_a_word_twice_; }
 
   // Samples that were seen before count for a repetition, and others against it. That finds flat
   // areas with edges between them, as well as a period so long that few samples meet their like.
@@ -67,54 +65,62 @@ class RepetitionFinder {
     tried_up_to_ = from;
     unsigned start = 0;
     unsigned evidence = 0;
-    for (unsigned stretch = from; stretch + stride_ <= end_; stretch += stride_) {
+    for (unsigned stretch = from; stretch + kStride <= end_; stretch += kStride) {
       // At even steps, two samples might never lie a whole number of periods apart.
       const unsigned place = stretch + scatter(stretch);
       const unsigned earlier = sightings_.exchange(load_in_stream_order(stream_ + place), place);
       if (earlier == Sightings::kNever) {
-        evidence -= std::min(evidence, stride_);
+        evidence -= std::min(evidence, kStride);
         continue;
       }
+      has_seen_a_word_twice_ = true;
       if (evidence == 0) start = place;
-      evidence += stride_;
+      evidence += kStride;
       if (const auto begin = start_of_long_copy(earlier, place)) {
-        return Found{std::min(start, *begin), stretch + stride_};
+        return Found{std::min(start, *begin), stretch + kStride};
       }
-      if (evidence >= shortest_) return Found{start, stretch + stride_};
+      if (evidence >= kShortestFlatArea) return Found{start, stretch + kStride};
     }
     return std::nullopt;
   }
 
  private:
-  static constexpr unsigned kSamplesInShortest = 6;
+  static constexpr unsigned kStride = 256;
 
   // Under 64, so that a word there lies within any stride.
   static unsigned scatter(unsigned number) { return number * number * 0x9e3779b9 >> 26; }
 
-  // Nothing if the copy is short, or if it goes on from one that has had its turn.
+  // The kernel passes MCUs of up to 32 bits by itself. Their bytes repeat within as many.
+  bool is_flat(unsigned place) const {
+    return std::ranges::any_of(std::views::iota(1U, 33U), [&](unsigned period) {
+      return std::memcmp(stream_ + place, stream_ + place + period, sizeof(uint64_t)) == 0;
+    });
+  }
+
+  // Nothing if the copy is short or flat, or if it goes on from one that has had its turn.
   std::optional<unsigned> start_of_long_copy(unsigned source, unsigned place) {
     const unsigned distance = place - source;
     const auto is_copy = [&](unsigned first, unsigned bytes) {
       return std::memcmp(stream_ + first - distance, stream_ + first, bytes) == 0;
     };
-    if (place + shortest_ > end_ || !is_copy(place, shortest_)) return std::nullopt;
+    if (place + kShortestCopy > end_ || !is_copy(place, kShortestCopy)) return std::nullopt;
+    if (is_flat(place)) return std::nullopt;
     unsigned start = place;
-    while (start >= begin_ + distance + stride_ && is_copy(start - stride_, stride_)) {
-      start -= stride_;
+    while (start >= begin_ + distance + kStride && is_copy(start - kStride, kStride)) {
+      start -= kStride;
       if (start < tried_up_to_) {
         tried_up_to_ = place;
         return std::nullopt;
       }
     }
     // A copy that reaches back to its source is periodic, so the source belongs to it.
-    return start <= source + shortest_ ? start - distance : start;
+    return start <= source + kShortestCopy ? start - distance : start;
   }
 
   const uint8_t* stream_;
   unsigned begin_;
   unsigned end_;
-  unsigned shortest_;
-  unsigned stride_;
+  bool has_seen_a_word_twice_ = false;
   unsigned tried_up_to_ = 0;
   Sightings sightings_;
 };
@@ -131,6 +137,7 @@ class Walker {
         piece_shift_(std::countr_zero(piece_bits)),
         begin_(interval->first_bit),
         end_(interval[1].first_bit),
+        lead_in_(8 * (scan.blocks_per_mcu > 3 ? 3072 : 1024)),
         bit_(begin_) {}
 
   unsigned bit() const { return bit_; }
@@ -146,7 +153,7 @@ class Walker {
     const bool was_guessed = approach(repetition);
     walk(0);
     const unsigned step_back = (bit_ - repetition) / kCrossedForEachStepBack;
-    if (!was_guessed || step_back <= kLeadIn) return;
+    if (!was_guessed || step_back <= lead_in_) return;
     bit_ = known;
     approach(repetition - std::min(step_back, repetition));
     walk(repetition);
@@ -154,12 +161,11 @@ class Walker {
 
  private:
   static constexpr unsigned kWindowBits = 56;
-  static constexpr unsigned kLeadIn = 8 * 3072;  // In a photograph, a guess is in step by then.
 
   // Returns whether `target` is so far that it started from a guess.
   bool approach(unsigned target) {
-    const bool is_far = target > bit_ + kLeadIn;
-    if (is_far) bit_ = target - kLeadIn;
+    const bool is_far = target > bit_ + lead_in_;
+    if (is_far) bit_ = target - lead_in_;
     while (bit_ < target) bit_ = after_mcu();
     return is_far;
   }
@@ -249,22 +255,25 @@ class Walker {
   int piece_shift_;
   unsigned begin_;
   unsigned end_;
+  // In a photograph, a guess is in step by then. It takes longer where it has more slots to try.
+  unsigned lead_in_;
   unsigned bit_;  // An MCU starts here.
 };
 
 }  // namespace
 
-bool stage_hints(const ScanWork& scan, unsigned piece_bits, bool zeros_are_flat, uint8_t* arena) {
-  const unsigned shortest = zeros_are_flat ? kShortestWhereZerosAreFlat : kShortestRepetition;
-  bool has_hints = false;
+void stage_hints(ScanWork& scan, unsigned piece_bits, uint8_t* arena) {
+  constexpr unsigned kShortestInterval = 1024;  // In bytes. Its first state is known.
   for (const Interval& interval : std::span(scan.intervals.in(arena), scan.interval_count)) {
     const unsigned begin = interval.first_bit / 8;
     const unsigned end = (&interval)[1].first_bit / 8;
-    if (end - begin < 2 * shortest) continue;
-    RepetitionFinder finder(arena + scan.stream.bytes, begin, end, shortest);
+    if (end - begin < kShortestInterval) continue;
+    RepetitionFinder finder(arena + scan.stream.bytes, begin, end);
     std::optional found = finder.next(begin);
+    scan.may_be_flat |= finder.has_seen_a_word_twice();
     if (!found) continue;
-    if (!std::exchange(has_hints, true)) std::fill_n(scan.hints.in(arena), scan.piece_count, 0);
+    if (!std::exchange(scan.has_hints, true))
+      std::fill_n(scan.hints.in(arena), scan.piece_count, 0);
 
     Walker walker(scan, &interval, piece_bits, arena);
     walker.cross_start();
@@ -272,7 +281,6 @@ bool stage_hints(const ScanWork& scan, unsigned piece_bits, bool zeros_are_flat,
       if (walker.bit() < 8 * found->seen_up_to) walker.cross(8 * found->begin);
     }
   }
-  return has_hints;
 }
 
 }  // namespace keel::jpeg::cuda

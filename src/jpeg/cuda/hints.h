@@ -13,8 +13,7 @@
 
 namespace keel::jpeg::cuda {
 
-// Needs the scan's stream, intervals and tables in `arena`. Returns whether it has written the
-// scan's hints, which it does only if some part repeats.
-bool stage_hints(const ScanWork& scan, unsigned piece_bits, bool zeros_are_flat, uint8_t* arena);
+// Needs the scan's stream, intervals and tables in `arena`. Sets its `may_be_flat` and `has_hints`.
+void stage_hints(ScanWork& scan, unsigned piece_bits, uint8_t* arena);
 
 }  // namespace keel::jpeg::cuda

@@ -9,7 +9,6 @@
 #include "jpeg/cuda/unstuff.h"
 #include "jpeg/huffman/lookup.h"
 #include "jpeg/huffman/progressive.h"
-#include "jpeg/loss.h"
 #include "jpeg/orientation.h"
 
 namespace keel::jpeg::cuda {
@@ -36,8 +35,7 @@ void stage_file(Plan& plan, size_t index, Job& job, uint8_t* arena) {
               plan.arguments.piece_bits);
       stage_tables(scans[scan], work, arena);
       work.piece_count = intervals.back().first_piece;
-      work.has_hints =
-          stage_hints(work, plan.arguments.piece_bits, zeros_are_flat(scans[scan]), arena);
+      stage_hints(work, plan.arguments.piece_bits, arena);
     }
   } catch (const BadFile& error) {
     job.failure = error.what();

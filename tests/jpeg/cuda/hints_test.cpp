@@ -22,8 +22,8 @@ std::map<std::string, std::string> repetitive_files() {
           {.width = width, .height = height, .optimizes_tables = optimizes, .grey_level = level});
     }
   };
-  add("blank", 1000, 1000, [](int, int) { return 255; });
-  add("letterbox", 1000, 1300, [](int x, int y) { return y / 16 == 30 ? busy_level(x, y) : 0; });
+  add("blank", 1400, 1400, [](int, int) { return 255; });
+  add("letterbox", 1400, 1500, [](int x, int y) { return y / 16 == 5 ? busy_level(x, y) : 0; });
   add("fine checkerboard", 400, 300, [](int x, int y) { return (x + y) % 2 * 255; });
   add("odd checkerboard", 800, 200, [](int x, int y) { return (x / 3 + y / 3) % 2 * 255; });
   add("checkerboard below a picture", 2000, 500,
@@ -78,6 +78,26 @@ TEST(JpegHints, NoLongRepetitionIsLeftToGuesses) {
       }
     };
     EXPECT_EQ(decode_with(file, check_hints), last_rows_on_cpu(file));
+  }
+}
+
+TEST(JpegHints, TheKernelPassesShortFlatRunsByItself) {
+  using examples::Colors;
+  for (const Colors colors : {Colors::kGray, Colors::kYCbCr, Colors::kRgb}) {
+    for (const bool optimizes : {false, true}) {
+      const std::string file = examples::encode(
+          {.colors = colors,
+           .width = 1200,
+           .height = 200,
+           .optimizes_tables = optimizes,
+           .grey_level = [](int x, int y) { return x < 40 + y / 2 ? busy_level(x, y) : 200; }});
+      const auto look_for_flat_runs = [](const Plan& plan) {
+        ScanWork& scan = *plan.arguments.scans.items.in(plan.arguments.arena);
+        scan.has_hints = false;
+        scan.may_be_flat = true;
+      };
+      EXPECT_EQ(decode_with(file, look_for_flat_runs), last_rows_on_cpu(file));
+    }
   }
 }
 

@@ -19,6 +19,8 @@ class SymbolReader {
 
   KEEL_DEVICE u32 bit() const { return bit_; }
 
+  KEEL_DEVICE u32 window() const { return window_; }  // The next 32 bits.
+
   KEEL_DEVICE u32 look_up(const u16* root) const { return root[window_ >> (32 - kRootBits)]; }
 
   // `links` is the table that a link in `entry` points into.
@@ -60,6 +62,32 @@ class SymbolReader {
   u32 third_;
   u32 fetched_;
   u32 window_;
+};
+
+// In a flat area all MCUs are the same few bits. Two in a row that start the same 32 bits show
+// that, and the MCUs after them can be compared instead of read.
+class FlatRuns {
+ public:
+  // Call it at the start of each MCU. It moves the reader no further than `end`, and returns how
+  // many MCUs it has passed.
+  KEEL_DEVICE u32 pass(SymbolReader& reader, const u32* words, u32 end) {
+    const u32 length = reader.bit() - last_bit_;
+    u32 mcus = 0;
+    if (reader.window() == last_window_ && length <= 32) {
+      const u32 at_once = 32 / length;
+      while (reader.bit() + at_once * length <= end && reader.window() == last_window_) {
+        reader = SymbolReader(words, reader.bit() + at_once * length);
+        mcus += at_once;
+      }
+    }
+    last_bit_ = reader.bit();
+    last_window_ = reader.window();
+    return mcus;
+  }
+
+ private:
+  u32 last_bit_ = 0U - 64;  // Too far back to count.
+  u32 last_window_ = 0;
 };
 
 // Skimming needs no values, so it takes as many symbols of a block at once as have their codes in

@@ -112,7 +112,8 @@ class Indexer {
         mailbox_(at(arguments, arguments.mailboxes) + task),
         table_pattern_(scan.table_pattern),
         component_pattern_(scan.component_pattern),
-        blocks_per_mcu_(scan.blocks_per_mcu) {
+        blocks_per_mcu_(scan.blocks_per_mcu),
+        may_be_flat_(scan.may_be_flat) {
     const u32 piece = (task - scan.first_task) * kPiecesPerTask + threadIdx.x;
     if (piece >= scan.piece_count) return;  // Idle, as an interval of no bits and no blocks.
     const Interval* intervals = at(arguments, scan.intervals);
@@ -173,6 +174,7 @@ class Indexer {
 
   // Reads to `end` or a little past it. Every round waits for this loop, so each lookup starts
   // before the last one's bookkeeping.
+  template <bool kMayBeFlat>
   KEEL_DEVICE Skimmed skim(State from, u32 end) const {
     // Where all blocks share their tables, nothing in the stream could correct a wrong slot.
     const u32 period = table_pattern_ == 0 ? 1 : blocks_per_mcu_;
@@ -181,6 +183,7 @@ class Indexer {
     u32 tables = offset_of_tables(from.slot);
     u32 next_tables = offset_of_tables(next_slot);
     u32 blocks = 0;
+    FlatRuns flat_runs;
 
     SymbolReader reader(words_, from.bit);
     u32 entry =
@@ -194,6 +197,11 @@ class Indexer {
           reader.look_up(table_at(ends_block ? next_tables + kDcGroups : same_block)));
 
       reader.refill(symbol);
+      if (kMayBeFlat && ends_block && next_slot == 0) {
+        const u32 mcus = flat_runs.pass(reader, words_, end);
+        if (mcus > 0) entry = reader.look_up(table_at(next_tables + kDcGroups));
+        blocks += mcus * period;
+      }
       coefficient = ends_block ? 0 : coefficient;
       blocks += ends_block ? 1 : 0;
       tables = ends_block ? next_tables : tables;
@@ -210,7 +218,8 @@ class Indexer {
     const u32 place = (threadIdx.x + shared_.task * kWarpSize) % kPiecesPerTask;
     if (place >= count) return;
     const Skim own = shared_.queue[place];
-    const Skimmed skimmed = shared_.skimmed[own.piece] = skim(own.entry, own.end);
+    const Skimmed skimmed = shared_.skimmed[own.piece] =
+        may_be_flat_ ? skim<true>(own.entry, own.end) : skim<false>(own.entry, own.end);
     if (own.piece == kPiecesPerTask - 1)
       post(mailbox_->exit, __builtin_bit_cast(u64, skimmed.exit));
   }
@@ -229,7 +238,7 @@ class Indexer {
       shared_.queue[atomicAdd(&shared_.queued, 1) - done] = {entry_, end_, threadIdx.x};
     };
     bool holds_hint = hint_ != 0;
-    if (holds_hint) entry_ = skim({hint_, 0, 0, false, false}, entry_.bit).exit;
+    if (holds_hint) entry_ = skim<true>({hint_, 0, 0, false, false}, entry_.bit).exit;
     enqueue();
     __syncthreads();
     for (;;) {
@@ -335,6 +344,7 @@ class Indexer {
   u32 table_pattern_;
   u32 component_pattern_;
   u32 blocks_per_mcu_;
+  bool may_be_flat_;
 
   // The piece and its restart interval.
   u32 pieces_before_ = 0;

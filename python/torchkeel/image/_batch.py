@@ -22,8 +22,8 @@ Sides = npt.NDArray[np.int64]
 Crops = npt.NDArray[np.int64]
 
 # A GPU needs about seven bytes for each pixel that it decodes, so large files go a few at a time.
-# 256 of ImageNet's files usually fit.
-_PIXELS_AT_ONCE = 2**26
+# Random crops of 256 of ImageNet's files usually fit.
+_PIXELS_AT_ONCE = 40_000_000
 # The rest of an image is only there as compressed data and an index of its blocks.
 _PIXELS_OUTSIDE_FOR_ONE = 8
 

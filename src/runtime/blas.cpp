@@ -74,6 +74,7 @@ cublasLtHandle_t handle_of(int device) {
 }
 
 cudaDataType type_of(DType dtype) {
+  if (dtype == DType::kFloat64) return CUDA_R_64F;
   if (dtype == DType::kFloat32) return CUDA_R_32F;
   return dtype == DType::kFloat16 ? CUDA_R_16F : CUDA_R_16BF;
 }
@@ -123,8 +124,11 @@ Owned<cublasLtMatrixLayout_t> layout_of(const MatrixShape& matrix, DType dtype) 
 }
 
 Owned<cublasLtMatmulDesc_t> operation_of(const ProductShape& shape) {
-  auto operation = make(blas().create_operation, blas().destroy_operation,
-                        shape.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F);
+  const bool is_double = shape.dtype == DType::kFloat64;
+  const auto single = shape.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+  auto operation =
+      make(blas().create_operation, blas().destroy_operation,
+           is_double ? CUBLAS_COMPUTE_64F : single, is_double ? CUDA_R_64F : CUDA_R_32F);
   const auto set = [&](cublasLtMatmulDescAttributes_t attribute, const MatrixShape& matrix) {
     const cublasOperation_t value = matrix.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
     check(blas().set_operation(operation.get(), attribute, &value, sizeof(value)), "transpose");
@@ -170,9 +174,12 @@ class PreparedProduct {
   }
 
   void run(const DenseProduct& product, void* workspace, const Stream& stream) const {
-    const float one = 1;
-    const float zero = 0;
-    check(blas().matmul(handle_, operation_.get(), &one, product.right.data, right_.get(),
+    static constexpr float kFloatOne = 1;
+    static constexpr double kDoubleOne = 1;
+    const void* one =
+        product.dtype == DType::kFloat64 ? static_cast<const void*>(&kDoubleOne) : &kFloatOne;
+    const double zero = 0;  // Its bits are a float's zero too.
+    check(blas().matmul(handle_, operation_.get(), one, product.right.data, right_.get(),
                         product.left.data, left_.get(), &zero, product.result, result_.get(),
                         product.result, result_.get(), &choice_.algo, workspace,
                         kProductWorkspaceBytes, static_cast<cudaStream_t>(stream.handle)),

@@ -19,7 +19,7 @@ struct DenseOperand {
   bool transposed = false;
 };
 
-// result (rows x columns) = left (rows x terms) right (terms x columns). Sums are float32.
+// result (rows x columns) = left (rows x terms) right (terms x columns). Sums are at least float32.
 struct DenseProduct {
   DType dtype = DType::kFloat32;
   bool tf32 = false;

@@ -8,13 +8,13 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <optional>
 #include <span>
 #include <string>
 #include <tuple>
 #include <vector>
 
+#include "base/argument.h"
 #include "base/dtype.h"
 #include "base/error.h"
 #include "base/view.h"
@@ -26,7 +26,10 @@ namespace {
 
 rnn::Cell cell_named(const std::string& name) {
   if (name == "LSTM") return rnn::Cell::kLstm;
-  require(name == "GRU", "rnn: cell must be 'LSTM' or 'GRU', got '{}'", name);
+  if (name == "RNN_TANH") return rnn::Cell::kTanh;
+  if (name == "RNN_RELU") return rnn::Cell::kRelu;
+  require(name == "GRU", "rnn: cell must be 'LSTM', 'GRU', 'RNN_TANH' or 'RNN_RELU', got '{}'",
+          name);
   return rnn::Cell::kGru;
 }
 
@@ -57,10 +60,32 @@ rnn::State state_of(const MaybeTensor& hidden, const MaybeTensor& cell, int64_t 
   return {.hidden = of_layer(hidden, layer, layers), .cell = of_layer(cell, layer, layers)};
 }
 
-// [count, B, size], in the dtype and on the device of a layer's `input`.
-Tensor allocate_states(const TensorView& input, int64_t count, int64_t size) {
-  const std::array sizes{count, input.sizes[1], size};
+// The next two are in the dtype and on the device of a layer's input. [layers, B, size].
+Tensor allocate_states(const rnn::Layer& layer, int64_t layers, int64_t size) {
+  const TensorView& input = layer.input;
+  const int64_t batch =
+      layer.batch_sizes.empty() ? input.sizes[layer.batch_first ? 0 : 1] : layer.batch_sizes[0];
+  const std::array sizes{layers, batch, size};
   return allocate(contiguous_layout(input.dtype, input.device, sizes), "states");
+}
+
+// A row for each of the input's.
+Tensor allocate_rows(const rnn::Layer& layer, int64_t size) {
+  const TensorView& input = layer.input;
+  auto sizes = input.sizes;
+  const int rank = layer.batch_sizes.empty() ? 3 : 2;
+  sizes.at(rank - 1) = size;
+  return allocate(contiguous_layout(input.dtype, input.device, std::span(sizes).first(rank)),
+                  "states");
+}
+
+std::span<const int64_t> sizes_in(const MaybeTensor& batch_sizes) {
+  if (!batch_sizes) return {};
+  const TensorView sizes = view(*batch_sizes);
+  const Argument argument("rnn", "batch_sizes", sizes);
+  argument.has_dimensions(1, "[steps]").has_dtype(DType::kInt64).is_on(Device{}).is_contiguous();
+  if (argument.is_empty()) argument.reject("have a step, got shape {}", argument.sizes());
+  return {static_cast<const int64_t*>(sizes.data), static_cast<size_t>(sizes.sizes[0])};
 }
 
 rnn::Layer layer_of(const Tensor& input, const Tensor& weight_ih, const Tensor& weight_hh,
@@ -68,7 +93,8 @@ rnn::Layer layer_of(const Tensor& input, const Tensor& weight_ih, const Tensor& 
                     const MaybeTensor& weight_hr, const MaybeTensor& h_0, const MaybeTensor& c_0,
                     const MaybeTensor& h_reset, const MaybeTensor& c_reset,
                     const MaybeTensor& resets, const std::string& cell,
-                    const std::string& precision, bool reverse) {
+                    const std::string& precision, bool reverse, bool batch_first,
+                    const MaybeTensor& batch_sizes) {
   return {.cell = cell_named(cell),
           .precision = precision_named(precision),
           .reverse = reverse,
@@ -80,7 +106,9 @@ rnn::Layer layer_of(const Tensor& input, const Tensor& weight_ih, const Tensor& 
           .projection = view(weight_hr),
           .initial = state_of(h_0, c_0),
           .resets = view(resets),
-          .reset_states = {view(h_reset), view(c_reset)}};
+          .reset_states = {view(h_reset), view(c_reset)},
+          .batch_first = batch_first,
+          .batch_sizes = sizes_in(batch_sizes)};
 }
 
 // The output, each step's cell state, the last hidden and cell states, and the gates. They are
@@ -90,53 +118,49 @@ std::tuple<Tensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> rnn_forwa
     const MaybeTensor& bias_ih, const MaybeTensor& bias_hh, const MaybeTensor& weight_hr,
     const MaybeTensor& h_0, const MaybeTensor& c_0, const MaybeTensor& h_reset,
     const MaybeTensor& c_reset, const MaybeTensor& resets, const std::string& cell,
-    const std::string& precision, bool reverse, bool all_states, bool for_backward) {
-  const rnn::Layer layer = layer_of(input, weight_ih, weight_hh, bias_ih, bias_hh, weight_hr, h_0,
-                                    c_0, h_reset, c_reset, resets, cell, precision, reverse);
-  const TensorView& like = layer.input;
-  const auto states = std::bind_front(allocate_states, std::cref(like));
+    const std::string& precision, bool reverse, bool all_states, bool for_backward,
+    bool batch_first, const MaybeTensor& batch_sizes) {
+  const rnn::Layer layer =
+      layer_of(input, weight_ih, weight_hh, bias_ih, bias_hh, weight_hr, h_0, c_0, h_reset, c_reset,
+               resets, cell, precision, reverse, batch_first, batch_sizes);
   const bool has_cell = layer.cell == rnn::Cell::kLstm;
-  const int64_t steps = like.sizes[0];
-  const int64_t hidden = layer.hidden_weight.sizes[0] / (has_cell ? 4 : 3);
+  const int64_t hidden = layer.hidden_weight.sizes[0] / rnn::gates_of(layer.cell);
   const int64_t outputs = layer.hidden_weight.sizes[1];
   std::tuple results{
-      states(steps, outputs),
-      has_cell && (all_states || for_backward) ? states(steps, hidden) : MaybeTensor(),
-      !all_states ? states(1, outputs) : MaybeTensor(),
-      has_cell && !all_states ? states(1, hidden) : MaybeTensor(),
-      for_backward ? states(steps, 4 * hidden) : MaybeTensor()};
+      allocate_rows(layer, outputs),
+      has_cell && (all_states || for_backward) ? allocate_rows(layer, hidden) : MaybeTensor(),
+      !all_states ? allocate_states(layer, 1, outputs) : MaybeTensor(),
+      has_cell && !all_states ? allocate_states(layer, 1, hidden) : MaybeTensor(),
+      for_backward ? allocate_rows(layer, rnn::slots_of(layer.cell) * hidden) : MaybeTensor()};
   const auto& [output, cells, h_n, c_n, gates] = results;
   rnn::forward(layer, {view(output), view(cells), view(gates)}, state_of(h_n, c_n),
-               CallScope(like.device).context());
+               CallScope(layer.input.device).context());
   return results;
 }
 
 // Layers that follow each other in one direction, with no projection and no backward pass.
 // `weights` has those of each layer in torch's order. Returns the output and the last states.
-std::tuple<Tensor, Tensor, MaybeTensor> run_stack(const Tensor& input,
-                                                  const std::vector<Tensor>& weights, bool has_bias,
-                                                  const MaybeTensor& h_0, const MaybeTensor& c_0,
-                                                  const MaybeTensor& resets,
-                                                  const std::string& cell,
-                                                  const std::string& precision) {
+std::tuple<Tensor, MaybeTensor, MaybeTensor> run_stack(
+    const Tensor& input, const std::vector<Tensor>& weights, bool has_bias, const MaybeTensor& h_0,
+    const MaybeTensor& c_0, const MaybeTensor& resets, const std::string& cell,
+    const std::string& precision, bool batch_first) {
   const int64_t each = has_bias ? 4 : 2;
   const int64_t layers = std::ssize(weights) / each;
-  const TensorView first = view(input);
   const int64_t hidden = view(weights.at(1)).sizes[1];
-  const Tensor h_n = allocate_states(first, layers, hidden);
-  MaybeTensor c_n;
-  if (cell_named(cell) == rnn::Cell::kLstm) c_n = allocate_states(first, layers, hidden);
-
   Tensor sequence = input;
+  MaybeTensor h_n;
+  MaybeTensor c_n;
   for (int64_t number = 0; number < layers; ++number) {
     const auto own = std::span(weights).subspan(number * each);
     const auto bias = [&](int place) { return has_bias ? own[place] : MaybeTensor(); };
     rnn::Layer layer = layer_of(sequence, own[0], own[1], bias(2), bias(3), {}, {}, {}, {}, {},
-                                resets, cell, precision, /*reverse=*/false);
+                                resets, cell, precision, /*reverse=*/false, batch_first, {});
     layer.initial = state_of(h_0, c_0, number, layers);
-    const Tensor output = allocate_states(first, first.sizes[0], hidden);
+    if (number == 0) h_n = allocate_states(layer, layers, hidden);
+    if (number == 0 && layer.cell == rnn::Cell::kLstm) c_n = allocate_states(layer, layers, hidden);
+    const Tensor output = allocate_rows(layer, hidden);
     rnn::forward(layer, {view(output), {}, {}}, state_of(h_n, c_n, number, layers),
-                 CallScope(first.device).context());
+                 CallScope(layer.input.device).context());
     sequence = output;
   }
   return {sequence, h_n, c_n};
@@ -147,13 +171,13 @@ void rnn_backward(const Tensor& input, const Tensor& weight_ih, const Tensor& we
                   const MaybeTensor& weight_hr, const MaybeTensor& h_0, const MaybeTensor& c_0,
                   const MaybeTensor& h_reset, const MaybeTensor& c_reset, const MaybeTensor& resets,
                   const std::string& cell, const std::string& precision, bool reverse,
-                  const Tensor& output, const MaybeTensor& cells, const Tensor& gates,
-                  const MaybeTensor& grad_output, const MaybeTensor& grad_cells,
-                  const MaybeTensor& grad_h_n, const MaybeTensor& grad_c_n, MaybeTensor& grad_input,
-                  MaybeTensor& grad_weight_ih, MaybeTensor& grad_weight_hh,
-                  MaybeTensor& grad_bias_ih, MaybeTensor& grad_bias_hh, MaybeTensor& grad_weight_hr,
-                  MaybeTensor& grad_h_0, MaybeTensor& grad_c_0, MaybeTensor& grad_h_reset,
-                  MaybeTensor& grad_c_reset) {
+                  bool batch_first, const MaybeTensor& batch_sizes, const Tensor& output,
+                  const MaybeTensor& cells, const Tensor& gates, const MaybeTensor& grad_output,
+                  const MaybeTensor& grad_cells, const MaybeTensor& grad_h_n,
+                  const MaybeTensor& grad_c_n, MaybeTensor& grad_input, MaybeTensor& grad_weight_ih,
+                  MaybeTensor& grad_weight_hh, MaybeTensor& grad_bias_ih, MaybeTensor& grad_bias_hh,
+                  MaybeTensor& grad_weight_hr, MaybeTensor& grad_h_0, MaybeTensor& grad_c_0,
+                  MaybeTensor& grad_h_reset, MaybeTensor& grad_c_reset) {
   const rnn::Upstream upstream{.steps = {view(grad_output), view(grad_cells)},
                                .last = state_of(grad_h_n, grad_c_n)};
   const rnn::Gradients gradients{.input = view(grad_input),
@@ -164,10 +188,10 @@ void rnn_backward(const Tensor& input, const Tensor& weight_ih, const Tensor& we
                                  .projection = view(grad_weight_hr),
                                  .initial = state_of(grad_h_0, grad_c_0),
                                  .reset_states = {view(grad_h_reset), view(grad_c_reset)}};
-  rnn::backward(layer_of(input, weight_ih, weight_hh, bias_ih, bias_hh, weight_hr, h_0, c_0,
-                         h_reset, c_reset, resets, cell, precision, reverse),
-                {view(output), view(cells), view(gates)}, upstream, gradients,
-                CallScope(input).context());
+  rnn::backward(
+      layer_of(input, weight_ih, weight_hh, bias_ih, bias_hh, weight_hr, h_0, c_0, h_reset, c_reset,
+               resets, cell, precision, reverse, batch_first, batch_sizes),
+      {view(output), view(cells), view(gates)}, upstream, gradients, CallScope(input).context());
 }
 
 }  // namespace

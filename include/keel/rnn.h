@@ -1,27 +1,35 @@
-// One layer and direction of an LSTM or a GRU, with resets, in torch.nn's conventions.
+// One layer and direction of an LSTM, a GRU or a plain RNN, with resets, in torch.nn's conventions.
 //
 // Wrong arguments throw std::invalid_argument. The caller allocates every tensor, and all are
-// contiguous. But for `resets` they share one dtype: float32, bfloat16, float16, or on the CPU
-// float64. Sums and the running state are at least float32.
+// contiguous. But for `resets` they share one dtype: float32, bfloat16, float16 or float64. Sums
+// and the running state are at least float32.
 //
-// Sizes: T steps, B sequences, I inputs, H hidden units, G gates (4 or 3), and P outputs, which is
-// H unless the layer projects.
+// Sizes: T steps, B sequences, I inputs, H hidden units, G gates (4, 3 or 1), and P outputs, which
+// is H unless the layer projects. Where a shape starts with T, B, it starts with B, T under
+// `batch_first`, and with the one dimension of all real steps under `batch_sizes`.
 #pragma once
 
 #include <cstdint>
 #include <optional>
+#include <span>
 
 #include "keel/context.h"
 #include "keel/tensor.h"
 
 namespace keel::rnn {
 
-enum class Cell : uint8_t { kLstm, kGru };
+enum class Cell : uint8_t { kLstm, kGru, kTanh, kRelu };
 
-// How a GPU multiplies float32 matrices. The CPU is always exact, and 16-bit types have one way.
+constexpr int gates_of(Cell cell) { return cell == Cell::kLstm ? 4 : cell == Cell::kGru ? 3 : 1; }
+
+// How many numbers `Trace::gates` has for each hidden unit.
+constexpr int slots_of(Cell cell) { return gates_of(cell) == 1 ? 1 : 4; }
+
+// How a GPU multiplies float32 matrices. The CPU is always exact, and other types have one way.
 enum class Precision : uint8_t { kIeee, kTf32x3, kTf32 };
 
-// A missing part is zero where it is read, and not wanted where it is written. A GRU has no `cell`.
+// A missing part is zero where it is read, and not wanted where it is written. Only an LSTM has a
+// `cell`.
 struct State {
   std::optional<TensorView> hidden;  // [..., P]
   std::optional<TensorView> cell;    // [..., H]
@@ -45,13 +53,18 @@ struct Layer {
   // replaces `initial`. In reverse it does nothing.
   std::optional<TensorView> resets;  // bool [T, B]
   State reset_states;                // [T, B, ...], read only at the boundaries
+
+  bool batch_first = false;
+  // For packed sequences, as in torch: step t is a row for each of the first batch_sizes[t]
+  // sequences. The sizes are in host memory, are positive, and never increase.
+  std::span<const int64_t> batch_sizes{};
 };
 
 // What the forward pass leaves. The backward pass needs all of it, and changes none.
 struct Trace {
   TensorView output;                // [T, B, P], the hidden state after each step
   std::optional<TensorView> cells;  // [T, B, H], an LSTM's cell state after each step
-  std::optional<TensorView> gates;  // [T, B, 4 H] for either cell, in the back end's own form
+  std::optional<TensorView> gates;  // [T, B, slots_of(cell) H], in the back end's own form
 };
 
 // `last` is [B, ...]. With no steps it is `initial`.

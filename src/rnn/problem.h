@@ -17,20 +17,27 @@ struct Problem {
   int64_t inputs = 0;
   int64_t hidden = 0;
   int64_t outputs = 0;
+  int64_t padding = 0;  // The steps of steps x batch that packed sequences leave out.
 
-  int gates() const { return cell == Cell::kLstm ? 4 : 3; }
+  int gates() const { return gates_of(cell); }
+  int slots() const { return slots_of(cell); }
+  int64_t rows() const { return steps * batch - padding; }
 };
 
 inline Problem problem_of(const Layer& layer) {
-  Problem problem{.cell = layer.cell,
-                  .dtype = layer.input.dtype,
-                  .precision = layer.precision,
-                  .projects = layer.projection.has_value(),
-                  .steps = layer.input.sizes[0],
-                  .batch = layer.input.sizes[1],
-                  .inputs = layer.input.sizes[2],
-                  .outputs = layer.hidden_weight.sizes[1]};
-  problem.hidden = layer.hidden_weight.sizes[0] / problem.gates();
+  const bool is_packed = !layer.batch_sizes.empty();
+  const auto& sizes = layer.input.sizes;
+  Problem problem{
+      .cell = layer.cell,
+      .dtype = layer.input.dtype,
+      .precision = layer.precision,
+      .projects = layer.projection.has_value(),
+      .steps = is_packed ? std::ssize(layer.batch_sizes) : sizes[layer.batch_first ? 1 : 0],
+      .batch = is_packed ? layer.batch_sizes[0] : sizes[layer.batch_first ? 0 : 1],
+      .inputs = sizes[is_packed ? 1 : 2],
+      .hidden = layer.hidden_weight.sizes[0] / gates_of(layer.cell),
+      .outputs = layer.hidden_weight.sizes[1]};
+  if (is_packed) problem.padding = problem.steps * problem.batch - sizes[0];
   return problem;
 }
 

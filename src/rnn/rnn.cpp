@@ -1,7 +1,12 @@
 // The public functions: validate, then hand the call to the back end of the tensors' device.
 #include "keel/rnn.h"
 
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <functional>
 #include <initializer_list>
+#include <numeric>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -10,11 +15,12 @@
 #include "base/backend.h"
 #include "base/dtype.h"
 #include "base/error.h"
+#include "base/view.h"
 #include "rnn/cpu/backend.h"
 #include "rnn/problem.h"
 
 #if KEEL_WITH_CUDA
-#include "rnn/sm80/backend.h"
+#include "rnn/cuda/backend.h"
 #include "runtime/device_info.h"
 #endif
 
@@ -23,16 +29,35 @@ namespace {
 
 using Shape = std::initializer_list<int64_t>;
 
-std::string_view name_of(Cell cell) { return cell == Cell::kLstm ? "LSTM" : "GRU"; }
+std::string_view name_of(Cell cell) {
+  return cell == Cell::kLstm ? "LSTM" : cell == Cell::kGru ? "GRU" : "RNN";
+}
+
+void check_packing(std::string_view op, const Layer& layer) {
+  const std::span<const int64_t> sizes = layer.batch_sizes;
+  const Argument input(op, "input", layer.input);
+  input.has_dimensions(2, "[rows, input_size]");
+  require(!layer.batch_first, "{}: packed sequences must not be batch_first, got both", op);
+  require(sizes.back() > 0 && std::ranges::is_sorted(sizes, std::greater{}),
+          "{}: batch_sizes must be positive and never increase, got {}", op, sizes);
+  const int64_t rows = layer.input.sizes[0];
+  if (sizes[0] > rows || std::reduce(sizes.begin(), sizes.end()) != rows) {
+    input.reject("have as many rows as batch_sizes add up to, got {} for {}", rows, sizes);
+  }
+}
 
 // Checks the tensors that give the sizes.
 Problem measure(const Layer& layer) {
   const std::string_view op = name_of(layer.cell);
-  Argument(op, "input", layer.input).has_dimensions(3, "[steps, batch, input_size]");
+  if (layer.batch_sizes.empty()) {
+    Argument(op, "input", layer.input)
+        .has_dimensions(
+            3, layer.batch_first ? "[batch, steps, input_size]" : "[steps, batch, input_size]");
+  } else {
+    check_packing(op, layer);
+  }
   const Argument weight(op, "weight_hh", layer.hidden_weight);
-  const bool on_cpu = layer.hidden_weight.device.kind == Device::Kind::kCpu;
-  weight.has_dimensions(2, "[gates * hidden_size, outputs]")
-      .has_dtype_in(on_cpu ? std::span<const DType>(kWideFloatsAndDouble) : kWideFloats);
+  weight.has_dimensions(2, "[gates * hidden_size, outputs]").has_dtype_in(kWideFloatsAndDouble);
   const Problem problem = problem_of(layer);
   if (weight.is_empty() || weight.sizes()[0] % problem.gates() != 0) {
     weight.reject("have a multiple of {} rows and not be empty, got shape {}", problem.gates(),
@@ -50,19 +75,21 @@ class Validator {
         problem_(measure(layer)),
         dtype_(layer.hidden_weight.dtype),
         device_(layer.hidden_weight.device),
-        rows_(layer.hidden_weight.sizes[0]) {
-    check("input", layer.input, {problem_.steps, problem_.batch, problem_.inputs});
+        rows_(layer.hidden_weight.sizes[0]),
+        leading_(sizes_of(layer.input).first(layer.input.rank - 1)) {
+    check_rows("input", layer.input, problem_.inputs);
     check("weight_ih", layer.input_weight, {rows_, problem_.inputs});
     check("weight_hh", layer.hidden_weight, {rows_, problem_.outputs});
     check("bias_ih", layer.input_bias, {rows_});
     check("bias_hh", layer.hidden_bias, {rows_});
-    check_lstm_only("weight_hr", layer.projection, {problem_.outputs, problem_.hidden});
+    require_lstm("weight_hr", layer.projection);
+    check("weight_hr", layer.projection, {problem_.outputs, problem_.hidden});
     check_state("the initial hidden state", "the initial cell state", layer.initial);
     check_steps("the hidden reset states", "the cell reset states", layer.reset_states);
     if (layer.resets) {
       Argument(op_, "resets", *layer.resets)
           .has_dtype(DType::kBool)
-          .has_shape({problem_.steps, problem_.batch})
+          .has_shape(leading_)
           .is_on(device_)
           .is_contiguous();
     }
@@ -85,8 +112,7 @@ class Validator {
     check_state("the gradient of the last hidden state", "the gradient of the last cell state",
                 upstream.last);
 
-    check("the gradient of input", gradients.input,
-          {problem_.steps, problem_.batch, problem_.inputs});
+    check_rows("the gradient of input", gradients.input, problem_.inputs);
     check("the gradient of weight_ih", gradients.input_weight, {rows_, problem_.inputs});
     check("the gradient of weight_hh", gradients.hidden_weight, {rows_, problem_.outputs});
     check("the gradient of bias_ih", gradients.input_bias, {rows_});
@@ -113,28 +139,35 @@ class Validator {
     if (tensor) check(name, *tensor, shape);
   }
 
-  void check_lstm_only(std::string_view name, const std::optional<TensorView>& tensor,
-                       Shape shape) const {
+  // A tensor with a row for each step of each sequence.
+  void check_rows(std::string_view name, const std::optional<TensorView>& tensor,
+                  int64_t size) const {
+    if (leading_.size() == 1) return check(name, tensor, {leading_[0], size});
+    check(name, tensor, {leading_[0], leading_[1], size});
+  }
+
+  void require_lstm(std::string_view name, const std::optional<TensorView>& tensor) const {
     if (tensor && problem_.cell != Cell::kLstm) {
       const Argument argument(op_, name, *tensor);
       argument.reject("be left out, since only an LSTM has it, got shape {}", argument.sizes());
     }
-    check(name, tensor, shape);
   }
 
   void check_state(std::string_view hidden, std::string_view cell, const State& state) const {
     check(hidden, state.hidden, {problem_.batch, problem_.outputs});
-    check_lstm_only(cell, state.cell, {problem_.batch, problem_.hidden});
+    require_lstm(cell, state.cell);
+    check(cell, state.cell, {problem_.batch, problem_.hidden});
   }
 
   void check_steps(std::string_view hidden, std::string_view cell, const State& states) const {
-    check(hidden, states.hidden, {problem_.steps, problem_.batch, problem_.outputs});
-    check_lstm_only(cell, states.cell, {problem_.steps, problem_.batch, problem_.hidden});
+    check_rows(hidden, states.hidden, problem_.outputs);
+    require_lstm(cell, states.cell);
+    check_rows(cell, states.cell, problem_.hidden);
   }
 
   void check_trace(const Trace& trace) const {
     check_steps("the output", "the cells", {.hidden = trace.output, .cell = trace.cells});
-    check("the gates", trace.gates, {problem_.steps, problem_.batch, 4 * problem_.hidden});
+    check_rows("the gates", trace.gates, problem_.slots() * problem_.hidden);
   }
 
   std::string_view op_;
@@ -142,6 +175,7 @@ class Validator {
   DType dtype_;
   Device device_;
   int64_t rows_;
+  std::span<const int64_t> leading_;  // The input's sizes but the last.
 };
 
 struct Backend {
@@ -154,8 +188,8 @@ Backend backend_for(const Layer& layer) {
   if (device.kind == Device::Kind::kCpu) return {cpu::forward, cpu::backward};
   const std::string_view op = name_of(layer.cell);
 #if KEEL_WITH_CUDA
-  require_backend(op, "sm80", sm80::why_not(problem_of(layer), runtime::device_info(device.index)));
-  return {sm80::forward, sm80::backward};
+  require_backend(op, "CUDA", cuda::why_not(problem_of(layer), runtime::device_info(device.index)));
+  return {cuda::forward, cuda::backward};
 #else
   reject_without_cuda(op, device);
 #endif

@@ -41,6 +41,32 @@ def test_all_states_of_two_layers_match(kind, where, format_):
 
 
 @every_kind
+@pytest.mark.parametrize("layout", ["batch-first", "packed"])
+@pytest.mark.parametrize("all_states", [False, True], ids=["last", "all"])
+@pytest.mark.parametrize("format_", ["tf32", "float64"])
+def test_other_layouts_match(device, kind, layout, all_states, format_):
+    shape = shape_of(kind, SMALL_BATCH, 7, 24, bidirectional=True)
+    check(shape, device, format_, layout=layout, all_states=all_states)
+
+
+@pytest.mark.parametrize("layout", ["batch-first", "packed"])
+@pytest.mark.parametrize(("batch", "steps", "hidden"), [(100, 13, 16), (3, 4, 256)])
+def test_other_layouts_match_where_the_cpu_shares_the_work(layout, batch, steps, hidden):
+    check(
+        shape_of("LSTM", batch, steps, hidden, bidirectional=True), "cpu", "bfloat16", layout=layout
+    )
+
+
+@pytest.mark.parametrize("format_", ["ieee", "float64"])
+def test_relu_matches(device, format_):
+    check(
+        shape_of("RNN", SMALL_BATCH, 7, 24, bidirectional=True, nonlinearity="relu"),
+        device,
+        format_,
+    )
+
+
+@every_kind
 @pytest.mark.parametrize("mode", MODES)
 def test_resets_without_states_or_biases_give_zeros(device, kind, mode):
     shape = shape_of(kind, SMALL_BATCH, 5, 24, bidirectional=True, bias=False)
@@ -136,9 +162,9 @@ def test_nan_in_a_dropped_first_state_reaches_no_gradient(device, kind, format_)
 
 @every_kind
 @pytest.mark.parametrize("all_states", [False, True], ids=["last", "all"])
-def test_passes_gradcheck(kind, all_states):
+def test_passes_gradcheck(device, kind, all_states):
     shape = shape_of(kind, 2, 3, 2, features=2, bidirectional=True)
-    inputs = random_inputs(shape, "cpu", torch.float64, reset_rate=0, all_states=all_states)
+    inputs = random_inputs(shape, device, torch.float64, reset_rate=0, all_states=all_states)
     inputs.resets[0, 0] = inputs.resets[2, 0] = inputs.resets[1, 1] = True
     ours = runner(shape, inputs, "float64")
 

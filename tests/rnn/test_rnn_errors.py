@@ -141,10 +141,17 @@ def test_tensors_split_between_the_cpu_and_a_gpu_are_refused(cell):
         layer(arguments["input"].cpu())
 
 
-@pytest.mark.gpu
-def test_float64_on_a_gpu_is_refused():
-    with pytest.raises(ValueError, match=r"GRU: weight_hh must have dtype .*, got float64"):
-        make("GRU", "cuda").double()(torch.zeros(2, INPUTS, device="cuda").double())
+def test_constructor_checks_the_nonlinearity():
+    with raises(ValueError, "RNN: nonlinearity must be 'tanh' or 'relu', got 'gelu'"):
+        rnn.RNN(2, 2, nonlinearity="gelu")
+
+
+def test_plain_layer_goes_by_its_class_in_errors():
+    layer = make("RNN", nonlinearity="relu")
+    with raises(ValueError, "RNN: hx must have shape [1, 10], got [1, 9]"):
+        layer(torch.zeros(2, INPUTS), torch.zeros(1, 9))
+    with raises(ValueError, "RNN: input must have dtype float32, got float64"):
+        layer(torch.zeros(2, INPUTS).double())
 
 
 def test_constructor_checks_the_precision():
@@ -156,9 +163,10 @@ def test_constructor_checks_the_precision():
 
 LAYER = "input weight_ih weight_hh bias_ih bias_hh weight_hr h_0 c_0 h_reset c_reset resets".split()  # noqa: SIM905
 UPSTREAM = ["output", "cells", "gates", "grad_output", "grad_cells", "grad_h_n", "grad_c_n"]
+LAYOUT = ["batch_first", "batch_sizes"]
 OWN_ARGUMENTS = {
-    "_rnn": ["all_states", "for_backward"],
-    "_rnn_backward_into": UPSTREAM + [f"grad_{name}" for name in LAYER[:-1]],
+    "_rnn": ["all_states", "for_backward", *LAYOUT],
+    "_rnn_backward_into": LAYOUT + UPSTREAM + [f"grad_{name}" for name in LAYER[:-1]],
 }
 
 
@@ -178,7 +186,7 @@ def native_arguments(operator):
         **dict.fromkeys(["c_reset", "cells"], (steps, batch, hidden)),
     }
     others = {"cell": "LSTM", "precision": "ieee", "reverse": False}
-    others |= {"all_states": False, "for_backward": True}
+    others |= {"all_states": False, "for_backward": True, "batch_first": False, "batch_sizes": None}
     others["resets"] = torch.zeros(steps, batch, dtype=torch.bool)
     return {
         name: others[name] if name in others else torch.zeros(shapes[name.removeprefix("grad_")])
@@ -205,7 +213,16 @@ def test_cpp_checks_every_tensor_before_a_back_end_sees_it(name, spoil):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"cell": "RNN"}, "cell must be 'LSTM' or 'GRU', got 'RNN'"),
+        ({"cell": "RNN"}, "cell must be 'LSTM', 'GRU', 'RNN_TANH' or 'RNN_RELU', got 'RNN'"),
+        ({"batch_first": True}, "the initial hidden state must have shape [2, 4], got [3, 4]"),
+        ({"batch_sizes": torch.tensor([3, 3])}, "input must have 2 dimensions"),
+        ({"batch_sizes": torch.tensor([3, 3]).int()}, "batch_sizes must have dtype int64"),
+        (
+            {"batch_sizes": torch.tensor([2, 4]), "input": torch.zeros(6, 5)},
+            "never increase, got [2, 4]",
+        ),
+        ({"batch_sizes": torch.tensor([7, -1]), "input": torch.zeros(6, 5)}, "must be positive"),
+        ({"batch_sizes": torch.tensor([3, 2]), "input": torch.zeros(6, 5)}, "got 6 for [3, 2]"),
         ({"precision": "auto"}, "precision must be 'ieee', 'tf32x3' or 'tf32', got 'auto'"),
         ({"cells": None}, "the backward pass must have the cells"),
         ({"resets": None}, "reset states must come with resets"),

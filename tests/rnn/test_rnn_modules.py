@@ -1,4 +1,4 @@
-"""`LSTM` and `GRU` do what torch.nn's layers do, and resets mean the same in every layout."""
+"""The layers do what torch.nn's layers do, and resets mean the same in every layout."""
 
 import copy
 import inspect
@@ -40,6 +40,8 @@ CONFIGURATIONS = [
     ),
     ("LSTM", {"proj_size": 4, **DEEP}),
     ("LSTM", {"proj_size": 4, "bias": False, "batch_first": True}),
+    ("RNN", {"batch_first": True, **DEEP}),
+    ("RNN", {"nonlinearity": "relu", "num_layers": 2}),
 ]
 every_configuration = pytest.mark.parametrize(("cell", "options"), CONFIGURATIONS, ids=str)
 
@@ -63,6 +65,11 @@ def test_constructor_takes_torchs_arguments_in_order(cell):
     theirs = [(x.name, x.default) for x in theirs if cell == "LSTM" or x.name != "proj_size"]
     ours = [(x.name, x.default) for x in inspect.signature(getattr(rnn, cell)).parameters.values()]
     assert ours == [*theirs, ("precision", "auto")]
+
+
+def test_plain_layer_takes_its_nonlinearity_fourth():
+    layer = rnn.RNN(INPUTS, HIDDEN, 1, "relu", False)
+    assert (layer.nonlinearity, layer.mode, layer.bias) == ("relu", "RNN_RELU", False)
 
 
 @every_configuration
@@ -172,10 +179,11 @@ def test_resets_and_states_follow_the_layout_of_the_input(device, cell, all_stat
     def swapped(tree):
         return each(lambda x: x.transpose(0, 1), tree)
 
-    assert_same(
-        batch_first(**swapped(arguments) | {"hx": arguments["hx"]}),
-        (swapped(output), swapped(state) if all_states else state),
-    )
+    views = swapped(arguments) | {"hx": arguments["hx"]}
+    for given in views, each(torch.Tensor.contiguous, views):
+        assert_same(
+            batch_first(**given), (swapped(output), swapped(state) if all_states else state)
+        )
     for module in layer, batch_first:
         unbatched = module(**each(lambda x: x[:, 1], arguments))
         assert_close(unbatched, each(lambda x: x[:, 1], (output, state)))

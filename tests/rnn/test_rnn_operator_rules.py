@@ -1,4 +1,4 @@
-"""What holds for every operator of the library, for `LSTM` and `GRU`."""
+"""What holds for every operator of the library, for the recurrent layers."""
 
 import copy
 import functools
@@ -205,6 +205,17 @@ def test_passes_opcheck(device, cell):
     torch.library.opcheck(operators.rnn_backward.default, arguments)
 
 
+@pytest.mark.any_torch
+@pytest.mark.parametrize("packed", [False, True], ids=["batch-first", "packed"])
+def test_other_layouts_pass_opcheck(packed):
+    layer = make("RNN")
+    input = random(layer, 6, INPUTS) if packed else random(layer, 3, 2, INPUTS)
+    tensors = input, *layer.parameters(), None, random_state(layer, 1, 3), *[None] * 4
+    layout = not packed, torch.tensor([3, 2, 1]) if packed else None
+    arguments = *tensors, "RNN_TANH", "ieee", True, False, True, *layout
+    torch.library.opcheck(operators.rnn.default, arguments)
+
+
 def which_are_made(operator, arguments, results):
     return [result is not None for result in results]
 
@@ -234,7 +245,7 @@ def test_each_gradient_alone_is_what_it_is_among_the_others(device, cell):
         assert_close(evaluate(layer, arguments)[-1], wanted)
 
 
-@pytest.mark.parametrize(("cell", "floats_per_unit"), [("LSTM", 6), ("GRU", 5)])
+@pytest.mark.parametrize(("cell", "floats_per_unit"), [("LSTM", 6), ("GRU", 5), ("RNN", 2)])
 def test_only_the_trace_is_kept_for_the_backward_pass(device, cell, floats_per_unit):
     layer = make(cell, device, batch_first=True)
     input, hx = random(layer, 3, 4, INPUTS), random_state(layer, 1, 3)
@@ -246,15 +257,28 @@ def test_only_the_trace_is_kept_for_the_backward_pass(device, cell, floats_per_u
     assert kept == 3 * 4 * HIDDEN * floats_per_unit
 
 
-def test_eager_step_makes_one_native_call_and_no_other_tensor_operation():
-    layer = make("LSTM")
-    input, hx = random(layer, 1, 3, INPUTS), random_state(layer, 1, 3)
-    upstream = torch.ones(1, 3, HIDDEN)
+@pytest.mark.parametrize(
+    ("batch_first", "leading"), [(False, (1, 3)), (True, (3, 4))], ids=["a step", "batch-first"]
+)
+def test_eager_call_makes_one_native_call_and_no_other_tensor_operation(batch_first, leading):
+    layer = make("LSTM", batch_first=batch_first)
+    input, hx = random(layer, *leading, INPUTS), random_state(layer, 1, 3)
+    upstream = torch.ones(*leading, HIDDEN)
     with torch.autograd.profiler.profile() as profile:
         torch.autograd.grad(layer(input, hx)[0], input, upstream)
     names = [event.name for event in profile.function_events if "empty" not in event.name]
     operations = [name for name in names if name.startswith(("aten::", "torchkeel::"))]
     assert operations == ["torchkeel::_rnn", "torchkeel::_rnn_backward_into"]
+
+
+def test_packed_batch_keeps_only_its_real_steps(device):
+    layer, lengths = make("LSTM", device), [9, 2, 1]
+    packed = pack_padded_sequence(random(layer, 9, 3, INPUTS), lengths)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        layer(packed)
+    given = {x.data_ptr() for x in (packed.data, *layer.parameters())}
+    assert sum(x.numel() for x in saved if x.data_ptr() not in given) == sum(lengths) * HIDDEN * 6
 
 
 @both_cells
@@ -344,3 +368,17 @@ def test_cuda_graph_replays_with_new_inputs_and_weights(cell, steps):
 
     for later, results in replays(run, first, with_new_weights()):
         assert_close(results, run(later))
+
+
+@pytest.mark.gpu
+def test_cuda_graph_replays_a_packed_batch():
+    layer = make("GRU", "cuda", bidirectional=True, precision="tf32").requires_grad_(False)
+    packed = pack_padded_sequence(torch.randn(5, 3, INPUTS, device="cuda"), [5, 2, 1])
+
+    def run(data):
+        output, last = layer(packed._replace(data=data))
+        return output.data, last
+
+    run(packed.data)
+    for later, results in replays(run, packed.data, [torch.randn_like(packed.data)]):
+        assert_same(results, run(later))

@@ -16,7 +16,7 @@ both_tilings = pytest.mark.parametrize("batch", [SMALL_BATCH, LARGE_BATCH])
 
 def balanced(kind, batch, steps, device):
     """Frequent resets to states of unit scale make the recurrent product count as the input's."""
-    shape = shape_of(kind, batch, steps, hidden=64, features=48)
+    shape = shape_of(kind, batch, steps, hidden=80, features=64)
     return shape, random_inputs(shape, device, reset_rate=0.5)
 
 
@@ -123,3 +123,11 @@ def test_last_bit_probe_passes_the_cpu_and_notices_its_product_in_tf32x3(product
     shape, inputs, name = last_bit_probe(product, SMALL_BATCH, "cpu")
     assert keeps_last_bit(inputs, run(shape, inputs, "ieee"), name)
     assert not keeps_last_bit(inputs, emulate(inputs, "ieee", {product: "tf32x3"}), name)
+
+
+@pytest.mark.gpu
+@every_kind
+def test_the_smallest_layers_are_exact_even_in_tf32(kind):
+    shape = shape_of(kind, SMALL_BATCH, 4, hidden=32, features=64)
+    inputs = random_inputs(shape, "cuda", reset_rate=0.5)
+    assert beyond_limits(Oracle(inputs), run(shape, inputs, "tf32"), "ieee") == {}

@@ -24,7 +24,9 @@ def twin_of(layer):
     """torch.nn's layer with the same weights, in float64 on the CPU."""
     names = ["num_layers", "bias", "batch_first", "dropout", "bidirectional"]
     options = {name: getattr(layer, name) for name in names + ["proj_size"] * (layer.proj_size > 0)}
-    twin = getattr(torch.nn, layer.mode)(INPUTS, HIDDEN, **options, dtype=torch.float64)
+    if isinstance(layer, rnn.RNN):
+        options["nonlinearity"] = layer.nonlinearity
+    twin = getattr(torch.nn, type(layer).__name__)(INPUTS, HIDDEN, **options, dtype=torch.float64)
     twin.load_state_dict(layer.state_dict())
     return twin
 

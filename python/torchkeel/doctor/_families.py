@@ -131,4 +131,4 @@ def _rnn(device: str) -> Trial:
     resets = (torch.arange(12) == 6)[:, None].repeat(1, 4)
     result, _ = layer.to(device)(inputs.to(device), resets=resets.to(device))
     expected = torch.cat([plain.double()(half)[0] for half in inputs.double().chunk(2)])
-    return Trial("cpu" if device == "cpu" else "sm80", result, expected, 1e-5)
+    return Trial("cpu" if device == "cpu" else "cuda", result, expected, 1e-5)

@@ -10,25 +10,26 @@ from torchkeel._internals import is_zero_tensor, plain_apply
 from torchkeel._library import needs_dispatch, needs_grad
 
 from . import _operators
-from ._operators import DIFFERENTIABLE, LAYER, TENSORS
+from ._checks import name_of
+from ._operators import DIFFERENTIABLE, FORWARD, LAYER, TENSORS, Layout
 
-_NO_GRADIENTS = (None,) * 6  # For `resets` and the options.
+_NO_GRADIENTS = (None,) * 8  # For `resets`, the options and the layout.
 
 
-def run_layer(tensors: Sequence[Any], *options: Any) -> Sequence[Any]:
+def run_layer(tensors: Sequence[Any], layout: Layout, *options: Any) -> Sequence[Any]:
     """The operator `rnn`, less `for_backward` and `gates`."""
     if not needs_dispatch(options[0], *tensors):
-        return run_plain(tensors, *options)
-    results: Sequence[Any] = _operators.rnn(*tensors, *options, needs_grad(*tensors))
+        return run_plain(tensors, layout, *options)
+    results: Sequence[Any] = _operators.rnn(*tensors, *options, needs_grad(*tensors), *layout)
     return results[:4]
 
 
-def run_plain(tensors: Sequence[Any], *options: Any) -> Sequence[Any]:
+def run_plain(tensors: Sequence[Any], layout: Layout, *options: Any) -> Sequence[Any]:
     """The same, if nothing but autograd has to see the call."""
     if needs_grad(*tensors):
-        results: Sequence[Any] = _apply(tensors, options)
+        results: Sequence[Any] = _apply(tensors, (*options, True, *layout))
         return results
-    return _operators.run_forward(tensors, *options, False)[:4]
+    return _operators.run_forward(tensors, *options, False, *layout)[:4]
 
 
 class _Shortcut(torch.autograd.Function):
@@ -37,7 +38,7 @@ class _Shortcut(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor | None, ...]:
         tensors, options = inputs[:TENSORS], inputs[TENSORS]
-        results = _operators.run_forward(tensors, *options, True)
+        results = _operators.run_forward(tensors, *options)
         _save(ctx, tensors + options, results)
         return results[:4]
 
@@ -51,7 +52,7 @@ _apply = plain_apply(_Shortcut)
 
 def _save(ctx: Any, inputs: tuple[Any, ...], results: _operators.Results) -> None:
     output, cells, _, _, gates = results
-    ctx.options = inputs[TENSORS:LAYER]
+    ctx.options, ctx.layout = inputs[TENSORS:LAYER], inputs[FORWARD:]
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*inputs[:TENSORS], output, cells, gates)
 
@@ -66,18 +67,19 @@ def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, .
     *tensors, output, cells, gates = ctx.saved_tensors
     layer = *tensors, *ctx.options
     if gates is None:  # A graph that was traced for inference is being trained.
-        output, cells, _, _, gates = _operators.rnn(*layer, True, True)
+        output, cells, _, _, gates = _operators.rnn(*layer, True, True, *ctx.layout)
     # Derivatives such as sgn's are zeros with no memory behind them.
     upstream = tuple(None if x is None or is_zero_tensor(x) else x for x in upstream)
     # With grad mode on, the operator is what refuses a second derivative.
     dispatched = torch.is_grad_enabled() or needs_dispatch(None, output, *upstream)
     backward = _operators.rnn_backward if dispatched else _operators.run_backward
     wanted = ctx.needs_input_grad[:DIFFERENTIABLE]
-    return *backward(*layer, output, cells, gates, *upstream[:4], wanted), *_NO_GRADIENTS
+    gradients = backward(*layer, output, cells, gates, *upstream[:4], wanted, *ctx.layout)
+    return *gradients, *_NO_GRADIENTS
 
 
 def _note_cell(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.cell = inputs[TENSORS]
+    ctx.cell = name_of(inputs[TENSORS])
 
 
 def _refuse_double_backward(ctx: Any, *upstream: Any) -> NoReturn:

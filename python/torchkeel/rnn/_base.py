@@ -1,4 +1,4 @@
-"""What `LSTM` and `GRU` share: layouts, and the loop over layers and directions."""
+"""What the layers share: layouts, and the loop over layers and directions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,27 +9,28 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from torchkeel._internals import has_autocast
-from torchkeel._library import autocast_dtype, needs_dispatch, needs_grad
+from torchkeel._library import autocast_dtype, needs_dispatch, needs_grad, never_traced
 
 from ._autocast import cast
 from ._autograd import run_layer, run_plain
-from ._checks import check_call
+from ._checks import check_call, name_of
 from ._flags import as_flags
-from ._operators import run_stack
-from ._packed import run_packed
+from ._operators import Layout, run_stack
 from ._precision import checked, resolve_precision
 from ._states import State, apply, concatenate, separate
 
+_TIME_MAJOR, _BATCH_FIRST = Layout(), Layout(batch_first=True)
+
 
 class Recurrent(nn.RNNBase):
-    """Inherits torch's parameters. Not from nn.LSTM or nn.GRU, which Dynamo refuses to trace."""
+    """Inherits torch's parameters. Not from nn.LSTM and its kin, which Dynamo refuses to trace."""
 
     # A layer that stands in for another library's follows that library's settings in its place.
     _resolve_precision: Callable[[str], str] = staticmethod(resolve_precision)
 
     def __init__(self, mode: str, *arguments: Any, precision: str) -> None:
         super().__init__(mode, *arguments)
-        self.precision = checked(mode, "precision", precision)
+        self.precision = checked(name_of(mode), "precision", precision)
 
     def flatten_parameters(self) -> None:
         """Does nothing: the kernels read each weight where it is."""
@@ -53,12 +54,14 @@ class Recurrent(nn.RNNBase):
         initial, entering = check_call(self, input, hx, resets, reset_states)
         arguments = input, initial, resets, entering, bool(all_states)
         if isinstance(input, PackedSequence):
-            return run_packed(self._run_layers, self.bidirectional, *arguments)
+            return self._run_packed(*arguments)
         if input.dim() == 2:
             return self._run_unbatched(*arguments)
-        if self.batch_first:
-            return self._run_batch_first(*arguments)
-        return self._run_layers(*arguments)
+        if not self.batch_first:
+            return self._run_layers(*arguments)
+        if not input.is_contiguous() and _swap(input).is_contiguous():
+            return self._run_swapped(*arguments)
+        return self._run_layers(*arguments, _BATCH_FIRST)
 
     def _run_directly(self, input: Any, hx: Any, resets: Any) -> tuple[Tensor, State] | None:
         """Runs a plain call in one direction as one call of C++, which also checks it.
@@ -67,11 +70,11 @@ class Recurrent(nn.RNNBase):
         """
         if is_dynamo_compiling() or type(input) is not Tensor or input.dim() != 3:
             return None
-        if hx is None or self.mode == "GRU":
+        if hx is None or self.mode != "LSTM":
             hx = hx, None
         elif type(hx) is not tuple or len(hx) != 2 or hx[0] is None or hx[1] is None:
             return None
-        if self.bidirectional or has_autocast():
+        if self.bidirectional or has_autocast() or (self.batch_first and not input.is_contiguous()):
             return None
         is_stack = len(self._all_weights) > 1
         weights = (
@@ -80,15 +83,15 @@ class Recurrent(nn.RNNBase):
         if not weights or needs_dispatch(None, input, *hx, resets, *weights):
             return None
 
-        if self.batch_first:
-            input, resets = _swap(input), None if resets is None else _swap(resets)
+        layout = _BATCH_FIRST if self.batch_first else _TIME_MAJOR
         options = self.mode, self._precision_for(input)
         if is_stack:
-            output, h_n, c_n = run_stack(input, weights, bool(self.bias), (*hx, resets), *options)
+            stack = input, weights, bool(self.bias), (*hx, resets)
+            output, h_n, c_n = run_stack(*stack, *options, layout.batch_first)
         else:
             tensors = input, *weights, *hx, None, None, resets
-            output, _, h_n, c_n = run_plain(tensors, *options, False, False)
-        return _swap(output) if self.batch_first else output, (h_n, c_n)
+            output, _, h_n, c_n = run_plain(tensors, layout, *options, False, False)
+        return output, (h_n, c_n)
 
     def _stack_weights(self, *inputs: Any) -> list[Any]:
         """Those of every layer, or none if `run_stack` cannot take the call."""
@@ -106,18 +109,43 @@ class Recurrent(nn.RNNBase):
         output, state = self._run_layers(_add_batch(input), initial, resets, entering, every)
         return _drop_batch(output), apply(_drop_batch, state)
 
-    def _run_batch_first(
+    @never_traced  # The shapes depend on the values of `batch_sizes`.
+    def _run_packed(
+        self,
+        input: PackedSequence,
+        initial: State,
+        resets: Tensor | None,
+        entering: State,
+        every: bool,
+    ) -> tuple[PackedSequence, State]:
+        data, batch_sizes, order, inverse_order = input
+        if order is not None:
+            initial = apply(lambda part: part.index_select(1, order), initial)
+        layout = Layout(batch_sizes=batch_sizes.long().contiguous())
+        output, state = self._run_layers(data, initial, resets, entering, every, layout)
+        if inverse_order is not None and not every:
+            state = apply(lambda part: part.index_select(1, inverse_order), state)
+        return PackedSequence(output, batch_sizes, order, inverse_order), state
+
+    def _run_swapped(
         self, input: Tensor, initial: State, resets: Tensor | None, entering: State, every: bool
     ) -> tuple[Tensor, State]:
+        """For a batch-first view of steps that follow each other in memory."""
         resets = None if resets is None else _swap(resets)
         entering = apply(_swap, entering)
         output, state = self._run_layers(_swap(input), initial, resets, entering, every)
         return _swap(output), apply(_swap, state) if every else state
 
     def _run_layers(
-        self, input: Tensor, initial: State, resets: Tensor | None, entering: State, every: bool
+        self,
+        input: Tensor,
+        initial: State,
+        resets: Tensor | None,
+        entering: State,
+        every: bool,
+        layout: Layout = _TIME_MAJOR,
     ) -> tuple[Tensor, State]:
-        """Takes and gives `[steps, batch, ...]`. With `every`, gives the state after each step."""
+        """Takes and gives sequences in `layout`. With `every`, gives the state after each step."""
         weights = [self._weights(names) for names in self._all_weights]
         if dtype := autocast_dtype(input):
             input, *states = cast((input, *initial, *entering), dtype)
@@ -128,11 +156,11 @@ class Recurrent(nn.RNNBase):
         count = len(weights)
         if count == 1 and entering[0] is None and not every:  # Nothing to split or join.
             tensors = input, *weights[0], *initial, None, None, resets
-            output, _, h_n, c_n = run_layer(tensors, self.mode, precision, False, False)
+            output, _, h_n, c_n = run_layer(tensors, layout, self.mode, precision, False, False)
             return output, (h_n, c_n)
 
         initials = separate(lambda part: part.chunk(count), initial, count)
-        enterings = separate(lambda part: part.unbind(2), entering, count)
+        enterings = separate(lambda part: part.unbind(-2), entering, count)
         directions = 2 if self.bidirectional else 1
         results: list[State] = []
         for first in range(0, count, directions):
@@ -142,11 +170,13 @@ class Recurrent(nn.RNNBase):
             for index in range(first, first + directions):
                 tensors = input, *weights[index], *initials[index], *enterings[index], resets
                 reverse = index > first
-                output, cells, h_n, c_n = run_layer(tensors, self.mode, precision, reverse, every)
+                output, cells, h_n, c_n = run_layer(
+                    tensors, layout, self.mode, precision, reverse, every
+                )
                 outputs.append(output)
                 results.append(apply(_add_layer, (output, cells)) if every else (h_n, c_n))
-            input = torch.cat(outputs, 2) if self.bidirectional else outputs[0]
-        return input, concatenate(results, 2 if every else 0)
+            input = torch.cat(outputs, -1) if self.bidirectional else outputs[0]
+        return input, concatenate(results, -2 if every else 0)
 
     def _weights(self, names: list[str]) -> list[Any]:
         """Reads by name each time, as parametrisations, pruning and `functional_call` need."""
@@ -170,7 +200,7 @@ def _drop_batch(tensor: Tensor) -> Tensor:
 
 
 def _add_layer(tensor: Tensor) -> Tensor:
-    return tensor.unsqueeze(2)
+    return tensor.unsqueeze(-2)
 
 
 def _swap(tensor: Tensor) -> Tensor:

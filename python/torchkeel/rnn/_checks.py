@@ -15,11 +15,16 @@ from ._states import ZERO, State
 _Shape = tuple[int, ...]
 
 
+def name_of(mode: str) -> str:
+    """The class of one of torch's modes, such as "RNN_TANH"."""
+    return mode.partition("_")[0]
+
+
 def check_call(
     layer: RNNBase, input: Any, hx: Any, resets: Any, reset_states: Any
 ) -> tuple[State, State]:
     """Returns `hx` and `reset_states` as pairs."""
-    op, count = layer.mode, len(layer._all_weights)
+    op, count = name_of(layer.mode), len(layer._all_weights)
     if isinstance(input, PackedSequence):
         input, batch_sizes = input[:2]
         leading = _check_input(layer, input, (2,))
@@ -47,13 +52,14 @@ def check_call(
 
 def _check_input(layer: RNNBase, input: Any, ranks: tuple[int, ...]) -> _Shape:
     """Returns the input's shape less its last dimension."""
-    require_tensor(layer.mode, "input", input)
+    op = name_of(layer.mode)
+    require_tensor(op, "input", input)
     shape = tuple(input.shape)
     if len(shape) not in ranks:
-        raise wrong_rank(layer.mode, "input", input, ranks)
+        raise wrong_rank(op, "input", input, ranks)
     if shape[-1] != layer.input_size:
         raise ValueError(
-            f"{layer.mode}: the last dimension of input must be input_size, {layer.input_size}, "
+            f"{op}: the last dimension of input must be input_size, {layer.input_size}, "
             f"got shape {list(shape)}"
         )
     return shape[:-1]
@@ -62,9 +68,9 @@ def _check_input(layer: RNNBase, input: Any, ranks: tuple[int, ...]) -> _Shape:
 def _check_state(layer: RNNBase, name: str, state: Any, leading: _Shape, input: Tensor) -> State:
     if state is None:
         return ZERO
-    op, dtype = layer.mode, input.dtype
+    op, dtype = name_of(layer.mode), input.dtype
     hidden_shape = *leading, layer.proj_size or layer.hidden_size
-    if op == "GRU":
+    if op != "LSTM":
         _check_tensor(op, name, state, hidden_shape, dtype, input)
         return state, None
     is_sequence = isinstance(state, (tuple, list))

@@ -1,4 +1,4 @@
-"""`LSTM` and `GRU`: torch.nn's signatures, with resets."""
+"""`LSTM`, `GRU` and `RNN`: torch.nn's signatures, with resets."""
 
 from typing import TypeVar
 
@@ -88,5 +88,44 @@ class GRU(Recurrent):
         all_states: bool = False,
     ) -> tuple[_Sequences, Tensor]:
         """Returns `output, h_n`. The arguments are those of `LSTM`, with a tensor for each pair."""
+        output, (hidden, _) = self._run(input, hx, resets, reset_states, all_states)
+        return output, hidden
+
+
+class RNN(Recurrent):
+    """`torch.nn.RNN`, whose state can be reset inside a sequence. `precision` is as in `LSTM`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        precision: str = "auto",
+    ) -> None:
+        if nonlinearity not in ("tanh", "relu"):
+            raise ValueError(f"RNN: nonlinearity must be 'tanh' or 'relu', got {nonlinearity!r}")
+        mode = f"RNN_{nonlinearity.upper()}"
+        shared = input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional
+        super().__init__(mode, *shared, 0, device, dtype, precision=precision)
+        self.nonlinearity = nonlinearity
+
+    def forward(
+        self,
+        input: _Sequences,
+        hx: Tensor | None = None,
+        *,
+        resets: Tensor | None = None,
+        reset_states: Tensor | None = None,
+        all_states: bool = False,
+    ) -> tuple[_Sequences, Tensor]:
+        """Returns `output, h_n`. The arguments are those of `GRU`."""
         output, (hidden, _) = self._run(input, hx, resets, reset_states, all_states)
         return output, hidden

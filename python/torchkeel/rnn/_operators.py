@@ -1,11 +1,12 @@
 """The operators that torch sees, for one layer and direction: schemas, allocation, fake kernels.
 
-Both start with the arguments of `_LAYER`. Sequences are `[steps, batch, size]`, and the first and
-last states `[1, batch, size]`. A tensor that is None is zero, or not wanted.
+Both start with the arguments of `_LAYER` and end with those of `_LAYOUT`. Sequences are
+`[steps, batch, size]`, or `[batch, steps, size]`, or packed, `[rows, size]`. The first and last
+states are `[1, batch, size]`. A tensor that is None is zero, or not wanted.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,14 +19,25 @@ _LAYER = (
     "Tensor? weight_hr, Tensor? h_0, Tensor? c_0, Tensor? h_reset, Tensor? c_reset, "
     "Tensor? resets, str cell, str precision, bool reverse"
 )
-# How many of those arguments have gradients, how many are tensors, and how many there are.
+_LAYOUT = "bool batch_first=False, Tensor? batch_sizes=None"
+# How many of the layer's arguments have gradients, how many are tensors, and how many there are.
 DIFFERENTIABLE, TENSORS, LAYER = 10, 11, 14
+# Where `_LAYOUT` starts going forward, and where `wanted` is going backward.
+FORWARD, _WANTED = LAYER + 2, LAYER + 7
+_GATES = {"LSTM": 4, "GRU": 3}  # A plain cell has one.
 
 Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
 _rnn = kernel("_rnn")
 _rnn_stack = kernel("_rnn_stack")
 _rnn_backward_into = kernel("_rnn_backward_into")
+
+
+class Layout(NamedTuple):
+    """The order of the sequences' rows."""
+
+    batch_first: bool = False
+    batch_sizes: Tensor | None = None  # Of packed sequences, on the CPU.
 
 
 def _contiguous(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -35,19 +47,22 @@ def _contiguous(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
 
 def _fake_forward(*arguments: Any) -> Results:
     require_one_device(arguments[TENSORS], *arguments[:TENSORS])
-    input, _, weight_hh = arguments[:3]
-    cell, _, _, all_states, for_backward = arguments[TENSORS:]
-    steps, batch, _ = input.shape
-    rows, outputs = weight_hh.shape
-    has_cell = cell == "LSTM"
-    hidden = rows // (4 if has_cell else 3)
+    input, _, weight_hh, _, _, _, h_0 = arguments[:7]
+    cell, _, _, all_states, for_backward = arguments[TENSORS:FORWARD]
+    batch_first, batch_sizes = Layout(*arguments[FORWARD:])
+    if batch_sizes is None:
+        batch = input.shape[0 if batch_first else 1]
+    else:
+        batch = torch.library.get_ctx().new_dynamic_size() if h_0 is None else h_0.shape[1]
+    rows, has_cell, gates = input.shape[:-1], cell == "LSTM", _GATES.get(cell, 1)
+    hidden, outputs = weight_hh.shape[0] // gates, weight_hh.shape[1]
     empty = input.new_empty
     return (
-        empty(steps, batch, outputs),
-        empty(steps, batch, hidden) if has_cell and (all_states or for_backward) else None,
+        empty(*rows, outputs),
+        empty(*rows, hidden) if has_cell and (all_states or for_backward) else None,
         empty(1, batch, outputs) if not all_states else None,
         empty(1, batch, hidden) if has_cell and not all_states else None,
-        empty(steps, batch, 4 * hidden) if for_backward else None,
+        empty(*rows, hidden * (1 if gates == 1 else 4)) if for_backward else None,
     )
 
 
@@ -56,12 +71,18 @@ def run_forward(tensors: Sequence[Tensor | None], *options: Any) -> Results:
     return results
 
 
+def _dispatched_forward(*arguments: Any) -> Results:
+    """The dispatcher leaves out last arguments that have their defaults."""
+    layout = Layout(*arguments[FORWARD:])
+    return run_forward(arguments[:TENSORS], *arguments[TENSORS:FORWARD], *layout)
+
+
 def run_stack(
     input: Tensor,
     weights: list[Tensor],
     has_bias: bool,
     rest: Sequence[Tensor | None],
-    *options: str,
+    *options: str | bool,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Several layers in one call, which no public operator has. `rest` is `h_0, c_0, resets`."""
     results: tuple[Tensor, Tensor, Tensor | None] = call(
@@ -73,29 +94,30 @@ def run_stack(
 def _allocate_gradients(*arguments: Any) -> tuple[Tensor | None, ...]:
     return tuple(
         torch.empty_like(tensor, memory_format=torch.contiguous_format) if wanted else None
-        for tensor, wanted in zip(arguments[:DIFFERENTIABLE], arguments[-1], strict=True)
+        for tensor, wanted in zip(arguments[:DIFFERENTIABLE], arguments[_WANTED], strict=True)
     )
 
 
 def run_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
     gradients = _allocate_gradients(*arguments)
     layer = *_contiguous(arguments[:TENSORS]), *arguments[TENSORS:LAYER]
-    call(_rnn_backward_into, *layer, *_contiguous(arguments[LAYER:-1]), *gradients)
+    layout, trace = Layout(*arguments[_WANTED + 1 :]), _contiguous(arguments[LAYER:_WANTED])
+    call(_rnn_backward_into, *layer, *layout, *trace, *gradients)
     return gradients
 
 
 rnn = define(
     "rnn",
-    f"({_LAYER}, bool all_states, bool for_backward)"
+    f"({_LAYER}, bool all_states, bool for_backward, {_LAYOUT})"
     " -> (Tensor output, Tensor? cells, Tensor? h_n, Tensor? c_n, Tensor? gates)",
     _fake_forward,
-    lambda *arguments: run_forward(arguments[:TENSORS], *arguments[TENSORS:]),
+    _dispatched_forward,
     torch.Tag.flexible_layout,
 )
 rnn_backward = define(
     "rnn_backward",
     f"({_LAYER}, Tensor output, Tensor? cells, Tensor gates, Tensor? grad_output, "
-    "Tensor? grad_cells, Tensor? grad_h_n, Tensor? grad_c_n, bool[] wanted)"
+    f"Tensor? grad_cells, Tensor? grad_h_n, Tensor? grad_c_n, bool[] wanted, {_LAYOUT})"
     f" -> ({', '.join(['Tensor?'] * DIFFERENTIABLE)})",
     _allocate_gradients,
     run_backward,

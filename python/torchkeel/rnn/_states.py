@@ -1,4 +1,4 @@
-"""A layer's state as a pair, so that one path serves both cells."""
+"""A layer's state as a pair, so that one path serves every cell."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,12 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# The hidden and the cell state. A part that is None is zero, and a GRU never has the second.
+# The hidden and the cell state. A part that is None is zero, and only an LSTM has the second.
 State = tuple[Any, Any]
 ZERO: State = (None, None)
-
-# Takes time-major `input, initial, resets, reset_states, all_states`, and gives `output, state`.
-RunLayers = Callable[[Tensor, State, Tensor | None, State, bool], tuple[Tensor, State]]
 
 
 def apply(function: Callable[[Tensor], Tensor], state: State) -> State:

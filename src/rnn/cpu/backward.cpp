@@ -67,7 +67,10 @@ class BackwardPass : Pass {
  public:
   BackwardPass(const Layer& layer, const Trace& trace, const Upstream& upstream,
                const Gradients& gradients, const Context& context)
-      : Pass(layer, context), upstream_(upstream), gradients_(gradients), trace_(layer, trace) {}
+      : Pass(layer, context),
+        upstream_(upstream),
+        gradients_(gradients),
+        trace_(layer, trace, timeline_) {}
 
   void run() {
     Table<Real>(upstream_.last.hidden).read(all_hidden(), hidden_gradient_.at(0));
@@ -85,7 +88,7 @@ class BackwardPass : Pass {
     for (int64_t window = schedule_.windows() - 1; window >= 0; --window) {
       const Range turns = schedule_.turns_of(window);
       window_ = timeline_.rows_of(turns);
-      schedule_.run_steps(turns, Order::kLastToFirst, phases);
+      schedule_.run_steps(timeline_, turns, Order::kLastToFirst, phases);
       add_weight_gradients(/*is_first=*/window == schedule_.windows() - 1);
       if (gradients_.input_bias || gradients_.hidden_bias) add_bias_gradient();
       if (gradients_.input) write_input_gradient();
@@ -132,7 +135,7 @@ class BackwardPass : Pass {
                          .gates = gates_.at(in_window),
                          .memory = is_lstm() ? cells_.at(tile) : entering_hidden_.at(in_window),
                          .emitted = {}};
-    for (int slot = 0; slot < kSlots && !trace_.gates_are_in_place; ++slot) {
+    for (int slot = 0; slot < problem_.slots() && !trace_.gates_are_in_place; ++slot) {
       trace_.gates.read(tile.moved(row, slot * problem_.hidden),
                         cells.gates.from(0, slot * slot_stride_));
     }
@@ -145,7 +148,7 @@ class BackwardPass : Pass {
       receive(turn, tile);
     }
     if (!is_lstm()) {
-      return kernels_.differentiate(Cell::kGru, cells, emitted_gradient_.at(tile), {});
+      return kernels_.differentiate(problem_.cell, cells, emitted_gradient_.at(tile), {});
     }
 
     if (cell_gradients_.after_steps) {
@@ -165,7 +168,7 @@ class BackwardPass : Pass {
       hidden_weights_.multiply(slot_at(slot, window_row(turn) + tile.rows.first), gate, tile,
                                result, /*accumulate=*/gate > 0);
     }
-    if (!is_lstm()) {
+    if (problem_.cell == Cell::kGru) {
       kernels_.add(emitted_gradient_.at(tile), tile.rows.count, tile.columns.count, result);
     }
     divert_at_resets(hidden_gradients_, hidden_gradient_, turn, tile);
@@ -182,7 +185,7 @@ class BackwardPass : Pass {
 
   void add_weight_gradients(bool is_first) const {
     if (gradients_.input_weight) {
-      const Table<Real> input(layer_.input);
+      const Table<Real> input(layer_.input, timeline_);
       schedule_.for_each_tile(window_.count, problem_.inputs, kCopyCost, [&](Tile tile) {
         input.read(tile.moved(window_.first), inputs_.at(tile));
       });
@@ -198,8 +201,8 @@ class BackwardPass : Pass {
 
   void add_bias_gradient() const {
     static constexpr Real kOne = 1;
-    schedule_.for_each_tile(1, problem_.hidden, kSlots * window_.count, [&](Tile tile) {
-      for (int slot = 0; slot < kSlots; ++slot) {
+    schedule_.for_each_tile(1, problem_.hidden, problem_.slots() * window_.count, [&](Tile tile) {
+      for (int slot = 0; slot < problem_.slots(); ++slot) {
         const Tile sums = tile.moved(0, slot * slot_stride_);
         kernels_.multiply({.left = {&kOne, 0, 0},
                            .right = gates_.at(sums),
@@ -222,7 +225,7 @@ class BackwardPass : Pass {
   }
 
   void write_input_gradient() const {
-    const Table<Real> target(gradients_.input);
+    const Table<Real> target(gradients_.input, timeline_);
     const int64_t depth = problem_.gates() * problem_.hidden;
     schedule_.for_each_tile(window_.count, problem_.inputs, depth, [&](Tile tile) {
       for (int gate = 0; gate < problem_.gates(); ++gate) {
@@ -238,10 +241,12 @@ class BackwardPass : Pass {
   const Kernels<Real>& kernels_ = best_kernels<Real>();
   const TraceTables<Real> trace_;
 
-  const StateTables<Real> hidden_gradients_{
-      {gradients_.initial.hidden}, {upstream_.steps.hidden}, {gradients_.reset_states.hidden}};
-  const StateTables<Real> cell_gradients_{
-      {gradients_.initial.cell}, {upstream_.steps.cell}, {gradients_.reset_states.cell}};
+  const StateTables<Real> hidden_gradients_{{gradients_.initial.hidden},
+                                            {upstream_.steps.hidden, timeline_},
+                                            {gradients_.reset_states.hidden, timeline_}};
+  const StateTables<Real> cell_gradients_{{gradients_.initial.cell},
+                                          {upstream_.steps.cell, timeline_},
+                                          {gradients_.reset_states.cell, timeline_}};
 
   const Weights<Real> input_weights_ =
       plain_weights(layer_.input_weight, problem_.gates(), gradients_.input.has_value());
@@ -252,12 +257,12 @@ class BackwardPass : Pass {
   WeightGradient<Real> hidden_weight_gradient_{gradients_.hidden_weight, problem_.gates(),
                                                schedule_};
   WeightGradient<Real> projection_gradient_{gradients_.projection, 1, schedule_};
-  Scratch<Real> bias_gradient_{1, kSlots * slot_stride_};
+  Scratch<Real> bias_gradient_{1, problem_.slots() * slot_stride_};
 
   // A row for each of the tensors' rows in `window_`. The first two end as their own gradients.
   Range window_;
   const Scratch<Real> inputs_{schedule_.window_rows(), problem_.inputs};
-  const Scratch<Real> gates_{schedule_.window_rows(), kSlots * slot_stride_};
+  const Scratch<Real> gates_{schedule_.window_rows(), problem_.slots() * slot_stride_};
   const Scratch<Real> entering_hidden_{schedule_.window_rows(), problem_.outputs};
   const Scratch<Real> unprojected_{projected_rows(), problem_.hidden};
   const Scratch<Real> output_gradients_{projected_rows(), problem_.outputs};

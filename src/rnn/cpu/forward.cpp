@@ -14,10 +14,13 @@ template <typename Real>
 class ForwardPass : Pass {
  public:
   ForwardPass(const Layer& layer, const Trace& trace, const Context& context)
-      : Pass(layer, context), trace_(layer, trace) {}
+      : Pass(layer, context), trace_(layer, trace, timeline_) {}
 
   void run(const State& last) {
     trace_.hidden.read_entering(timeline_, 0, all_hidden(), entering(0).at(0));
+    // In reverse, a packed sequence may start at any turn.
+    const Tile late = all_hidden().below(timeline_.sequences_at(0));
+    if (late.rows.count > 0) trace_.hidden.initial.read(late, entering(1).at(late));
     trace_.cell.read_entering(timeline_, 0, all_cells(), cells_.at(0));
     read_biases();
 
@@ -29,15 +32,26 @@ class ForwardPass : Pass {
       const Range turns = schedule_.turns_of(window);
       window_ = timeline_.rows_of(turns);
       multiply_inputs();
-      schedule_.run_steps(turns, Order::kFirstToLast, phases);
+      schedule_.run_steps(timeline_, turns, Order::kFirstToLast, phases);
     }
 
-    Table<Real>(last.hidden).write(entering(problem_.steps).at(0), all_hidden());
+    write_last_hidden(last.hidden);
     Table<Real>(last.cell).write(cells_.at(0), all_cells());
   }
 
  private:
   const Scratch<Real>& entering(int64_t turn) const { return hidden_[turn % 2]; }
+
+  // A sequence's state stays in the buffer that its last turn wrote.
+  void write_last_hidden(const Table<Real>& last) const {
+    int64_t done = 0;
+    for (int64_t turns = problem_.steps; done < problem_.batch; --turns) {
+      const int64_t reach = turns == 0 ? problem_.batch : timeline_.sequences_at(turns - 1);
+      const Tile ending = all_hidden().above(reach).below(done);
+      last.write(entering(turns).at(ending), ending);
+      done = reach;
+    }
+  }
 
   // `tile` counts rows from the window's first.
   MatrixOf<Real> gates_at(Tile tile) const {
@@ -62,7 +76,7 @@ class ForwardPass : Pass {
   }
 
   void multiply_inputs() const {
-    const Table<Real> input(layer_.input);
+    const Table<Real> input(layer_.input, timeline_);
     const bool reads_in_place = input.is_real();
     if (!reads_in_place) {
       schedule_.for_each_tile(window_.count, problem_.inputs, kCopyCost, [&](Tile tile) {
@@ -97,7 +111,7 @@ class ForwardPass : Pass {
                       .emitted = (problem_.projects ? unprojected_ : entering(turn + 1)).at(tile)},
                      bias_.at(0, tile.columns.first).data);
 
-    for (int slot = 0; slot < kSlots && !trace_.gates_are_in_place; ++slot) {
+    for (int slot = 0; slot < problem_.slots() && !trace_.gates_are_in_place; ++slot) {
       trace_.gates.write(gates.from(0, slot * slot_stride_),
                          tile.moved(row, slot * problem_.hidden));
     }
@@ -124,11 +138,11 @@ class ForwardPass : Pass {
   const Weights<Real> input_weights_ = transposed_weights(layer_.input_weight, problem_.gates());
   const Weights<Real> hidden_weights_ = transposed_weights(layer_.hidden_weight, problem_.gates());
   const Weights<Real> projection_ = transposed_weights(layer_.projection, 1);
-  Scratch<Real> bias_{1, kSlots * slot_stride_};
+  Scratch<Real> bias_{1, problem_.slots() * slot_stride_};
 
   Range window_;  // The tensors' rows that these two hold.
   const Scratch<Real> inputs_{schedule_.window_rows(), problem_.inputs};
-  const Scratch<Real> gates_{schedule_.window_rows(), kSlots * slot_stride_};
+  const Scratch<Real> gates_{schedule_.window_rows(), problem_.slots() * slot_stride_};
 
   // Two, since a tile writes its part of the next state while others still read this one.
   const std::array<Scratch<Real>, 2> hidden_{

@@ -10,10 +10,8 @@
 
 namespace keel::rnn::cpu {
 
-// A row of gates has four slots. An LSTM's are i, f, g and o. A GRU's are r, z, and then n's sums
+// The slots of a row of gates. An LSTM's are i, f, g and o. A GRU's are r, z, and then n's sums
 // over the input and over the hidden state, which stay apart because r scales only the second.
-inline constexpr int kSlots = 4;
-
 constexpr int hidden_slot(Cell cell, int gate) {
   return cell == Cell::kGru && gate == 2 ? 3 : gate;
 }

@@ -22,22 +22,24 @@ class Pass {
 
   const Layer& layer_;
   const Problem problem_ = problem_of(layer_);
-  const Timeline timeline_{layer_};
+  const Timeline timeline_{layer_, problem_};
   const Schedule schedule_;
   const int64_t slot_stride_ = round_up(problem_.hidden, kMaxLanes);
 };
 
 template <typename Real>
 struct TraceTables {
-  TraceTables(const Layer& layer, const Trace& trace)
-      : hidden{{layer.initial.hidden}, {trace.output}, {layer.reset_states.hidden}},
-        cell{{layer.initial.cell}, {trace.cells}, {layer.reset_states.cell}},
+  TraceTables(const Layer& layer, const Trace& trace, const Timeline& timeline)
+      : hidden{{layer.initial.hidden},
+               {trace.output, timeline},
+               {layer.reset_states.hidden, timeline}},
+        cell{{layer.initial.cell}, {trace.cells, timeline}, {layer.reset_states.cell, timeline}},
         gates(trace.gates),
         gates_are_in_place(gates.is_real() && problem_of(layer).hidden % kMaxLanes == 0) {}
 
   StateTables<Real> hidden;
   StateTables<Real> cell;
-  Table<Real> gates;
+  Table<Real> gates;        // Step after step, whatever the order of the others.
   bool gates_are_in_place;  // Whether the kernels can work on them there, as whole vectors.
 };
 

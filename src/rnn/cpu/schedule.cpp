@@ -1,6 +1,7 @@
 #include "rnn/cpu/schedule.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/arithmetic.h"
 #include "base/cpu/denormals.h"
@@ -22,6 +23,17 @@ constexpr int64_t kBusyRows = 6;
 constexpr double kLeastParallelCost = 1 << 20;
 
 }  // namespace
+
+Timeline::Timeline(const Layer& layer, const Problem& problem)
+    : steps_(problem.steps),
+      batch_(problem.batch),
+      reverse_(layer.reverse),
+      batch_first_(layer.batch_first && steps_ > 1 && batch_ > 1),
+      resets_(layer.resets ? static_cast<const uint8_t*>(layer.resets->data) : nullptr) {
+  if (problem.padding == 0) return;
+  starts_.resize(steps_ + 1);
+  std::partial_sum(layer.batch_sizes.begin(), layer.batch_sizes.end(), starts_.begin() + 1);
+}
 
 Schedule::Schedule(const Problem& problem, const Context& context)
     : problem_(problem),
@@ -55,14 +67,16 @@ void Schedule::for_each_tile(int64_t rows, int64_t columns, int64_t depth,
   });
 }
 
-void Schedule::run_steps(Range turns, Order order, const std::vector<Phase>& phases) const {
+void Schedule::run_steps(const Timeline& timeline, Range turns, Order order,
+                         const std::vector<Phase>& phases) const {
   const auto for_each_phase = [&](const auto& run) {
     for (int64_t i = 0; i < turns.count; ++i) {
       const int64_t turn = order == Order::kFirstToLast ? turns.first + i : turns.end() - 1 - i;
       for (const Phase& phase : phases) run(phase, turn);
     }
   };
-  const int64_t batch = problem_.batch;
+  const int64_t batch =
+      std::max(timeline.sequences_at(turns.first), timeline.sequences_at(turns.end() - 1));
   const int64_t threads = thread_count(context_);
   const int64_t weights = problem_.gates() * problem_.hidden * problem_.outputs;
   const double step_cost = static_cast<double>(std::max(batch, kBusyRows)) * weights;
@@ -71,7 +85,7 @@ void Schedule::run_steps(Range turns, Order order, const std::vector<Phase>& pha
   if (threads > 1 && batch < 2 * kBusyRows * threads && step_cost >= kLeastParallelCost &&
       problem_.hidden / kTileColumns >= std::min(batch / kBusyRows, threads)) {
     for_each_phase([&](const Phase& phase, int64_t turn) {
-      for_each_tile(batch, phase.columns, weights / phase.columns,
+      for_each_tile(timeline.sequences_at(turn), phase.columns, weights / phase.columns,
                     [&](Tile tile) { phase.run(turn, tile); });
     });
     return;
@@ -81,7 +95,9 @@ void Schedule::run_steps(Range turns, Order order, const std::vector<Phase>& pha
   const int64_t rows = ceil_div(batch, round_up(ceil_div(batch, kTileRows), threads));
   for_each(ceil_div(batch, rows), step_cost * turns.count, [&](int64_t task) {
     for_each_phase([&](const Phase& phase, int64_t turn) {
-      phase.run(turn, {part_of(batch, rows, task), {0, phase.columns}});
+      const Tile tile =
+          Tile{part_of(batch, rows, task), {0, phase.columns}}.above(timeline.sequences_at(turn));
+      if (tile.rows.count > 0) phase.run(turn, tile);
     });
   });
 }

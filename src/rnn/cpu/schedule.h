@@ -1,6 +1,7 @@
 // The order of the steps, and how threads share the work.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <vector>
@@ -18,25 +19,43 @@ struct Tile {
   Tile moved(int64_t down, int64_t right = 0) const {
     return {{rows.first + down, rows.count}, {columns.first + right, columns.count}};
   }
+
+  // The parts before `row` and from it on. Either may be empty.
+  Tile above(int64_t row) const {
+    return {{rows.first, std::clamp<int64_t>(row - rows.first, 0, rows.count)}, columns};
+  }
+  Tile below(int64_t row) const {
+    const int64_t skipped = above(row).rows.count;
+    return {{rows.first + skipped, rows.count - skipped}, columns};
+  }
 };
 
 // Tiles start at multiples of this column, and so at the start of a panel and of a cache line.
 inline constexpr int64_t kTileColumns = 64;
 
 // A turn is a step's place in the order that the layer takes them: in reverse, turn 0 is the last
-// step. Tensors are seen as [T B, size], so a step is named by its first row.
+// step. Tensors are seen as the rows of one step after another, so a step is named by its first
+// row.
 class Timeline {
  public:
-  explicit Timeline(const Layer& layer)
-      : steps_(layer.input.sizes[0]),
-        batch_(layer.input.sizes[1]),
-        reverse_(layer.reverse),
-        resets_(layer.resets ? static_cast<const uint8_t*>(layer.resets->data) : nullptr) {}
+  Timeline(const Layer& layer, const Problem& problem);
 
-  int64_t row_of(int64_t turn) const { return (reverse_ ? steps_ - 1 - turn : turn) * batch_; }
+  int64_t row_of(int64_t turn) const { return start_of(step_of(turn)); }
 
   Range rows_of(Range turns) const {
-    return {row_of(reverse_ ? turns.end() - 1 : turns.first), turns.count * batch_};
+    const int64_t first = step_of(reverse_ ? turns.end() - 1 : turns.first);
+    return {start_of(first), start_of(first + turns.count) - start_of(first)};
+  }
+
+  // The first so many sequences take a turn. Only packed ones may be fewer than all.
+  int64_t sequences_at(int64_t turn) const {
+    return turn < 0 || turn >= steps_ ? 0 : rows_of({turn, 1}).count;
+  }
+
+  // Where the caller's tensors have a row.
+  bool keeps_order() const { return !batch_first_; }
+  int64_t stored_row(int64_t row) const {
+    return batch_first_ ? row % batch_ * steps_ + row / batch_ : row;
   }
 
   // Calls `visit(line, row)` for each row of `tile` whose sequence is reset on entering `turn`.
@@ -44,17 +63,24 @@ class Timeline {
   template <typename Visit>
   void for_each_reset(int64_t turn, Tile tile, const Visit& visit) const {
     if (resets_ == nullptr || turn == steps_ || (reverse_ && turn == 0)) return;
-    const int64_t boundary = row_of(reverse_ ? turn - 1 : turn);
-    for (int64_t row = tile.rows.first; row < tile.rows.end(); ++row) {
-      if (resets_[boundary + row] != 0) visit(Tile{{row, 1}, tile.columns}, boundary);
+    const int64_t later = reverse_ ? turn - 1 : turn;
+    const int64_t boundary = row_of(later);
+    const Range rows = tile.above(sequences_at(later)).rows;
+    for (int64_t row = rows.first; row < rows.end(); ++row) {
+      if (resets_[stored_row(boundary + row)] != 0) visit(Tile{{row, 1}, tile.columns}, boundary);
     }
   }
 
  private:
+  int64_t step_of(int64_t turn) const { return reverse_ ? steps_ - 1 - turn : turn; }
+  int64_t start_of(int64_t step) const { return starts_.empty() ? step * batch_ : starts_[step]; }
+
   int64_t steps_;
   int64_t batch_;
   bool reverse_;
+  bool batch_first_;
   const uint8_t* resets_;
+  std::vector<int64_t> starts_;  // Of packed steps, and their end.
 };
 
 // A part of a step. It reads whole rows of what earlier parts wrote, and writes only its tile.
@@ -81,8 +107,9 @@ class Schedule {
   void for_each_tile(int64_t rows, int64_t columns, int64_t depth,
                      const std::function<void(Tile)>& body) const;
 
-  // Runs the phases of each turn, on tiles of the batch.
-  void run_steps(Range turns, Order order, const std::vector<Phase>& phases) const;
+  // Runs the phases of each turn, on tiles of the sequences that take it.
+  void run_steps(const Timeline& timeline, Range turns, Order order,
+                 const std::vector<Phase>& phases) const;
 
  private:
   Problem problem_;

@@ -44,29 +44,45 @@ class Table {
         dtype_(tensor ? tensor->dtype : DType::kFloat32),
         columns_(tensor ? tensor->sizes[tensor->rank - 1] : 0) {}
 
+  // One with a row for each step of each sequence.
+  Table(const std::optional<TensorView>& tensor, const Timeline& timeline) : Table(tensor) {
+    if (!timeline.keeps_order()) order_ = &timeline;
+  }
+
   explicit operator bool() const { return data_ != nullptr; }
 
-  // Whether `in_place` may be called: the tensor needs no conversion.
-  bool is_real() const { return data_ != nullptr && size_of(dtype_) == sizeof(Real); }
+  // Whether `in_place` may be called: the tensor needs no conversion and no reordering.
+  bool is_real() const { return holds_reals() && order_ == nullptr; }
   MatrixOf<Real> in_place(Tile tile) const { return {static_cast<Real*>(start(tile)), columns_}; }
 
   // Also zeroes the target's padding.
   void read(Tile tile, MatrixOf<Real> target) const {
     clear(target, tile, data_ ? tile.columns.count : 0);
-    if (is_real()) return copy(in_place(tile), tile, target);
-    if constexpr (std::is_same_v<Real, float>) {
-      if (data_) kernels_.read_rows(rows_of(tile), 1, target);
-    }
+    for_each_run(tile, target, [&](Tile run, MatrixOf<Real> to) {
+      if (holds_reals()) return copy(in_place(run), run, to);
+      if constexpr (std::is_same_v<Real, float>) kernels_.read_rows(rows_of(run), 1, to);
+    });
   }
 
   void write(MatrixOf<Real> source, Tile tile) const {
-    if (is_real()) return copy(source, tile, in_place(tile));
-    if constexpr (std::is_same_v<Real, float>) {
-      if (data_) kernels_.write_rows(source, 1, rows_of(tile));
-    }
+    for_each_run(tile, source, [&](Tile run, MatrixOf<Real> from) {
+      if (holds_reals()) return copy(from, run, in_place(run));
+      if constexpr (std::is_same_v<Real, float>) kernels_.write_rows(from, 1, rows_of(run));
+    });
   }
 
  private:
+  bool holds_reals() const { return data_ != nullptr && size_of(dtype_) == sizeof(Real); }
+
+  // Calls `visit(run, part)` for rows that follow each other in the tensor, and those of `matrix`.
+  void for_each_run(Tile tile, MatrixOf<Real> matrix, const auto& visit) const {
+    if (data_ == nullptr || tile.rows.count == 0) return;
+    if (order_ == nullptr) return visit(tile, matrix);
+    for (int64_t i = 0; i < tile.rows.count; ++i) {
+      visit({{order_->stored_row(tile.rows.first + i), 1}, tile.columns}, matrix.from(i, 0));
+    }
+  }
+
   static void copy(MatrixOf<Real> source, Tile tile, MatrixOf<Real> target) {
     for (int64_t row = 0; row < tile.rows.count; ++row) {
       std::copy_n(source.row(row), tile.columns.count, target.row(row));
@@ -85,6 +101,7 @@ class Table {
   std::byte* data_;
   DType dtype_;
   int64_t columns_;
+  const Timeline* order_ = nullptr;
 };
 
 // The hidden or the cell state, wherever the caller keeps it.
@@ -104,12 +121,11 @@ struct StateTables {
   // Fills a tile of `state` with what enters `turn`.
   void read_entering(const Timeline& timeline, int64_t turn, Tile tile,
                      MatrixOf<Real> state) const {
-    const MatrixOf<Real> target = state.from(tile.rows.first, tile.columns.first);
-    if (turn == 0) {
-      initial.read(tile, target);
-    } else {
-      after_steps.read(tile.moved(timeline.row_of(turn - 1)), target);
-    }
+    const auto at = [&](Tile part) { return state.from(part.rows.first, part.columns.first); };
+    const Tile going_on = tile.above(timeline.sequences_at(turn - 1));
+    const Tile starting = tile.below(timeline.sequences_at(turn - 1));
+    if (turn > 0) after_steps.read(going_on.moved(timeline.row_of(turn - 1)), at(going_on));
+    initial.read(starting, at(starting));
     apply_resets(timeline, turn, tile, state);
   }
 };

@@ -1,13 +1,20 @@
-// What the host tells the kernels. NVRTC compiles this too, so it includes nothing.
+// What the host tells the kernels. NVRTC compiles this too, so it includes nothing standard.
 #pragma once
 
+#include "rnn/cuda/arguments.h"
+
 namespace keel::rnn::sm80 {
+
+using cuda::kCell;
+using cuda::kHidden;
+using cuda::kThreads;
+using cuda::kWarps;
+using cuda::Part;
+using cuda::Tensors;
 
 // A patch is 16 sequences by 16 units. Weights come in blocks of 16 units by 16 terms.
 inline constexpr int kPatchSide = 16;
 inline constexpr int kPatchElements = kPatchSide * kPatchSide;
-inline constexpr int kWarps = 8;
-inline constexpr int kThreads = 32 * kWarps;
 inline constexpr int kSavedGates = 4;
 
 // The patches that a warp computes at once, which make an item.
@@ -46,34 +53,16 @@ struct Schedule {
   bool weights_are_resident;
 };
 
-struct StatePointers {
-  void* hidden;
-  void* cell;
-};
-
-using Part = void* StatePointers::*;
-inline constexpr Part kHidden = &StatePointers::hidden;
-inline constexpr Part kCell = &StatePointers::cell;
-
-// Tensors are as in keel/rnn.h, and null where they are missing.
-struct LoopArguments {
+template <class PassTensors>
+struct LoopArguments : PassTensors {
   Schedule schedule;
-  int steps;
-  int batch;
-  bool reverse;
-  const bool* resets;
-  StatePointers initial;
-  StatePointers reset_states;
-  StatePointers states;
-  void* gates;
   void* carried;  // A float32 patch of each tile, from one step to the next.
 };
 
-struct ForwardArguments : LoopArguments {
-  const void* input_bias;
-  const void* hidden_bias;
-  StatePointers last;
-  bool saves_gates;  // Over the input's share of them, which `gates` holds at first.
+using ForwardArguments = LoopArguments<cuda::ForwardTensors>;
+
+struct BackwardArguments : LoopArguments<cuda::BackwardTensors> {
+  float* bias_sums;  // [tile of rows][tile of units][gate][unit]
 };
 
 // Products of plain matrices go through shared memory in panels.
@@ -84,26 +73,11 @@ inline constexpr int kPanelSharedBytes = kPanelStages * 2 * kPanelLines * kPanel
 static_assert(kPanelSharedBytes < 99 * 1024, "The least that any card has.");
 inline constexpr int kStepUnits = kPanelLines / kSavedGates;
 
-struct StepArguments : ForwardArguments {
+struct StepArguments : cuda::ForwardTensors {
   const void* input;
   const void* input_weight;
   const void* hidden_weight;
   int inputs;
-  int hidden;
-};
-
-struct BackwardArguments : LoopArguments {
-  StatePointers states_gradient;
-  StatePointers last_gradient;
-  StatePointers initial_gradient;
-  StatePointers reset_states_gradient;
-
-  // The operands of the weights' gradients, for every step.
-  void* gates_gradient;  // A GRU's fourth is that of the hidden state's share of its third.
-  void* entering_hidden;
-  void* unprojected;
-  void* projected_gradient;
-  float* bias_sums;  // [tile of rows][tile of units][gate][unit]
 };
 
 // Strides are in elements.

@@ -86,6 +86,29 @@ int64_t divide(Plan& plan, int slices, const runtime::DeviceInfo& device) {
 
 }  // namespace
 
+std::optional<std::string> why_not(const Problem& problem) {
+  if (problem.gates() == 1) return "it has no plain cell";
+  if (problem.dtype == DType::kFloat64) return "it has no float64";
+  if (problem.padding > 0) return "it takes no packed sequences";
+  return std::nullopt;
+}
+
+double estimate(const Problem& problem, Pass pass, const runtime::DeviceInfo& device) {
+  constexpr double kExchange = 3.5;  // A fence, a counter and a trip to L2, for each product.
+  constexpr double kShareOfPeak = 0.2;
+  const cuda::Rates rates(problem, device);
+  const double weights = cuda::recurrent_weights(problem);
+  const double bytes = weights * size_of(problem.dtype);
+  const bool streams = bytes > 1.0 * device.shared_bytes_per_block * device.multiprocessors;
+  const double share = cuda::is_exact(problem) ? 3 * kShareOfPeak : kShareOfPeak;
+  const double step = kExchange * (problem.projects ? 2 : 1) +
+                      weights * round_up(problem.batch, kPatchSide) / (share * rates.products) +
+                      (streams ? 2 * rates.reading(bytes) : 0);
+  const double slowdown = pass == Pass::kForward ? 1 : 1.3;  // Every block reads all the gates.
+  return 2 * cuda::kLaunch + slowdown * step * problem.steps +
+         cuda::moving_time(problem, pass, device) / 2;
+}
+
 Variant variant_of(const Problem& problem, Pass pass) {
   return {.pass = pass,
           .cell = problem.cell,
@@ -130,7 +153,7 @@ Plan plan_loop(const Problem& problem, Pass pass, bool aligned, const runtime::D
 
 bool takes_single_step(const Problem& problem, bool aligned, const runtime::DeviceInfo& device) {
   const int chunk = 16 / size_of(problem.dtype);
-  if (problem.steps != 1 || problem.projects || !aligned) return false;
+  if (problem.steps != 1 || problem.projects || !aligned || why_not(problem)) return false;
   if (problem.inputs % chunk != 0 || problem.hidden % chunk != 0) return false;
   // A few thread blocks would take longer over long sums than the launches that they save.
   constexpr int kLongSum = 1024;

@@ -4,14 +4,17 @@
 #include <array>
 #include <compare>
 #include <cstdint>
+#include <optional>
+#include <string>
 
+#include "rnn/cuda/cost.h"
 #include "rnn/problem.h"
 #include "rnn/sm80/arguments.h"
 #include "runtime/device_info.h"
 
 namespace keel::rnn::sm80 {
 
-enum class Pass : uint8_t { kForward, kBackward };
+using cuda::Pass;
 
 // What a loop kernel is compiled for.
 struct Variant {
@@ -38,6 +41,11 @@ struct Plan {
   unsigned blocks = 0;
   unsigned shared_bytes = 0;
 };
+
+std::optional<std::string> why_not(const Problem& problem);
+
+// What the loop should take, in microseconds.
+double estimate(const Problem& problem, Pass pass, const runtime::DeviceInfo& device);
 
 // The batch is not empty. `aligned` says that every tensor starts at a multiple of four elements.
 Plan plan_loop(const Problem& problem, Pass pass, bool aligned, const runtime::DeviceInfo& device);

@@ -2,7 +2,7 @@
 
 #include "base/arithmetic.h"
 #include "jit/modules.h"
-#include "rnn/sm80/pointers.h"
+#include "rnn/cuda/alignment.h"
 #include "rnn/sm80/source.h"
 
 namespace keel::rnn::sm80 {
@@ -16,7 +16,7 @@ void multiply_by_panels(const runtime::DenseProduct& product, Precision precisio
                           (left.transposed ? product.rows : product.terms) |
                           (right.transposed ? product.terms : product.columns);
   const ProductVariant variant{precision, left.transposed, right.transposed,
-                               lengths % 4 == 0 && are_aligned(16, {left.data, right.data})};
+                               lengths % 4 == 0 && cuda::are_aligned(16, {left.data, right.data})};
 
   const int64_t tiles =
       ceil_div(product.rows, kPanelLines) * ceil_div(product.columns, kPanelLines);

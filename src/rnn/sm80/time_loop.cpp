@@ -4,8 +4,9 @@
 
 #include "base/arithmetic.h"
 #include "base/dtype.h"
+#include "base/view.h"
 #include "jit/modules.h"
-#include "rnn/sm80/pointers.h"
+#include "rnn/cuda/alignment.h"
 #include "rnn/sm80/source.h"
 
 namespace keel::rnn::sm80 {
@@ -44,17 +45,19 @@ struct Scratch {
 
 }  // namespace
 
-TimeLoop::TimeLoop(const Layer& layer, const runtime::CallStream& stream)
-    : layer_(layer), problem_(problem_of(layer)), stream_(stream) {}
+TimeLoop::TimeLoop(const cuda::Call& call)
+    : layer_(call.layer), problem_(call.problem), stream_(call.stream) {}
 
-void TimeLoop::run(ForwardArguments arguments) {
-  prepare(Pass::kForward, arguments, is_aligned(arguments, access_bytes()));
+void TimeLoop::run(const cuda::ForwardTensors& tensors) {
+  ForwardArguments arguments{tensors, {}, {}};
+  prepare(Pass::kForward, arguments);
   launch(&arguments);
 }
 
-void TimeLoop::run(BackwardArguments arguments, void* input_bias_gradient,
+void TimeLoop::run(const cuda::BackwardTensors& tensors, void* input_bias_gradient,
                    void* hidden_bias_gradient) {
-  float* sums = prepare(Pass::kBackward, arguments, is_aligned(arguments, access_bytes()));
+  BackwardArguments arguments{{tensors, {}, {}}, {}};
+  float* sums = prepare(Pass::kBackward, arguments);
   const bool has_biases = input_bias_gradient != nullptr || hidden_bias_gradient != nullptr;
   arguments.bias_sums = has_biases ? sums : nullptr;
   launch(&arguments);
@@ -71,11 +74,10 @@ void TimeLoop::run(BackwardArguments arguments, void* input_bias_gradient,
                            stream_, &biases);
 }
 
-size_t TimeLoop::access_bytes() const { return size_t{4} * size_of(problem_.dtype); }
-
-float* TimeLoop::prepare(Pass pass, LoopArguments& arguments, bool aligned) {
+template <class PassTensors>
+float* TimeLoop::prepare(Pass pass, LoopArguments<PassTensors>& arguments) {
   const runtime::DeviceInfo& device = stream_.info();
-  plan_ = plan_loop(problem_, pass, aligned, device);
+  plan_ = plan_loop(problem_, pass, cuda::has_aligned_strips(arguments, problem_.dtype), device);
 
   const Scratch scratch(problem_, plan_);
   auto* memory = stream_.allocate<char>(scratch.all.end());

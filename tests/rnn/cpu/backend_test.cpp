@@ -120,7 +120,7 @@ Outcome run(const Case& c, const std::vector<Values>& arguments,
   Tensors<Real> up(c.results(), upstream);
   Tensors<Real> out(c.results());
   Tensors<Real> down(c.arguments());
-  Tensors<Real> gates({Shape{t, b, kSlots * h}, Shape{}});
+  Tensors<Real> gates({Shape{t, b, slots_of(Cell::kLstm) * h}, Shape{}});
   const Layer layer{c.problem.cell,
                     Precision::kIeee,
                     c.reverse,
@@ -257,8 +257,8 @@ TEST_P(RnnKernels, BothPrecisionsMatchAStepLoopWithAnyNumberOfThreads) {
 // emits the update gate.
 template <typename Real>
 Real activate(bool is_tanh, Real x) {
-  std::array<Real, kSlots * kMaxLanes> gates{};
-  const std::array<Real, kSlots * kMaxLanes> bias{};
+  std::array<Real, slots_of(Cell::kLstm) * kMaxLanes> gates{};
+  const std::array<Real, slots_of(Cell::kLstm) * kMaxLanes> bias{};
   std::array<Real, kMaxLanes> memory{1};
   std::array<Real, kMaxLanes> emitted{};
   gates[kMaxLanes] = is_tanh ? -std::numeric_limits<Real>::infinity() : x;

@@ -1,11 +1,9 @@
 // Plans for real cards and made-up ones, with no GPU.
 #include "rnn/sm80/plan.h"
 
-#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include "jit/cards.h"
-#include "rnn/sm80/backend.h"
 #include "runtime/blas.h"
 
 namespace keel::rnn::sm80 {
@@ -115,15 +113,6 @@ TEST(RnnPlanning, CardsWithSlowFloat64LeaveIeeeProductsToCublas) {
 TEST(RnnPlanning, PartialSumsFitTheWorkspace) {
   EXPECT_LE(sizeof(float) * kPanelLines * kPanelLines * product_splits(1, 1 << 30, kVast),
             runtime::kProductWorkspaceBytes);
-}
-
-TEST(RnnPlanning, RefusalsGiveTheRequirementAndTheValue) {
-  using testing::HasSubstr;
-  using testing::Optional;
-  EXPECT_EQ(why_not(lstm(8, 8, 8), kH100), std::nullopt);
-  EXPECT_THAT(why_not(lstm(8, 8, 8), kT4), Optional(HasSubstr("the T4 has 7.5")));
-  for (const auto& card : kBesidesHopper) EXPECT_EQ(why_not(lstm(8, 8, 8), card), std::nullopt);
-  EXPECT_THAT(why_not(lstm(1 << 16, 1 << 15, 1), kH100), Optional(HasSubstr("32768 x 65536")));
 }
 
 }  // namespace

@@ -53,10 +53,10 @@ TEST_F(GreenContext, TheRecurrentTimeLoopFitsIt) {
   using enum DType;
   rnn::Layer layer;
   layer.precision = rnn::Precision::kTf32x3;  // The one that needs no cuBLASLt.
-  layer.input = gpu.tensor(kFloat32, {2, 256, 64});
-  layer.input_weight = layer.hidden_weight = gpu.tensor(kFloat32, {256, 64});
-  const TensorView states = gpu.tensor(kFloat32, {2, 256, 64});
-  rnn::forward(layer, {states, states, gpu.tensor(kFloat32, {2, 256, 256})}, {}, gpu.context);
+  layer.input = gpu.tensor(kFloat32, {2, 256, 128});
+  layer.input_weight = layer.hidden_weight = gpu.tensor(kFloat32, {512, 128});
+  const TensorView states = gpu.tensor(kFloat32, {2, 256, 128});
+  rnn::forward(layer, {states, states, gpu.tensor(kFloat32, {2, 256, 512})}, {}, gpu.context);
   EXPECT_EQ(state().launch.blocks, kGreenMultiprocessors);
 }
 

@@ -1,16 +1,18 @@
 """Random inputs for a layer of some shape, and a module's results on them."""
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from torchkeel.testing.rnn.reference import OUTPUTS, Inputs, Results, State, differentiate
 
 
 class Shape(NamedTuple):
-    cell: str  # "LSTM" or "GRU"
+    cell: str  # "LSTM", "GRU" or "RNN"
     batch: int
     steps: int
     hidden: int
@@ -19,6 +21,7 @@ class Shape(NamedTuple):
     layers: int = 1
     bidirectional: bool = False
     bias: bool = True
+    nonlinearity: str = "tanh"  # Of an RNN.
 
     def __str__(self) -> str:
         return f"{self.cell} {self.batch}x{self.steps}, {self.hidden}"
@@ -27,11 +30,13 @@ class Shape(NamedTuple):
         """`library` is torch.nn or torchkeel.rnn."""
         if self.projection:
             options["proj_size"] = self.projection
+        if self.cell == "RNN":
+            options["nonlinearity"] = self.nonlinearity
         layer: nn.Module = getattr(library, self.cell)(
             self.features or self.hidden,
             self.hidden,
             self.layers,
-            self.bias,
+            bias=self.bias,
             bidirectional=self.bidirectional,
             **options,
         )
@@ -75,6 +80,7 @@ def random_inputs(
         None if reset_rate is None else torch.rand(rows, generator=generator) < reset_rate,
         states(*rows, slots) if reset_states and reset_rate is not None else (),
         all_states,
+        shape.nonlinearity,
     )
     return inputs.to(device).map(lambda x: x.to(dtype))
 
@@ -91,6 +97,10 @@ class Runner:
         )
 
     def forward(self) -> tuple[Tensor, State]:
+        if self.inputs.lengths is not None:
+            return _call_packed(self.layer, self.inputs, self.inputs.lengths)
+        if self.layer.batch_first:
+            return _call_batch_first(self.layer, self.inputs)
         return call(self.layer, self.inputs)
 
     def forward_and_backward(self) -> Results:
@@ -108,6 +118,35 @@ def call(layer: nn.Module, inputs: Inputs) -> tuple[Tensor, State]:
         options["all_states"] = True
     output, state = layer(inputs.input, _as_argument(inputs.hx), **options)
     return output, (state,) if isinstance(state, Tensor) else tuple(state)
+
+
+def _call_batch_first(layer: nn.Module, inputs: Inputs) -> tuple[Tensor, State]:
+    output, state = call(layer, _rearranged(inputs, lambda x: x.transpose(0, 1).contiguous()))
+    if inputs.all_states:
+        state = tuple(part.transpose(0, 1) for part in state)
+    return output.transpose(0, 1), state
+
+
+def _call_packed(layer: nn.Module, inputs: Inputs, lengths: Tensor) -> tuple[Tensor, State]:
+    packed = pack_padded_sequence(inputs.input, lengths, enforce_sorted=False)
+    rows = _rearranged(
+        inputs, lambda x: pack_padded_sequence(x, lengths, enforce_sorted=False).data
+    )
+    output, state = call(layer, rows._replace(input=packed))  # type: ignore[arg-type]
+
+    def pad(data: Tensor) -> Tensor:
+        return pad_packed_sequence(packed._replace(data=data), total_length=len(inputs.input))[0]
+
+    return pad(output.data), tuple(map(pad, state)) if inputs.all_states else state
+
+
+def _rearranged(inputs: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:
+    """Applies `change` to the arguments that have a row for each step of each sequence."""
+    return inputs._replace(
+        input=change(inputs.input),
+        resets=None if inputs.resets is None else change(inputs.resets),
+        reset_states=tuple(map(change, inputs.reset_states)),
+    )
 
 
 def _as_argument(state: State) -> Tensor | State | None:

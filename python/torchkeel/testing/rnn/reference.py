@@ -1,4 +1,4 @@
-"""LSTM and GRU as a plain loop over steps, with a choice of how each matrix product rounds.
+"""Recurrent layers as a plain loop over steps, with a choice of how each matrix product rounds.
 
 Nothing here shares code with the back ends, and the gradients are autograd's.
 """
@@ -26,6 +26,8 @@ class Inputs(NamedTuple):
     resets: Tensor | None = None
     reset_states: State = ()
     all_states: bool = False
+    nonlinearity: str = "tanh"  # Of a plain RNN.
+    lengths: Tensor | None = None  # On the CPU. Past them, what is returned for a step is zero.
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
         """Applies `change` to every floating-point tensor."""
@@ -124,7 +126,7 @@ def step_loop(
     for layer in range(layers):
         outputs = []
         for suffix in suffixes:
-            cell = _Cell(inputs.weights, f"_l{layer}{suffix}", formats)
+            cell = _Cell(inputs, f"_l{layer}{suffix}", formats)
             steps, last = _scan(cell, x, inputs, len(states), reverse=bool(suffix))
             outputs.append(steps[0])
             states.append(steps if inputs.all_states else last)
@@ -137,12 +139,15 @@ class _Cell:
     """One layer and direction."""
 
     def __init__(
-        self, weights: dict[str, Tensor], suffix: str, formats: Mapping[Product, Format] | None
+        self, inputs: Inputs, suffix: str, formats: Mapping[Product, Format] | None
     ) -> None:
-        self._weights, self._suffix, self._formats = weights, suffix, formats
+        weights = self._weights = inputs.weights
+        self._suffix, self._formats = suffix, formats
+        self._nonlinearity = getattr(torch, inputs.nonlinearity)
         self._projects = f"weight_hr{suffix}" in weights
         rows, outputs = weights[f"weight_hh{suffix}"].shape
         self._is_lstm = self._projects or rows == 4 * outputs
+        self._is_plain = not self._projects and rows == outputs
         self.state_sizes = (outputs, rows // 4) if self._is_lstm else (outputs,)
 
     def linear(self, name: str, x: Tensor) -> Tensor:
@@ -157,6 +162,8 @@ class _Cell:
 
     def step(self, from_input: Tensor, state: State) -> State:
         from_state = self.linear("hh", state[0])
+        if self._is_plain:
+            return (self._nonlinearity(from_input + from_state),)
         if self._is_lstm:
             admit, keep, candidate, emit = (from_input + from_state).chunk(4, -1)
             cell = keep.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
@@ -177,14 +184,23 @@ def _scan(cell: _Cell, x: Tensor, inputs: Inputs, slot: int, reverse: bool) -> t
     if steps == 0:
         return tuple(part.expand(0, -1, -1) for part in state), state
 
+    lengths = None if inputs.lengths is None else inputs.lengths.to(x.device)[:, None]
     after = {}
     for step in reversed(range(steps)) if reverse else range(steps):
         boundary = step + 1 if reverse else step
         if inputs.resets is not None and boundary < steps:
             fresh = tuple(part[boundary] for part in stored) or zeros
             reset = inputs.resets[boundary, :, None]
+            if lengths is not None:
+                reset = reset & (boundary < lengths)
             state = tuple(new.where(reset, old) for new, old in zip(fresh, state, strict=True))
-        after[step] = state = cell.step(from_input[step], state)
+        after[step] = moved = cell.step(from_input[step], state)
+        if lengths is not None:
+            after[step] = tuple(new.where(step < lengths, 0) for new in moved)
+            moved = tuple(
+                new.where(step < lengths, old) for new, old in zip(moved, state, strict=True)
+            )
+        state = moved
     in_order = (after[step] for step in range(steps))
     return tuple(torch.stack(parts) for parts in zip(*in_order, strict=True)), state
 

@@ -51,14 +51,21 @@ struct GruValues {
         gap(hn::Sub(load(units.in(units.tile.memory)), candidate)) {}
 };
 
+// Zero where `sum` is not positive. A NaN passes, as in torch.
+template <typename Real>
+HWY_INLINE VectorOf<Real> rectified(VectorOf<Real> sum, VectorOf<Real> values) {
+  return hn::IfThenZeroElse(hn::Le(sum, hn::Zero(kTagOf<Real>)), values);
+}
+
 template <typename Real>
 void advance(Cell cell, const CellTile<Real>& shared_tile, const Real* bias) {
   const CellTile<Real> tile = shared_tile;  // Vector stores may alias anything but a local.
+  const int slots = slots_of(cell);
   for (int64_t row = 0; row < tile.rows; ++row) {
     for (int64_t first = 0; first < tile.units; first += kLanesOf<Real>) {
       const Units<Real> units{tile, row, first};
 #pragma GCC unroll 4
-      for (int slot = 0; slot < kSlots; ++slot) {
+      for (int slot = 0; slot < slots; ++slot) {
         const auto offset = load(bias + slot * tile.slot_stride + first);
         store(hn::Add(load(units.slot(slot)), offset), units.slot(slot));
       }
@@ -66,6 +73,11 @@ void advance(Cell cell, const CellTile<Real>& shared_tile, const Real* bias) {
         const LstmValues<Real> lstm(units);
         store(lstm.cell, units.in(tile.memory));
         store(hn::Mul(lstm.output, lstm.squashed), units.in(tile.emitted));
+      } else if (cell == Cell::kTanh) {
+        store(tanh<Real>(load(units.sum(0))), units.in(tile.emitted));
+      } else if (cell == Cell::kRelu) {
+        const auto sum = load(units.sum(0));
+        store(rectified<Real>(sum, sum), units.in(tile.emitted));
       } else {
         const GruValues<Real> gru(units);
         store(hn::MulAdd(gru.update, gru.gap, gru.candidate), units.in(tile.emitted));
@@ -105,6 +117,16 @@ HWY_INLINE void differentiate_gru(const Units<Real>& units, Real* emitted_gradie
 }
 
 template <typename Real>
+HWY_INLINE void differentiate_plain(Cell cell, const Units<Real>& units,
+                                    const Real* emitted_gradient) {
+  const auto sum = load(units.sum(0));
+  const auto emitted = load(emitted_gradient);
+  store(cell == Cell::kRelu ? rectified<Real>(sum, emitted)
+                            : hn::Mul(emitted, tanh_slope<Real>(tanh<Real>(sum))),
+        units.slot(0));
+}
+
+template <typename Real>
 void differentiate(Cell cell, const CellTile<Real>& shared_tile, MatrixOf<Real> emitted_gradient,
                    MatrixOf<Real> cell_gradient) {
   const CellTile<Real> tile = shared_tile;
@@ -113,8 +135,10 @@ void differentiate(Cell cell, const CellTile<Real>& shared_tile, MatrixOf<Real> 
       const Units<Real> units{tile, row, first};
       if (cell == Cell::kLstm) {
         differentiate_lstm(units, units.in(emitted_gradient), units.in(cell_gradient));
-      } else {
+      } else if (cell == Cell::kGru) {
         differentiate_gru(units, units.in(emitted_gradient));
+      } else {
+        differentiate_plain(cell, units, units.in(emitted_gradient));
       }
     }
   }

@@ -11,12 +11,8 @@ template <class Engine>
 class Backward {
  public:
   KEEL_DEVICE static void run(const BackwardArguments& arguments) {
-    const Engine loop(arguments, 1);
-    const bool wants_start = arguments.initial_gradient.hidden != nullptr ||
-                             arguments.initial_gradient.cell != nullptr ||
-                             arguments.reset_states_gradient.hidden != nullptr ||
-                             arguments.reset_states_gradient.cell != nullptr;
-    for (int round = 0; round < arguments.steps + (wants_start ? 1 : 0); ++round) {
+    const Engine loop(arguments, arguments.schedule, 1);
+    for (int round = 0; round < arguments.steps + (arguments.wants_start() ? 1 : 0); ++round) {
       const Step step{arguments, arguments.steps - 1 - round};
       if constexpr (Engine::kProjects) {
         loop.template run<0>(round, Projection{step});
@@ -61,7 +57,7 @@ class Backward {
     KEEL_DEVICE PartInputs gather_part(const AnySite& site, Part part) const {
       if (step < 0) return {};
       return {site.load((step == 0 ? arguments.initial : arguments.states).*part,
-                        step == 0 ? 0 : time_of(arguments, step - 1)),
+                        step == 0 ? kNoTime : time_of(arguments, step - 1)),
               site.load(arguments.states_gradient.*part, time())};
     }
 

@@ -20,7 +20,8 @@ struct Cell {
   };
 
   template <class AnySite>
-  KEEL_DEVICE static Biases load_biases(const AnySite& site, const ForwardArguments& arguments) {
+  KEEL_DEVICE static Biases load_biases(const AnySite& site,
+                                        const cuda::ForwardTensors& arguments) {
     Biases biases;
 #pragma unroll
     for (int gate = 0; gate < kGates; ++gate) {
@@ -54,7 +55,7 @@ struct Cell {
     }
   }
 
-  KEEL_DEVICE void save_gates(const Place& site, const ForwardArguments& arguments,
+  KEEL_DEVICE void save_gates(const Place& site, const cuda::ForwardTensors& arguments,
                               int time) const {
     if (!arguments.saves_gates) return;
 #pragma unroll

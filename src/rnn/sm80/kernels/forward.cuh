@@ -10,7 +10,7 @@ template <class Engine>
 class Forward {
  public:
   KEEL_DEVICE static void run(const ForwardArguments& arguments) {
-    const Engine loop(arguments, Engine::kGates);
+    const Engine loop(arguments, arguments.schedule, Engine::kGates);
     for (int step = -1; step < arguments.steps; ++step) {
       loop.template run<0>(step + 1, Gates{{arguments, step}});
       if constexpr (Engine::kProjects)

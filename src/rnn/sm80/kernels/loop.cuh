@@ -72,8 +72,8 @@ class Loop {
   };
 
   // `gates` is how many results the recurrent product has for each unit.
-  KEEL_DEVICE Loop(const LoopArguments& arguments, int gates)
-      : arguments_(arguments), schedule_(arguments.schedule) {
+  KEEL_DEVICE Loop(const Tensors& arguments, const Schedule& schedule, int gates)
+      : arguments_(arguments), schedule_(schedule) {
     uint4* shared = &shared_storage<uint4>() + partial_sum_bytes(splits()) / sizeof(uint4);
 #pragma unroll
     for (int i = 0; i < kPhases; ++i) {
@@ -244,7 +244,7 @@ class Loop {
     item_warps.sync();
   }
 
-  const LoopArguments& arguments_;
+  const Tensors& arguments_;
   const Schedule& schedule_;
   int warp_ = warp_index();
   const uint4* weights_[kPhases];

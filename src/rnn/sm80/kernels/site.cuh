@@ -8,9 +8,11 @@
 namespace keel::rnn::sm80 {
 
 // Steps are numbered in the order in which the forward pass takes them.
-KEEL_DEVICE int time_of(const LoopArguments& arguments, int step) {
+KEEL_DEVICE int time_of(const Tensors& arguments, int step) {
   return arguments.reverse ? arguments.steps - 1 - step : step;
 }
+
+inline constexpr int kNoTime = -1;  // For a first or last state, which has a row for each sequence.
 
 // A patch as it was loaded. Until it is converted, nothing waits for it to arrive.
 // With `kAligned`, a row's four units are one access.
@@ -70,7 +72,7 @@ class Site {
  public:
   using Loaded = Stored<Element, kAligned>;
 
-  KEEL_DEVICE Site(const LoopArguments& arguments, int units, int row_tile, int unit_tile)
+  KEEL_DEVICE Site(const Tensors& arguments, int units, int row_tile, int unit_tile)
       : arguments_(arguments), units_(units), row_tile_(row_tile), unit_tile_(unit_tile) {}
 
   KEEL_DEVICE int row_tile() const { return row_tile_; }
@@ -78,7 +80,8 @@ class Site {
   KEEL_DEVICE int index() const { return row_tile_ * ceil_div(units_, kPatchSide) + unit_tile_; }
 
   // From [time, batch, gates, units]. What lies outside, or in a missing tensor, is zero.
-  KEEL_DEVICE Loaded load(const void* tensor, int time = 0, int gate = 0, int gates = 1) const {
+  KEEL_DEVICE Loaded load(const void* tensor, int time = kNoTime, int gate = 0,
+                          int gates = 1) const {
     return load_rows(kBoth, tensor, time, gate, gates);
   }
 
@@ -98,7 +101,7 @@ class Site {
     return patch;
   }
 
-  KEEL_DEVICE void store(const Patch& patch, void* tensor, int time = 0, int gate = 0,
+  KEEL_DEVICE void store(const Patch& patch, void* tensor, int time = kNoTime, int gate = 0,
                          int gates = 1) const {
     store_rows(patch, kBoth, tensor, time, gate, gates);
   }
@@ -116,10 +119,10 @@ class Site {
     Boundary boundary{time_of(arguments_, step) + (arguments_.reverse ? 1 : 0), {}};
     const bool exists =
         arguments_.resets != nullptr && step < arguments_.steps && boundary.time < arguments_.steps;
-    const bool* resets = arguments_.resets + i64{boundary.time} * arguments_.batch;
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      fetch<1>(exists && has_row(i), &boundary.cuts.has[i], resets + row(i));
+      fetch<1>(exists && has_row(i), &boundary.cuts.has[i],
+               arguments_.resets + row_at(i, boundary.time));
     return boundary;
   }
 
@@ -151,10 +154,15 @@ class Site {
   KEEL_DEVICE bool has_row(int which) const { return row(which) < arguments_.batch; }
   KEEL_DEVICE bool has_unit(int i) const { return unit() + (kAligned ? 0 : i) < units_; }
 
+  KEEL_DEVICE u32 row_at(int which, int time) const {
+    return time == kNoTime ? row(which)
+                           : static_cast<u32>(time) * arguments_.step_stride +
+                                 static_cast<u32>(row(which)) * arguments_.sequence_stride;
+  }
+
   // There are fewer than 2^31 rows in all, so one wide multiplication will do.
   KEEL_DEVICE i64 offset(int which, int time, int gate, int gates) const {
-    const u32 flat_row = static_cast<u32>(time) * arguments_.batch + row(which);
-    return u64{flat_row} * static_cast<u32>(gates * units_) +
+    return u64{row_at(which, time)} * static_cast<u32>(gates * units_) +
            static_cast<u32>(gate * units_ + unit());
   }
 
@@ -208,7 +216,7 @@ class Site {
     }
   }
 
-  const LoopArguments& arguments_;
+  const Tensors& arguments_;
   int units_;
   int row_tile_;
   int unit_tile_;

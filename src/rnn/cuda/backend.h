@@ -9,7 +9,7 @@
 #include "rnn/problem.h"
 #include "runtime/device_info.h"
 
-namespace keel::rnn::sm80 {
+namespace keel::rnn::cuda {
 
 std::optional<std::string> why_not(const Problem& problem, const runtime::DeviceInfo& device);
 
@@ -18,4 +18,4 @@ void forward(const Layer& layer, const Trace& trace, const State& last, const Co
 void backward(const Layer& layer, const Trace& trace, const Upstream& upstream,
               const Gradients& gradients, const Context& context);
 
-}  // namespace keel::rnn::sm80
+}  // namespace keel::rnn::cuda

@@ -308,6 +308,16 @@ def test_backward_pass_can_be_repeated_but_not_differentiated(device, cell):
         gradient.sum().backward()
 
 
+@both_cells
+def test_vectorised_jacobian_is_the_plain_one(cell):
+    layer = make(cell, bidirectional=True)
+    input = random(layer, 2, 2, INPUTS)
+    jacobian = functools.partial(torch.autograd.functional.jacobian, lambda x: layer(x)[0], input)
+    assert_same(jacobian(vectorize=True), jacobian())
+    with pytest.raises(NotImplementedError, match=f"{cell}: the second derivative"):
+        jacobian(vectorize=True, create_graph=True)
+
+
 def test_tangents_and_transforms_are_refused_instead_of_dropped(device):
     layer, input = make("GRU", device), torch.ones(2, 3, INPUTS, device=device)
     assert_refuses_transforms("GRU", layer, input)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from torchkeel._internals import is_zero_tensor, plain_apply
+from torchkeel._internals import is_batched_gradient, is_zero_tensor, plain_apply
 from torchkeel._library import needs_dispatch, needs_grad
 
 from . import _operators
@@ -73,6 +73,12 @@ def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, .
     # With grad mode on, the operator is what refuses a second derivative.
     dispatched = torch.is_grad_enabled() or needs_dispatch(None, output, *upstream)
     backward = _operators.rnn_backward if dispatched else _operators.run_backward
+    if any(x is not None and is_batched_gradient(x) for x in upstream):
+        if torch.is_grad_enabled():
+            raise NotImplementedError(
+                f"{name_of(ctx.options[0])}: the second derivative is not implemented"
+            )
+        backward = _operators.run_backward_batched
     wanted = ctx.needs_input_grad[:DIFFERENTIABLE]
     gradients = backward(*layer, output, cells, gates, *upstream[:4], wanted, *ctx.layout)
     return *gradients, *_NO_GRADIENTS

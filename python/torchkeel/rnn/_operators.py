@@ -5,7 +5,7 @@ Both start with the arguments of `_LAYER` and end with those of `_LAYOUT`. Seque
 states are `[1, batch, size]`. A tensor that is None is zero, or not wanted.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,10 @@ _LAYER = (
     "Tensor? resets, str cell, str precision, bool reverse"
 )
 _LAYOUT = "bool batch_first=False, Tensor? batch_sizes=None"
+_BACKWARD = (
+    f"{_LAYER}, Tensor output, Tensor? cells, Tensor gates, Tensor? grad_output, "
+    f"Tensor? grad_cells, Tensor? grad_h_n, Tensor? grad_c_n, bool[] wanted, {_LAYOUT}"
+)
 # How many of the layer's arguments have gradients, how many are tensors, and how many there are.
 DIFFERENTIABLE, TENSORS, LAYER = 10, 11, 14
 # Where `_LAYOUT` starts going forward, and where `wanted` is going backward.
@@ -106,6 +110,18 @@ def run_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
     return gradients
 
 
+def run_backward_batched(*arguments: Any) -> tuple[Tensor | None, ...]:
+    """For upstream gradients that are each a batch, as in a vectorised Jacobian."""
+    pairs = zip(_rnn_backward_each(*arguments), arguments[_WANTED], strict=True)
+    return tuple(gradient if wanted else None for gradient, wanted in pairs)
+
+
+def _never_none(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda input, *rest: tuple(
+        input.new_empty(0) if x is None else x for x in function(input, *rest)
+    )
+
+
 rnn = define(
     "rnn",
     f"({_LAYER}, bool all_states, bool for_backward, {_LAYOUT})"
@@ -116,10 +132,15 @@ rnn = define(
 )
 rnn_backward = define(
     "rnn_backward",
-    f"({_LAYER}, Tensor output, Tensor? cells, Tensor gates, Tensor? grad_output, "
-    f"Tensor? grad_cells, Tensor? grad_h_n, Tensor? grad_c_n, bool[] wanted, {_LAYOUT})"
-    f" -> ({', '.join(['Tensor?'] * DIFFERENTIABLE)})",
+    f"({_BACKWARD}) -> ({', '.join(['Tensor?'] * DIFFERENTIABLE)})",
     _allocate_gradients,
     run_backward,
     torch.Tag.flexible_layout,
+)
+# For `is_grads_batched`, torch loops over an operator only if none of its results is optional.
+_rnn_backward_each = define(
+    "_rnn_backward_each",
+    f"({_BACKWARD}) -> ({', '.join(['Tensor'] * DIFFERENTIABLE)})",
+    _never_none(_allocate_gradients),
+    _never_none(run_backward),
 )

@@ -52,7 +52,7 @@ def test_pages_and_modifications_are_accurate(device):
         return score + (k - q) * torch.exp2(-(h % 8 + 1.0))
 
     case = LatentCase(device, [700, 130, 2], 2, (72, 1))
-    for page_size in 64, 7:
+    for page_size in 64, 7, 96, 128:
         pool, _, table = case.paged(page_size)
         results = case.run_on_pages(pool, table, rising, mask_mod=window, splits=2)
         case.check(results, rising, window)

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
+#include <numeric>
 
 #include "attention/cuda/decode_arguments.h"
 #include "attention/cuda/launcher.h"
@@ -11,6 +13,7 @@
 #include "base/arithmetic.h"
 #include "jit/modules.h"
 #include "jit/spelling.h"
+#include "runtime/tensor_map.h"
 
 namespace keel::attention::cuda {
 namespace {
@@ -25,6 +28,10 @@ constexpr int64_t kWaves = 4;
 constexpr int64_t kKeysInLongSplit = 2048;
 
 // The plain kernel hides its latency only by having many warps.
+// What the merge reads at once. At 8 key heads, two rounds of many take two splits from each
+// multiprocessor. Calls with few splits have many rows, and need the registers for more blocks.
+constexpr int kManySplits = 18;
+constexpr int kFewSplits = 4;
 constexpr int kResidentPlainWarps = 32;
 
 constexpr int kWidthStep = 64;  // A line of the cache.
@@ -155,6 +162,26 @@ DecodeResults results_of(const Problem& problem, const DecodePlan& plan, const O
               launcher.allocate(checked_product({parts, columns, sizeof(float)})))};
 }
 
+LatentArguments with_key_map(const DecodeArguments& arguments, const Problem& problem) {
+  const TensorView& key = problem.inputs.key;
+  const int64_t rows = problem.keys.page_table ? std::gcd(key.sizes[2], kLatentTile) : kLatentTile;
+  if (key.numel() == 0 || rows < kFewestLatentBoxRows || !runtime::tma_can_address(key)) {
+    return {{}, 0, arguments};
+  }
+  const std::array<uint32_t, 4> box{1, 1, static_cast<uint32_t>(rows), kWidthStep};
+  return {runtime::make_tensor_map(key, box), static_cast<int>(rows), arguments};
+}
+
+jit::Source source_that_merges(int at_once, DType dtype, const runtime::DeviceInfo& device) {
+  return jit::kernel_source(
+      "keel_attention_merge", "attention/cuda", "decode_merge", "kDecodeThreads", "DecodeResults",
+      fmt::format("merge_splits<{}, {}>", jit::device_type(dtype), at_once), device);
+}
+
+jit::Source short_merge_source(DType dtype, const runtime::DeviceInfo& device) {
+  return source_that_merges(kFewSplits, dtype, device);
+}
+
 void launch_decode(const DecodeProblem& problem, const Outputs& outputs,
                    const SequenceArguments& sequences, const runtime::CallStream& stream) {
   const Inputs& inputs = problem.inputs;
@@ -196,9 +223,16 @@ void launch_decode(const DecodeProblem& problem, const Outputs& outputs,
     arguments.value = strided(columns_of(value, first, width));
     arguments.results.output = by_sequence(output, problem);
     arguments.results.value_dim = static_cast<int>(output.sizes[3]);
-    launcher.launch(launcher.kernels().pass, plan.launch, &arguments);
+    if (reads_latent) {
+      const LatentArguments latent = with_key_map(arguments, problem);
+      launcher.launch(launcher.kernels().pass, plan.launch, &latent);
+    } else {
+      launcher.launch(launcher.kernels().pass, plan.launch, &arguments);
+    }
     if (plan.splits == 1) continue;
-    jit::launch<merge_source>(inputs.query.dtype, merging, stream, &arguments.results);
+    const auto merge = plan.splits <= kFewSplits ? jit::launch<short_merge_source, DType>
+                                                 : jit::launch<merge_source, DType>;
+    merge(inputs.query.dtype, merging, stream, &arguments.results);
   }
 }
 
@@ -278,10 +312,12 @@ jit::Source decode_source(const Program& program, const Variant& variant,
                           const runtime::DeviceInfo& device) {
   const char* name = kernel_name(variant.pass);
   const std::string types = operands_of(variant);
+  const char* arguments =
+      variant.pass == Pass::kLatentDecode ? "LatentArguments" : "DecodeArguments";
   const auto unit = [&](const char* folder, const char* header, const std::string& bounds,
                         const std::string& decoder) {
     const std::string kernel =
-        jit::entry_point(name, bounds, "DecodeArguments", decoder + "(arguments).run()");
+        jit::entry_point(name, bounds, arguments, decoder + "(arguments).run()");
     return jit::unit(name, folder, header, program_text(program, variant) + kernel, device);
   };
   if (variant.pass == Pass::kPlainDecode) {
@@ -299,9 +335,7 @@ jit::Source decode_source(const Program& program, const Variant& variant,
 }
 
 jit::Source merge_source(DType dtype, const runtime::DeviceInfo& device) {
-  return jit::kernel_source("keel_attention_merge", "attention/cuda", "decode_merge",
-                            "kDecodeThreads", "DecodeResults",
-                            fmt::format("merge_splits<{}>", jit::device_type(dtype)), device);
+  return source_that_merges(kManySplits, dtype, device);
 }
 
 }  // namespace keel::attention::cuda

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/cuda/arguments.h"
+#include "device/tensor_map.h"
 
 namespace keel::attention::cuda {
 
@@ -14,6 +15,7 @@ inline constexpr int kDecodeThreads = 128;  // Of the kernels that use no tensor
 // For a latent cache on Hopper a tile is one wgmma high, and a block has a multiprocessor to
 // itself.
 inline constexpr int kLatentTile = 64;
+inline constexpr int kFewestLatentBoxRows = 16;
 inline constexpr int kLatentThreads = 256;
 inline constexpr int kLatentSharedBytes = 227 * 1024;
 
@@ -65,6 +67,12 @@ struct DecodeArguments {
   bool reads_query;  // Whether the program does.
   DecodeResults results;
   ProgramArguments program;  // Its queries are positions, and its keys the capacity.
+};
+
+struct LatentArguments {
+  device::TensorMap key;
+  int box_rows;  // What TMA takes from a page at a time: a power of two, or 0 if it cannot.
+  DecodeArguments decode;
 };
 
 }  // namespace keel::attention::cuda

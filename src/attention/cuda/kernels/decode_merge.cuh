@@ -58,19 +58,19 @@ struct DecodeRow {
     return (i64{batch} * results.heads + head) * results.queries + query;
   }
 
+  KEEL_DEVICE i64 part(const DecodeResults& results, int split) const {
+    return number(results) * results.splits + split;
+  }
+
   template <class Element>
   KEEL_DEVICE Element& element(const StridedTensor& tensor, int column) const {
     return row_of<Element>(tensor, batch, head, first_query + query)[column * tensor.strides[3]];
   }
 };
 
-template <class Element>
-KEEL_DEVICE void write_output(const DecodeResults& results, const DecodeRow& row, int column,
-                              const PartialOutput& total) {
-  const auto [max, sum] = total.softmax;
-  row.element<Element>(results.output, column) =
-      round_to<Element>(sum == 0 ? 0 : total.value / sum);
-  if (column != 0) return;
+KEEL_DEVICE void write_lse(const DecodeResults& results, const DecodeRow& row,
+                           PartialSoftmax softmax) {
+  const auto [max, sum] = softmax;
   const float log_sum = logf(sum);
   const float lse = __fadd_rn(max, log_sum);
   const i64 index = row.batch * results.lse_strides[0] + row.head * results.lse_strides[1] +
@@ -81,6 +81,15 @@ KEEL_DEVICE void write_output(const DecodeResults& results, const DecodeRow& row
   }
 }
 
+template <class Element>
+KEEL_DEVICE void write_output(const DecodeResults& results, const DecodeRow& row, int column,
+                              const PartialOutput& total) {
+  const float sum = total.softmax.sum;
+  row.element<Element>(results.output, column) =
+      round_to<Element>(sum == 0 ? 0 : total.value / sum);
+  if (column == 0) write_lse(results, row, total.softmax);
+}
+
 // The only split of a row is its result, and several wait for merge_splits.
 template <class Element>
 KEEL_DEVICE void write_split(const DecodeResults& results, const DecodeRow& row, int split,
@@ -89,16 +98,14 @@ KEEL_DEVICE void write_split(const DecodeResults& results, const DecodeRow& row,
     write_output<Element>(results, row, column, total);
     return;
   }
-  const i64 part = row.number(results) * results.splits + split;
+  const i64 part = row.part(results, split);
   results.sums[part * results.value_dim + column] = total.value;
   if (column == 0) results.softmaxes[part] = total.softmax;
 }
 
 // A block for each row, or for all the rows of one head of a packed sequence.
-template <class Element>
+template <class Element, int kAtOnce>
 KEEL_DEVICE void merge_splits(const DecodeResults& results) {
-  // At 8 key heads, two rounds take two splits from each multiprocessor.
-  constexpr int kAtOnce = 18;
   const int blocks_for_head = results.sequences == nullptr ? results.queries : 1;
   const int slice = blockIdx.x / blocks_for_head;
   DecodeRow row{slice / results.heads, slice % results.heads, int(blockIdx.x % blocks_for_head), 0};

@@ -50,6 +50,7 @@ nav:
       - guides/sdpa.md
       - guides/generation.md
       - guides/small-caches.md
+      - guides/eight-bits.md
       - guides/transformers.md
       - guides/serving.md
       - guides/diffusers.md
@@ -105,6 +106,7 @@ nav:
       - internals/attention-compiler.md
       - internals/attention-gpu.md
       - internals/attention-hopper.md
+      - internals/attention-eight-bits.md
       - internals/attention-ampere.md
       - internals/small-caches.md
       - internals/attention-cpu.md

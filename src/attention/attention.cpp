@@ -17,6 +17,7 @@
 #include "attention/cuda/limits.h"
 #include "attention/sm80/backend.h"
 #include "attention/sm90/backend.h"
+#include "attention/sm90/eight_bit.h"
 #include "attention/sm90/plan.h"
 #include "runtime/device_info.h"
 #endif
@@ -26,7 +27,7 @@ namespace {
 
 struct Backend {
   Device::Kind kind;
-  std::string (*name)();
+  std::string (*name)(const Problem&);
   std::optional<std::string> (*why_not)(const Problem&);
   decltype(&cpu::forward) forward;
   decltype(&cpu::backward) backward;
@@ -37,18 +38,22 @@ template <std::optional<std::string> (*why_not)(const Problem&, const runtime::D
 std::optional<std::string> why_not_on_its_gpu(const Problem& problem) {
   return why_not(problem, runtime::device_info(problem.inputs.query.device.index));
 }
+
+std::string name_on_hopper(const Problem& problem) {
+  return sm90::runs_in_8_bits(problem) && !suits_decoding(problem) ? "sm90/8bit" : "sm90";
+}
 #endif
 
 // The fastest first. The last for a kind of device takes the most, so a refusal gives its reason.
 constexpr auto kBackends = std::to_array<Backend>({
 #if KEEL_WITH_CUDA
-    {Device::Kind::kCuda, [] { return std::string("sm90"); }, why_not_on_its_gpu<sm90::why_not>,
-     sm90::forward, sm90::backward},
-    {Device::Kind::kCuda, [] { return std::string("sm80"); }, why_not_on_its_gpu<cuda::why_not>,
-     sm80::forward, sm80::backward},
+    {Device::Kind::kCuda, name_on_hopper, why_not_on_its_gpu<sm90::why_not>, sm90::forward,
+     sm90::backward},
+    {Device::Kind::kCuda, [](const Problem&) { return std::string("sm80"); },
+     why_not_on_its_gpu<cuda::why_not>, sm80::forward, sm80::backward},
 #endif
-    {Device::Kind::kCpu, [] { return "cpu/" + cpu::vector_level(); }, cpu::why_not, cpu::forward,
-     cpu::backward},
+    {Device::Kind::kCpu, [](const Problem&) { return "cpu/" + cpu::vector_level(); }, cpu::why_not,
+     cpu::forward, cpu::backward},
 });
 
 const Backend& backend_for(const Problem& problem) {
@@ -65,7 +70,7 @@ const Backend& backend_for(const Problem& problem) {
     reason = own;
   }
   if (refuser == nullptr) reject_without_cuda(op, device);
-  require_backend(op, refuser->name(), reason);
+  require_backend(op, refuser->name(problem), reason);
   return *refuser;
 }
 
@@ -122,7 +127,7 @@ void classify_blocks(const Modification& mask, int64_t queries, int64_t keys,
 
 Explanation explain(const Inputs& inputs) {
   const Problem problem = validate(inputs);
-  return {.backend = backend_for(problem).name(),
+  return {.backend = backend_for(problem).name(problem),
           .program = to_string(*problem.program),
           .decodes = suits_decoding(problem)};
 }

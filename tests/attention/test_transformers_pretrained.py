@@ -9,6 +9,7 @@ import torch
 transformers = pytest.importorskip("transformers")
 
 import huggingface_hub  # noqa: E402
+from perplexity import perplexities  # noqa: E402
 
 from torchkeel.integrations.transformers import register  # noqa: E402
 
@@ -68,3 +69,9 @@ def test_gpt2_generates_the_greedy_tokens_of_eager_attention(side, cache):
     tokens = model.generate(**batch, cache_implementation=cache, **options)
     model.set_attn_implementation("eager")
     assert tokens.tolist() == model.generate(**batch, **options).tolist()
+
+
+def test_8_bits_and_a_float8_cache_raise_gpt2s_perplexity_by_under_a_percent():
+    found = perplexities(download(GPT2) or pytest.skip(f"{GPT2} needs the Hugging Face hub"), 512)
+    for way in "in_8_bits", "from_a_float8_cache":
+        assert 0 < abs(found[way] / found["in_16_bits"] - 1) < 0.01, found

@@ -32,6 +32,7 @@ struct Variant {
   int heads = 1;         // As in TileShape.
   bool halves_keys = false;
   int page_box_rows = 0;
+  bool eight_bit = false;
 
   auto operator<=>(const Variant&) const = default;
 };

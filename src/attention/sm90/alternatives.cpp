@@ -68,7 +68,7 @@ Calls kind_of(const Problem& problem, const Variant& variant) {
 void for_each_variant(const Problem& problem, auto visit) {
   Variant variant = plan_variant(problem, Pass::kForward);
   visit(variant);
-  if (variant.packed || variant.period > 1) return;
+  if (variant.packed || variant.period > 1 || variant.eight_bit) return;
   const Calls kind = kind_of(problem, variant);
   const int width = std::max(variant.operands.qk_width, variant.operands.value_width);
   for (int groups = 0; const Alternative& row : kAlternatives) {

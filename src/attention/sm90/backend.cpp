@@ -2,12 +2,14 @@
 
 #include <array>
 #include <cstddef>
+#include <optional>
 #include <vector>
 
 #include "attention/cuda/decode.h"
 #include "attention/cuda/launcher.h"
 #include "attention/cuda/work_list.h"
 #include "attention/sm90/alternatives.h"
+#include "attention/sm90/eight_bit.h"
 #include "attention/sm90/plan.h"
 #include "attention/sm90/source.h"
 #include "attention/sm90/tensor_maps.h"
@@ -121,17 +123,22 @@ void forward(const Problem& problem, const Outputs& outputs, const Context& cont
                ? map_pool(tensor, plan.variant.page_box_rows)
                : MappedPool{{key_map(tensor, plan), {}}, 0, 0};
   };
+  std::optional<Codes> codes;
+  if (plan.variant.eight_bit) codes.emplace(problem, plan, launcher, stream);
+  const TensorView key = launcher.readable(inputs.key);
   const TensorView value = launcher.readable(inputs.value);
   const TensorView output = launcher.writable(outputs.output);
-  ForwardArguments arguments{.query = query_map(launcher.readable(inputs.query), plan),
-                             .key = source(launcher.readable(inputs.key)),
-                             .value = {},
-                             .output = {},
-                             .totals = totals_of(outputs),
-                             .call = launcher.bind_call(problem, {&plan.work, 1})};
+  ForwardArguments arguments{
+      .query = query_map(launcher.readable(inputs.query), plan),
+      .key = codes ? codes->quantize_keys(key) : source(key),
+      .value = {},
+      .output = {},
+      .totals = totals_of(outputs),
+      .call = codes ? codes->call() : launcher.bind_call(problem, {&plan.work, 1})};
   const int width = plan.variant.operands.value_width;
   for (int64_t first = 0; first < problem.shape.value_dim; first += width) {
-    arguments.value = source(columns_of(value, first, width));
+    const TensorView columns = columns_of(value, first, width);
+    arguments.value = codes ? codes->quantize_values(columns) : source(columns);
     arguments.output = stored(columns_of(output, first, width), plan);
     if (plan.needs_counter) {
       arguments.call.schedule.claimed =

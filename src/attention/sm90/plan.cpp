@@ -68,7 +68,8 @@ Plan plan_forward(const Problem& problem, const runtime::DeviceInfo& device) {
   const ForwardTiling tiling = forward_tiling(variant);
   const TileShape tiles = tiling.shape(variant.period);
   const int64_t row_bytes =
-      2 * (shape.head_dim + std::min<int64_t>(shape.value_dim, variant.operands.value_width));
+      (variant.eight_bit ? 1 : 2) *
+      (shape.head_dim + std::min<int64_t>(shape.value_dim, variant.operands.value_width));
   WorkList work = plan_work_list(problem, /*holds_keys=*/false, tiles, row_bytes, device);
   work.most_decoded = most_decoded_queries(problem);
   return plan_of(problem, variant, tiles, work, tiling.threads(), tiling.resident_blocks, device);

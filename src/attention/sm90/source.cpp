@@ -37,10 +37,12 @@ jit::Source forward_source(const Program& program, const Variant& variant,
                                     t.stages, t.store_columns, t.holds_queries, t.ping_pong,
                                     t.groups, t.resident_blocks, t.heads, t.page_box_rows));
   const char* name = kernel_name(variant.pass);
+  const auto [type, header] =
+      variant.eight_bit ? KernelNames{"EightBit", "eight_bit_forward"} : KernelNames{"", "forward"};
   const std::string kernel =
       entry_point(name, fmt::format("{}, {}", t.threads(), t.resident_blocks), "ForwardArguments",
-                  fmt::format("run_roles<Forward<{}>>(arguments)", types));
-  return jit::unit(name, kFolder, "forward", program_text(program, variant) + kernel, device);
+                  fmt::format("run_roles<{}Forward<{}>>(arguments)", type, types));
+  return jit::unit(name, kFolder, header, program_text(program, variant) + kernel, device);
 }
 
 jit::Source backward_source(const Program& program, const Variant& variant,

@@ -5,6 +5,8 @@
 #include <numeric>
 
 #include "attention/sm90/alternatives.h"
+#include "attention/sm90/eight_bit.h"
+#include "attention/sm90/eight_bit_arguments.h"
 #include "attention/sm90/fit.h"
 #include "attention/sm90/tensor_maps.h"
 #include "base/arithmetic.h"
@@ -43,6 +45,13 @@ constexpr auto kForwardRows = std::to_array<Row<ForwardTiling>>({
     {192, 128, kPlain, 0, {128, 2, 64}},
     {256, 256, kAny, 2048, {64, 2, 64}},
     {512, 256, kAny, 1024, {.keys = 64, .stages = 1, .store_columns = 0, .ping_pong = false}},
+});
+
+// Tiles of codes are small, which leaves room to ask for them further ahead.
+constexpr auto kEightBitRows = std::to_array<Row<ForwardTiling>>({
+    {128, 128, kPlain, 0, {kCodedKeys, 4, 128}},
+    {128, 128, kAny, kWindowBytes, {kCodedKeys, 3, 128, false, false}},
+    {256, 128, kAny, 2048, {kCodedKeys, 2, 64, false, false}},
 });
 
 // Each tiling is {kernel, stages, store columns, reads early, parts, stages of keys}.
@@ -88,8 +97,14 @@ void choose_row(const auto& rows, const Fit& fit, Variant& variant) {
 }
 
 void fit_forward(const Problem& problem, const Fit& fit, Variant& variant) {
-  choose_row(kForwardRows, fit, variant);
-  variant.halves_keys = fit.halves_keys && variant.period == 1;
+  if (runs_in_8_bits(problem)) {
+    variant.eight_bit = true;
+    variant.operands = forward_operands(problem, 2 * kWidthStep);
+    choose_row(kEightBitRows, fit, variant);
+  } else {
+    choose_row(kForwardRows, fit, variant);
+    variant.halves_keys = fit.halves_keys && variant.period == 1;
+  }
   // The last tile of a packed sequence is half empty on average. With a group's heads side by side
   // it has fewer queries to leave out. They share the search and the tables, so must agree on both.
   if (variant.packed && !reads(*problem.program, kOnHead)) {
@@ -130,7 +145,8 @@ Variant plan_variant(const Problem& problem, Pass pass) {
 
 ForwardTiling forward_tiling(const Variant& variant) {
   if (variant.alternative >= 0) return alternative_tiling(variant.alternative);
-  ForwardTiling tiling = kForwardRows.at(variant.tiling).tiling;
+  ForwardTiling tiling = variant.eight_bit ? kEightBitRows.at(variant.tiling).tiling
+                                           : kForwardRows.at(variant.tiling).tiling;
   if (variant.halves_keys) tiling.keys = std::min(tiling.keys, kWidestTile / 2);
   // Producers that move rows themselves need the registers.
   if ((variant.paged && variant.page_box_rows == 0) || is_float8(variant.operands.cache_dtype)) {

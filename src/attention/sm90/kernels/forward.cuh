@@ -28,6 +28,7 @@ struct Forward : Pipeline {
   static_assert(sizeof(typename Pipeline::Shared) <= shared_bytes(kTiling.resident_blocks));
 
   class Consumer {
+   protected:  // eight_bit_forward.cuh replaces `attend`.
     using Element = typename Operands::Element;
     using Scores = Accumulator<kTiling.keys>;
     using Output = Accumulator<Operands::kValueWidth>;
@@ -50,6 +51,11 @@ struct Forward : Pipeline {
         : arguments_(arguments), shared_(shared), warp_(warp) {}
 
     KEEL_DEVICE void run() {
+      run_items([&](Output& output, Softmax& softmax) { attend(output, softmax); });
+    }
+
+   protected:
+    KEEL_DEVICE void run_items(auto attend) {
       if (group() == kTiling.groups - 1) pass_turn();
       for (await_keys(); !(flags_ & Work::kEndsWork); ++key_use_, await_keys()) {
         Output output{};
@@ -65,7 +71,6 @@ struct Forward : Pipeline {
       shared_.epilogues[warp_].wait_until_sent();
     }
 
-   private:
     KEEL_DEVICE void attend(Output& output, Softmax& softmax) {
       auto query = await_queries();
       Scores scores;
@@ -83,7 +88,7 @@ struct Forward : Pipeline {
       for (;;) {
         shared_.key_pipe.release_as_warp(key_use_);
         if (!kTiling.holds_queries && (flags_ & Work::kEndsItem)) release_queries();
-        apply_program(scores);
+        apply_program(scores, {call_.scale, call_.scale});
         typename Softmax::Rescale rescale{};
         if (!kSpeculates || !softmax.is_settled()) rescale = softmax.observe(scores);
 
@@ -125,11 +130,12 @@ struct Forward : Pipeline {
       }
     }
 
-    KEEL_DEVICE void apply_program(Scores& scores) const {
+    // A modification sees the scores times the `scales` of their rows.
+    KEEL_DEVICE void apply_program(Scores& scores, const float (&scales)[2]) const {
       const auto corner = first_pair();
       if constexpr (!Program::kUnmodified) {
         for_each_pair<Program::kScoreReadsRows>(corner, [&](const auto& pair, int i) {
-          scores[i] = Program::score(pair, scores[i] * call_.scale);
+          scores[i] = Program::score(pair, scores[i] * scales[Scores::which_row(i)]);
         });
       }
       if (!(flags_ & (Tile::kMasked | Tile::kClipped | Work::kHasHoles))) return;

@@ -12,7 +12,19 @@
 
 namespace keel::attention::sm90 {
 
+// The tiles of keys and of values, and a producer's way to one.
 template <class Operands, ForwardTiling kTiling, class Program>
+struct SourceOfRows {
+  using Keys = SharedTile<kTiling.keys, Operands::kQkWidth>;
+  using Values = SharedTile<kTiling.keys, Operands::kValueWidth>;
+
+  KEEL_DEVICE static auto find(const auto&... where) {
+    return find_tile<Operands, Program, kTiling>(where...);
+  }
+};
+
+template <class Operands, ForwardTiling kTiling, class Program,
+          class Source = SourceOfRows<Operands, kTiling, Program>>
 struct ForwardPipeline {
   using Sweep = AcrossKeys<Program, kTiling.shape(Program::kPeriod)>;
   using Work = WorkTile<Program::kPacked>;
@@ -25,8 +37,8 @@ struct ForwardPipeline {
 
   struct Shared {
     SharedTile<kTiling.rows(), Operands::kQkWidth> queries;
-    SharedTile<kTiling.keys, Operands::kQkWidth> keys[kTiling.stages];
-    SharedTile<kTiling.keys, Operands::kValueWidth> values[kTiling.stages];
+    typename Source::Keys keys[kTiling.stages];
+    typename Source::Values values[kTiling.stages];
     Epilogue<kTiling.store_columns> epilogues[kConsumerWarps];
     TileNotes<Program> notes[kNotes];
     TileQueue<Work> queue;
@@ -86,8 +98,8 @@ struct ForwardPipeline {
 
   KEEL_DEVICE static void load_keys(const ForwardArguments& arguments, Shared& shared,
                                     const Work& tile, u32 use) {
-    const auto keys = find_tile<Operands, Program, kTiling>(
-        arguments.call, tile, arguments.key, arguments.call.program.sequences.key_scales);
+    const auto keys = Source::find(arguments.call, tile, arguments.key,
+                                   arguments.call.program.sequences.key_scales);
     Barrier& full = shared.key_pipe.acquire(use);
     TileNotes<Program>& notes = shared.notes[use % kNotes];
     in_one_lane([&] {
@@ -105,8 +117,8 @@ struct ForwardPipeline {
       if (tile.is(Work::kEndsWork)) return;
       if (!tile.is(Tile::kExists)) continue;
       prefetch_rows<Program, Sweep::kShape>(arguments.call.program, tile);
-      const auto values = find_tile<Operands, Program, kTiling>(
-          arguments.call, tile, arguments.value, arguments.call.program.sequences.value_scales);
+      const auto values = Source::find(arguments.call, tile, arguments.value,
+                                       arguments.call.program.sequences.value_scales);
       auto& to = shared.values[shared.value_pipe.stage(value_use)];
       Barrier& full = shared.value_pipe.acquire(value_use++);
       const u32 bytes = values.start_loading(to, full);

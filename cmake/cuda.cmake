@@ -42,7 +42,7 @@ endif()
 # Builds the headers that NVRTC compiles into `target`.
 function(keel_embed_device_headers target)
   file(GLOB_RECURSE headers CONFIGURE_DEPENDS src/*.cuh src/device/*.h src/*arguments.h
-       src/*/axis.h src/jpeg/huffman/symbol.h src/jpeg/mixing.h src/attention/dropout.h)
+       src/*/axis.h src/jpeg/huffman/symbol.h src/jpeg/mixing.h src/attention/dropout.h src/sparse/pattern.h)
   list(REMOVE_DUPLICATES headers)
   set(output ${PROJECT_BINARY_DIR}/embedded_headers.cpp)
   set(script ${PROJECT_SOURCE_DIR}/cmake/embed_headers.cmake)

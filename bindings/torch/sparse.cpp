@@ -9,6 +9,7 @@
 #include "base/view.h"
 #include "convert.h"
 #include "operators.h"
+#include "sparse/experts.h"
 
 namespace keel::torch_binding {
 namespace {
@@ -26,15 +27,20 @@ void decompress(const Tensor& values, const Tensor& meta, Tensor& weight) {
   sparse::decompress({view(values), view(meta)}, view(weight), CallScope(values).context());
 }
 
+void apply_pattern(const Tensor& weight, const Tensor& meta, Tensor& output) {
+  sparse::apply_pattern(view(weight), view(meta), view(output), CallScope(weight).context());
+}
+
 void scaled_linear(const Tensor& input, const Tensor& input_scale, const Tensor& values,
                    const Tensor& meta, const Tensor& weight_scale, const MaybeTensor& bias,
-                   bool fast_accum, Tensor& output) {
+                   const MaybeTensor& offsets, bool fast_accum, Tensor& output) {
   const sparse::Linear linear{.input = view(input),
                               .input_scale = view(input_scale),
                               .weight = {view(values), view(meta)},
                               .weight_scale = view(weight_scale),
                               .bias = view(bias),
-                              .fast_accum = fast_accum};
+                              .fast_accum = fast_accum,
+                              .offsets = view(offsets)};
   sparse::scaled_linear(linear, view(output), CallScope(input).context());
 }
 
@@ -77,11 +83,36 @@ Tensor quantized_linear(const Tensor& input, const Tensor& values, bool is_e5m2,
   return output;
 }
 
+void route(const Tensor& choices, Tensor& offsets, Tensor& sources, Tensor& places) {
+  sparse::route(view(choices), {view(offsets), view(sources), view(places)},
+                CallScope(choices).context());
+}
+
+Tensor gated_experts(const Tensor& input, const Tensor& choices, const Tensor& weights,
+                     int64_t count, int64_t inner, const Tensor& up_values, const Tensor& up_meta,
+                     const Tensor& up_scale, bool up_fast_accum, const Tensor& down_values,
+                     const Tensor& down_meta, const Tensor& down_scale, bool down_fast_accum) {
+  const sparse::Experts experts{
+      .input = view(input),
+      .choices = view(choices),
+      .weights = view(weights),
+      .count = count,
+      .inner = inner,
+      .gate_up = {{view(up_values), view(up_meta)}, view(up_scale), up_fast_accum},
+      .down = {{view(down_values), view(down_meta)}, view(down_scale), down_fast_accum}};
+  const TensorView& rows = experts.input;
+  Tensor output = allocate(contiguous_layout(rows.dtype, rows.device, sizes_of(rows)), "output");
+  sparse::run_experts(experts, view(output), CallScope(input).context());
+  return output;
+}
+
 }  // namespace
 
 KEEL_REGISTER(as_operator<quantize_rows>("_quantize_rows_into"),
               as_operator<compress>("_compress_into"), as_operator<decompress>("_decompress_into"),
+              as_operator<apply_pattern>("_apply_pattern_into"),
               as_operator<scaled_linear>("_scaled_linear_into"),
-              as_operator<quantized_linear>("_quantized_linear"))
+              as_operator<quantized_linear>("_quantized_linear"), as_operator<route>("_route_into"),
+              as_operator<gated_experts>("_gated_experts"))
 
 }  // namespace keel::torch_binding

@@ -35,6 +35,10 @@ void compress(const TensorView& weight, const PackedWeight& packed,
 // `weight` sets in_features. A zero nibble reads as positions 0 and 1, here and in scaled_linear.
 void decompress(const PackedWeight& packed, const TensorView& weight, const Context& context);
 
+// Copies a float32, bfloat16 or float16 weight, with zeros wherever `meta` has no position.
+void apply_pattern(const TensorView& weight, const TensorView& meta, const TensorView& output,
+                   const Context& context);
+
 struct Linear {
   TensorView input;        // FP8 [tokens, in_features]
   TensorView input_scale;  // float32 [tokens]
@@ -42,6 +46,10 @@ struct Linear {
   TensorView weight_scale;         // float32 [out_features]
   std::optional<TensorView> bias;  // float32, bfloat16 or float16 [out_features]
   bool fast_accum = false;  // Lets a GPU keep its tensor cores' short accumulator throughout.
+  // int32 [groups], for a grouped product: where each group's tokens end, the last at `tokens`.
+  // The weight, its scale and the bias then hold one group's out_features after another, and
+  // out_features is a multiple of 8.
+  std::optional<TensorView> offsets{};
 };
 
 // output = (input weight^T * weight_scale) * input_scale + bias, as float32, bfloat16 or float16

@@ -35,6 +35,8 @@ std::string_view public_name(Operator op) {
       return "decompress";
     case Operator::kRotary:
       return "apply_rotary";
+    case Operator::kExperts:
+      return "SparseExperts";
   }
   fail("torchkeel: a fault names the unknown operator {}", static_cast<int>(op));
 }
@@ -83,6 +85,11 @@ std::string requirement_of(const device::Fault& fault) {
           fault.size);
     case FaultKind::kAngle:
       return fmt::format("a position must be within the {} rows of cos and sin, got", fault.size);
+    case FaultKind::kGroupEnd:
+      return fmt::format("offsets must rise from 0 or more to the {} rows of the input, got",
+                         fault.size);
+    case FaultKind::kExpert:
+      return fmt::format("top_k_index must be in [0, {}), got", fault.size);
     case FaultKind::kNone:
       break;
   }

@@ -17,12 +17,6 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // Arrives at this barrier's twin in a block of the cluster.
-  KEEL_DEVICE void arrive_in(u32 block) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(block, address()))
-                 : "memory");
-  }
-
   KEEL_DEVICE void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
@@ -81,13 +75,6 @@ class Pipeline {
   KEEL_DEVICE void release_as_warp(u32 use) {
     __syncwarp();
     if (elect_one()) release(use);
-  }
-
-  // For buffers that each of a cluster's `kBlocks` blocks helps to fill.
-  template <int kBlocks>
-  KEEL_DEVICE void release_in_cluster(u32 use) {
-    __syncwarp();
-    if (lane_index() < kBlocks) empty_[stage(use)].arrive_in(lane_index());
   }
 
  private:

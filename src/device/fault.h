@@ -15,6 +15,7 @@ enum class Operator : unsigned char {
   kScaledLinear,
   kDecompress,
   kRotary,
+  kExperts,
 };
 
 // Each comment says what Fault::value is.
@@ -38,6 +39,8 @@ enum class FaultKind : unsigned char {
   kWidth,          // The column of a weight that lies past the input's last.
   kOverflow,       // The magnitude of a scaled key or value, which float8 cannot hold.
   kAngle,          // A token's position, for which the rotary tables have no row.
+  kGroupEnd,       // A group's end that decreases, lies past the rows, or is last and falls short.
+  kExpert,         // A token's choice that is no expert.
 };
 
 struct Fault {

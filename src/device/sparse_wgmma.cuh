@@ -54,11 +54,12 @@ namespace detail {
 
 template <class A, class B, int kAdd, int kColumns>
 KEEL_DEVICE void sparse_wgmma(Accumulator<kColumns>& d, u64 a, u32 positions, u64 b) {
-  static_assert(kColumns == 16 || kColumns == 32 || (kColumns % 64 == 0 && kColumns <= 256));
-  KEEL_SPARSE(16, "%8, %9, %10, 0, %11");
+  static_assert((kColumns % 32 == 0 && kColumns <= 192) || kColumns == 256);
   KEEL_SPARSE(32, "%16, %17, %18, 0, %19");
   KEEL_SPARSE(64, "%32, %33, %34, 0, %35");
+  KEEL_SPARSE(96, "%48, %49, %50, 0, %51");
   KEEL_SPARSE(128, "%64, %65, %66, 0, %67");
+  KEEL_SPARSE(160, "%80, %81, %82, 0, %83");
   KEEL_SPARSE(192, "%96, %97, %98, 0, %99");
   KEEL_SPARSE(256, "%128, %129, %130, 0, %131");
 }

@@ -106,17 +106,6 @@ KEEL_DEVICE void load_box(void* to, const TensorMap& map, BoxIndex from, Barrier
       : "memory");
 }
 
-// Delivers to the same buffer and barrier in each of the cluster's `kBlocks` blocks.
-template <int kBlocks>
-KEEL_DEVICE void multicast_box(void* to, const TensorMap& map, BoxIndex from, Barrier& done) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
-      "l"(&map), "r"(from.column), "r"(from.row), "r"(from.outer), "r"(done.address()),
-      "h"(u16{(1 << kBlocks) - 1})
-      : "memory");
-}
-
 KEEL_DEVICE void store_box(const void* from, const TensorMap& map, BoxIndex to) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"

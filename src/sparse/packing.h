@@ -11,6 +11,9 @@ namespace keel::sparse {
 inline constexpr int64_t kSlabColumns = 128;
 inline constexpr int64_t kSlabRowBytes = 16;
 
+// The positions of eight rows are the least that TMA loads, so each group starts at such a run.
+inline constexpr int64_t kGroupRowMultiple = 8;
+
 constexpr int64_t values_per_row(int64_t in_features) { return round_up(in_features, 32) / 2; }
 constexpr int64_t meta_rows(int64_t out_features) { return round_up(out_features, 64); }
 constexpr int64_t meta_columns(int64_t in_features) {

@@ -10,6 +10,7 @@
 #include "base/backend.h"
 #include "base/dtype.h"
 #include "sparse/cpu/backend.h"
+#include "sparse/experts.h"
 #include "sparse/packing.h"
 
 #if KEEL_WITH_CUDA
@@ -28,6 +29,7 @@ struct Backend {
   decltype(&cpu::quantize_rows) quantize_rows;
   decltype(&cpu::compress) compress;
   decltype(&cpu::decompress) decompress;
+  decltype(&cpu::apply_pattern) apply_pattern;
   decltype(&cpu::scaled_linear) scaled_linear;
   decltype(&cpu::check_width) check_last_values;
 
@@ -42,20 +44,32 @@ struct Backend {
 Backend backend_for(std::string_view op, Device device, [[maybe_unused]] int64_t rows,
                     [[maybe_unused]] int64_t columns) {
   if (device.kind == Device::Kind::kCpu) {
-    return {cpu::quantize_rows, cpu::compress, cpu::decompress, cpu::scaled_linear,
-            cpu::check_width};
+    return {cpu::quantize_rows, cpu::compress,      cpu::decompress,
+            cpu::apply_pattern, cpu::scaled_linear, cpu::check_width};
   }
 #if KEEL_WITH_CUDA
   const runtime::DeviceInfo& gpu = runtime::device_info(device.index);
   require_backend(op, "GPU", cuda::why_not(rows, columns, gpu));
-  return {cuda::quantize_rows, cuda::compress, cuda::decompress,
-          gpu.is_hopper() ? sm90::scaled_linear : sm80::scaled_linear, cuda::check_width};
+  return {cuda::quantize_rows,
+          cuda::compress,
+          cuda::decompress,
+          cuda::apply_pattern,
+          gpu.is_hopper() ? sm90::scaled_linear : sm80::scaled_linear,
+          cuda::check_width};
 #else
   reject_without_cuda(op, device);
 #endif
 }
 
-// Returns out_features.
+void validate_meta(std::string_view op, const TensorView& meta, int64_t rows, int64_t columns,
+                   Device device) {
+  Argument(op, "meta", meta)
+      .has_dtype(DType::kUInt8)
+      .has_shape({meta_rows(rows), meta_columns(columns)})
+      .is_on(device);
+}
+
+// Returns the weight's rows.
 int64_t validate_packed(std::string_view op, const PackedWeight& packed, int64_t in_features,
                         Device device) {
   const Argument values(op, "values", packed.values);
@@ -64,12 +78,21 @@ int64_t validate_packed(std::string_view op, const PackedWeight& packed, int64_t
     values.reject("have {} columns for {} input features, got shape {}",
                   values_per_row(in_features), in_features, values.sizes());
   }
-  const int64_t out_features = values.sizes()[0];
-  Argument(op, "meta", packed.meta)
-      .has_dtype(DType::kUInt8)
-      .has_shape({meta_rows(out_features), meta_columns(in_features)})
-      .is_on(device);
-  return out_features;
+  validate_meta(op, packed.meta, values.sizes()[0], in_features, device);
+  return values.sizes()[0];
+}
+
+// Returns each group's share of the weight's rows.
+int64_t validate_groups(std::string_view op, const TensorView& offsets, int64_t rows,
+                        Device device) {
+  const Argument argument(op, "offsets", offsets);
+  argument.has_dimensions(1, "[groups]").has_dtype(DType::kInt32).is_on(device);
+  const int64_t groups = offsets.sizes[0];
+  if (groups == 0 || rows % (groups * kGroupRowMultiple) != 0) {
+    argument.reject("give each group a multiple of {} of the weight's {} rows, got {} groups",
+                    kGroupRowMultiple, rows, groups);
+  }
+  return rows / groups;
 }
 
 }  // namespace
@@ -128,6 +151,24 @@ void decompress(const PackedWeight& packed, const TensorView& weight, const Cont
   backend.check_width(device::Operator::kDecompress, packed, columns, context);
 }
 
+void apply_pattern(const TensorView& weight, const TensorView& meta, const TensorView& output,
+                   const Context& context) {
+  constexpr std::string_view kOp = "apply_pattern";
+  Argument(kOp, "weight", weight)
+      .has_dimensions(2, "[out_features, in_features]")
+      .has_dtype_in(kWideFloats);
+  const int64_t rows = weight.sizes[0];
+  const int64_t columns = weight.sizes[1];
+  validate_meta(kOp, meta, rows, columns, weight.device);
+  Argument(kOp, "meta", meta).is_contiguous();
+  Argument(kOp, "the result", output)
+      .has_dtype(weight.dtype)
+      .has_shape({rows, columns})
+      .is_on(weight.device)
+      .is_contiguous();
+  backend_for(kOp, weight.device, rows, columns).apply_pattern(weight, meta, output, context);
+}
+
 void scaled_linear(const Linear& linear, const TensorView& output, const Context& context) {
   constexpr std::string_view kOp = "scaled_linear";
   Argument(kOp, "input", linear.input)
@@ -136,29 +177,38 @@ void scaled_linear(const Linear& linear, const TensorView& output, const Context
   const int64_t tokens = linear.input.sizes[0];
   const int64_t in_features = linear.input.sizes[1];
   const Device device = linear.input.device;
-  const int64_t out_features = validate_packed(kOp, linear.weight, in_features, device);
+  const int64_t rows = validate_packed(kOp, linear.weight, in_features, device);
+  const int64_t out_features =
+      linear.offsets ? validate_groups(kOp, *linear.offsets, rows, device) : rows;
   Argument(kOp, "input_scale", linear.input_scale)
       .has_dtype(DType::kFloat32)
       .has_shape({tokens})
       .is_on(device);
   Argument(kOp, "weight_scale", linear.weight_scale)
       .has_dtype(DType::kFloat32)
-      .has_shape({out_features})
+      .has_shape({rows})
       .is_on(device);
   if (linear.bias) {
-    Argument(kOp, "bias", *linear.bias)
-        .has_dtype_in(kWideFloats)
-        .has_shape({out_features})
-        .is_on(device);
+    Argument(kOp, "bias", *linear.bias).has_dtype_in(kWideFloats).has_shape({rows}).is_on(device);
   }
   Argument(kOp, "the output", output)
       .has_dtype_in(kWideFloats)
       .has_shape({tokens, out_features})
       .is_on(device)
       .is_contiguous();
-  const Backend backend = backend_for(kOp, device, std::max(tokens, out_features), in_features);
+  const Backend backend = backend_for(kOp, device, std::max(tokens, rows), in_features);
   backend.scaled_linear(linear, output, context);
   backend.check_width(device::Operator::kScaledLinear, linear.weight, in_features, context);
 }
+
+#if !KEEL_WITH_CUDA
+void route(const TensorView& choices, const Routes& /*routes*/, const Context& /*context*/) {
+  reject_without_cuda("SparseExperts", choices.device);
+}
+
+void run_experts(const Experts& /*experts*/, const TensorView& output, const Context& /*context*/) {
+  reject_without_cuda("SparseExperts", output.device);
+}
+#endif
 
 }  // namespace keel::sparse

@@ -59,6 +59,14 @@ def test_listed_shapes_are_accurate_and_exact_on_integers(device, tokens, fast_a
         assert_accurate(random_operands(shape, device, bias_dtype=BF16), BF16, fast_accum)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("out_dtype", [BF16, torch.float32], ids=str)
+def test_a_product_that_takes_two_launches_is_exact(out_dtype):
+    """On 132 multiprocessors, its last features would make a wave of a few tiles."""
+    operands = integer_operands((1000, 12808, 4096), "cuda", bias_dtype=BF16)
+    assert_exact(operands, out_dtype, fast_accum=False)
+
+
 @pytest.mark.parametrize("pairing", PAIRINGS, ids=str)
 def test_every_pairing_of_formats_is_accurate(device, pairing, fast_accum):
     """In float32, where the output's rounding does not hide the accumulator's."""

@@ -135,7 +135,7 @@ def test_the_core_refuses_results_that_it_cannot_fill(operands):
     refuses("meta must be contiguous", "compress", weight, values, transposed(meta), None)
     refuses("fault must have one element", "compress", weight, values, meta, meta[0, :0].long())
     refuses(r"the weight must have shape \[72, 160\]", "decompress", values, meta, weight[:8])
-    refuses("must be contiguous", "scaled_linear", *operands, False, transposed(output))
+    refuses("must be contiguous", "scaled_linear", *operands, None, False, transposed(output))
 
 
 @pytest.mark.gpu

@@ -14,6 +14,7 @@ from operands import E4M3, E5M2, SAME_VALUE_LAYOUTS, integer_operands, packed
 from products import assert_equals_exact
 
 from torchkeel.sparse import compress, decompress, quantize_rows, scaled_linear
+from torchkeel.sparse._functions import apply_pattern
 
 pytestmark = pytest.mark.sanitizer
 
@@ -75,3 +76,15 @@ def test_quantising_packing_and_unpacking_give_the_cpus_values(device, shape):
     unpacked = decompress(*compress(quantized), shape[1])
     assert scale.cpu().equal(expected_scale)
     assert unpacked.cpu().float().equal(expected.float())
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1), (70, 203), (65, 264)], ids=str)
+def test_a_pattern_keeps_exactly_the_places_that_unpacking_fills(device, shape, dtype):
+    values, meta = compress(integer_operands((1, *shape), "cpu").weight)
+    ones = torch.ones(values.shape).to(E4M3)
+    kept = decompress(ones, meta)[:, : shape[1]].float() == 1
+    dense = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=dtype)
+    given = dense.where(kept, torch.nan).to(device)
+    for weight in given, SAME_VALUE_LAYOUTS["transposed"](given):
+        assert apply_pattern(weight, meta.to(device)).cpu().equal(dense * kept)

@@ -16,7 +16,7 @@ Call = Callable[[str], None]  # Takes the device.
 
 _HALVES = torch.bfloat16, torch.float16
 # Sizes choose among the tilings of the sparse and the recurrent kernels.
-_TOKENS = 1, 16, 32, 64, 128, 256, 512, 2048, 8192
+_TOKENS = 1, 64, 128, 256, 384, 512, 1024, 2048, 8192
 _FEATURES = 1024, 4096
 _BATCH_AND_HIDDEN = (32, 128), (256, 256), (1024, 512)
 _MOST_THREADS = 8  # NVRTC takes some hundreds of megabytes on each.

@@ -62,6 +62,13 @@ def decompress(values: Tensor, meta: Tensor, in_features: int | None = None) -> 
     return run(values, meta, in_features)
 
 
+def apply_pattern(weight: Tensor, meta: Tensor) -> Tensor:
+    """A contiguous copy of a dense weight, with zeros wherever `meta` has no position."""
+    observed = needs_dispatch("apply_pattern", weight, meta) or needs_grad(weight)
+    run = _operators.apply_pattern if observed else _operators.run_apply_pattern
+    return run(weight, meta)
+
+
 def scaled_linear(
     input: Tensor,
     input_scale: Tensor,
@@ -72,6 +79,7 @@ def scaled_linear(
     out_dtype: torch.dtype | None = None,
     *,
     fast_accum: bool = False,
+    offsets: Tensor | None = None,
 ) -> Tensor:
     """`(input @ weight.T) * weight_scale * input_scale[..., None] + bias`, for a packed weight.
 
@@ -83,12 +91,17 @@ def scaled_linear(
         bias: float32, bfloat16 or float16, `[out_features]`.
         out_dtype: One of those three. By default that of the bias, or else bfloat16.
         fast_accum: Lets a GPU sum in its tensor cores' short accumulator throughout.
+        offsets: int32 `[groups]`, for a grouped product: where each group's rows of `input` end.
+            The weight, its scale and the bias then hold one group's `out_features` after another.
     """
     tensors: tuple[Tensor, ...] = (input, input_scale, values, meta, weight_scale)
     if bias is not None:
         tensors += (bias,)
     require_tensors("scaled_linear", _OPERANDS, *tensors)
     require_rank("scaled_linear", "values", values, (2,))
+    if offsets is not None:
+        require_tensor("scaled_linear", "offsets", offsets)
+        tensors += (offsets,)
     if out_dtype is None:
         out_dtype = torch.bfloat16 if bias is None else bias.dtype
     elif out_dtype not in WIDE_FLOATS:
@@ -105,8 +118,9 @@ def scaled_linear(
         run = _operators.scaled_linear
     else:
         run = _operators.run_scaled_linear
-    output: Tensor = run(rows, input_scale, values, meta, weight_scale, bias, fast_accum, out_dtype)
-    return output if is_matrix else output.view(*input.shape[:-1], values.shape[0])
+    operands = rows, input_scale, values, meta, weight_scale, bias
+    output: Tensor = run(*operands, fast_accum, out_dtype, offsets)
+    return output if is_matrix else output.view(*input.shape[:-1], output.shape[1])
 
 
 def _as_matrix(op: str, name: str, tensor: Tensor) -> Tensor:

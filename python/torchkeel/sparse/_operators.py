@@ -17,6 +17,7 @@ _NO_FAULT = -1  # Matches include/keel/sparse.h.
 _quantize_rows_into = kernel("_quantize_rows_into")
 _compress_into = kernel("_compress_into")
 _decompress_into = kernel("_decompress_into")
+_apply_pattern_into = kernel("_apply_pattern_into")
 _scaled_linear_into = kernel("_scaled_linear_into")
 
 
@@ -72,6 +73,16 @@ def run_decompress(values: Tensor, meta: Tensor, in_features: int) -> Tensor:
     return weight
 
 
+def _allocate_patterned(weight: Tensor, meta: Tensor) -> Tensor:
+    return weight.new_empty(weight.shape)
+
+
+def run_apply_pattern(weight: Tensor, meta: Tensor) -> Tensor:
+    output = _allocate_patterned(weight, meta)
+    call(_apply_pattern_into, weight, meta.contiguous(), output)
+    return output
+
+
 def _allocate_output(
     input: Tensor,
     input_scale: Tensor,
@@ -81,13 +92,16 @@ def _allocate_output(
     bias: Tensor | None,
     fast_accum: bool,
     out_dtype: torch.dtype,
+    offsets: Tensor | None = None,
 ) -> Tensor:
-    return input.new_empty((input.shape[0], values.shape[0]), dtype=out_dtype)
+    features = values.shape[0] if offsets is None else values.shape[0] // max(offsets.numel(), 1)
+    return input.new_empty((input.shape[0], features), dtype=out_dtype)
 
 
 def run_scaled_linear(*arguments: Any) -> Tensor:
     output = _allocate_output(*arguments)
-    call(_scaled_linear_into, *arguments[:-1], output)
+    fast_accum, _, offsets, *_ = (*arguments[6:], None)  # The dispatcher leaves out a default.
+    call(_scaled_linear_into, *arguments[:6], offsets, fast_accum, output)
     return output
 
 
@@ -115,10 +129,17 @@ decompress = define(
     run_decompress,
     _ANY_STRIDES,
 )
+apply_pattern = define(
+    "_apply_pattern",
+    "(Tensor weight, Tensor meta) -> Tensor",
+    _allocate_patterned,
+    run_apply_pattern,
+    _ANY_STRIDES,
+)
 scaled_linear = define(
     "scaled_linear",
     "(Tensor input, Tensor input_scale, Tensor values, Tensor meta, Tensor weight_scale, "
-    "Tensor? bias, bool fast_accum, ScalarType out_dtype) -> Tensor",
+    "Tensor? bias, bool fast_accum, ScalarType out_dtype, Tensor? offsets=None) -> Tensor",
     _allocate_output,
     run_scaled_linear,
     _ANY_STRIDES,
@@ -132,25 +153,50 @@ def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
             "scaled_linear: input and values must not require grad, since they are FP8. "
             "SparseLinear gives the gradient of an unquantised input"
         )
-    if input_scale.requires_grad or weight_scale.requires_grad:
-        ctx.save_for_backward(*inputs[:5])
+    is_scaled = input_scale.requires_grad or weight_scale.requires_grad
+    ctx.save_for_backward(inputs[8], *(inputs[:5] if is_scaled else ()))
 
 
 def _differentiate(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
     _, for_input_scale, _, _, for_weight_scale, *for_rest = ctx.needs_input_grad
+    offsets, *operands = ctx.saved_tensors
     grad_output = grad_output.float()
     grad_input_scale = grad_weight_scale = None
     if for_input_scale or for_weight_scale:
-        input, input_scale, values, meta, weight_scale = ctx.saved_tensors
-        ones = torch.ones_like(input_scale), torch.ones_like(weight_scale)
-        sums = scaled_linear(input, ones[0], values, meta, ones[1], None, False, torch.float32)
-        grad_scales = grad_output * sums
+        input, input_scale, values, meta, weight_scale = operands
+        unscaled = input, torch.ones_like(input_scale), values, meta, torch.ones_like(weight_scale)
+        grad_scales = grad_output * scaled_linear(*unscaled, None, False, torch.float32, offsets)
+        if offsets is not None:
+            weight_scale = weight_scale.view(len(offsets), -1)[groups_of(offsets, len(input))]
         grad_input_scale = (grad_scales * weight_scale).sum(1)
-        grad_weight_scale = (grad_scales * input_scale[:, None]).sum(0)
-    grad_bias = grad_output.sum(0) if any(for_rest) else None
-    return None, grad_input_scale, None, None, grad_weight_scale, grad_bias, None, None
+        grad_weight_scale = sum_rows(grad_scales * input_scale[:, None], offsets)
+    grad_bias = sum_rows(grad_output, offsets) if any(for_rest) else None
+    return None, grad_input_scale, None, None, grad_weight_scale, grad_bias, None, None, None
+
+
+def _save_pattern(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    ctx.meta = inputs[1]  # Not saved, since DDP writes every buffer again before each forward pass.
+
+
+def _differentiate_pattern(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+    return apply_pattern(grad_output, ctx.meta), None
+
+
+def groups_of(offsets: Tensor, rows: int) -> Tensor:
+    """Each row's group. Wrong offsets, which the product reports, give no index outside them."""
+    places = torch.arange(rows, dtype=offsets.dtype, device=offsets.device)
+    return torch.searchsorted(offsets[:-1].contiguous(), places, right=True)
+
+
+def sum_rows(rows: Tensor, offsets: Tensor | None) -> Tensor:
+    """In float32, and one group's sums after another."""
+    if offsets is None:
+        return rows.sum(0, dtype=torch.float32)
+    sums = rows.new_zeros(len(offsets), rows.shape[1], dtype=torch.float32)
+    return sums.index_add(0, groups_of(offsets, len(rows)), rows.float()).flatten()
 
 
 for _operator in (quantize_rows, compress, decompress):
     register_as_constant(_operator)
+torch.library.register_autograd(apply_pattern, _differentiate_pattern, setup_context=_save_pattern)
 torch.library.register_autograd(scaled_linear, _differentiate, setup_context=_save_operands)

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ._dense import is_conv1d, quantizable, require_finite
-from ._functions import compress, decompress, quantize_rows
+from ._functions import apply_pattern, compress, quantize_rows
 from ._libraries import extend_libraries
 from ._linear import SparseLinear, wrong_width
-from ._operators import packed_shapes
 from ._product import output_dtype, product
 
 _FP8 = torch.float8_e4m3fn
@@ -138,12 +137,12 @@ class _MaskedProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
-        kept, dtype = kept_by(ctx.pattern, *weight.shape), grad_output.dtype
+        dtype = grad_output.dtype
         grad_input = grad_weight = grad_bias = None
         if ctx.needs_input_grad[0]:
-            grad_input = grad_output @ torch.where(kept, weight.to(dtype), 0)
+            grad_input = grad_output @ apply_pattern(weight.to(dtype), ctx.pattern)
         if ctx.needs_input_grad[1]:
-            grad_weight = torch.where(kept, grad_output.T @ input.to(dtype), 0)
+            grad_weight = apply_pattern(grad_output.T @ input.to(dtype), ctx.pattern)
         if ctx.needs_input_grad[2]:
             grad_bias = grad_output.sum(0, dtype=torch.float32)
         return grad_input, grad_weight, grad_bias, None, None, None, None
@@ -151,10 +150,9 @@ class _MaskedProduct(torch.autograd.Function):
 
 def kept_by(meta: Tensor, out_features: int, in_features: int) -> Tensor:
     """True for each weight that has a place in the pattern."""
-    values, _ = packed_shapes(out_features, in_features)
-    marks = decompress(meta.new_ones(values).view(_FP8), meta)
-    return marks.view(torch.uint8)[:, :in_features] != 0
+    ones = meta.new_ones((), dtype=torch.bfloat16).expand(out_features, in_features)
+    return apply_pattern(ones, meta) != 0
 
 
 def _pruned(weight: Tensor, meta: Tensor) -> Tensor:
-    return torch.where(kept_by(meta, *weight.shape), quantizable(weight), 0)
+    return apply_pattern(quantizable(weight), meta)

@@ -17,6 +17,9 @@ void check_width(device::Operator op, const PackedWeight& packed, int64_t column
 
 void decompress(const PackedWeight& packed, const TensorView& weight, const Context& context);
 
+void apply_pattern(const TensorView& weight, const TensorView& meta, const TensorView& output,
+                   const Context& context);
+
 void scaled_linear(const Linear& linear, const TensorView& output, const Context& context);
 
 }  // namespace keel::sparse::cpu

@@ -10,6 +10,7 @@
 #include "base/fault.h"
 #include "sparse/cpu/backend.h"
 #include "sparse/cpu/packed_rows.h"
+#include "sparse/pattern.h"
 
 namespace keel::sparse::cpu {
 namespace {
@@ -140,6 +141,31 @@ void check_width(device::Operator op, const PackedWeight& packed, int64_t column
       }
     }
   }
+}
+
+void apply_pattern(const TensorView& weight, const TensorView& meta, const TensorView& output,
+                   const Context& context) {
+  const int64_t columns = weight.sizes[1];
+  const auto copy_row = [&]<class Bits>(int64_t row, Bits* to) {
+    const Bits* from = static_cast<const Bits*>(weight.data) + row * weight.strides[0];
+    for (int64_t first = 0; first < columns; first += 8) {
+      const int64_t place =
+          meta_offset(weight.sizes[0], row, first / kSlabColumns) + first % kSlabColumns / 8;
+      const unsigned kept = kept_columns(static_cast<const uint8_t*>(meta.data)[place]);
+      for (int64_t i = 0; i < std::min<int64_t>(8, columns - first); ++i) {
+        to[first + i] = from[(first + i) * weight.strides[1]] * (kept >> i & 1);
+      }
+    }
+  };
+  parallel_for_parts(context, weight.sizes[0], kTaskRows, [&](Range rows, int /*worker*/) {
+    for (int64_t row = rows.first; row < rows.end(); ++row) {
+      if (weight.dtype == DType::kFloat32) {
+        copy_row(row, static_cast<uint32_t*>(output.data) + row * columns);
+      } else {
+        copy_row(row, static_cast<uint16_t*>(output.data) + row * columns);
+      }
+    }
+  });
 }
 
 void decompress(const PackedWeight& packed, const TensorView& weight, const Context& context) {

@@ -10,6 +10,7 @@
 #include "base/cpu/per_worker.h"
 #include "base/cpu/work.h"
 #include "base/dtype.h"
+#include "base/fault.h"
 #include "base/parallel.h"
 #include "sparse/cpu/backend.h"
 #include "sparse/cpu/kernels.h"
@@ -28,16 +29,29 @@ struct BatchScratch {
   std::array<float, kBatchTokens * kBlockRows> sums;
 };
 
+// Of one group's tokens, and its rows of the weight.
 class Product {
  public:
-  Product(const Linear& linear, const TensorView& output, const Context& context)
+  Product(const Linear& linear, const PackedRows& weight, int64_t group, Range tokens,
+          const TensorView& output, const Context& context)
       : linear_(linear),
         output_(output),
         context_(context),
-        weight_(linear.weight),
+        weight_(weight),
+        tokens_(tokens),
+        rows_{group * output.sizes[1], output.sizes[1]},
         weight_scale_(as_floats(linear.weight_scale)),
-        bias_(linear.bias ? as_floats(*linear.bias) : std::vector<float>(weight_.rows(), -0.0F)) {}
+        bias_(linear.bias ? as_floats(*linear.bias) : std::vector<float>(rows_.count, -0.0F)) {}
 
+  void run() const {
+    if (tokens_.count <= kFewTokens) {
+      run_few(static_cast<int>(tokens_.count));
+    } else {
+      run_many(tokens_.count);
+    }
+  }
+
+ private:
   void run_few(int tokens) const {
     const int64_t columns = 2 * weight_.kept();
     Buffer<uint16_t> input(tokens * columns);
@@ -89,24 +103,25 @@ class Product {
     }
   }
 
- private:
   std::vector<float> as_floats(const TensorView& vector) const {
-    std::vector<float> floats(vector.sizes[0]);
-    kernels_.read_rows(single_row(vector.data, vector.dtype, vector.sizes[0], vector.strides[0]), 1,
-                       {floats.data()});
+    std::vector<float> floats(rows_.count);
+    const int64_t stride = vector.strides[0];
+    auto* first =
+        static_cast<std::byte*>(vector.data) + rows_.first * stride * size_of(vector.dtype);
+    kernels_.read_rows(single_row(first, vector.dtype, rows_.count, stride), 1, {floats.data()});
     return floats;
   }
 
-  int64_t blocks() const { return ceil_div(weight_.rows(), kBlockRows); }
+  int64_t blocks() const { return ceil_div(rows_.count, kBlockRows); }
 
   RowBlock block(int64_t index) const {
-    const Range rows = part_of(weight_.rows(), kBlockRows, index);
-    return {weight_, rows.first, static_cast<int>(rows.count)};
+    const Range rows = part_of(rows_.count, kBlockRows, index);
+    return {weight_, rows_.first + rows.first, static_cast<int>(rows.count)};
   }
 
   float input_at(int64_t token, int64_t column) const {
     const TensorView& input = linear_.input;
-    const int64_t offset = token * input.strides[0] + column * input.strides[1];
+    const int64_t offset = (tokens_.first + token) * input.strides[0] + column * input.strides[1];
     return input_values_[static_cast<const uint8_t*>(input.data)[offset]];
   }
 
@@ -127,14 +142,16 @@ class Product {
 
   // Scales one token's sums, which lie `stride` apart, adds the bias and writes them out.
   void finish(const RowBlock& block, int64_t token, const float* sums, int stride) const {
+    const int64_t first_feature = block.first - rows_.first;
+    token += tokens_.first;
     const TensorView& scales = linear_.input_scale;
     const float input_scale = static_cast<const float*>(scales.data)[token * scales.strides[0]];
     std::array<float, kBlockRows> line;
     for (int row = 0; row < block.rows; ++row) {
-      const int64_t feature = block.first + row;
+      const int64_t feature = first_feature + row;
       line[row] = sums[row * stride] * weight_scale_[feature] * input_scale + bias_[feature];
     }
-    const int64_t offset = (token * weight_.rows() + block.first) * size_of(output_.dtype);
+    const int64_t offset = (token * rows_.count + first_feature) * size_of(output_.dtype);
     std::byte* target = static_cast<std::byte*>(output_.data) + offset;
     kernels_.write_rows({line.data()}, 1, single_row(target, output_.dtype, block.rows, 1));
   }
@@ -144,21 +161,38 @@ class Product {
   const TensorView& output_;
   const Context& context_;
   const float* input_values_ = float8_format(linear_.input.dtype).values.data();
-  PackedRows weight_;
+  const PackedRows& weight_;
+  Range tokens_;
+  Range rows_;
   std::vector<float> weight_scale_;
   std::vector<float> bias_;  // Without one, -0, which changes no sum.
 };
+
+std::vector<Range> groups_of(const Linear& linear) {
+  const int64_t tokens = linear.input.sizes[0];
+  if (!linear.offsets) return {{0, tokens}};
+  const TensorView& offsets = *linear.offsets;
+  std::vector<Range> groups;
+  for (int64_t group = 0; group < offsets.sizes[0]; ++group) {
+    const int64_t start = groups.empty() ? 0 : groups.back().end();
+    const int64_t end = static_cast<const int32_t*>(offsets.data)[group * offsets.strides[0]];
+    if (end < (group + 1 == offsets.sizes[0] ? tokens : start) || end > tokens) {
+      throw_fault({device::Operator::kScaledLinear, device::FaultKind::kGroupEnd, end,
+                   static_cast<unsigned>(tokens)});
+    }
+    groups.push_back({start, end - start});
+  }
+  return groups;
+}
 
 }  // namespace
 
 void scaled_linear(const Linear& linear, const TensorView& output, const Context& context) {
   if (output.numel() == 0) return;
-  const Product product(linear, output, context);
-  const int64_t tokens = output.sizes[0];
-  if (tokens <= kFewTokens) {
-    product.run_few(static_cast<int>(tokens));
-  } else {
-    product.run_many(tokens);
+  const PackedRows weight(linear.weight);
+  for (int64_t group = 0; const Range tokens : groups_of(linear)) {
+    if (tokens.count > 0) Product(linear, weight, group, tokens, output, context).run();
+    ++group;
   }
 }
 

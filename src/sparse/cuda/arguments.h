@@ -10,6 +10,7 @@ inline constexpr int kStepColumns = 128;  // The positions are stored step by st
 inline constexpr int kSlabRows = 64;      // for a multiple of this many rows.
 inline constexpr int kChunkBytes = 16;    // The widest access, and one row's positions in a step.
 inline constexpr int kPackingThreads = 256;
+inline constexpr int kPatternRows = kPackingThreads / kChunkBytes;  // In a block.
 
 struct Matrix {
   void* data;
@@ -31,11 +32,45 @@ struct Scaling {
   Format bias_format;
 };
 
+// Tokens of one group. The tile stops at `end`, where the group does.
+struct alignas(16) TokenTile {
+  int first;
+  int end;
+  int group;
+};
+
+// The tiles of a grouped product, as an earlier kernel has listed them. Null for a plain product.
+struct TileList {
+  TokenTile* tiles;
+  int* count;
+};
+
+struct GroupArguments {
+  Vector offsets;
+  TileList list;
+  void* output;
+  long long output_bytes;
+  int groups;
+  int tokens;
+  int tile_tokens;
+  device::FaultLog faults;
+};
+
 struct QuantizeArguments {
   Matrix input;
+  const int* sources;  // The input's row for each row of the result, or null for the same.
   unsigned char* quantized;
   float* scale;
   int columns;
+};
+
+struct PatternArguments {
+  Matrix weight;
+  const unsigned char* meta;
+  void* output;
+  int rows;
+  int columns;
+  bool aligned;  // The rows of the weight and the output are whole runs of eight, and aligned.
 };
 
 // For both compress and decompress.
@@ -52,6 +87,32 @@ struct WidthArguments {
   int rows;
   int columns;
   device::FaultLog faults;
+};
+
+inline constexpr int kRouteThreads = 1024;
+inline constexpr int kMixThreads = 128;
+
+// The experts that each token chose.
+struct Choices {
+  const long long* data;
+  int top_k;
+  int experts;
+};
+
+struct RouteArguments {
+  Choices choices;
+  int *offsets, *sources, *places;
+  int rows;
+  device::FaultLog faults;
+};
+
+struct MixArguments {
+  Choices choices;
+  const void* weights;
+  const int* places;
+  const void* rows;
+  void* output;
+  int features;
 };
 
 struct CopyArguments {

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/arithmetic.h"
+#include "base/dtype.h"
 #include "base/view.h"
 #include "jit/modules.h"
 #include "sparse/cuda/operands.h"
@@ -43,19 +44,25 @@ std::optional<std::string> why_not(int64_t rows, int64_t columns,
 
 void quantize_rows(const TensorView& input, const TensorView& quantized, const TensorView& scale,
                    const Context& context) {
-  if (input.sizes[0] == 0) return;
-  const runtime::CallStream stream(input.device.index, context);
-  const int64_t columns = input.sizes[1];
+  quantize_as({}, input, quantized, scale, runtime::CallStream(input.device.index, context));
+}
+
+void quantize_as(const Reading& reading, const TensorView& input, const TensorView& quantized,
+                 const TensorView& scale, const runtime::CallStream& stream) {
+  if (quantized.sizes[0] == 0) return;
+  const int64_t columns = quantized.sizes[1];
   const QuantizeVariant variant{
       .input = input.dtype,
       .quantized = quantized.dtype,
-      .aligned = has_aligned_rows(input) && is_aligned(quantized.data) && columns % 8 == 0};
-  const QuantizeArguments arguments{matrix(input), static_cast<unsigned char*>(quantized.data),
+      .aligned = has_aligned_rows(input) && is_aligned(quantized.data) && columns % 8 == 0,
+      .gated = reading.gated};
+  const QuantizeArguments arguments{matrix(input), reading.sources,
+                                    static_cast<unsigned char*>(quantized.data),
                                     static_cast<float*>(scale.data), static_cast<int>(columns)};
   constexpr int kColumnsPerWarp = 1024;  // What its registers hold.
   const int64_t warps = std::clamp<int64_t>(ceil_div(columns, kColumnsPerWarp), 1, 32);
   jit::launch<quantize_source>(variant,
-                               {.blocks = static_cast<unsigned>(input.sizes[0]),
+                               {.blocks = static_cast<unsigned>(quantized.sizes[0]),
                                 .threads = static_cast<unsigned>(warps * 32),
                                 .starts_early = stream.info().overlaps_kernels()},
                                stream, &arguments);
@@ -77,6 +84,23 @@ void decompress(const PackedWeight& packed, const TensorView& weight, const Cont
   if (weight.numel() == 0) return;
   const runtime::CallStream stream(weight.device.index, context);
   launch_packing(Packing::kDecompress, weight, aligned(packed, stream), nullptr, stream);
+}
+
+void apply_pattern(const TensorView& weight, const TensorView& meta, const TensorView& output,
+                   const Context& context) {
+  if (weight.numel() == 0) return;
+  const runtime::CallStream stream(weight.device.index, context);
+  const PatternArguments arguments{
+      .weight = matrix(weight),
+      .meta = static_cast<const unsigned char*>(meta.data),
+      .output = output.data,
+      .rows = static_cast<int>(weight.sizes[0]),
+      .columns = static_cast<int>(weight.sizes[1]),
+      .aligned = has_aligned_rows(weight) && is_aligned(output.data) && weight.sizes[1] % 8 == 0};
+  const int64_t blocks =
+      ceil_div(weight.sizes[0], kPatternRows) * ceil_div(weight.sizes[1], kStepColumns);
+  jit::launch<pattern_source>(static_cast<int>(size_of(weight.dtype)),
+                              {static_cast<unsigned>(blocks), kPackingThreads}, stream, &arguments);
 }
 
 void check_width(device::Operator op, const PackedWeight& packed, int64_t columns,

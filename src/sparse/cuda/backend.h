@@ -5,6 +5,7 @@
 
 #include "device/fault.h"
 #include "keel/sparse.h"
+#include "runtime/call_stream.h"
 #include "runtime/device_info.h"
 
 namespace keel::sparse::cuda {
@@ -16,10 +17,22 @@ std::optional<std::string> why_not(int64_t rows, int64_t columns,
 void quantize_rows(const TensorView& input, const TensorView& quantized, const TensorView& scale,
                    const Context& context);
 
+// How `quantize_as` makes a row from its input.
+struct Reading {
+  const int* sources = nullptr;  // The input's row for each, if they are not the same.
+  bool gated = false;            // silu(the first half) * the second half
+};
+
+void quantize_as(const Reading& reading, const TensorView& input, const TensorView& quantized,
+                 const TensorView& scale, const runtime::CallStream& stream);
+
 void compress(const TensorView& weight, const PackedWeight& packed,
               const std::optional<TensorView>& fault, const Context& context);
 
 void decompress(const PackedWeight& packed, const TensorView& weight, const Context& context);
+
+void apply_pattern(const TensorView& weight, const TensorView& meta, const TensorView& output,
+                   const Context& context);
 
 void check_width(device::Operator op, const PackedWeight& packed, int64_t columns,
                  const Context& context);

@@ -1,12 +1,17 @@
 #include "sparse/cuda/operands.h"
 
+#include <cmath>
+
 #include "base/arithmetic.h"
+#include "base/dtype.h"
 #include "jit/modules.h"
 #include "runtime/tensor_map.h"
 #include "sparse/cuda/source.h"
 
 namespace keel::sparse::cuda {
 namespace {
+
+constexpr double kSpread = 1;  // 0.6 fits Poisson's, but real routers are less even.
 
 Vector vector(const TensorView& tensor) { return {tensor.data, tensor.strides[0]}; }
 
@@ -20,6 +25,18 @@ TensorView copied(const TensorView& bytes, const runtime::CallStream& stream) {
 }
 
 }  // namespace
+
+// A group's tokens are about Poisson's. A logistic curve stands in for the chance that they reach
+// a further tile.
+int64_t Shape::likely_tiles(int64_t tile_tokens) const {
+  if (groups == 1) return ceil_div(tokens, tile_tokens);
+  const double mean = static_cast<double>(tokens) / static_cast<double>(groups);
+  const auto width = static_cast<double>(tile_tokens);
+  const double nearest = std::max(std::round(mean / width), 1.0);
+  const double beyond = 1 / (1 + std::exp((nearest * width - mean) / (kSpread * std::sqrt(mean))));
+  const double tiles = (nearest - std::exp(-mean) + beyond) * static_cast<double>(groups);
+  return std::clamp<int64_t>(std::llround(tiles), 1, most_tiles(tile_tokens));
+}
 
 // A single row may come with any stride, which would misalign the guarded accesses past it.
 Matrix matrix(const TensorView& tensor) {
@@ -70,6 +87,28 @@ PackedWeight aligned(const PackedWeight& packed, const runtime::CallStream& stre
       is_aligned(meta.data) && meta.strides[0] == meta.sizes[1] && meta.strides[1] == 1;
   return {with_aligned_rows(packed.values, stream),
           meta.numel() == 0 || in_order ? meta : copied(meta, stream)};
+}
+
+TileList list_tiles(const Linear& linear, const TensorView& output, int tile_tokens,
+                    const runtime::CallStream& stream) {
+  if (!linear.offsets) return {};
+  const Shape shape = shape_of(linear, output);
+  const int64_t room = shape.most_tiles(tile_tokens);
+  auto* tiles = stream.allocate<TokenTile>((room + 1) * int64_t{sizeof(TokenTile)});
+  const GroupArguments arguments{
+      .offsets = vector(*linear.offsets),
+      .list = {tiles, &tiles[room].first},
+      .output = output.data,
+      .output_bytes = output.numel() * size_of(output.dtype),
+      .groups = static_cast<int>(shape.groups),
+      .tokens = static_cast<int>(shape.tokens),
+      .tile_tokens = tile_tokens,
+      .faults = runtime::fault_log(stream.device, device::Operator::kScaledLinear)};
+  jit::launch<groups_source>(
+      std::monostate{},
+      {.threads = kPackingThreads, .starts_early = stream.info().overlaps_kernels()}, stream,
+      &arguments);
+  return arguments.list;
 }
 
 }  // namespace keel::sparse::cuda

@@ -1,8 +1,10 @@
 // Tensors as the kernels of every GPU take them.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
+#include "base/arithmetic.h"
 #include "keel/sparse.h"
 #include "runtime/call_stream.h"
 #include "sparse/cuda/arguments.h"
@@ -11,12 +13,23 @@ namespace keel::sparse::cuda {
 
 struct Shape {
   int64_t tokens = 0;
-  int64_t features = 0;
+  int64_t features = 0;  // Of one group.
   int64_t columns = 0;
+  int64_t groups = 1;
+
+  // Each group but one may end in a tile that has a single token.
+  int64_t most_tiles(int64_t tile_tokens) const {
+    const int64_t ragged = std::min(groups, tokens) - 1;
+    return ragged + ceil_div(tokens - ragged, tile_tokens);
+  }
+
+  // If each token goes to a random group.
+  int64_t likely_tiles(int64_t tile_tokens) const;
 };
 
 inline Shape shape_of(const Linear& linear, const TensorView& output) {
-  return {output.sizes[0], output.sizes[1], linear.input.sizes[1]};
+  return {output.sizes[0], output.sizes[1], linear.input.sizes[1],
+          linear.offsets ? linear.offsets->sizes[0] : 1};
 }
 
 Matrix matrix(const TensorView& tensor);
@@ -43,5 +56,9 @@ TensorView in_whole_chunks(const TensorView& bytes, const runtime::CallStream& s
 
 // The values have aligned rows, and the positions are contiguous and aligned.
 PackedWeight aligned(const PackedWeight& packed, const runtime::CallStream& stream);
+
+// Starts the kernel that lists the tiles of a grouped product. Wrong offsets give none, and NaN.
+TileList list_tiles(const Linear& linear, const TensorView& output, int tile_tokens,
+                    const runtime::CallStream& stream);
 
 }  // namespace keel::sparse::cuda

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <compare>
+#include <utility>
+#include <variant>
 
 #include "jit/compile.h"
 #include "keel/tensor.h"
@@ -14,6 +16,7 @@ struct QuantizeVariant {
   DType input = DType::kBFloat16;
   DType quantized = DType::kFloat8E4M3;
   bool aligned = true;
+  bool gated = false;
 
   auto operator<=>(const QuantizeVariant&) const = default;
 };
@@ -23,5 +26,14 @@ jit::Source quantize_source(const QuantizeVariant& variant, const runtime::Devic
 enum class Packing { kCompress, kDecompress, kCheckWidth, kCopy };
 
 jit::Source packing_source(Packing job, const runtime::DeviceInfo& device);
+
+jit::Source pattern_source(int element_bytes, const runtime::DeviceInfo& device);
+
+jit::Source route_source(std::monostate, const runtime::DeviceInfo& device);
+
+// For the dtypes of the rows and of their weights.
+jit::Source mix_source(std::pair<DType, DType> dtypes, const runtime::DeviceInfo& device);
+
+jit::Source groups_source(std::monostate, const runtime::DeviceInfo& device);
 
 }  // namespace keel::sparse::cuda

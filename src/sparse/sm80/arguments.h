@@ -51,6 +51,7 @@ struct LinearArguments {
   int tokens;
   int features;
   int columns;
+  TileList list;
   int token_tiles;
   int feature_tiles;
 };

@@ -50,6 +50,7 @@ void scaled_linear(const Linear& linear, const TensorView& output, const Context
       .tokens = static_cast<int>(shape.tokens),
       .features = static_cast<int>(shape.features),
       .columns = static_cast<int>(shape.columns),
+      .list = list_tiles(linear, output, plan.design.tiling.tokens(), stream),
       .token_tiles = plan.token_tiles,
       .feature_tiles = plan.feature_tiles};
   const LinearVariant variant{weight.values.dtype, linear.input.dtype, plan.design};

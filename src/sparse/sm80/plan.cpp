@@ -64,7 +64,7 @@ int64_t warp_step_cycles(const Design& design) {
 double cycles(const Plan& plan, const Shape& shape, const runtime::DeviceInfo& device) {
   const auto& [method, tiling] = plan.design;
   const int64_t turns =
-      ceil_div(int64_t{plan.token_tiles} * plan.feature_tiles, device.multiprocessors);
+      ceil_div(shape.likely_tiles(tiling.tokens()) * plan.feature_tiles, device.multiprocessors);
   const int64_t stage = std::max(warp_step_cycles(plan.design) * tiling.warps() / kSchedulers,
                                  tiling.stage_bytes(method) / kCacheBytesPerCycle);
   const int64_t stages = ceil_div(shape.columns, int64_t{kStepColumns} * tiling.splits);
@@ -101,7 +101,7 @@ Plan plan_linear(const Shape& shape, bool accurate, const runtime::DeviceInfo& d
   Plan best;
   double least = std::numeric_limits<double>::infinity();
   for (const Design& design : designs(accurate, device)) {
-    const Plan plan{design, static_cast<int>(ceil_div(shape.tokens, design.tiling.tokens())),
+    const Plan plan{design, static_cast<int>(shape.most_tiles(design.tiling.tokens())),
                     static_cast<int>(ceil_div(shape.features, design.tiling.features()))};
     if (const double cost = cycles(plan, shape, device); cost < least) {
       best = plan;

@@ -19,7 +19,7 @@ struct Design {
 
 struct Plan {
   Design design;
-  int token_tiles = 0;
+  int token_tiles = 0;  // At most.
   int feature_tiles = 0;
 };
 

@@ -13,36 +13,41 @@ inline constexpr int kStoreTokens = 32;  // In each box of output that TMA store
 
 // How a linear kernel cuts up its work. Features are rows of the weight. A stage holds one step.
 struct Tiling {
-  int groups;  // Consumer warpgroups in a block, each with a slab.
+  int groups;  // Consumer warpgroups in a block.
+  int slabs;   // For each of them.
   int tokens;  // In a tile.
   int stages;
-  int multicast;  // Blocks in a cluster that share their tokens.
-  int splits;     // Or: blocks in a cluster that share a tile, each summing a part of the columns.
+  int boxes;   // Of output, for each warpgroup.
+  int splits;  // Blocks in a cluster that share a tile, each summing a part of the columns.
 
-  constexpr int features() const { return groups * kSlabRows; }
-  constexpr int cluster() const { return multicast * splits; }
+  constexpr int features() const { return groups * slabs * kSlabRows; }
 
   // Large tiles need the registers of a whole producer warpgroup. Otherwise a warp is enough, and
   // leaves room for the next kernel's block to start beside this one.
-  constexpr bool moves_registers() const { return groups > 2 || tokens > 128; }
+  constexpr bool moves_registers() const { return groups > 2 || slabs * tokens > 128; }
   constexpr int threads() const { return groups * 128 + (moves_registers() ? 128 : 32); }
 
   constexpr int stage_bytes() const { return (features() * 5 / 8 + tokens) * kStepColumns; }
   constexpr int shared_bytes() const {
-    return stages * stage_bytes() + groups * (2 * kStoreTokens * kSlabRows * 2 + 1024) + 1024;
+    return stages * stage_bytes() + groups * (boxes * kStoreTokens * kSlabRows * 2 + 1024) + 1024;
   }
 };
 
 struct LinearArguments {
-  device::TensorMap input, values, meta, output_map;
+  device::TensorMap input;
+  device::TensorMap last_input;  // Its box has `last_tokens` rows, for the tile at the input's end.
+  device::TensorMap values, meta, output_map;
   Matrix value_lines, meta_lines;  // For prefetching. The positions have a row for each step.
   void* output;
   Scaling scaling;
   int tokens;
+  int last_tokens;
   int features;
   int steps;
+  TileList list;
   int token_tiles;
-  int feature_tiles;  // Each as wide as a cluster's.
+  int feature_tiles;
+  int first_feature;  // Of this launch.
 };
 
 }  // namespace keel::sparse::sm90

@@ -9,55 +9,91 @@
 namespace keel::sparse::sm90 {
 namespace {
 
-// Up to 64 tokens, the stages fill half of shared memory, so that two blocks share a
-// multiprocessor.
+// With one warpgroup and up to 64 tokens, the stages fill half of shared memory, so that two blocks
+// share a multiprocessor.
 // clang-format off
 constexpr auto kTilings = std::to_array<Tiling>({
-    // groups, tokens, stages, multicast, splits
-    {1,  16, 14, 1, 1}, {1,  16, 14, 1, 2}, {1, 16, 14, 1, 3},
-    {1,  32, 11, 1, 1}, {1,  32, 11, 1, 2}, {1, 32, 11, 1, 3},
-    {1,  64,  7, 1, 1}, {1,  64,  7, 1, 2}, {1, 64,  7, 1, 3},
-    {1, 128, 10, 1, 1}, {1, 128, 10, 1, 2},
-    {2, 128,  8, 1, 1}, {2, 128,  8, 1, 2},
-    {3, 128,  6, 2, 1},
-    {2, 192,  6, 1, 1},
-    {2, 256,  4, 2, 1},
+    // groups, slabs, tokens, stages, boxes, splits
+    {1, 1,  32, 11, 2, 1}, {1, 1,  32, 11, 2, 2}, {1, 1, 32, 11, 2, 3},
+    {1, 1,  64,  7, 2, 1}, {1, 1,  64,  7, 2, 2}, {1, 1, 64,  7, 2, 3},
+    {1, 1, 128,  9, 4, 1}, {1, 1, 128, 10, 2, 2},
+    {2, 2,  64,  6, 4, 1},
+    {2, 1,  96,  8, 3, 1},
+    {2, 1, 128,  7, 4, 1},
+    {2, 1, 160,  6, 4, 1},
+    {2, 1, 192,  5, 6, 1},
+    {3, 1, 128,  6, 3, 1},
+    {2, 2, 128,  5, 5, 1},
+    {2, 1, 256,  4, 6, 1},
 });
 // clang-format on
 
-// The cost model counts cycles. Its two constants are fitted to timings on an H100.
-constexpr int64_t kStepLatency = 330;   // From a stage's arrival to its release.
+// The cost model counts cycles. Its constants are fitted to timings on an H200.
+constexpr int64_t kStepLatency = 200;   // From a stage's arrival to its release, besides products.
+constexpr int64_t kTileLatency = 300;   // Of the scales, and the epilogue's barriers.
+constexpr int64_t kStoreCycles = 4;     // For one token of one slab.
 constexpr int64_t kSplitLatency = 600;  // Two cluster barriers, and a trip to a neighbour.
+constexpr int64_t kLaunchLatency = 5000;
+constexpr int64_t kLongProduct = 12 * kLaunchLatency;  // A shorter one cannot repay a launch.
+constexpr int64_t kNever = std::numeric_limits<int64_t>::max();
 
-int64_t blocks_at_once(const Tiling& tiling, const runtime::DeviceInfo& device) {
-  return device.blocks_with(tiling.shared_bytes());
-}
-
-Plan plan_with(const Tiling& tiling, const Shape& shape, const runtime::DeviceInfo& device) {
-  const int64_t token_tiles = ceil_div(shape.tokens, tiling.tokens);
-  const int64_t feature_tiles = ceil_div(shape.features, tiling.features() * tiling.multicast);
-  const int64_t tiles = token_tiles * feature_tiles;
-  const int64_t resident =
-      std::max(device.multiprocessors / tiling.cluster(), 1) * blocks_at_once(tiling, device);
-  const int64_t clusters = tiling.splits > 1 ? tiles : std::min(tiles, resident);
-  return {tiling, static_cast<int>(token_tiles), static_cast<int>(feature_tiles),
-          static_cast<int>(clusters * tiling.cluster())};
+int64_t resident_blocks(const Tiling& tiling, const runtime::DeviceInfo& device) {
+  return int64_t{device.multiprocessors} * device.blocks_with(tiling.shared_bytes());
 }
 
 // Shared memory, at 128 bytes a cycle, limits a sparse product before the tensor cores do: a stage
-// is written once, and each warpgroup reads its own values and all of the input.
-int64_t cycles(const Plan& plan, const Shape& shape, const runtime::DeviceInfo& device) {
-  const Tiling& tiling = plan.tiling;
-  const int64_t turns = ceil_div(int64_t{plan.token_tiles} * plan.feature_tiles * tiling.cluster(),
-                                 device.multiprocessors);
-  const int64_t traffic =
-      tiling.stage_bytes() / 128 + tiling.groups * (tiling.tokens + kSlabRows / 2);
-  const int64_t step =
-      std::max(traffic, kStepLatency / std::min(turns, blocks_at_once(tiling, device)));
-  const int64_t adding_up =
-      tiling.splits > 1 ? kSplitLatency + 8 * tiling.groups * tiling.tokens : 0;
-  const int64_t steps = std::max<int64_t>(ceil_div(shape.columns, kStepColumns * tiling.splits), 1);
-  return turns * (steps * step + adding_up);
+// is written once, and each slab reads its own values and all of the input.
+int64_t cycles(const Tiling& tiling, const Shape& shape, const runtime::DeviceInfo& device) {
+  const int64_t blocks = shape.likely_tiles(tiling.tokens) *
+                         ceil_div(shape.features, tiling.features()) * tiling.splits;
+  // Splitting pays only if all the clusters run at once. Those of three leave gaps.
+  const int64_t room = resident_blocks(tiling, device) * (tiling.splits == 3 ? 3 : 4) / 4;
+  if (tiling.splits > 1 && blocks > room) return kNever;
+
+  const int64_t turns = ceil_div(blocks, device.multiprocessors);
+  const int slabs = tiling.groups * tiling.slabs;
+  int64_t traffic = tiling.stage_bytes() / 128 + slabs * (tiling.tokens + kSlabRows / 2);
+  if (tiling.slabs > 1) traffic += traffic / 8;  // A warpgroup waits between its slabs.
+  const int64_t overlap = std::min<int64_t>(turns, device.blocks_with(tiling.shared_bytes()));
+  const int64_t step = std::max(traffic, (kStepLatency + tiling.tokens) / overlap);
+  const int64_t ending =
+      kTileLatency + kStoreCycles * slabs * tiling.tokens + (tiling.splits > 1 ? kSplitLatency : 0);
+  return turns * (ceil_div(shape.columns, kStepColumns * tiling.splits) * step + ending);
+}
+
+struct Choice {
+  Tiling tiling{};
+  int64_t features = 0;
+  int64_t cycles = kNever;
+};
+
+Choice for_all_features(const Shape& shape, bool accurate, const runtime::DeviceInfo& device) {
+  Choice best;
+  for (const Tiling& tiling : kTilings) {
+    if (accurate && !can_be_accurate(tiling)) continue;
+    const int64_t cost = cycles(tiling, shape, device);
+    if (cost < best.cycles) best = {tiling, shape.features, cost};
+  }
+  return best;
+}
+
+// A last wave of a few large tiles leaves most multiprocessors idle, so its features may be better
+// left to a second launch, with smaller tiles.
+Choice for_whole_waves(const Shape& shape, bool accurate, const runtime::DeviceInfo& device) {
+  Choice best;
+  for (const Tiling& tiling : kTilings) {
+    if (!tiling.moves_registers() || (accurate && !can_be_accurate(tiling))) continue;
+    const int64_t token_tiles = ceil_div(shape.tokens, tiling.tokens);
+    const int64_t tiles = token_tiles * ceil_div(shape.features, tiling.features());
+    const int64_t in_whole_waves = tiles - tiles % device.multiprocessors;
+    const int64_t features = in_whole_waves / token_tiles * tiling.features();
+    if (features == 0 || features >= shape.features) continue;
+    const Shape rest{shape.tokens, shape.features - features, shape.columns};
+    const int64_t cost = cycles(tiling, {shape.tokens, features, shape.columns}, device) +
+                         kLaunchLatency + for_all_features(rest, accurate, device).cycles;
+    if (cost < best.cycles) best = {tiling, features, cost};
+  }
+  return best;
 }
 
 }  // namespace
@@ -66,22 +102,21 @@ std::span<const Tiling> tilings() { return kTilings; }
 
 bool can_be_accurate(const Tiling& tiling) { return tiling.tokens <= 192; }
 
-bool can_store_by_tma(const Tiling& tiling) {
-  return tiling.splits == 1 && tiling.tokens % (2 * kStoreTokens) == 0;
-}
-
 Plan plan_linear(const Shape& shape, bool accurate, const runtime::DeviceInfo& device) {
-  Plan best;
-  int64_t least = std::numeric_limits<int64_t>::max();
-  for (const Tiling& tiling : kTilings) {
-    if (accurate && !can_be_accurate(tiling)) continue;
-    const Plan plan = plan_with(tiling, shape, device);
-    if (const int64_t cost = cycles(plan, shape, device); cost < least) {
-      best = plan;
-      least = cost;
-    }
+  Choice choice = for_all_features(shape, accurate, device);
+  if (shape.groups == 1 && choice.cycles > kLongProduct) {
+    const Choice other = for_whole_waves(shape, accurate, device);
+    if (other.cycles < choice.cycles - choice.cycles / 50)
+      choice = other;  // Beyond the model's error.
   }
-  return best;
+  const Tiling& tiling = choice.tiling;
+  const int64_t token_tiles = shape.most_tiles(tiling.tokens);
+  const int64_t feature_tiles = ceil_div(choice.features, tiling.features());
+  const int64_t blocks = token_tiles * feature_tiles * tiling.splits;
+  const int64_t grid =
+      tiling.splits > 1 ? blocks : std::min(blocks, resident_blocks(tiling, device));
+  return {tiling, static_cast<int>(token_tiles), static_cast<int>(feature_tiles),
+          static_cast<int>(grid)};
 }
 
 }  // namespace keel::sparse::sm90

@@ -12,8 +12,8 @@ namespace keel::sparse::sm90 {
 
 struct Plan {
   Tiling tiling{};
-  int token_tiles = 0;
-  int feature_tiles = 0;  // Each as wide as a cluster's.
+  int token_tiles = 0;    // At most.
+  int feature_tiles = 0;  // They may leave the last features to another plan.
   int grid = 0;
 };
 
@@ -22,9 +22,6 @@ std::span<const Tiling> tilings();
 
 // Whether a thread has room for a second set of sums.
 bool can_be_accurate(const Tiling& tiling);
-
-// Whether a tile is made of pairs of boxes, and is finished by one block.
-bool can_store_by_tma(const Tiling& tiling);
 
 // There is at least one token and one feature.
 Plan plan_linear(const Shape& shape, bool accurate, const runtime::DeviceInfo& device);

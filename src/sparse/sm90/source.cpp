@@ -12,10 +12,10 @@ jit::Source linear_source(const LinearVariant& variant, const runtime::DeviceInf
   return jit::kernel_source(
       "keel_sparse_linear", "sparse/sm90", "linear", fmt::format("{}, 1", tiling.threads()),
       "LinearArguments",
-      fmt::format("Linear<{}, {}, {}, Tiling{{{}, {}, {}, {}, {}}}, {}, {}>::run",
+      fmt::format("Linear<{}, {}, {}, Tiling{{{}, {}, {}, {}, {}, {}}}, {}, {}>::run",
                   device_type(variant.weight), device_type(variant.input),
-                  device_type(variant.output), tiling.groups, tiling.tokens, tiling.stages,
-                  tiling.multicast, tiling.splits, variant.accurate, variant.tma_store),
+                  device_type(variant.output), tiling.groups, tiling.slabs, tiling.tokens,
+                  tiling.stages, tiling.boxes, tiling.splits, variant.accurate, variant.tma_store),
       device);
 }
 

@@ -21,7 +21,7 @@ struct LinearVariant {
   bool tma_store = false;
 
   auto key() const {
-    return std::tuple(weight, input, output, std::bit_cast<std::array<int, 5>>(tiling), accurate,
+    return std::tuple(weight, input, output, std::bit_cast<std::array<int, 6>>(tiling), accurate,
                       tma_store);
   }
   bool operator<(const LinearVariant& other) const { return key() < other.key(); }

@@ -14,6 +14,7 @@
 #include "jit/no_spills.h"
 #include "jit/sampling.h"
 #include "sparse/cuda/backend.h"
+#include "sparse/cuda/operands.h"
 #include "sparse/cuda/source.h"
 
 namespace keel::sparse::cuda {
@@ -99,7 +100,8 @@ TEST(SparseSharedKernels, QuantisingCompilesWithoutSpills) {
     jit::expect_no_spills(quantize_source(variant, card));
   };
   const std::array variants{QuantizeVariant{DType::kBFloat16, DType::kFloat8E4M3, true},
-                            QuantizeVariant{DType::kFloat32, DType::kFloat8E5M2, false}};
+                            QuantizeVariant{DType::kFloat32, DType::kFloat8E5M2, false},
+                            QuantizeVariant{DType::kBFloat16, DType::kFloat8E4M3, true, true}};
   jit::spread_over_cards(variants, check);
   for (const QuantizeVariant& variant : variants) check(variant, cards::kH100);
 }
@@ -112,6 +114,26 @@ TEST(SparseSharedKernels, PackingCompilesWithoutSpills) {
                         Packing::kCopy};
   jit::spread_over_cards(jobs, check);
   for (const Packing job : jobs) check(job, cards::kH100);
+  jit::expect_no_spills(pattern_source(2, cards::kH100));
+}
+
+TEST(SparseSharedKernels, RoutingCompilesWithoutSpills) {
+  jit::expect_no_spills(groups_source({}, cards::kH100));
+  jit::expect_no_spills(route_source({}, cards::kH100));
+  jit::expect_no_spills(mix_source({DType::kBFloat16, DType::kFloat32}, cards::kH100));
+}
+
+TEST(SparseGroups, NoWayToShareOutTheTokensNeedsMoreTilesThanTheMost) {
+  for (int64_t tokens = 1; tokens < 30; ++tokens) {
+    int64_t most = 0;
+    for (int64_t first = 0; first <= tokens; ++first) {
+      for (int64_t second = 0; first + second <= tokens; ++second) {
+        const int64_t third = tokens - first - second;
+        most = std::max(most, (first + 7) / 8 + (second + 7) / 8 + (third + 7) / 8);
+      }
+    }
+    EXPECT_EQ((Shape{.tokens = tokens, .groups = 3}).most_tiles(8), most);
+  }
 }
 
 }  // namespace

@@ -136,6 +136,7 @@ void multiply_few_of(const RowBlock& block, const uint16_t* input, int tokens, u
       const uint8_t* later = weight.meta(block.first + first, std::min(slab + 4, slabs - 1));
 #pragma GCC unroll 16
       for (int row = 0; row < kGatheredRows; ++row) {
+        if (first + row == block.rows) break;
         if (row % 4 == 0) __builtin_prefetch(later + row * kSlabRowBytes);
         std::memcpy(gathered + row * row_bytes + slab * kSlabRowBytes, meta + row * kSlabRowBytes,
                     kSlabRowBytes);

@@ -7,6 +7,7 @@
 #include "device/fault.cuh"
 #include "device/warp.cuh"
 #include "sparse/cuda/arguments.h"
+#include "sparse/pattern.h"
 
 namespace keel::sparse::cuda {
 
@@ -133,6 +134,36 @@ KEEL_DEVICE void decompress(const PackingArguments& arguments) {
     for (int j = 0; j < 16; ++j) {
       if (column + j < arguments.columns) to[j] = u8(groups[i + j / 4] >> j % 4 * 8);
     }
+  }
+}
+
+// A block takes 16 rows by 128 columns, and a thread the eight columns of one byte of positions.
+template <class Bits>
+KEEL_DEVICE void apply_pattern(const PatternArguments& arguments) {
+  struct alignas(16) Run {
+    Bits elements[8];
+  };
+  const u32 steps = ceil_div(arguments.columns, kStepColumns);
+  const int row = blockIdx.x / steps * kPatternRows + threadIdx.x / kChunkBytes;
+  const int column = blockIdx.x % steps * kStepColumns + threadIdx.x % kChunkBytes * 8;
+  if (row >= arguments.rows || column >= arguments.columns) return;
+  const i64 meta_rows = ceil_div(arguments.rows, kSlabRows) * kSlabRows;
+  const i64 place =
+      (blockIdx.x % steps * meta_rows + row) * kChunkBytes + threadIdx.x % kChunkBytes;
+  const u32 kept = kept_columns(arguments.meta[place]);
+
+  const Matrix& weight = arguments.weight;
+  const Bits* from = static_cast<const Bits*>(weight.data) + row * weight.row_stride;
+  Bits* to = static_cast<Bits*>(arguments.output) + i64{row} * arguments.columns + column;
+  if (arguments.aligned) {
+    Run run = *reinterpret_cast<const Run*>(from + column);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) run.elements[i] = (kept >> i & 1) != 0 ? run.elements[i] : 0;
+    *reinterpret_cast<Run*>(to) = run;
+    return;
+  }
+  for (int i = 0; i < 8 && column + i < arguments.columns; ++i) {
+    to[i] = (kept >> i & 1) != 0 ? from[(column + i) * weight.column_stride] : 0;
   }
 }
 

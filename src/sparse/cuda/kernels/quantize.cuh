@@ -10,21 +10,25 @@ namespace keel::sparse::cuda {
 
 using namespace device;
 
-// With `kAligned`, rows are contiguous and made of whole, aligned chunks.
-template <class Input, class Quantized, bool kAligned>
+// With `kAligned`, rows are contiguous and made of whole, aligned chunks. With `kGated`, a row of
+// the input is a gate and then as many values, and stands for silu(gate) * values.
+template <class Input, class Quantized, bool kAligned, bool kGated>
 struct Quantize {
   static constexpr int kChunk = 8;
   // Chunks that a thread holds between the two sweeps. Only longer rows are read twice. Other cards
   // than Hopper would spill four that are wide or strided.
-  static constexpr int kHeld = kLevel == 90 || (kAligned && sizeof(Input) == 2) ? 4 : 2;
+  static constexpr int kHeld =
+      (kLevel == 90 && !kGated) || (kAligned && sizeof(Input) == 2) ? 4 : 2;
 
   struct alignas(16) Chunk {
     Input elements[kChunk];
   };
 
-  KEEL_DEVICE static Chunk load(const QuantizeArguments& arguments, int column) {
+  KEEL_DEVICE static Chunk load_half(const QuantizeArguments& arguments, int half, int column) {
     const Matrix& input = arguments.input;
-    const Input* row = static_cast<const Input*>(input.data) + blockIdx.x * input.row_stride;
+    const int source = arguments.sources == nullptr ? blockIdx.x : arguments.sources[blockIdx.x];
+    const Input* row = static_cast<const Input*>(input.data) + source * input.row_stride +
+                       half * arguments.columns * input.column_stride;
     if constexpr (kAligned) {
       struct Words {
         uint4 words[sizeof(Chunk) / 16];
@@ -37,6 +41,21 @@ struct Quantize {
     for (int i = 0; i < kChunk; ++i) {
       if (column + i < arguments.columns)
         chunk.elements[i] = row[(column + i) * input.column_stride];
+    }
+    return chunk;
+  }
+
+  // It rounds twice, as torch's two operators do.
+  KEEL_DEVICE static Chunk load(const QuantizeArguments& arguments, int column) {
+    Chunk chunk = load_half(arguments, 0, column);
+    if constexpr (kGated) {
+      const Chunk values = load_half(arguments, 1, column);
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) {
+        const float gate = float(chunk.elements[i]);
+        const Input silu = round_to<Input>(__fdividef(gate, 1 + __expf(-gate)));
+        chunk.elements[i] = round_to<Input>(float(silu) * float(values.elements[i]));
+      }
     }
     return chunk;
   }

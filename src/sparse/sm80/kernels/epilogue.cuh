@@ -47,26 +47,27 @@ class Epilogue {
                                              TokenScales& scales) {
     if (threadIdx.x >= kTiling.tokens()) return;
     const Vector& vector = arguments.scaling.input_scale;
-    const int token = min(corner.token + int(threadIdx.x), arguments.tokens - 1);
+    const int token = min(corner.token + int(threadIdx.x), corner.end_token - 1);
     start_copy<4>(true, shared_address(&scales[threadIdx.x]),
                   static_cast<const float*>(vector.data) + token * vector.stride);
   }
 
   // Starts the loads of the features' scales, which then have the whole tile's time to arrive.
   KEEL_DEVICE Epilogue(const LinearArguments& arguments, Corner corner)
-      : arguments_(arguments), corner_{corner.token, corner.feature + own_quad() * 4} {
+      : arguments_(arguments), corner_(corner) {
+    corner_.feature += own_quad() * 4;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int feature = min(corner_.feature + i, arguments.features - 1);
-      scales_[i] = element<float>(arguments.scaling.weight_scale, feature);
-      biases_[i] = bias_of(arguments.scaling, feature);
+      const int row = corner.group_row + min(corner_.feature + i, arguments.features - 1);
+      scales_[i] = element<float>(arguments.scaling.weight_scale, row);
+      biases_[i] = bias_of(arguments.scaling, row);
     }
   }
 
   // The sums count in units of `unit`, a power of two.
   KEEL_DEVICE void store(const typename Own::Sums& sums, float unit, const Own& share,
                          Partials& partials, const TokenScales& token_scales) const {
-    const int tokens = min(kTiling.tokens(), arguments_.tokens - corner_.token);
+    const int tokens = min(kTiling.tokens(), corner_.end_token - corner_.token);
 #pragma unroll 1
     for (int first = 0; first < tokens; first += kTiling.warp_tokens) {
       __syncthreads();
@@ -150,7 +151,7 @@ class Epilogue {
   }
 
   const LinearArguments& arguments_;
-  const Corner corner_;  // The tile's first token, and this thread's first feature.
+  Corner corner_;  // The tile's first token, and this thread's first feature.
   float scales_[4];
   float biases_[4];
 };

@@ -54,11 +54,12 @@ struct Linear {
 
   KEEL_DEVICE static void run(const LinearArguments& arguments) {
     auto& shared = shared_storage<Shared>();
-    const Corner place = place_of(blockIdx.x, arguments.token_tiles, arguments.feature_tiles);
-    const Corner corner{place.token * kTiling.tokens(), place.feature * kTiling.features()};
     const Own share = Own::of_this_warp();
     admit_next_kernel();
     await_previous_kernel();
+    const Tiles tiles(arguments);
+    if (blockIdx.x >= tiles.count()) return;
+    const Corner corner = tiles.corner(blockIdx.x, kTiling.tokens(), kTiling.features());
 
     constexpr int kAhead = kTiling.stages - 1;
     Writer::start_token_scales(arguments, corner, shared.token_scales);

@@ -101,11 +101,11 @@ class StageLoader {
 
  public:
   KEEL_DEVICE StageLoader(const LinearArguments& arguments, Corner corner)
-      : values_(arguments.values, corner.feature, arguments.features, 0,
+      : values_(arguments.values, corner.weight_row(), corner.group_row + arguments.features, 0,
                 ceil_div<u32>(arguments.columns, kRunColumns)),
-        meta_(arguments.meta, 0, ceil_div<u32>(arguments.columns, kStepColumns), corner.feature,
-              arguments.features),
-        input_(arguments.input, corner.token, arguments.tokens, 0,
+        meta_(arguments.meta, 0, ceil_div<u32>(arguments.columns, kStepColumns),
+              corner.weight_row(), corner.group_row + arguments.features),
+        input_(arguments.input, corner.token, corner.end_token, 0,
                kMethod == Method::kWidenedAhead ? 4 * ceil_div<u32>(arguments.columns, kRunColumns)
                                                 : ceil_div<u32>(arguments.columns, kChunkBytes)) {}
 

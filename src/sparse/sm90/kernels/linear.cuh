@@ -3,9 +3,8 @@
 //
 // One producer thread has TMA fill a ring of stages, each with 128 columns of the input, the kept
 // values and their positions. Each consumer warp releases a stage after its products. Blocks are
-// persistent, and a cluster is used in one of two ways:
-//   multicast   its blocks take neighbouring features, and each loads a part of the input for all
-//   splits      its blocks take parts of the columns of one tile, and add up their sums at the end
+// persistent, unless they form clusters that split the columns of one tile and add up their sums.
+// In a grouped product, each tile has the tokens of one group, and reads that group's weight.
 #pragma once
 
 #include "device/memory.cuh"
@@ -21,18 +20,24 @@ KEEL_DEVICE void prefetch_line(const Matrix& bytes, i64 row, i64 column) {
   prefetch(static_cast<u8*>(bytes.data) + row * bytes.row_stride + column);
 }
 
-// With `kAccurate`, each stage's sums are added in float32. The tensor cores keep about 14 bits.
+// With `kAccurate`, the sums of each two stages are added in float32. Those are 128 terms, as in
+// a dense FP8 product's accurate mode. The tensor cores keep about 14 bits.
 template <class Weight, class Input, class Output, Tiling kTiling, bool kAccurate, bool kTmaStore>
 struct Linear {
   static constexpr int kTokens = kTiling.tokens;
+  static constexpr int kSlabs = kTiling.slabs;
+  // A lone warpgroup has no other to keep the tensor cores busy while it reads a stage's positions.
+  static constexpr bool kReadsAhead = kTiling.groups == 1;
   static constexpr int kConsumerWarps = kTiling.groups * kWarpsPerGroup;
+
+  static_assert(kAccurate || kSlabs == 1, "ptxas would serialise the products");
 
   using Sums = Accumulator<kTokens>;
   using Writer = Epilogue<Output, kTiling>;
 
   struct Stage {
     SharedTile<kTokens, kPanelColumns> input;
-    KeptValues values[kTiling.groups];
+    KeptValues values[kTiling.groups * kSlabs];
     SharedTile<kTiling.features() / 8, kPanelColumns> meta;
   };
 
@@ -46,7 +51,7 @@ struct Linear {
   };
   static_assert(sizeof(Stage) == kTiling.stage_bytes() && sizeof(Shared) <= kTiling.shared_bytes());
 
-  KEEL_DEVICE static int rank() { return blockIdx.x % kTiling.cluster(); }
+  KEEL_DEVICE static int rank() { return blockIdx.x % kTiling.splits; }
 
   // This block's part of a cluster's tile.
   struct Work {
@@ -55,23 +60,24 @@ struct Linear {
     int end_step;
   };
 
-  KEEL_DEVICE static Work work_in(const LinearArguments& arguments, u32 tile) {
-    const Corner place = place_of(tile, arguments.token_tiles, arguments.feature_tiles);
-    const int feature_tile = place.feature * kTiling.multicast + rank() / kTiling.splits;
-    const int split = rank() % kTiling.splits;
-    return {{place.token * kTokens, feature_tile * kTiling.features()},
-            arguments.steps * split / kTiling.splits,
+  using Tiles = cuda::Tiles<LinearArguments>;
+
+  KEEL_DEVICE static Work work_in(const LinearArguments& arguments, const Tiles& tiles, u32 tile) {
+    Corner corner = tiles.corner(tile, kTokens, kTiling.features());
+    corner.feature += arguments.first_feature;
+    const int split = rank();
+    return {corner, arguments.steps * split / kTiling.splits,
             arguments.steps * (split + 1) / kTiling.splits};
   }
 
-  KEEL_DEVICE static u32 first_tile() { return blockIdx.x / kTiling.cluster(); }
+  KEEL_DEVICE static u32 first_tile() { return blockIdx.x / kTiling.splits; }
 
   // Calls `visit(corner, first_step, end_step)` for each tile of this block.
   template <class Visit>
   KEEL_DEVICE static void for_each_tile(const LinearArguments& arguments, Visit visit) {
-    const u32 tiles = arguments.token_tiles * arguments.feature_tiles;
-    for (u32 tile = first_tile(); tile < tiles; tile += gridDim.x / kTiling.cluster()) {
-      const Work work = work_in(arguments, tile);
+    const Tiles tiles(arguments);
+    for (u32 tile = first_tile(); tile < tiles.count(); tile += gridDim.x / kTiling.splits) {
+      const Work work = work_in(arguments, tiles, tile);
       visit(work.corner, work.first_step, work.end_step);
     }
   }
@@ -79,7 +85,7 @@ struct Linear {
   // Keeps memory busy while the previous kernel drains. Filling L2 is safe even if that kernel is
   // still writing these weights.
   KEEL_DEVICE static void prefetch_weights(const LinearArguments& arguments) {
-    const auto [corner, first_step, end_step] = work_in(arguments, first_tile());
+    const auto [corner, first_step, end_step] = work_in(arguments, Tiles(arguments), first_tile());
     const int steps = min(kPrefetchedSteps, end_step - first_step);
     // A line of 128 bytes holds two steps of one row's values, or one step of eight rows'
     // positions.
@@ -101,81 +107,99 @@ struct Linear {
   KEEL_DEVICE static void produce(const LinearArguments& arguments, Shared& shared) {
     u32 use = 0;
     for_each_tile(arguments, [&](Corner corner, int first_step, int end_step) {
+      // TMA is slow to fill rows past the input's end, and their sums are never used.
+      const bool is_last = arguments.tokens - corner.token <= arguments.last_tokens;
+      const TensorMap& input = is_last ? arguments.last_input : arguments.input;
+      const int missing = is_last ? kTokens - arguments.last_tokens : 0;
       for (int step = first_step; step < end_step; ++step, ++use) {
         Barrier& full = shared.pipeline.acquire(use);
         Stage& stage = shared.stages[shared.pipeline.stage(use)];
-        full.arrive_expecting(sizeof(Stage));
-        load_box(stage.values, arguments.values, {0, corner.feature, step * (kStepColumns / 2)},
-                 full);
-        load_box(&stage.meta, arguments.meta, {step, corner.feature / 8, 0}, full);
-        if constexpr (kTiling.multicast > 1) {
-          const int first = rank() * (kTokens / kTiling.multicast);
-          multicast_box<kTiling.multicast>(stage.input.panels[0][first], arguments.input,
-                                           {0, corner.token + first, step * kStepColumns}, full);
-        } else {
-          load_box(&stage.input, arguments.input, {0, corner.token, step * kStepColumns}, full);
-        }
+        full.arrive_expecting(sizeof(Stage) - missing * kStepColumns);
+        load_box(stage.values, arguments.values,
+                 {0, corner.weight_row(), step * (kStepColumns / 2)}, full);
+        load_box(&stage.meta, arguments.meta, {step, corner.weight_row() / 8, 0}, full);
+        load_box(&stage.input, input, {0, corner.token, step * kStepColumns}, full);
       }
     });
   }
 
-  // Starts the products of a stage. `positions` must stay untouched until they finish.
-  template <bool kAdd>
-  KEEL_DEVICE static void start_stage(Sums& sums, KeptPositions& positions, Shared& shared, u32 use,
-                                      u32 warp) {
+  struct Positions {
+    KeptPositions slabs[kSlabs];
+  };
+
+  KEEL_DEVICE static Positions await_stage(Shared& shared, u32 use, u32 warp) {
     shared.pipeline.wait(use);
+    const u32 first_row =
+        warp / kWarpsPerGroup * kSlabs * kSlabRows + warp % kWarpsPerGroup * kWarpRows;
+    Positions positions;
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      positions.slabs[slab] = KeptPositions::read(shared.stages[shared.pipeline.stage(use)].meta,
+                                                  first_row + slab * kSlabRows);
+    }
+    return positions;
+  }
+
+  // `positions` must stay untouched until the products finish.
+  template <bool kAdd>
+  KEEL_DEVICE static void start_slab(Sums& sums, const Positions& positions, const Shared& shared,
+                                     u32 use, u32 warp, int slab) {
     const Stage& stage = shared.stages[shared.pipeline.stage(use)];
-    positions = KeptPositions::read(stage.meta, warp * kWarpRows);
-    start_sparse_product<Weight, Input, kAdd>(sums, stage.values[warp / kWarpsPerGroup], positions,
-                                              stage.input);
+    start_sparse_product<Weight, Input, kAdd>(sums,
+                                              stage.values[warp / kWarpsPerGroup * kSlabs + slab],
+                                              positions.slabs[slab], stage.input);
   }
 
-  KEEL_DEVICE static void release(Shared& shared, u32 use) {
-    if constexpr (kTiling.multicast > 1) {
-      shared.pipeline.template release_in_cluster<kTiling.multicast>(use);
-    } else {
-      shared.pipeline.release_as_warp(use);
-    }
-  }
-
-  KEEL_DEVICE static void multiply(Sums& sums, Shared& shared, u32& use, int steps, u32 warp) {
-    KeptPositions positions[2];
-    if constexpr (!kAccurate) {
-      // In pairs, so that the second stage is started under the first.
-#pragma unroll 1
-      for (; steps >= 2; steps -= 2, use += 2) {
-        start_stage<true>(sums, positions[0], shared, use, warp);
-        start_stage<true>(sums, positions[1], shared, use + 1, warp);
-        finish<1>();
-        release(shared, use);
-        finish<0>(sums);
-        release(shared, use + 1);
-      }
-    }
-#pragma unroll 1
-    for (; steps > 0; --steps, ++use) {
+  // Adds the products of one or two stages. The second is started under the first. With
+  // `kReadsAhead`, it is given the first one's positions, and returns those of the stage after.
+  template <int kSteps>
+  KEEL_DEVICE static Positions multiply(Sums (&sums)[kSlabs], Positions first, Shared& shared,
+                                        u32 use, bool has_next, u32 warp) {
+    Positions second{};
+    Positions next{};
+    if constexpr (!kReadsAhead) first = await_stage(shared, use, warp);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const bool is_last = slab == kSlabs - 1;
       Sums recent;
-      Sums& target = kAccurate ? recent : sums;
-      start_stage<!kAccurate>(target, positions[0], shared, use, warp);
+      Sums& target = kAccurate ? recent : sums[slab];
+      start_slab<!kAccurate>(target, first, shared, use, warp, slab);
+      if constexpr (kSteps == 2) {
+        if (slab == 0) second = await_stage(shared, use + 1, warp);
+        start_slab<true>(target, second, shared, use + 1, warp, slab);
+        if (is_last) {
+          finish<1>();
+          shared.pipeline.release_as_warp(use);
+          if (kReadsAhead && has_next) next = await_stage(shared, use + 2, warp);
+        }
+      }
       finish<0>(target);
-      release(shared, use);
+      if (is_last) shared.pipeline.release_as_warp(use + kSteps - 1);
       if constexpr (kAccurate) {
 #pragma unroll
-        for (int i = 0; i < Sums::kSize; ++i) sums[i] += recent[i];
+        for (int i = 0; i < Sums::kSize; ++i) sums[slab][i] += recent[i];
+        detail::pin(sums[slab]);  // Or the next slab's products would get registers of their own.
       }
     }
+    return next;
   }
 
   KEEL_DEVICE static void consume(const LinearArguments& arguments, Shared& shared, u32 warp) {
     u32 use = 0;
     for_each_tile(arguments, [&](Corner corner, int first_step, int end_step) {
       Writer writer(arguments, shared.epilogue[warp / kWarpsPerGroup], corner, warp);
-      Sums sums{};
-      multiply(sums, shared, use, end_step - first_step, warp);
+      Sums sums[kSlabs] = {};
+      int steps = end_step - first_step;
+      Positions positions = kReadsAhead && steps > 0 ? await_stage(shared, use, warp) : Positions{};
+#pragma unroll 1
+      for (; steps >= 2; steps -= 2, use += 2) {
+        positions = multiply<2>(sums, positions, shared, use, steps > 2, warp);
+      }
+      if (steps > 0) multiply<1>(sums, positions, shared, use++, false, warp);
 
       writer.share_scales();
       if constexpr (kTiling.splits > 1) {
-        writer.add_up_and_store(sums, shared.partials, rank());
+        writer.add_up_and_store(sums[0], shared.partials, rank());
       } else if constexpr (kTmaStore) {
         writer.store_by_tma(sums);
       } else {
@@ -184,31 +208,34 @@ struct Linear {
     });
     await_stores();
     // A block must outlast the accesses of its neighbours to its shared memory.
-    if constexpr (kTiling.cluster() > 1) meet_cluster();
+    if constexpr (kTiling.splits > 1) meet_cluster();
   }
 
   KEEL_DEVICE static void run(const LinearArguments& arguments) {
     auto& shared = shared_storage<Shared>();
     admit_next_kernel();
     if (threadIdx.x == 0) {
-      shared.pipeline.init(kConsumerWarps * kTiling.multicast);
+      shared.pipeline.init(kConsumerWarps);
       publish_barriers();
     }
-    if constexpr (kTiling.multicast > 1) meet_cluster();
     __syncthreads();
-    if (arguments.token_tiles == 1) prefetch_weights(arguments);
+    if (arguments.token_tiles == 1 && arguments.list.tiles == nullptr) prefetch_weights(arguments);
     await_previous_kernel();
+    // The grid is for the most tiles that groups can have. Such a cluster leaves as a whole.
+    if (kTiling.splits > 1 && first_tile() >= Tiles(arguments).count()) return;
 
     const int warp = warp_index();
     if (warp < kConsumerWarps) {
-      if constexpr (kTiling.moves_registers()) grow_registers<kTiling.groups == 3 ? 160 : 224>();
+      if constexpr (kTiling.moves_registers()) grow_registers<kTiling.groups == 3 ? 160 : 232>();
       consume(arguments, shared, warp);
     } else {
-      if constexpr (kTiling.moves_registers()) shrink_registers<kTiling.groups == 3 ? 32 : 56>();
+      if constexpr (kTiling.moves_registers()) shrink_registers<kTiling.groups == 3 ? 32 : 40>();
       if (warp == kConsumerWarps && elect_one()) produce(arguments, shared);
       // Takes part in the consumers' cluster barriers.
-      if constexpr (kTiling.splits > 1) sync_cluster();
-      if constexpr (kTiling.cluster() > 1) meet_cluster();
+      if constexpr (kTiling.splits > 1) {
+        sync_cluster();
+        meet_cluster();
+      }
     }
   }
 };

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -41,7 +42,7 @@ def assert_same(loaded, model):
 
 
 @pytest.mark.parametrize("shard_size", ["1GB", "8KB"])
-@pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "llama", "mixtral"])
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "llama", "mixtral", "gpt_oss"])
 def test_round_trip_gives_the_same_model(device, tmp_path, kind, shard_size):
     model = sparsify_(pretrained_model(kind).to(device), "magnitude")
     model.save_pretrained(tmp_path, max_shard_size=shard_size)
@@ -49,6 +50,18 @@ def test_round_trip_gives_the_same_model(device, tmp_path, kind, shard_size):
     assert not any(problems.values())
     assert_same(loaded.to(device), model)
     assert_same(load_(on_meta_device(model), tmp_path).to(device), model)
+
+
+def test_a_folder_whose_only_sparse_layers_are_experts_is_refused_without_torchkeel(tmp_path):
+    sparse("mixtral", filter_fn=lambda _, name: "experts" in name).save_pretrained(tmp_path)
+    config = json.loads((path := tmp_path / "config.json").read_text())
+    path.write_text(json.dumps(config | {"quantization_config": {"quant_method": "unknown"}}))
+    report = transformers.modeling_utils.log_state_dict_report.args[0]
+    with (
+        mock.patch.object(transformers.modeling_utils, "log_state_dict_report", report),
+        pytest.raises(RuntimeError, match="mismatched_sizes"),
+    ):
+        AutoModel.from_pretrained(tmp_path)
 
 
 def test_device_map_places_the_sparse_layers(device, tmp_path):
@@ -174,7 +187,17 @@ def test_load_follows_renamed_and_fused_keys(tmp_path, kind):
     assert_same(load_(pretrained_model(kind, seed=1), tmp_path), sparsify_(dense))
 
 
-def test_load_dequantises_fp8_experts_before_fusing_them(tmp_path):
+def test_load_keeps_other_experts_dense(tmp_path):
+    for kind in "mixtral", "gpt_oss":
+        dense = pretrained_model(kind)
+        query = dense.model.layers[0].self_attn.q_proj.weight.data
+        query.copy_(keep_top_two(query, query.abs()))
+        dense.save_pretrained(tmp_path / kind)
+        loaded = load_(on_meta_device(dense), tmp_path / kind)
+        assert_same(loaded, sparsify_(dense, filter_fn=lambda _, x: "0.self_attn.q_proj" in x))
+
+
+def test_load_fuses_fp8_experts_without_rounding_them(tmp_path):
     (dense := pruned_dense_model("mixtral")).save_pretrained(tmp_path)
     tensors = load_file(path := tmp_path / "model.safetensors")
     for name in [name for name in tensors if "experts" in name or "_proj" in name]:
@@ -184,10 +207,6 @@ def test_load_dequantises_fp8_experts_before_fusing_them(tmp_path):
     save_file(tensors, path)
 
     expected = sparsify_(copy.deepcopy(dense))
-    for name, weight in expected.named_parameters():
-        if "experts" in name:
-            quantized, scale = quantize_rows(weight.data)
-            weight.data = quantized.float() * scale[..., None]
     loaded = load_(on_meta_device(dense), tmp_path)
     assert isinstance(loaded.model.layers[0].self_attn.q_proj, SparseLinear)
     assert_same(loaded, expected)

@@ -55,7 +55,9 @@ def test_sparsegpt_matches_plain_brain_surgery(device):
     inputs += inputs.roll(1, 1) + inputs.roll(50, 1)
     weight, hessian = torch.randn(6, 142).to(device), inputs.T @ inputs
     expected = plain_sparsegpt(weight.double().cpu(), hessian.double().cpu()).to(weight)
-    torch.testing.assert_close(prune_sparsegpt(weight, hessian), expected, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(
+        prune_sparsegpt(weight[None], hessian[None])[0], expected, rtol=1e-3, atol=1e-3
+    )
 
 
 def test_wanda_weighs_each_weight_by_the_norm_of_its_input(device):

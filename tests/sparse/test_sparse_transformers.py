@@ -60,14 +60,6 @@ def test_head_of_a_classifier_stays_dense():
     assert type(sparsify_(model, "magnitude").score) is torch.nn.Linear
 
 
-def test_experts_that_stay_dense_are_reported_with_their_share():
-    model = pretrained_model("mixtral")
-    sizes = {name: weight.numel() for name, weight in model.named_parameters() if weight.ndim > 1}
-    share = sum(size for name, size in sizes.items() if "experts" in name) / sum(sizes.values())
-    with pytest.warns(UserWarning, match=f"{share:.1%} in .* and 3 more: it holds fused experts"):
-        sparsify_(model, "magnitude")
-
-
 def test_conv1d_is_pruned_along_its_inputs_and_loads_from_a_dense_file(tmp_path):
     dense = pretrained_model("gpt2")
     sparse = sparsify_(copy.deepcopy(dense), "magnitude")

@@ -10,6 +10,7 @@ EXPERTS = {"intermediate_size": 48, "num_key_value_heads": 2, "num_experts_per_t
 OTHER_SIZES = {
     "gpt2": {},
     "gpt_neox": {"intermediate_size": 48},
+    "gpt_oss": EXPERTS | {"num_local_experts": 4, "head_dim": 16},
     "llama": {"intermediate_size": 48, "tie_word_embeddings": False},
     "mixtral": EXPERTS | {"num_local_experts": 4},
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32},

@@ -2,6 +2,7 @@
 
 from ._archive import CheckpointError
 from ._checkpoint import load_, save
+from ._experts import SparseExperts
 from ._functions import compress, decompress, quantize_rows, scaled_linear
 from ._linear import SparseLinear
 from ._recover import recover_
@@ -10,6 +11,7 @@ from ._trainable import TrainableSparseLinear
 
 __all__ = [
     "CheckpointError",
+    "SparseExperts",
     "SparseLinear",
     "TrainableSparseLinear",
     "compress",

@@ -8,6 +8,7 @@ Any other argument, such as a mask, is kept as the dense model computed it.
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +18,6 @@ from torch import Tensor, nn
 from torchkeel._internals import pytree, version_of
 
 from ._batches import Arguments
-from ._dense import weight_of
 from ._sites import Site
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
@@ -48,7 +48,11 @@ class Call:
 
 def find_blocks(model: nn.Module, sites: list[Site]) -> list[str]:
     """Names of the modules to replay: the members of lists, and the layers outside any list."""
-    sizes = {site.layer: weight_of(site.layer).numel() for site in sites}
+    sizes: dict[nn.Module, int] = defaultdict(int)
+    for site in sites:
+        sizes[site.module] += site.layer.get_parameter("weight").numel()
+    if model in sizes:
+        return [""]
     return list(dict(_blocks_under(model, "", sizes)).values())
 
 

@@ -55,7 +55,8 @@ def load_(
     # Adapters could not be trained over inference tensors.
     with _archive.errors_of("load_"), torch.inference_mode(False):
         stored, metadata = _archive.read(Path(folder))
-        sites, naming = find_sites(model), Naming(model)
+        sites = find_sites(model)
+        naming = Naming(model, sites)
         if manifest := Manifest.from_metadata(metadata):
             tensors = {naming.current(key): x for key, x in manifest.state_dict(stored).items()}
             layers = own_layers(sites, tensors, naming.update(manifest))
@@ -66,8 +67,9 @@ def load_(
                 if key.rpartition(".")[2] in ATTENTION_SCALES:
                     del tensors[key]
         for site in layers:
-            for name, key in itertools.product(site.names, ("weight", *PACKED_NAMES)):
-                expected.pop(prefix_of(name) + key, None)
+            packed = (prefix_of(name) + key for name in site.names for key in PACKED_NAMES)
+            for key in (*site.weight_keys, *packed):
+                expected.pop(key, None)
         state = _match(expected, tensors)
         if manifest:
             manifest.verify(stored)  # The slowest check comes last.

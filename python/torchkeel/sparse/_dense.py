@@ -17,9 +17,11 @@ def is_dense(module: nn.Module) -> bool:
 
 
 def weight_of(module: nn.Module) -> Tensor:
-    """A dense layer's weight, as a view of `[out_features, in_features]`."""
+    """A dense layer's weight, as `[out_features, in_features]`. Groups follow one another."""
     weight = module.weight
     assert isinstance(weight, Tensor)
+    if weight.ndim == 3:
+        return (weight.mT if module.transposed else weight).detach().flatten(0, 1)
     return weight.detach().T if is_conv1d(module) else weight.detach()
 
 

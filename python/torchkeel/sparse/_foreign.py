@@ -6,11 +6,11 @@ from torch import Tensor
 
 from ._archive import CheckpointError
 from ._dense import is_conv1d, quantizable
-from ._formats import dequantize, take_scale, take_weight
-from ._functions import quantize_rows
+from ._formats import FLOAT_DTYPES, dequantize, take, take_scale, take_weight
+from ._functions import FP8_DTYPES, quantize_rows
 from ._linear import SparseLinear
 from ._pruning import is_two_of_four
-from ._sites import Site
+from ._sites import ExpertSite, Site
 from ._state import prefix_of
 
 # For a server that keeps attention's operands in FP8. The weights do not depend on them.
@@ -26,6 +26,8 @@ def foreign_layers(sites: list[Site], tensors: dict[str, Tensor]) -> dict[Site, 
     layers, reasons = {}, []
     for site in sites:
         shape, device = site.shape, site.device
+        if isinstance(site, ExpertSite) and site.name in tensors:
+            _flatten_experts(site, tensors)
         stored = [
             prefix
             for prefix in map(prefix_of, site.names)
@@ -45,7 +47,13 @@ def foreign_layers(sites: list[Site], tensors: dict[str, Tensor]) -> dict[Site, 
             _logger.info("%r stays dense: %s", site.name, why_not)
             reasons.append(f"{prefix}weight stays dense because {why_not}")
             weight = dequantize(weight, scale)
-            tensors[prefix + "weight"] = weight.T if transposed else weight
+            if isinstance(site, ExpertSite):
+                # Experts are the bulk of a model, and would not fit in float32.
+                weight = weight.to(site.layer.get_parameter("weight").dtype)
+                weights = weight.reshape(site.module.num_experts, -1, shape[1])
+                tensors[site.name] = weights.mT if site.module.is_transposed else weights
+            else:
+                tensors[prefix + "weight"] = weight.T if transposed else weight
             continue
         weight = weight.to(device)
         if scale is None:
@@ -61,6 +69,20 @@ def foreign_layers(sites: list[Site], tensors: dict[str, Tensor]) -> dict[Site, 
             "sparsify_ prunes a dense model"
         )
     return layers
+
+
+def _flatten_experts(site: ExpertSite, tensors: dict[str, Tensor]) -> None:
+    """Stores a fused weight, and its scale, as those of one tall linear layer."""
+    experts, (rows, columns), is_transposed = (
+        site.module.num_experts,
+        site.shape,
+        site.module.is_transposed,
+    )
+    shape = (columns, rows // experts) if is_transposed else (rows // experts, columns)
+    weights = take(tensors, site.name, (experts, *shape), (*FP8_DTYPES, *FLOAT_DTYPES))
+    tensors[f"{site.name}.weight"] = (weights.mT if is_transposed else weights).flatten(0, 1)
+    if (scale := f"{site.name}.weight_scale") in tensors:
+        tensors[scale] = tensors[scale].flatten()
 
 
 def _why_not_sparse(weight: Tensor) -> str | None:

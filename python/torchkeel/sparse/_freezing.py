@@ -7,8 +7,9 @@ from torch import nn
 
 from ._adapters import is_adapted
 from ._dense import require_finite
+from ._experts import has_hooks
 from ._linear import SparseLinear
-from ._sites import Site, has_hooks
+from ._sites import ExpertSite, Site
 from ._state import require_unsharded
 from ._trainable import TrainableSparseLinear
 
@@ -23,6 +24,7 @@ def to_switch(
     """The sparse layers that are not of the kind that was asked for. It checks that they can be."""
     kind = SparseLinear if trainable else TrainableSparseLinear
     chosen = [site for site in sites if isinstance(site.layer, kind) and not site.why_not]
+    chosen = [site for site in chosen if not isinstance(site, ExpertSite)]
     chosen = [site for site in chosen if filter_fn is None or filter_fn(site.layer, site.name)]
     if chosen:
         require_unsharded(model, "sparsify_")

@@ -89,7 +89,8 @@ class Manifest:
         state = {self.aliases.get(name, name): tensor for name, tensor in stored.items()}
         state |= {alias: state[first] for alias, first in self.aliases.items() if first in state}
         for name, settings in self.layers.items():
-            state.pop(prefix_of(name) + "weight", None)  # It is there to stop other loaders.
+            for dense in name, prefix_of(name) + "weight":  # It is there to stop other loaders.
+                state.pop(dense, None)
             values = state.get(key := prefix_of(name) + "values")
             for dtype in FP8_DTYPES:
                 is_bytes = values is not None and values.dtype == torch.uint8

@@ -19,9 +19,15 @@ def allocate(
     The layers in `packed` are getting sparse weights, so only their biases need memory.
     """
     allocated: dict[Tensor, Tensor] = {}
+    unneeded = {
+        tensor
+        for layer in packed
+        for name, tensor in (layer._parameters | layer._buffers).items()
+        if name != "bias"
+    }
     for path, module in model.named_modules():
         for name, tensor in (module._parameters | module._buffers).items():
-            if tensor is None or not tensor.is_meta or (module in packed and name != "bias"):
+            if tensor is None or not tensor.is_meta or tensor in unneeded:
                 continue
             if name in module._non_persistent_buffers_set:
                 yield module, name, _recompute(model, path, name)

@@ -9,11 +9,13 @@ import re
 import sys
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
 from ._archive import CheckpointError
 from ._formats import dequantize, take_scale, take_weight
 from ._manifest import Manifest
+from ._sites import ExpertSite, Site
 
 _LOADING = "transformers.core_model_loading"
 # Stored beside a weight or in its place. transformers' rules know only the weight.
@@ -28,9 +30,12 @@ _OBSOLETE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
 class Naming:
     """Translates the keys of a checkpoint to those of one model."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, sites: list[Site]) -> None:
         self._model: Any = model
         self._state = {_as_weight(key): tensor for key, tensor in model.state_dict().items()}
+        self._experts = {name for x in sites if isinstance(x, ExpertSite) for name in x.names}
+        for name in self._experts:  # Whether they are dense or sparse now, they may be the other.
+            self._state[name] = self._state[f"{name}.weight"] = torch.empty(0)
         self._loading = cast(Any, sys.modules.get(_LOADING))
         self._applies = _LOADING in sys.modules and hasattr(type(model), "base_model_prefix")
         rules = []
@@ -60,7 +65,8 @@ class Naming:
         """Renames, fuses and splits the tensors of a file as `from_pretrained` would."""
         if not self._applies:
             return tensors
-        remaining, converted, pending = dict(tensors), {}, {}
+        remaining, converted = dict(tensors), {}
+        pending: dict[tuple[str, str], Any] = {}
         for key in sorted(tensors, key=self._loading.dot_natural_key):
             target, pattern = self._rename(_as_weight(key), self._converters)
             if key not in remaining or (target not in self._state and self._is_ignored(target)):
@@ -70,14 +76,31 @@ class Naming:
                     raise CheckpointError(f"the checkpoint holds {name} twice, once as {key}")
                 converted[name] = remaining.pop(key)
                 continue
-            if target not in pending:
-                rule = next(rule for rule in self._converters if pattern in rule.source_patterns)
-                pending[target] = copy.deepcopy(rule)
-            tensor = _take_whole(remaining, key, self._state[target])
-            pending[target].add_tensor(target, _as_weight(key), pattern, tensor)
-        for target, converter in pending.items():
-            converted |= self._run(converter, target)
+            rule = next(rule for rule in self._converters if pattern in rule.source_patterns)
+            for suffix, tensor in self._take_parts(remaining, key, target).items():
+                if (target, suffix) not in pending:
+                    pending[target, suffix] = copy.deepcopy(rule)
+                pending[target, suffix].add_tensor(target, _as_weight(key), pattern, tensor)
+        for (target, suffix), converter in pending.items():
+            converted |= {key + suffix: x for key, x in self._run(converter, target).items()}
         return converted
+
+    def _take_parts(self, tensors: dict[str, Tensor], key: str, target: str) -> dict[str, Tensor]:
+        """The whole tensor that `key` is part of, by what follows `target` in its name.
+
+        FP8 experts keep their bits, and their scales are fused beside them. Other quantised weights
+        may be split in ways that their scales cannot follow.
+        """
+        if key.rpartition(".")[2] not in _WEIGHT_PARTS:
+            return {"": tensors.pop(key)}
+        prefix = _as_weight(key).removesuffix("weight")
+        weight = take_weight(tensors, prefix, None)
+        scale = take_scale(tensors, prefix, weight)
+        if scale is not None and target in self._experts:
+            return {"": weight, ".weight_scale": scale[:, None]}
+        weight, held = dequantize(weight, scale), self._state[target]
+        # Other 3-D weights would not fit in float32. Matrices may be packed next.
+        return {"": weight.to(held.dtype) if held.ndim > 2 else weight}
 
     def _rename(self, key: str, converters: list[Any]) -> tuple[str, str | None]:
         """The model's key, and the pattern of the converter that has to make its tensor."""
@@ -98,17 +121,6 @@ class Naming:
         except (LookupError, RuntimeError, ValueError) as error:
             raise CheckpointError(f"the parts of {target} do not fit together: {error}") from error
         return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
-
-
-def _take_whole(tensors: dict[str, Tensor], key: str, target: Tensor) -> Tensor:
-    """The tensor that `key` is part of. Quantised weights cannot be fused or split as they are."""
-    if key.rpartition(".")[2] not in _WEIGHT_PARTS:
-        return tensors.pop(key)
-    prefix = _as_weight(key).removesuffix("weight")
-    weight = take_weight(tensors, prefix, None)
-    weight = dequantize(weight, take_scale(tensors, prefix, weight))
-    # Experts are the bulk of a model, and would not fit in float32. Matrices may be packed next.
-    return weight.to(target.dtype) if target.ndim > 2 else weight
 
 
 def _as_weight(key: str) -> str:

@@ -49,7 +49,10 @@ def report(model: nn.Module, sites: list[Site]) -> str:
 
 def _dense_weights(model: nn.Module, sites: list[Site]) -> Iterator[_Dense]:
     """Each parameter of two or more dimensions. A tied one counts where it comes first."""
-    reasons = {site.layer: site.why_not for site in sites}
+    reasons: dict[object, str | None] = {
+        key: site.why_not for site in sites for key in site.weight_keys
+    }
+    reasons |= {site.layer: site.why_not for site in sites}
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter) or parameter.ndim < 2:
             continue
@@ -58,8 +61,8 @@ def _dense_weights(model: nn.Module, sites: list[Site]) -> Iterator[_Dense]:
             continue
         if isinstance(owner, nn.Embedding | nn.EmbeddingBag):
             reason = _EMBEDDING
-        elif parameter.ndim == 3 and "experts" in name:
-            reason = "it holds fused experts, which SparseLinear cannot run"
+        elif name not in reasons and parameter.ndim == 3 and "experts" in name:
+            reason = "it holds fused experts that lack transformers' experts interface"
         else:
-            reason = reasons.get(owner) or "it is not a linear layer's"
+            reason = reasons.get(name) or reasons.get(owner) or "it is not a linear layer's"
         yield _Dense(name, parameter.numel(), reason)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import functools
 import inspect
 import itertools
 from collections import defaultdict
@@ -13,8 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._adapters import adapter_parts, follow_base_layer, why_not_under
+from ._adapters import adapter_parts, follow_base_layer, is_adapted, why_not_under
 from ._dense import bias_of, is_dense, weight_of
+from ._experts import SparseExperts, has_hooks, is_experts, projections_of
+from ._grouped import GroupedLinear, GroupedSparseLinear
 from ._linear import SparseLinear
 from ._trainable import SPARSE_LAYERS, TrainableSparseLinear
 
@@ -22,6 +25,8 @@ from ._trainable import SPARSE_LAYERS, TrainableSparseLinear
 ADAPTER = "it belongs to an adapter"
 OUTPUT_HEAD = "it is the output head"
 REJECTED = "filter_fn rejects it"
+
+_GROUP_ROW_MULTIPLE = 8  # As in src/sparse/packing.h.
 
 
 @dataclass(eq=False)
@@ -40,6 +45,16 @@ class Site:
     @property
     def layer(self) -> nn.Module:
         return self.model.get_submodule(self.name)
+
+    @property
+    def module(self) -> nn.Module:
+        """What the model calls in order to run the layer."""
+        return self.layer
+
+    @property
+    def weight_keys(self) -> list[str]:
+        """Of the dense weight, in the state dict."""
+        return [f"{name}.weight".removeprefix(".") for name in self.names]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -69,6 +84,43 @@ class Site:
             follow_base_layer(self.model.get_submodule(parent))
 
 
+@dataclass(eq=False)
+class ExpertSite(Site):
+    """One projection of a module of fused experts. While dense, it is only a parameter there."""
+
+    _stand_in: GroupedLinear | None = None
+
+    @property
+    def module(self) -> Any:
+        return self.model.get_submodule(self.name.rpartition(".")[0])
+
+    @property
+    def projection(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    @property
+    def layer(self) -> nn.Module:
+        held: nn.Module | nn.Parameter = getattr(self.module, self.projection)
+        if isinstance(held, nn.Module):
+            return held
+        if self._stand_in is None:
+            self._stand_in = GroupedLinear(held, transposed=self.module.is_transposed)
+        return self._stand_in
+
+    @property
+    def weight_keys(self) -> list[str]:
+        return self.names
+
+    def replace(self, sparse: SparseLinear | TrainableSparseLinear) -> None:
+        assert isinstance(sparse, SparseLinear)
+        sparse._dense_dtype = self.layer.get_parameter("weight").dtype
+        sparse.__class__, self._stand_in = GroupedSparseLinear, None
+        sparse.train((experts := self.module).training)
+        SparseExperts._adopt(experts)
+        delattr(experts, self.projection)
+        setattr(experts, self.projection, sparse)
+
+
 def find_sites(model: nn.Module) -> list[Site]:
     names: dict[nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
@@ -79,6 +131,29 @@ def find_sites(model: nn.Module) -> list[Site]:
             owners[address(tensor)].add(module)
     read_directly = {kind: set(_weights_read_by(kind)) for kind in set(map(type, names))}
     adapters = adapter_parts(model)
+
+    def why_not_weight(module: nn.Module, name: str) -> str | None:
+        weight = module._parameters.get(name)
+        if type(weight) is not nn.Parameter or not weight.is_floating_point():
+            return "its weight is not a plain floating-point parameter"
+        if others := owners[address(weight)] - {module}:
+            return f"its weight is tied to that of {min(names[other][0] for other in others)!r}"
+        return None
+
+    def why_not_experts(experts: Any, name: str) -> str | None:
+        if name in experts._modules:
+            return None
+        if experts in adapters or is_adapted(
+            model.get_submodule(names[experts][0].rpartition(".")[0])
+        ):
+            return "its experts have an adapter"
+        if "forward" in vars(experts):
+            return "it has a forward of its own"
+        if getattr(experts, "_is_expert_parallel", False):
+            return "its experts are spread over ranks"
+        if getattr(experts, name).shape[2 if experts.is_transposed else 1] % _GROUP_ROW_MULTIPLE:
+            return f"each expert's out_features are not a multiple of {_GROUP_ROW_MULTIPLE}"
+        return why_not_weight(experts, name)
 
     def why_not(layer: nn.Module) -> str | None:
         if layer is model:
@@ -93,11 +168,8 @@ def find_sites(model: nn.Module) -> list[Site]:
             return "it has a forward of its own"
         if has_hooks(layer):
             return "it has hooks"
-        weight = layer._parameters.get("weight")
-        if type(weight) is not nn.Parameter or not weight.is_floating_point():
-            return "its weight is not a plain floating-point parameter"
-        if others := owners[address(weight)] - {layer}:
-            return f"its weight is tied to that of {min(names[other][0] for other in others)!r}"
+        if reason := why_not_weight(layer, "weight"):
+            return reason
         # An adapter stands in its layer's place, and passes on a read of the weight.
         for *parents, child in (x.removesuffix(".base_layer").split(".") for x in names[layer]):
             for depth in range(len(parents) + 1):
@@ -106,12 +178,25 @@ def find_sites(model: nn.Module) -> list[Site]:
                     return f"{kind.__name__} reads its weight directly"
         return None
 
-    layers = (module for module in names if is_dense(module) or isinstance(module, SPARSE_LAYERS))
-    return [Site(model, names[layer], why_not(layer)) for layer in layers]
+    sites: list[Site] = []
+    for module, paths in names.items():
+        if is_experts(module):
+            for name in filter(functools.partial(_is_fused, module), projections_of(module)):
+                keys = [f"{path}.{name}".removeprefix(".") for path in paths]
+                sites.append(ExpertSite(model, keys, why_not_experts(module, name)))
+        elif is_dense(module) or (
+            isinstance(module, SPARSE_LAYERS) and type(module) is not GroupedSparseLinear
+        ):
+            sites.append(Site(model, paths, why_not(module)))
+    return sites
 
 
-def has_hooks(layer: nn.Module) -> bool:
-    return bool(layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
+def _is_fused(experts: nn.Module, name: str) -> bool:
+    """Another library's quantiser, for one, may have put something else in its place."""
+    held = getattr(experts, name, None)
+    return isinstance(held, GroupedSparseLinear) or (
+        isinstance(held, nn.Parameter) and held.ndim == 3
+    )
 
 
 def address(tensor: Tensor) -> object:

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from ._batches import calls_of
-from ._calibration import Call, find_blocks, record, repeatable
+from ._calibration import find_blocks, record, repeatable
 from ._dense import is_dense, output_heads, quantizable, require_finite, weight_of
 from ._freezing import require_no_adapters, switch_, to_switch
 from ._functions import quantize_rows
 from ._linear import SparseLinear, require_fp8
+from ._moments import measure
 from ._progress import progress_bar, watched_console
 from ._pruning import is_two_of_four, prune_magnitude, prune_sparsegpt, prune_wanda
 from ._report import report
-from ._sites import OUTPUT_HEAD, REJECTED, Site, find_sites, watch_weights
+from ._sites import OUTPUT_HEAD, REJECTED, ExpertSite, Site, find_sites, watch_weights
 from ._trainable import TrainableSparseLinear
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -38,6 +39,8 @@ def sparsify_(
     progress: bool = True,
 ) -> _Model:
     """Replaces the model's linear layers with `SparseLinear`, in place, and returns the model.
+
+    The fused experts of a transformers model become `SparseExperts`.
 
     Args:
         method: "sparsegpt", "wanda" or "magnitude", from the most accurate to the least. "auto" is
@@ -61,7 +64,11 @@ def sparsify_(
     require_fp8(weight_dtype, "sparsify_")
     sites = find_sites(model)
     switched = to_switch(model, sites, filter_fn, trainable=trainable)
-    selected = [] if switched and method == "auto" else _select(model, sites, filter_fn)
+    selected = (
+        []
+        if switched and method == "auto"
+        else _select(model, sites, filter_fn, trainable=trainable)
+    )
     for site in selected:
         _require_convertible(site, method)
     if trainable:
@@ -120,7 +127,11 @@ def _resolve(method: str, calibration: Iterable[Any] | None) -> str:
 
 
 def _select(
-    model: nn.Module, sites: list[Site], filter_fn: Callable[[nn.Module, str], bool] | None
+    model: nn.Module,
+    sites: list[Site],
+    filter_fn: Callable[[nn.Module, str], bool] | None,
+    *,
+    trainable: bool,
 ) -> list[Site]:
     """The layers to convert. The other dense ones are given their reasons."""
     dense = [site for site in sites if is_dense(site.layer)]
@@ -130,6 +141,8 @@ def _select(
             site.why_not = site.why_not or OUTPUT_HEAD
         elif filter_fn is not None and not filter_fn(site.layer, site.name):
             site.why_not = REJECTED
+        elif trainable and isinstance(site, ExpertSite):
+            site.why_not = site.why_not or "fused experts cannot be trained under the pattern"
         if site.why_not:
             _logger.info("%r stays dense: %s", site.name, site.why_not)
     selected = [site for site in dense if not site.why_not]
@@ -142,12 +155,12 @@ def _select(
 
 def _require_convertible(site: Site, method: str) -> None:
     weight = weight_of(site.layer)
-    require_finite(weight, "sparsify_", f"{site.name}.weight")
+    require_finite(weight, "sparsify_", site.weight_keys[0])
     if method == "auto" and not is_two_of_four(weight):
         raise ValueError(
-            f"sparsify_: {site.name}.weight is not 2:4, so it has to be pruned. Pass calibration= "
-            'with typical inputs, to prune with SparseGPT. method="magnitude" needs none, but '
-            "ruins a model that is not trained again"
+            f"sparsify_: {site.weight_keys[0]} is not 2:4, so it has to be pruned. Pass "
+            'calibration= with typical inputs, to prune with SparseGPT. method="magnitude" needs '
+            "none, but ruins a model that is not trained again"
         )
 
 
@@ -157,7 +170,10 @@ def _prune(weight: Tensor, moments: Tensor | None) -> Tensor:
     if moments is None:
         return prune_magnitude(weight)
     with torch.autocast(weight.device.type, enabled=False):
-        return (prune_wanda if moments.ndim == 1 else prune_sparsegpt)(weight, moments)
+        weights = weight.reshape(len(moments), -1, weight.shape[1])
+        return (prune_wanda if moments.ndim == 2 else prune_sparsegpt)(weights, moments).flatten(
+            0, 1
+        )
 
 
 def _calibrate(
@@ -172,7 +188,7 @@ def _calibrate(
     if not blocks:
         raise ValueError("sparsify_: calibration must have a batch that reaches a linear layer")
     for name, calls in blocks.items():
-        moments = _measure(model.get_submodule(name), calls, sites, full=full)
+        moments = measure(model.get_submodule(name), calls, sites, full=full)
         while moments:
             yield moments.popitem()
         for call in calls:
@@ -192,34 +208,6 @@ def _settle_unreached(sites: list[Site]) -> list[Site]:
             stacklevel=4,
         )
     return [site for site in unreached if not site.why_not]
-
-
-def _measure(
-    block: nn.Module, calls: list[Call], sites: list[Site], *, full: bool
-) -> dict[Site, Tensor]:
-    """`input.T @ input`, or unless `full` its diagonal, for each dense layer that `block` runs."""
-    members = set(block.modules())
-    site_of = {site.layer: site for site in sites if site.layer in members and is_dense(site.layer)}
-    moments: dict[Site, Tensor] = {}
-
-    def accumulate(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        (input,) = (*args, *kwargs.values())
-        if input.numel() == 0:
-            return
-        rows = input.reshape(-1, input.shape[-1]).float()
-        with torch.autocast(rows.device.type, enabled=False):
-            moment = rows.T @ rows if full else rows.square().sum(0)
-        site = site_of[layer]
-        moments[site] = moments[site].add_(moment) if site in moments else moment
-
-    with contextlib.ExitStack() as hooks:
-        for layer in site_of:
-            hooks.enter_context(layer.register_forward_pre_hook(accumulate, with_kwargs=True))
-        for call in calls if site_of else ():
-            call.run(block)
-    for site, moment in moments.items():
-        require_finite(moment, "sparsify_", f"the squared calibration input of {site.name}")
-    return moments
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ._functions import compress, quantize_rows
+from ._grouped import GroupedLinear, GroupedSparseLinear
 from ._linear import SparseLinear
 from ._product import dequantized
 from ._state import prefix_of
@@ -143,8 +144,12 @@ def _dense_copy(source: nn.Module) -> nn.Module:
         copies[id(parameter)] = nn.Parameter(data, requires_grad=trains)
     for layer in source.modules():
         if isinstance(layer, SPARSE_LAYERS):
+            weight = nn.Parameter(_dense_weight(layer))
+            if isinstance(layer, GroupedSparseLinear):
+                copies[id(layer)] = GroupedLinear(weight)
+                continue
             dense = nn.Linear(layer.in_features, layer.out_features, device="meta")
-            dense.weight = nn.Parameter(_dense_weight(layer))
+            dense.weight = weight
             dense.bias = copy.deepcopy(layer.bias, copies)  # type: ignore[assignment]
             copies[id(layer)] = dense
     return copy.deepcopy(source, copies)

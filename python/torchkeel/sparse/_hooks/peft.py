@@ -18,6 +18,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from torchkeel.sparse._dense import output_heads
+from torchkeel.sparse._grouped import GroupedSparseLinear
 from torchkeel.sparse._linear import SparseLinear
 
 _WEIGHTLESS_INITS = (True, False, "gaussian")  # The others read or change the dense weight.
@@ -105,6 +106,7 @@ def _expand_all_linear(original: Callable[..., Any], config: Any, model: nn.Modu
             name.removesuffix(".base_layer")
             for name, layer in model.named_modules()
             if isinstance(layer, SparseLinear) and layer not in heads
+            if not isinstance(layer, GroupedSparseLinear)
         }
     return config
 

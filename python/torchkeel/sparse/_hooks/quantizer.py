@@ -76,16 +76,15 @@ class SparseQuantizer(HfQuantizer):  # type: ignore[misc]
                     f"sparse model, got {checkpoint_files}"
                 )
             manifest.verify(stored)
-            naming = Naming(model)
-            tensors = {naming.current(key): x for key, x in manifest.state_dict(stored).items()}
             sites, meta = find_sites(model), torch.device("meta")
+            naming = Naming(model, sites)
+            tensors = {naming.current(key): x for key, x in manifest.state_dict(stored).items()}
             self._layers = own_layers(sites, tensors, naming.update(manifest), meta)
         for site, layer in self._layers.items():
             # Many models initialise `layer.weight` from the module around it, even once loaded.
             vars(layer)["weight"] = site.layer.weight
             site.replace(layer)
-        names = (name for site in self._layers for name in site.names)
-        placeholders = {re.escape(f"{name}.weight") + "$" for name in names}
+        placeholders = {re.escape(key) + "$" for site in self._layers for key in site.weight_keys}
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         model._keys_to_ignore_on_load_unexpected = {*ignored, *placeholders}
 

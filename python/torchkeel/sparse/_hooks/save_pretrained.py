@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers.modeling_utils import PreTrainedModel
 
 from torchkeel.sparse._adapters import is_adapted
+from torchkeel.sparse._grouped import GroupedSparseLinear
 from torchkeel.sparse._linear import SparseLinear
 from torchkeel.sparse._manifest import Manifest
 from torchkeel.sparse._state import require_memory, require_whole_tensors
@@ -90,9 +91,11 @@ def _stored_state(model: Any, given: dict[str, Tensor] | None) -> dict[str, Tens
     state = {key: tensor for key, tensor in whole.items() if key not in unsaved}
     require_whole_tensors(state, "save_pretrained")
     require_memory(state, "save_pretrained")
-    modules = model.named_modules(remove_duplicate=False)
-    for name in (name for name, module in modules if isinstance(module, SparseLinear)):
-        state[f"{name}.weight"] = torch.zeros(1, dtype=torch.uint8, device="cpu")
+    for name, module in model.named_modules(remove_duplicate=False):
+        if not isinstance(module, SparseLinear):
+            continue
+        dense = name if isinstance(module, GroupedSparseLinear) else f"{name}.weight"
+        state[dense] = torch.zeros(1, dtype=torch.uint8, device="cpu")
         if (key := f"{name}.values") in state:
             # As bytes, since from_pretrained casts the floats of some modules to float32.
             state[key] = state[key].view(torch.uint8)

@@ -17,7 +17,7 @@ def test_every_model_is_checked_and_timed_beside_sdpa(tables_and_json, device):
     out, report = tables_and_json("bench", "models", *options)
 
     suites_run = [row["suite"] for row in report["rows"]]
-    assert suites_run == [*["train"] * 4, "sparse-block", *["generate"] * 2]
+    assert suites_run == [*["train"] * 4, "sparse-block", *["experts"] * 6, *["generate"] * 2]
     for row in report["rows"]:
         times = {name: entry["milliseconds"] for name, entry in row["contenders"].items()}
         ratios = {"sparse": times["ours"] / times["sparse"]} if "sparse" in times else {}
@@ -25,7 +25,10 @@ def test_every_model_is_checked_and_timed_beside_sdpa(tables_and_json, device):
             ratios["sdpa"] = min(peers) / times["ours"]
         assert row["speedup"] == pytest.approx(ratios)
         assert all(f"{ratio:.2f}x" in out for ratio in ratios.values())
-        assert all(0 < entry["share_of_tolerance"] <= 1 for entry in row["contenders"].values())
+        if row["suite"] == "experts":
+            assert 0 < row["contenders"]["sparse"]["relative_error"] < 0.08
+        else:
+            assert all(0 < x["share_of_tolerance"] <= 1 for x in row["contenders"].values())
 
 
 @pytest.mark.parametrize("suite", ["train", "generate"])

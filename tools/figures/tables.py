@@ -426,7 +426,7 @@ def _rnn_rows(group, reports):
 
 
 def _model_rows(reports):
-    for suite in "train", "sparse-block", "generate":
+    for suite in "train", "sparse-block", "experts", "generate":
         for row in reports.rows("models", suite, lambda row, suite=suite: row["suite"] == suite):
             name, entries = f"{suite}: {row['case']}", row["contenders"]
             if rivals := {peer: x for peer, x in entries.items() if peer.startswith("sdpa")}:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import importlib.util
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,13 +17,17 @@ from torchkeel.bench.case import Case, Clock, Comparison, Contender, Json, Run, 
 from torchkeel.bench.checks import share_beside_baseline
 from torchkeel.bench.harness import Family, Harness
 from torchkeel.bench.options import UsageError, option
+from torchkeel.bench.sparse.contenders import random_weight
 from torchkeel.sparse import sparsify_
-from torchkeel.testing.tolerance import rms
+from torchkeel.testing.tolerance import Mismatch, rms
 
-SUITES = ("train", "sparse-block", "generate")
+SUITES = ("train", "sparse-block", "experts", "generate")
 # The back end that each peer prefers. The others follow, for calls that it declines.
 PEERS = {"sdpa": None, "sdpa flash": "FLASH_ATTENTION", "sdpa cuDNN": "CUDNN_ATTENTION"}
 PROMPT = 128
+# Experts, those that a token chooses, and the two widths for each of the Llama's heads.
+MIXTURES = {"Mixtral": (8, 2, 128, 448), "Qwen3-MoE": (128, 8, 64, 24)}
+EXPERTS_ERROR = 0.08  # Rounding two inputs and two weights to FP8 gives about 0.065.
 
 
 @dataclass(frozen=True)
@@ -162,6 +167,31 @@ def _generate(name: str, inputs: tuple[Any, Json]) -> Run:
     return run.adding(lambda entry: {"step_ms": entry["milliseconds"] / steps})
 
 
+def _routed_tokens(s: Models, mixture: str, tokens: int) -> tuple[Any, tuple[Tensor, ...]]:
+    count, chosen, hidden, inner = MIXTURES[mixture]
+    mixtral = importlib.import_module("transformers.models.mixtral.modeling_mixtral")
+    sizes = {"hidden_size": hidden * s.heads, "intermediate_size": inner * s.heads}
+    config = mixtral.MixtralConfig(**sizes, num_experts=count, experts_implementation="grouped_mm")
+    experts = mixtral.MixtralExperts(config).requires_grad_(False)
+    for weight in experts.parameters():
+        weight.data = random_weight(weight.shape, torch.bfloat16, s.device)
+    x = torch.randn(tokens, config.hidden_size, dtype=torch.bfloat16, device=s.device)
+    weights, choices = torch.randn(tokens, count, device=s.device).softmax(1).topk(chosen)
+    return experts, (x, choices, weights.bfloat16())
+
+
+def _experts(name: str, inputs: tuple[Any, tuple[Tensor, ...]]) -> Run:
+    def check(output: Tensor) -> Json:
+        wanted = dense(*arguments).float()
+        if not (error := float(rms(output - wanted) / rms(wanted))) < EXPERTS_ERROR:
+            raise Mismatch(f"the output differs from the dense layer's by {error:.1%}")
+        return {"relative_error": error}
+
+    dense, arguments = inputs
+    layer = sparsify_(copy.deepcopy(dense), progress=False) if name == "sparse" else dense
+    return Run([partial(layer, *arguments)], check)
+
+
 def suites(s: Models) -> dict[str, Suite]:
     def cases(run: Any, inputs: Json, factor: int, *names: str) -> list[Case]:
         """Steps that wait for the host scatter, so they are repeated `factor` times as often."""
@@ -177,11 +207,15 @@ def suites(s: Models) -> dict[str, Suite]:
     widths = {"hidden_size": 128 * s.heads, "intermediate_size": 448 * s.heads}
     block = partial(_llama_batch, replace(s, layers=1, vocabulary=64), "plain", **widths)
     blocks = cases(_train, {"Llama 8B block": block}, 1, "ours", "sparse")
+    sizes = itertools.product(MIXTURES, (1, 32, s.tokens // 16 or 1, s.tokens // 2))
+    routed = {f"{x}, {n} tokens": partial(_routed_tokens, s, x, n) for x, n in sizes}
+    experts = cases(_experts, routed, 1, "ours", "sparse")
     texts = {"1 prompt": partial(_prompts, s, 1), "16 padded prompts": partial(_prompts, s, 16)}
     generate = cases(_generate, texts, 2, "ours", "sparse", *peers)
     sdpa, sparse = Comparison("sdpa", "ours", peers), Comparison("sparse", "sparse", ("ours",))
     return {
         "train": Suite("A training step with AdamW", train, [sdpa]),
         "sparse-block": Suite("A training step with trainable sparse layers", blocks, [sparse]),
+        "experts": Suite("Experts", [x._replace(clock=Clock.GRAPH) for x in experts], [sparse]),
         "generate": Suite("Eager generation, with the prompt's step", generate, [sdpa, sparse]),
     }

@@ -88,7 +88,8 @@ def test_every_dtype_of_output_and_bias_is_accurate(device, out_dtype, bias_dtyp
 def test_long_sum_of_positive_terms_is_accurate(device, fast_accum):
     """Truncation errors cannot cancel here, so a short accumulator is at its worst."""
     operands = random_operands((200 if device == "cuda" else 8, 128, 8192), device)
-    assert_accurate(without_signs(operands), torch.float32, fast_accum)
+    for out_dtype in OUT_DTYPES:
+        assert_accurate(without_signs(operands), out_dtype, fast_accum)
 
 
 @pytest.mark.parametrize("pairing", [(E4M3, E5M2), (E5M2, E4M3)], ids=str)

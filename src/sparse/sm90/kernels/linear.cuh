@@ -20,14 +20,16 @@ KEEL_DEVICE void prefetch_line(const Matrix& bytes, i64 row, i64 column) {
   prefetch(static_cast<u8*>(bytes.data) + row * bytes.row_stride + column);
 }
 
-// With `kAccurate`, the sums of each two stages are added in float32. Those are 128 terms, as in
-// a dense FP8 product's accurate mode. The tensor cores keep about 14 bits.
+// With `kAccurate`, partial sums are added in float32. The tensor cores keep about 14 bits.
 template <class Weight, class Input, class Output, Tiling kTiling, bool kAccurate, bool kTmaStore>
 struct Linear {
   static constexpr int kTokens = kTiling.tokens;
   static constexpr int kSlabs = kTiling.slabs;
+  // Summing two stages before that addition about doubles the tensor cores' error. That stays well
+  // below bfloat16's rounding, but would show in a finer output.
+  static constexpr bool kInPairs = !kAccurate || kSame<Output, BFloat16>;
   // A lone warpgroup has no other to keep the tensor cores busy while it reads a stage's positions.
-  static constexpr bool kReadsAhead = kTiling.groups == 1;
+  static constexpr bool kReadsAhead = kInPairs && kTiling.groups == 1;
   static constexpr int kConsumerWarps = kTiling.groups * kWarpsPerGroup;
 
   static_assert(kAccurate || kSlabs == 1, "ptxas would serialise the products");
@@ -191,11 +193,16 @@ struct Linear {
       Sums sums[kSlabs] = {};
       int steps = end_step - first_step;
       Positions positions = kReadsAhead && steps > 0 ? await_stage(shared, use, warp) : Positions{};
+      if constexpr (kInPairs) {
 #pragma unroll 1
-      for (; steps >= 2; steps -= 2, use += 2) {
-        positions = multiply<2>(sums, positions, shared, use, steps > 2, warp);
+        for (; steps >= 2; steps -= 2, use += 2) {
+          positions = multiply<2>(sums, positions, shared, use, steps > 2, warp);
+        }
+        if (steps > 0) multiply<1>(sums, positions, shared, use++, false, warp);
+      } else {
+#pragma unroll 1
+        for (; steps > 0; --steps) multiply<1>(sums, positions, shared, use++, false, warp);
       }
-      if (steps > 0) multiply<1>(sums, positions, shared, use++, false, warp);
 
       writer.share_scales();
       if constexpr (kTiling.splits > 1) {

@@ -191,7 +191,7 @@ def test_negative_scale_and_greatest_scores_are_accurate(device):
     assert error(aux.max_scores, (query.double() @ key.double().mT * -0.05).amax(-1)) < 0.01
 
 
-def test_any_magnitudes_are_accurate(device):
+def test_tiny_and_huge_magnitudes_are_accurate(device):
     query, key, value = operands(Shape(140, 300))
     for factor in 2.0**-40, 2.0**40:
         check(device, [query * factor, key / factor, value * factor])

@@ -84,10 +84,9 @@ KEEL_DEVICE void start_int8_product(IntegerSums& d, A a, B b) {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Like `finish`.
-template <int kLater>
+// Like `finish<0>`.
 KEEL_DEVICE void finish_int8_product(IntegerSums& d) {
-  finish<kLater>();
+  finish<0>();
 #pragma unroll
   for (int& value : d.values) asm volatile("" : "+r"(value));
 }

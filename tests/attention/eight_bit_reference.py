@@ -25,10 +25,16 @@ def largest(rows):
     return rows.abs().amax(-1, keepdim=True)
 
 
-def to_int8(rows):
-    """The codes, and each row's step."""
-    step = largest(rows).clamp(min=1e-30) * (1 / TOP_INTEGER)
-    return (rows * (1 / step)).round(), step
+def steps_of(rows):
+    return largest(rows).clamp(min=1e-30) * (1 / TOP_INTEGER)
+
+
+def shared_steps(steps, is_centred):
+    """A whole tile of centred keys takes its largest step, unless that costs a key two bits."""
+    tiles = in_tiles(steps.where(is_centred, 0), -2, 0)
+    greatest = tiles.amax(-2, keepdim=True)
+    shares = ((4 * tiles >= greatest) & (tiles > 0)).all(-2, keepdim=True)
+    return greatest.where(shares, in_tiles(steps, -2, 0)).flatten(-3, -2)[..., : steps.size(-2), :]
 
 
 def in_tiles(matrix, dim, fill):
@@ -40,8 +46,9 @@ def in_tiles(matrix, dim, fill):
 def rounded_scores(query, key):
     centre = centre_of(key)
     is_centred = largest(key - centre) <= 2 * largest(key)
-    query_codes, query_steps = to_int8(query)
-    key_codes, key_steps = to_int8(key - centre * is_centred)
+    key = key - centre * is_centred
+    query_steps, key_steps = steps_of(query), shared_steps(steps_of(key), is_centred)
+    query_codes, key_codes = (query * (1 / query_steps)).round(), (key * (1 / key_steps)).round()
     products = (query_codes @ key_codes.mT) * query_steps * key_steps.mT
     return products + (query @ centre.mT) * is_centred.mT
 

@@ -23,7 +23,7 @@ jit::Source quantizing_source(std::string_view operand, const Variant& variant,
       fmt::format("Quantizer<{}, {}, {}>(arguments, blockIdx.x).quantize_{}()",
                   operands_of(variant), variant.packed, variant.period, operand);
   // So many blocks keep enough loads in flight, and leave a thread the registers for its strip.
-  const int blocks = variant.operands.qk_width <= 128 ? 3 : 1;
+  const int blocks = variant.operands.qk_width > 128 ? 1 : variant.packed ? 2 : 3;
   const std::string bounds = fmt::format("kQuantizingThreads, {}", blocks);
   return jit::unit(name, "attention/sm90", "quantize",
                    jit::entry_point(name, bounds, "QuantizingArguments", call), device);

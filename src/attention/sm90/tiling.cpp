@@ -50,8 +50,8 @@ constexpr auto kForwardRows = std::to_array<Row<ForwardTiling>>({
 // Tiles of codes are small, which leaves room to ask for them further ahead.
 constexpr auto kEightBitRows = std::to_array<Row<ForwardTiling>>({
     {128, 128, kPlain, 0, {kCodedKeys, 4, 128}},
-    {128, 128, kAny, kWindowBytes, {kCodedKeys, 3, 128, false, false}},
-    {256, 128, kAny, 2048, {kCodedKeys, 2, 64, false, false}},
+    {128, 128, kAny, kWindowBytes, {kCodedKeys, 3, 128}},
+    {256, 128, kAny, 2048, {kCodedKeys, 2, 64}},
 });
 
 // Each tiling is {kernel, stages, store columns, reads early, parts, stages of keys}.

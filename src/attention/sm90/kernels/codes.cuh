@@ -2,9 +2,10 @@
 // will in shared memory, so one plain copy fetches it with its steps. A step is what a code of 1
 // stands for.
 //
-// Queries and keys are int8, with a step for each row. Keys often share a large offset, which would
-// use up the 8 bits, so a centre is taken off first, and its product with the query is added back
-// to the scores in float32. Values are float8_e4m3, with a step for each tile.
+// Queries and keys are int8, with a step for each row, which similar keys share. Keys often share a
+// large offset, which would use up the 8 bits, so a centre is taken off first, and its product with
+// the query is added back to the scores in float32. Values are float8_e4m3, with a step for each
+// tile.
 #pragma once
 
 #include "attention/cuda/kernels/sequences.cuh"
@@ -29,6 +30,7 @@ struct KeyCodes {
   float steps[kCodedKeys];
   Element centre[kWidth];  // The same in all the tiles of a sequence.
   bool are_all_centred;
+  bool share_a_step;  // Then they are also centred.
 
   static constexpr int kUsedBytes = sizeof(codes) + sizeof(steps) + sizeof(centre) + 16;
 

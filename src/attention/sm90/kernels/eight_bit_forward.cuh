@@ -1,9 +1,9 @@
 // The forward pass in 8 bits. It has the roles, the pipeline and the epilogue of forward.cuh, and
 // its producers fetch the tiles of codes.cuh. Each consumer warpgroup quantizes its own queries.
 //
-// A warp's own chain of steps is the limit, so each product starts before work that does not need
-// it. The next tile's Q K^T runs while this tile's scores become weights, and P V while those
-// products become floats.
+// In its turn, a warpgroup starts P V for one tile and S = Q K^T for the next. It adds P V to the
+// output, and turns S into weights under the other warpgroup's products. The instructions for each
+// score are the limit, so an unmodified tile whose keys share a step stays in integers.
 //
 // Each tile's weights are relative to its own greatest scores, and its P V starts from zero. So
 // neither float8's short range nor the tensor cores' short sums lose more as the keys grow.
@@ -56,7 +56,15 @@ struct WeightCodes {
   // A larger shift would be rounded by a visible part of a code.
   static constexpr float kLargestShift = 0x1p16F * kUnit;
 
-  KEEL_DEVICE static u32 pack(float4 codes) {
+  // The slope for a float whose bits count steps of this size. It stops at 8 codes for a step,
+  // which is far less than the rounding of the products.
+  KEEL_DEVICE static float per_subnormal(float step) {
+    return fminf(step * (kPerScore * 0x1p49F) * 0x1p100F, 0x1.fp127F);
+  }
+
+  KEEL_DEVICE static u32 pack(float4 scores, float slope, float shift) {
+    const auto code = [&](float score) { return fmaf(score, slope, shift); };
+    const float4 codes{code(scores.x), code(scores.y), code(scores.z), code(scores.w)};
     u32 low, high;
     asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(low) : "f"(codes.y), "f"(codes.x));
     asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(high) : "f"(codes.w), "f"(codes.z));
@@ -90,14 +98,6 @@ struct EightBitForward : Pipeline {
     using Base::call_, Base::flags_, Base::key_use_, Base::shared_, Base::value_use_, Base::warp_;
     using Base::keys;
 
-    // With two stages, the next keys have only just been asked for.
-    static constexpr bool kAwaitsKeysAhead = kTiling.stages > 2;
-    // That spares a usual tile two branches, but ptxas then spills around the reads of a table.
-    static constexpr bool kScalesAhead =
-        Program::kUnmodified && kSame<typename Program::ValueTables, TableList<>>;
-    static constexpr u32 kHasUncentredKeys = 2 * Work::kHasHoles;  // A flag of the consumers' own.
-    static constexpr u32 kUnusual = kHasUncentredKeys | Tile::kMasked | Tile::kClipped;
-
     // Of the thread's two rows.
     struct Queries {
       float steps[2];
@@ -119,53 +119,37 @@ struct EightBitForward : Pipeline {
    private:
     KEEL_DEVICE void attend(Output& output, Softmax& softmax) {
       const Queries queries = quantize_queries();
-      IntegerSums integers;
-      start_products(integers);
-      await_ahead(value_use_);
-      finish_int8_product<0>(integers);
-      Scores products = to_floats(integers);
-      Scores scores;
-      if (kScalesAhead) scores = scale<true>(products, queries);
+      IntegerSums products;
+      this->await_turn();
+      start_products(products);
+      this->pass_turn();
 
+      WeighedTile tile;
       for (;;) {
-        if (!kScalesAhead || (flags_ & kUnusual)) {
-          if (flags_ & kHasUncentredKeys) {
-            scores = scale<false>(products, queries);
-          } else if (!kScalesAhead) {
-            scores = scale<true>(products, queries);
-          }
-          this->apply_program(scores,
-                              {call_.scale * queries.steps[0], call_.scale * queries.steps[1]});
-        }
+        this->await_values();
+        const bool stays_in_integers = Program::kUnmodified &&
+                                       !(flags_ & (Tile::kMasked | Tile::kClipped)) &&
+                                       warp_uniform(int{keys().share_a_step});
+        finish_int8_product(products);
+        tile = stays_in_integers ? weigh(products, queries)
+                                 : weigh(scores_of(products, queries), queries);
+        // No sooner: an arrival can overtake the loads of the steps, until they have been used.
         shared_.key_pipe.release_as_warp(key_use_);
         if (flags_ & Work::kEndsItem) break;
 
-        ++key_use_;
-        if (!kAwaitsKeysAhead) shared_.key_pipe.wait(key_use_);
-        this->await_turn();
-        start_products(integers);
-        this->pass_turn();
-        WeighedTile tile = weigh(scores, queries);
-
         TileOutput sums;
+        this->await_turn();
         start_float8_product(sums, tile.weights, rows_of(values().codes));
-        finish_int8_product<1>(integers);
-        products = to_floats(integers);
-        await_ahead(value_use_ + 1);
-        add_tile(output, softmax, tile, sums);
-        if (kScalesAhead) scores = scale<true>(products, queries);
+        ++key_use_;
+        this->await_keys();
+        start_products(products);
+        this->pass_turn();
+        add_tile<1>(output, softmax, tile, sums);
       }
 
-      WeighedTile tile = weigh(scores, queries);
       TileOutput sums;
       start_float8_product(sums, tile.weights, rows_of(values().codes));
-      add_tile(output, softmax, tile, sums);
-    }
-
-    // For this tile's values and the next one's keys, while a product hides the barriers' latency.
-    KEEL_DEVICE void await_ahead(u32 value_use) const {
-      if (kAwaitsKeysAhead && !(flags_ & Work::kEndsItem)) shared_.key_pipe.wait(key_use_ + 1);
-      shared_.value_pipe.wait(value_use);
+      add_tile<0>(output, softmax, tile, sums);
     }
 
     KEEL_DEVICE Queries quantize_queries() {
@@ -193,42 +177,63 @@ struct EightBitForward : Pipeline {
       return queries;
     }
 
-    // Moves on to the tile whose keys have arrived.
-    KEEL_DEVICE void start_products(IntegerSums& integers) {
-      start_int8_product(integers, rows_of(query_codes(), this->group() * kWarpgroupRows),
+    KEEL_DEVICE void start_products(IntegerSums& products) const {
+      start_int8_product(products, rows_of(query_codes(), this->group() * kWarpgroupRows),
                          rows_of(keys().codes));
-      flags_ =
-          warp_uniform(this->notes().tile.flags | (keys().are_all_centred ? 0 : kHasUncentredKeys));
     }
 
-    KEEL_DEVICE static Scores to_floats(const IntegerSums& integers) {
-      Scores floats;
+    // A product's distance below the peak is exact, and its bits are already a subnormal float.
+    KEEL_DEVICE WeighedTile weigh(const IntegerSums& products, const Queries& queries) const {
+      const int* values = products.values;
+      int peaks[4] = {values[0], values[1], values[2], values[3]};
+#pragma unroll
+      for (int i = 4; i < Scores::kSize; ++i) peaks[i % 4] = max(peaks[i % 4], values[i]);
+      const float key_step = keys().steps[0];
+      WeighedTile tile;
+      float slopes[2];
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        peaks[row] = reduce_lanes<4>(max(peaks[2 * row], peaks[2 * row + 1]),
+                                     [](int a, int b) { return max(a, b); });
+        tile.peaks[row] =
+            fmaf(float(peaks[row]), key_step, queries.shifts[row]) * queries.steps[row];
+        slopes[row] = WeightCodes::per_subnormal(key_step * queries.steps[row] * call_.scale);
+      }
+      Scores distances;
 #pragma unroll
       for (int i = 0; i < Scores::kSize; ++i) {
-        floats[i] = float(integers.values[i]);
-        asm volatile("" : "+f"(floats[i]));  // Or the compiler would convert it where it is used.
+        distances[i] = __int_as_float(peaks[Scores::which_row(i)] - values[i]);
       }
-      return floats;
+      tile.weights = to_bytes(distances, [&](int row, float4 four) {
+        return WeightCodes::pack(four, -slopes[row], WeightCodes::kTop);
+      });
+      return tile;
     }
 
-    // Each row's scores, in steps of its query.
-    template <bool kAllCentred>
-    KEEL_DEVICE Scores scale(const Scores& products, const Queries& queries) const {
-      const int lane = kAllCentred ? lane_index() : lane_index_here();
-      const float4* own_steps = reinterpret_cast<const float4*>(keys().steps) + lane % 4;
+    // Unless the program modifies them, each row's are in steps of its query.
+    KEEL_DEVICE Scores scores_of(const IntegerSums& products, const Queries& queries) const {
+      const float4* own_steps =
+          reinterpret_cast<const float4*>(keys().steps) + lane_index_here() % 4;
       Scores scores;
+      const auto convert = [&](auto shift_for) {
 #pragma unroll
-      for (int i = 0; i < Scores::kSize; ++i) {
-        const float4 four = own_steps[i / 8 * 4];
-        const float step = i % 8 < 4 ? (i % 2 ? four.y : four.x) : (i % 2 ? four.w : four.z);
-        const float shift = queries.shifts[Scores::which_row(i)];
-        scores[i] = kAllCentred ? fmaf(products[i], step, shift)
-                                : fmaf(products[i], fabsf(step), shift * (step > 0 ? 1.0F : 0.0F));
+        for (int i = 0; i < Scores::kSize; ++i) {
+          const float4 four = own_steps[i / 8 * 4];
+          const float step = i % 8 < 4 ? (i % 2 ? four.y : four.x) : (i % 2 ? four.w : four.z);
+          scores[i] = fmaf(float(products.values[i]), fabsf(step),
+                           shift_for(step, queries.shifts[Scores::which_row(i)]));
+        }
+      };
+      if (warp_uniform(int{keys().are_all_centred})) {
+        convert([](float, float shift) { return shift; });
+      } else {
+        convert([](float step, float shift) { return shift * (step > 0 ? 1.0F : 0.0F); });
       }
+      this->apply_program(scores, {call_.scale * queries.steps[0], call_.scale * queries.steps[1]});
       return scores;
     }
 
-    KEEL_DEVICE WeighedTile weigh(Scores& scores, const Queries& queries) const {
+    KEEL_DEVICE WeighedTile weigh(Scores scores, const Queries& queries) const {
       WeighedTile tile;
       float peaks[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
@@ -253,15 +258,15 @@ struct EightBitForward : Pipeline {
         pivots[0] = pivots[1] = 0;
       }
       tile.weights = to_bytes(scores, [&](int row, float4 four) {
-        const float shift = fmaf(-pivots[row], slopes[row], WeightCodes::kTop);
-        const auto code = [&](float score) { return fmaf(score, slopes[row], shift); };
-        return WeightCodes::pack({code(four.x), code(four.y), code(four.z), code(four.w)});
+        return WeightCodes::pack(four, slopes[row],
+                                 fmaf(-pivots[row], slopes[row], WeightCodes::kTop));
       });
       return tile;
     }
 
     // To the softmax, the tile is one score in each row, its peak, that counts as often as its
-    // weights add up to.
+    // weights add up to. `kLater` products have started since that of `sums`.
+    template <int kLater>
     KEEL_DEVICE void add_tile(Output& output, Softmax& softmax, const WeighedTile& tile,
                               TileOutput& sums) {
       Accumulator<8> peaks{{tile.peaks[0], tile.peaks[0], tile.peaks[1], tile.peaks[1]}};
@@ -274,7 +279,7 @@ struct EightBitForward : Pipeline {
       float factors[2] = {shares[0] * values().step, shares[1] * values().step};
       // Their use ends the load of the step, which the release could otherwise overtake.
       asm volatile("" : "+f"(factors[0]), "+f"(factors[1]));
-      finish<0>(sums);
+      finish<kLater>(sums);
       shared_.value_pipe.release_as_warp(value_use_++);
 #pragma unroll
       for (int i = 0; i < Output::kSize; ++i) {

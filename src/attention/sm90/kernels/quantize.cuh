@@ -16,6 +16,8 @@ class Quantizer {
 
   static constexpr Tiles kTiles{kCodedKeys, kPeriod};
   static constexpr int kWarps = kQuantizingThreads / kWarpSize;
+  // The keys of a tile share the largest of their steps, unless that costs one of them two bits.
+  static constexpr float kMostCoarsening = 4;
   static constexpr int kSampledKeys = 27;
   // Above this, a centre's product with a query's codes could overflow.
   static constexpr float kLargestCentre = 0x1p100F;
@@ -52,14 +54,14 @@ class Quantizer {
     // A key that the centre would cost precision goes without it. So even a centre that comes from
     // masked keys, which may hold anything, does no harm.
     bool is_centred[2];
-    float factors[2];
+    float steps[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int key = first_row + keys.first_row() + 8 * row;
       const float with = largest_in_row(keys, row);
       is_centred[row] = with <= 2 * without[row] || !exists(key);
       const float step = int8_step(is_centred[row] ? with : without[row]);
-      factors[row] = __fdividef(1, step);
+      steps[row] = step;
       if (lane_index() % 4 == 0)
         tile.steps[place_among_bytes(key)] = is_centred[row] ? step : -step;
     }
@@ -69,10 +71,21 @@ class Quantizer {
       for (int i = 0; i < keys.kSize; ++i)
         keys[i] = is_centred[keys.which_row(i)] ? keys[i] : whole[i];
     }
-    store_fragment(tile.codes, first_row, to_int8(keys, factors), lane_index_here());
 
     const bool are_all_centred = __syncthreads_and(is_centred[0] && is_centred[1]) != 0;
-    if (threadIdx.x == 0) tile.are_all_centred = are_all_centred;
+    const float4 four = reinterpret_cast<const float4*>(tile.steps)[lane_index_here()];
+    const float shared_step =
+        max_lanes<kWarpSize>(fmaxf(fmaxf(four.x, four.y), fmaxf(four.z, four.w)));
+    const bool share_a_step = __syncthreads_and(are_all_centred && exists(kCodedKeys - 1) &&
+                                                steps[0] * kMostCoarsening >= shared_step &&
+                                                steps[1] * kMostCoarsening >= shared_step) != 0;
+    if (share_a_step) {
+      steps[0] = steps[1] = shared_step;
+      if (threadIdx.x < kCodedKeys) tile.steps[threadIdx.x] = shared_step;
+    }
+    if (threadIdx.x == 0) tile.are_all_centred = are_all_centred, tile.share_a_step = share_a_step;
+    const auto codes = to_int8(keys, {__fdividef(1, steps[0]), __fdividef(1, steps[1])});
+    store_fragment(tile.codes, first_row, codes, lane_index_here());
     write(tile);
   }
 

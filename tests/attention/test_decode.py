@@ -338,7 +338,8 @@ def test_one_cuda_graph_appends_and_decodes_as_the_lengths_grow():
         cache.append(*new)
         return attend_to(cache, case.query)
 
-    step()  # Nothing is reserved yet, so this only compiles.
+    cache.release(0)
+    step()  # Every sequence is idle, so this only compiles.
     graph, results = captured(step)
     for length in range(1, 21):
         for sequence in range(3):

@@ -25,9 +25,8 @@ template <class Weight, class Input, class Output, Tiling kTiling, bool kAccurat
 struct Linear {
   static constexpr int kTokens = kTiling.tokens;
   static constexpr int kSlabs = kTiling.slabs;
-  // Summing two stages before that addition about doubles the tensor cores' error. That stays well
-  // below bfloat16's rounding, but would show in a finer output.
-  static constexpr bool kInPairs = !kAccurate || kSame<Output, BFloat16>;
+  // Summing two stages before that addition would about double the tensor cores' error.
+  static constexpr bool kInPairs = !kAccurate;
   // A lone warpgroup has no other to keep the tensor cores busy while it reads a stage's positions.
   static constexpr bool kReadsAhead = kInPairs && kTiling.groups == 1;
   static constexpr int kConsumerWarps = kTiling.groups * kWarpsPerGroup;

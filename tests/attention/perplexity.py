@@ -1,8 +1,9 @@
 """A pretrained model's perplexity under each of attention's roundings.
 
-Run as a program, it takes a model's name and a number of tokens. The text is Python's own reference
-manual, in windows of the model's context or 2,048 tokens. On a GPU, `precision="8bit"` runs the
-kernels. The CPU would not round at all, so there eight_bit_reference.py stands in for them.
+Run as a program, it takes a model's name, a number of tokens and maybe a device. The text is
+Python's reference manual, in windows of the model's context or 2,048 tokens. On a GPU,
+`precision="8bit"` runs the kernels. The CPU would not round at all, so there eight_bit_reference.py
+stands in for them.
 """
 
 import math
@@ -83,8 +84,6 @@ def perplexities(model_name, tokens, device="cpu"):
 
 
 if __name__ == "__main__":
-    found = perplexities(
-        sys.argv[1], int(sys.argv[2]), "cuda" if torch.cuda.is_available() else "cpu"
-    )
+    found = perplexities(sys.argv[1], int(sys.argv[2]), (*sys.argv, "cpu")[3])
     for name, perplexity in found.items():
         print(f"{name:20} {perplexity:8.3f} {perplexity / found['in_16_bits'] - 1:+.2%}")

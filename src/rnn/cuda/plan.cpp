@@ -27,7 +27,8 @@ double estimate_stepwise(const Problem& problem, Pass pass, const runtime::Devic
   const double multiplying = std::max(weights * round_up(batch, kLeastRows) / rates.products,
                                       rates.reading(weights * size_of(problem.dtype)));
   const double step = std::max(products * gaps + multiplying, products * kHostTime);
-  return 2 * kLaunch + step * problem.steps + 1.2 * moving_time(problem, pass, device);
+  const double slowdown = is_exact(problem) ? 1.6 : 1;  // Fitted to large batches on an H200.
+  return 2 * kLaunch + slowdown * (step * problem.steps + 1.2 * moving_time(problem, pass, device));
 }
 
 }  // namespace

@@ -143,9 +143,11 @@ TEST(RnnLoopPlanning, LargeStepsAreLargeProducts) {
 }
 
 TEST(RnnLoopPlanning, ExactProductsAndProjectionsTakeTheGeneralLoops) {
-  Problem exact = layer(32, 128, 256);
-  exact.precision = Precision::kIeee;
-  expect_loop(Loop::kSm80, exact);
+  for (Problem exact :
+       {layer(32, 128, 256), layer(4096, 32, 128), layer(4096, 24, 256, kFloat32, Cell::kGru)}) {
+    exact.precision = Precision::kIeee;
+    expect_loop(Loop::kSm80, exact);
+  }
   Problem projected = layer(32, 128, 256);
   projected.projects = true;
   projected.outputs = 64;

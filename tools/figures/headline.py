@@ -75,8 +75,8 @@ def _layers(reports):
 
 
 LINES = {
-    "Plain and causal attention, forward": _attention("cudnn-shapes", "forward_ms"),
-    "Plain and causal attention, backward": _attention("cudnn-shapes", "backward_ms"),
+    "Plain and causal attention, forward": _attention("head-dims", "forward_ms"),
+    "Plain and causal attention, backward": _attention("head-dims", "backward_ms"),
     "Head dimensions 72 to 192, forward": _attention("widths", "forward_ms"),
     "Head dimensions 72 to 192, backward": _attention("widths", "backward_ms"),
     "Attention layers of published models": _attention("real"),

@@ -4,6 +4,12 @@
 // Philox4x32-7 decides four such pairs, in the forward pass and in the transposed backward pass.
 #pragma once
 
+#ifdef __CUDACC__
+#define KEEL_INLINE __device__ inline
+#else
+#define KEEL_INLINE inline
+#endif
+
 namespace keel::attention {
 
 // The distance between the two queries of a draw, and between its two keys.
@@ -25,8 +31,8 @@ struct Draw {
 };
 
 // Given a constant factor, NVRTC would multiply in 64 bits, which takes twice the instructions.
-inline unsigned long long multiply_wide(unsigned a, unsigned b) {
-#ifdef __CUDACC_RTC__
+KEEL_INLINE unsigned long long multiply_wide(unsigned a, unsigned b) {
+#ifdef __CUDACC__
   unsigned long long product;
   asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
   return product;
@@ -36,8 +42,8 @@ inline unsigned long long multiply_wide(unsigned a, unsigned b) {
 }
 
 // The draw that decides this pair.
-inline Draw draw_for(DropoutSeed seed, unsigned batch, unsigned head, unsigned query,
-                     unsigned key) {
+KEEL_INLINE Draw draw_for(DropoutSeed seed, unsigned batch, unsigned head, unsigned query,
+                          unsigned key) {
   constexpr int kRounds = 7;
   Draw state{{query & ~kDrawStep, key & ~kDrawStep, head, batch}};
   for (int round = 0; round < kRounds; ++round) {
@@ -57,3 +63,5 @@ constexpr int word_of(unsigned query, unsigned key) {
 }
 
 }  // namespace keel::attention
+
+#undef KEEL_INLINE

@@ -23,7 +23,8 @@ KEEL_DEVICE void read_dense_mask(const DenseMaskArguments& mask) {
     Findings findings;
     // From the upper right corner, so that it crosses the edge of a causal mask.
     mask.look<Bits>(block, step % block.queries, block.keys - 1 - step % block.keys, findings);
-    if (!mask.is_settled(findings = of_all_threads(findings))) {
+    findings = of_all_threads(findings);
+    if (!mask.is_settled(findings)) {
       for (int key = step % kWarpSize; key < block.keys; key += kWarpSize) {
 #pragma unroll 16
         for (int query = step / kWarpSize; query < block.queries; query += kWarps) {

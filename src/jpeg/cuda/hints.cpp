@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/arithmetic.h"
 #include "jpeg/huffman/bit_reader.h"
 
 namespace keel::jpeg::cuda {
@@ -26,20 +27,20 @@ class Sightings {
   static constexpr unsigned kNever = ~0U;
 
   explicit Sightings(unsigned expected)
-      : entries_(std::clamp(std::bit_ceil(expected), 256U, 4096U), {0, kNever}) {}
+      : entries_(std::clamp(std::bit_ceil(expected), 256U, 4096U)) {}
 
   // It may mistake another word for this one, but hardly ever does.
   unsigned exchange(uint64_t word, unsigned place) {
     constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
     const uint64_t hash = (word ^ word >> 32) * kGoldenRatio;
-    const Entry entry{static_cast<uint32_t>(hash >> 16), place};
+    const Entry entry{static_cast<uint32_t>(hash >> 16) | 1, place};
     const Entry old = std::exchange(entries_[hash >> 48 & (entries_.size() - 1)], entry);
     return old.tag == entry.tag ? old.place : kNever;
   }
 
  private:
   struct Entry {
-    uint32_t tag;
+    uint32_t tag;  // Odd, or zero in an unused entry. A branch on that alone would often miss.
     unsigned place;
   };
 
@@ -54,8 +55,12 @@ class RepetitionFinder {
     unsigned seen_up_to;
   };
 
-  RepetitionFinder(const uint8_t* stream, unsigned begin, unsigned end)
-      : stream_(stream), begin_(begin), end_(end), sightings_((end - begin) / kStride) {}
+  RepetitionFinder(const uint8_t* stream, const Samples& samples, unsigned begin, unsigned end)
+      : stream_(stream),
+        samples_(samples),
+        begin_(begin),
+        end_(end),
+        sightings_((end - begin) / kStride) {}
 
   bool has_seen_a_word_twice() const { return has_seen_a_word_twice_; }
 
@@ -65,30 +70,27 @@ class RepetitionFinder {
     tried_up_to_ = from;
     unsigned start = 0;
     unsigned evidence = 0;
-    for (unsigned stretch = from; stretch + kStride <= end_; stretch += kStride) {
-      // At even steps, two samples might never lie a whole number of periods apart.
-      const unsigned place = stretch + scatter(stretch);
-      const unsigned earlier = sightings_.exchange(load_in_stream_order(stream_ + place), place);
+    for (unsigned sample = ceil_div(from, kStride); sample < end_ / kStride; ++sample) {
+      const unsigned place = Samples::place_of(sample);
+      const unsigned earlier = sightings_.exchange(samples_[sample], place);
       if (earlier == Sightings::kNever) {
         evidence -= std::min(evidence, kStride);
         continue;
       }
       has_seen_a_word_twice_ = true;
+      const unsigned seen_up_to = (sample + 1) * kStride;
       if (evidence == 0) start = place;
       evidence += kStride;
       if (const auto begin = start_of_long_copy(earlier, place)) {
-        return Found{std::min(start, *begin), stretch + kStride};
+        return Found{std::min(start, *begin), seen_up_to};
       }
-      if (evidence >= kShortestFlatArea) return Found{start, stretch + kStride};
+      if (evidence >= kShortestFlatArea) return Found{start, seen_up_to};
     }
     return std::nullopt;
   }
 
  private:
-  static constexpr unsigned kStride = 256;
-
-  // Under 64, so that a word there lies within any stride.
-  static unsigned scatter(unsigned number) { return number * number * 0x9e3779b9 >> 26; }
+  static constexpr unsigned kStride = Samples::kStride;
 
   // The kernel passes MCUs of up to 32 bits by itself. Their bytes repeat within as many.
   bool is_flat(unsigned place) const {
@@ -118,6 +120,7 @@ class RepetitionFinder {
   }
 
   const uint8_t* stream_;
+  const Samples& samples_;
   unsigned begin_;
   unsigned end_;
   bool has_seen_a_word_twice_ = false;
@@ -262,13 +265,13 @@ class Walker {
 
 }  // namespace
 
-void stage_hints(ScanWork& scan, unsigned piece_bits, uint8_t* arena) {
+void stage_hints(ScanWork& scan, const Samples& samples, unsigned piece_bits, uint8_t* arena) {
   constexpr unsigned kShortestInterval = 1024;  // In bytes. Its first state is known.
   for (const Interval& interval : std::span(scan.intervals.in(arena), scan.interval_count)) {
     const unsigned begin = interval.first_bit / 8;
     const unsigned end = (&interval)[1].first_bit / 8;
     if (end - begin < kShortestInterval) continue;
-    RepetitionFinder finder(arena + scan.stream.bytes, begin, end);
+    RepetitionFinder finder(arena + scan.stream.bytes, samples, begin, end);
     std::optional found = finder.next(begin);
     scan.may_be_flat |= finder.has_seen_a_word_twice();
     if (!found) continue;

@@ -10,10 +10,11 @@
 #include <cstdint>
 
 #include "jpeg/cuda/arguments.h"
+#include "jpeg/cuda/samples.h"
 
 namespace keel::jpeg::cuda {
 
 // Needs the scan's stream, intervals and tables in `arena`. Sets its `may_be_flat` and `has_hints`.
-void stage_hints(ScanWork& scan, unsigned piece_bits, uint8_t* arena);
+void stage_hints(ScanWork& scan, const Samples& samples, unsigned piece_bits, uint8_t* arena);
 
 }  // namespace keel::jpeg::cuda

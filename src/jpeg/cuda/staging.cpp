@@ -31,11 +31,11 @@ void stage_file(Plan& plan, size_t index, Job& job, uint8_t* arena) {
     for (size_t scan = 0; scan < scans.size(); ++scan) {
       ScanWork& work = plan.scans[plan.files[index].first_scan + scan];
       const std::span intervals(work.intervals.in(arena), work.interval_count + 1);
-      unstuff(scans[scan], data_of(job, scan), arena + work.stream.bytes, intervals,
-              plan.arguments.piece_bits);
+      const Samples samples = unstuff(scans[scan], data_of(job, scan), arena + work.stream.bytes,
+                                      intervals, plan.arguments.piece_bits);
       stage_tables(scans[scan], work, arena);
       work.piece_count = intervals.back().first_piece;
-      stage_hints(work, plan.arguments.piece_bits, arena);
+      stage_hints(work, samples, plan.arguments.piece_bits, arena);
     }
   } catch (const BadFile& error) {
     job.failure = error.what();

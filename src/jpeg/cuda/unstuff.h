@@ -6,15 +6,18 @@
 #include <span>
 
 #include "jpeg/cuda/arguments.h"
+#include "jpeg/cuda/samples.h"
 #include "jpeg/header.h"
 #include "keel/jpeg.h"
 
 namespace keel::jpeg::cuda {
 
+inline constexpr size_t kUnstuffedAtOnce = 64 << 10;
+
 // `stream` has room for all of `data` and kStreamPadding. Fills `intervals`, which has an entry for
 // each one that the header promises and one more. Throws BadFile if the markers between them are
 // not the promised ones. Anything may follow the last.
-void unstuff(const Scan& scan, File data, uint8_t* stream, std::span<Interval> intervals,
-             unsigned piece_bits);
+Samples unstuff(const Scan& scan, File data, uint8_t* stream, std::span<Interval> intervals,
+                unsigned piece_bits);
 
 }  // namespace keel::jpeg::cuda

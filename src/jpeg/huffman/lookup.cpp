@@ -3,11 +3,14 @@
 #include <algorithm>
 #include <array>
 #include <span>
+#include <type_traits>
 
 namespace keel::jpeg {
 namespace {
 
 constexpr int kTailBits = kLongestCode - kRootBits;
+constexpr int kEntries = std::extent_v<decltype(Lookup::entries)>;
+constexpr int kFilledAtOnce = 8;
 
 struct Code {
   int bits;  // Padded with zeros to the longest length.
@@ -42,16 +45,27 @@ std::span<const Code> list_codes(const HuffmanTable& table, Coding coding,
   return std::span(codes).first(count);
 }
 
+// In whole vectors, since every file needs its own lookups. Codes come in the order of their
+// entries, so the next one overwrites the excess.
+void fill_at_least(int count, uint16_t* entries, uint16_t entry) {
+  for (int done = 0; done < count; done += kFilledAtOnce) {
+    std::fill_n(entries + done, kFilledAtOnce, entry);
+  }
+}
+
 }  // namespace
 
 void build_lookup(const HuffmanTable& table, Coding coding, Lookup& lookup) {
-  std::ranges::fill(lookup.entries, kNoSymbol);
-  std::array<Code, 256> storage{};
+  std::array<Code, 256> storage;
   std::span<const Code> codes = list_codes(table, coding, storage);
+  int filled = 0;
   for (; !codes.empty() && codes.front().length <= kRootBits; codes = codes.subspan(1)) {
-    const Code& code = codes.front();
-    std::fill_n(lookup.entries + code.root(), 1 << (kRootBits - code.length), code.entry);
+    const int entries = 1 << (kRootBits - codes.front().length);
+    fill_at_least(entries, lookup.entries + filled, codes.front().entry);
+    filled += entries;
   }
+  fill_at_least(kEntries - kFilledAtOnce - filled, lookup.entries + filled, kNoSymbol);
+  fill_at_least(kFilledAtOnce, lookup.entries + kEntries - kFilledAtOnce, kNoSymbol);
 
   // Each root of longer codes gets a table that is just wide enough for the longest of them.
   for (int start = 0; !codes.empty();) {

@@ -204,7 +204,7 @@ HuffmanTable random_table(std::mt19937& random) {
   return table;
 }
 
-TEST(JpegKernelsOnHost, EveryCodeOfAnyTableIsFound) {
+TEST(JpegKernelsOnHost, RandomTablesGiveTheirCodesAndNoOthers) {
   std::mt19937 random(2);
   for (int trial = 0; trial < 300; ++trial) {
     const HuffmanTable table = random_table(random);
@@ -220,6 +220,10 @@ TEST(JpegKernelsOnHost, EveryCodeOfAnyTableIsFound) {
         ASSERT_EQ(found.value_bits(), symbol % 16);
         ASSERT_EQ(found.length(), length + symbol % 16);
       }
+    }
+    for (const u32 unused : {code, code | static_cast<u32>(random()), ~0U}) {
+      const std::array<u32, 5> words{__builtin_bswap32(unused)};
+      ASSERT_EQ(SymbolReader(words.data(), 0).read(lookups.ac.entries).entry, kNoSymbol);
     }
   }
 }

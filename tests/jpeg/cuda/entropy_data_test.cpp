@@ -3,6 +3,7 @@
 
 #include "base/each_target.h"
 #include "jpeg/cuda/decode_on_host.h"
+#include "jpeg/cuda/unstuff.h"
 #include "jpeg/huffman/copy_data.h"
 
 namespace keel::jpeg::cuda {
@@ -30,6 +31,40 @@ TEST_P(JpegEntropyData, StuffingIsRemovedAtAnyDensityUpToTheFirstMarker) {
     ASSERT_EQ(copy_to_marker(data, end).marker, 0xd3);
     ASSERT_EQ(data.size(), following);
     ASSERT_EQ(std::vector(stream.data(), end), plain);
+  }
+}
+
+// The stream of a scan whose data is `bytes`, and the byte at which each interval ends.
+std::pair<std::string, std::vector<size_t>> unstuffed(const std::string& bytes, int intervals) {
+  const std::string file = examples::encode({});
+  const File data(reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size());
+  std::vector<uint8_t> stream(bytes.size() + kStreamPadding);
+  std::vector<Interval> found(intervals + 1);
+  const Samples samples = unstuff(job_of(file).header.scans[0], data, stream.data(), found, 512);
+  std::vector<size_t> ends;
+  for (int i = 1; i <= intervals; ++i) ends.push_back(found[i].first_bit / 8);
+  for (unsigned i = 0; i < ends.back() / Samples::kStride; ++i) {
+    EXPECT_EQ(samples[i], load_in_stream_order(&stream[Samples::place_of(i)])) << i;
+  }
+  return {{stream.data(), &stream[ends.back()]}, ends};
+}
+
+TEST_P(JpegEntropyData, EscapesMarkersAndHolesMayCrossFromPartToPart) {
+  using namespace std::string_literals;
+  std::mt19937 random(1);
+  std::string plain(kUnstuffedAtOnce + 2000, 0);
+  for (char& byte : plain) byte = static_cast<char>(1 + random() % 254);
+  for (const size_t back : {0, 1, 2, 3, 4, 100, 256, 400, 511}) {
+    SCOPED_TRACE(back);
+    const std::string head = plain.substr(0, kUnstuffedAtOnce - back);
+    const std::string tail = plain.substr(head.size());
+    const auto with = [&](std::string middle) { return middle.insert(0, head).append(tail); };
+    const auto ended = [&](const std::string& middle) { return with(middle) + "\xFF\xD9"; };
+    const std::vector both{head.size(), plain.size()};
+    EXPECT_EQ(unstuffed(ended("\xFF\0\xFF\0"s), 1).first, with("\xFF\xFF"));
+    EXPECT_EQ(unstuffed(ended("\xFF\xFF\xD0"), 2), std::pair(plain, both));
+    EXPECT_EQ(unstuffed(ended(std::string(512, 0)), 1).first, head);
+    EXPECT_EQ(unstuffed(ended(std::string(512, 0) + "\xFF\xD0"), 2), std::pair(plain, both));
   }
 }
 

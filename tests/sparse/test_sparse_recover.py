@@ -113,6 +113,24 @@ def test_interrupted_call_goes_on_to_the_same_result(
     assert next(counter) == step + 1 + left
 
 
+def test_no_batch_is_run_again_once_the_blocks_are_fitted(tmp_path):
+    teacher, batches, calls = language_model("cpu"), token_batches("cpu"), []
+    options = {"steps": 4, "distill_steps": 0, "checkpoint": tmp_path}
+    expected = recover_(sparse_model("cpu"), teacher, batches, **options)
+    teacher.blocks[0].register_forward_hook(lambda *_: calls.append(1))
+    model = recover_(sparse_model("cpu"), teacher, batches, **options)
+    assert snapshot(model) == snapshot(expected)
+    assert not calls
+
+
+@pytest.mark.parametrize(("count", "expected"), [(4, 32), (80, 40)])
+def test_the_cpu_distils_for_half_a_pass_or_32_steps(monkeypatch, count, expected):
+    monkeypatch.setattr(_recover._Recovery, "fit_blocks", lambda *_: None)
+    counter = interrupt_at(monkeypatch, None)
+    recover_(sparse_model("cpu"), language_model("cpu"), token_batches("cpu", count))
+    assert next(counter) == expected
+
+
 @pytest.mark.parametrize("other", ["model", "teacher", "batches", "settings", "damaged"])
 def test_checkpoint_of_another_run_is_refused(tmp_path, other):
     def call(changed=None):

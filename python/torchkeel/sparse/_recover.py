@@ -61,9 +61,9 @@ def recover_(
         teacher: The dense model, which is not changed. It may be on another device.
         batches: Typical inputs, as for `sparsify_`. They are read once. A step uses one batch.
         steps: For each block. By default, two passes over the batches, and at least 64 steps.
-        distill_steps: For the whole model, or 0 to leave that out. By default one pass, at
-            least 32 steps and at most `steps`. It is left out, with a warning, if the device has
-            too little memory.
+        distill_steps: For the whole model, or 0 to leave that out. By default one pass, or half
+            of one on the CPU, at least 32 steps and at most `steps`. It is left out, with a
+            warning, if the device has too little memory.
         learning_rate: Adam's greatest step, as a share of each tensor's root mean square.
         checkpoint: A folder for finished work. After an interruption, the same call goes on there.
         progress: Shows progress bars, if stderr is a terminal.
@@ -98,7 +98,7 @@ def recover_(
             recovery.fit_blocks(find_blocks(teacher, dense_sites), inputs, steps, learning_rate)
         if distill_steps is None:
             is_possible = steps > 0 and _has_room_to_distill(model, dense_sites)
-            distill_steps = min(steps, max(len(inputs), _FEWEST_STEPS // 2)) if is_possible else 0
+            distill_steps = min(steps, _usual_distill_steps(model, inputs)) if is_possible else 0
         if distill_steps > 0:
             recovery.distill(inputs, distill_steps, _DISTILL_RATE * learning_rate)
     if (steps or distill_steps) and not recovery.has_helped:
@@ -121,14 +121,16 @@ class _Recovery:
         self.has_helped = False
 
     def fit_blocks(self, names: list[str], inputs: list[Any], steps: int, rate: float) -> None:
+        unfitted = self._restore_blocks(names)
+        if not unfitted:
+            return
         dense_calls = record(self._teacher, names, inputs)
         sparse_calls = duplicate(dense_calls)
         with progress_bar(self._console, "Fitting blocks", len(dense_calls)) as advance:
-            for index, (name, calls) in enumerate(sparse_calls.items()):
+            for name, calls in sparse_calls.items():
                 block, dense = self._model.get_submodule(name), self._teacher.get_submodule(name)
                 targets = [call.finish(dense, needs_output=True) for call in dense_calls[name]]
-                entry = f"block-{index}"
-                if _is_sparse(block) and not self._restore(block, entry):
+                if entry := unfitted.get(name):
                     student = Student(block, self._block_loss(calls, targets), len(calls))
                     for _ in student.train(steps, rate):
                         pass
@@ -186,6 +188,15 @@ class _Recovery:
 
         return run
 
+    def _restore_blocks(self, names: list[str]) -> dict[str, str]:
+        """Returns the journal's entry for each sparse block that is still to be fitted."""
+        unfitted = {}
+        for index, name in enumerate(names):
+            block, entry = self._model.get_submodule(name), f"block-{index}"
+            if _is_sparse(block) and not self._restore(block, entry):
+                unfitted[name] = entry
+        return unfitted
+
     def _restore(self, module: nn.Module, entry: str) -> bool:
         """Whether an earlier call has done this work."""
         state = self._journal.read(entry) if self._journal else None
@@ -236,6 +247,12 @@ def _taught_sites(model: nn.Module, teacher: nn.Module) -> list[Site]:
                 f"in {site.name!r}, got {got}. sparsify_ works in place, so copy the model first"
             )
     return [dense[site.name] for site in sparse]
+
+
+def _usual_distill_steps(model: nn.Module, inputs: list[Any]) -> int:
+    """A pass takes a CPU longer than fitting all the blocks does, so it makes half of one."""
+    steps = len(inputs) // 2 if _device_of(model).type == "cpu" else len(inputs)
+    return max(steps, _FEWEST_STEPS // 2)
 
 
 def _has_room_to_distill(model: nn.Module, sites: list[Site]) -> bool:

@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--distill-steps",
         type=_count,
-        help="for the whole model (default: one pass, at most --steps)",
+        help="for the whole model (default: one pass on a GPU, half on the CPU, at most --steps)",
     )
     add("--seed", type=_count, help="of the text that the model writes (default: 0)")
     common.add_common_arguments(parser)

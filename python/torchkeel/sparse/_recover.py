@@ -250,7 +250,7 @@ def _taught_sites(model: nn.Module, teacher: nn.Module) -> list[Site]:
 
 
 def _usual_distill_steps(model: nn.Module, inputs: list[Any]) -> int:
-    """A pass takes a CPU longer than fitting all the blocks does, so it makes half of one."""
+    """Half a pass on the CPU keeps `torchkeel prune` of a small model within an hour."""
     steps = len(inputs) // 2 if _device_of(model).type == "cpu" else len(inputs)
     return max(steps, _FEWEST_STEPS // 2)
 

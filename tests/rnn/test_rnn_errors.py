@@ -6,6 +6,7 @@ import pytest
 import torch
 from layouts import every_other_element
 from nests import each
+from torch.nn.utils.parametrize import register_parametrization
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.flop_counter import FlopCounterMode
 from twins import HIDDEN, INPUTS, both_cells, make, random_arguments
@@ -45,6 +46,30 @@ def test_wrong_shape_dtype_or_device_is_named(device, cell, name, change, messag
     for call in arguments, {"reset_states": None, name: arguments[name]}:
         with pytest.raises(ValueError, match=f"^{cell}: .*{name}.*{re.escape(message)}$"):
             layer(**arguments | call)
+
+
+@pytest.mark.parametrize("cell", ["LSTM", "GRU", "RNN"])
+@pytest.mark.parametrize("bidirectional", [False, True])
+@pytest.mark.parametrize("fault", ["input", "hx", "weights"])
+def test_handler_written_for_torch_nn_catches_a_wrong_argument(cell, bidirectional, fault):
+    layer = make(cell, "meta" if fault == "weights" else "cpu", bidirectional=bidirectional)
+    arguments = random_arguments(make(cell, bidirectional=bidirectional))
+    if fault in arguments:
+        arguments[fault] = each(lambda x: x[..., 1:], arguments[fault])
+    with pytest.raises(RuntimeError, match=" must ") as caught:
+        layer(arguments["input"], arguments["hx"])
+    assert isinstance(caught.value, ValueError)
+
+
+def test_error_of_a_parametrisation_keeps_its_type():
+    class Failing(torch.nn.Module):
+        def forward(self, weight):
+            raise UnicodeError
+
+    layer = make("GRU")
+    register_parametrization(layer, "weight_hh_l0", Failing(), unsafe=True)
+    with pytest.raises(UnicodeError):
+        layer(torch.zeros(2, INPUTS))
 
 
 def test_cell_state_is_checked_apart_from_a_projected_hidden_state():
@@ -144,6 +169,12 @@ def test_tensors_split_between_the_cpu_and_a_gpu_are_refused(cell):
 def test_constructor_checks_the_nonlinearity():
     with raises(ValueError, "RNN: nonlinearity must be 'tanh' or 'relu', got 'gelu'"):
         rnn.RNN(2, 2, nonlinearity="gelu")
+
+
+@pytest.mark.parametrize("cell", ["GRU", "RNN"])
+def test_only_an_lstm_takes_a_projection(cell):
+    with raises(ValueError, f"{cell}: proj_size must be 0, since only an LSTM has one, got 3"):
+        getattr(rnn, cell)(2, 4, proj_size=3)
 
 
 def test_plain_layer_goes_by_its_class_in_errors():

@@ -13,7 +13,7 @@ from torchkeel._library import autocast_dtype, needs_dispatch, needs_grad, never
 
 from ._autocast import cast
 from ._autograd import run_layer, run_plain
-from ._checks import check_call, name_of
+from ._checks import ArgumentError, check_call, name_of
 from ._flags import as_flags
 from ._operators import Layout, run_stack
 from ._precision import checked, resolve_precision
@@ -42,7 +42,16 @@ class Recurrent(nn.RNNBase):
     def _run(
         self, input: Any, hx: Any, resets: Any, reset_states: Any, all_states: bool
     ) -> tuple[Any, State]:
-        resets = as_flags(resets)
+        try:
+            return self._check_and_run(input, hx, as_flags(resets), reset_states, all_states)
+        except ValueError as error:
+            if type(error) is not ValueError:  # The caller's own, from a parametrisation.
+                raise
+            raise ArgumentError(*error.args).with_traceback(error.__traceback__) from None
+
+    def _check_and_run(
+        self, input: Any, hx: Any, resets: Any, reset_states: Any, all_states: bool
+    ) -> tuple[Any, State]:
         if reset_states is None and not all_states:
             try:
                 if results := self._run_directly(input, hx, resets):

@@ -15,9 +15,18 @@ from ._states import ZERO, State
 _Shape = tuple[int, ...]
 
 
+class ArgumentError(ValueError, RuntimeError):
+    """A wrong shape, dtype or device. torch.nn's layers raise either of the two for those."""
+
+
 def name_of(mode: str) -> str:
     """The class of one of torch's modes, such as "RNN_TANH"."""
     return mode.partition("_")[0]
+
+
+def refuse_projection(op: str, proj_size: int) -> None:
+    if proj_size:
+        raise ValueError(f"{op}: proj_size must be 0, since only an LSTM has one, got {proj_size}")
 
 
 def check_call(

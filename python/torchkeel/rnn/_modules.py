@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.types import Device
 
 from ._base import Recurrent
+from ._checks import refuse_projection
 
 _Sequences = TypeVar("_Sequences", Tensor, PackedSequence)
 
@@ -73,8 +74,10 @@ class GRU(Recurrent):
         device: Device = None,
         dtype: torch.dtype | None = None,
         *,
+        proj_size: int = 0,
         precision: str = "auto",
     ) -> None:
+        refuse_projection("GRU", proj_size)
         shared = input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional
         super().__init__("GRU", *shared, 0, device, dtype, precision=precision)
 
@@ -108,8 +111,10 @@ class RNN(Recurrent):
         device: Device = None,
         dtype: torch.dtype | None = None,
         *,
+        proj_size: int = 0,
         precision: str = "auto",
     ) -> None:
+        refuse_projection("RNN", proj_size)
         if nonlinearity not in ("tanh", "relu"):
             raise ValueError(f"RNN: nonlinearity must be 'tanh' or 'relu', got {nonlinearity!r}")
         mode = f"RNN_{nonlinearity.upper()}"

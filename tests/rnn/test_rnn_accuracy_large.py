@@ -60,6 +60,13 @@ def test_large_batch_with_large_weights_matches(kind):
     check(shape_of(kind, LARGE_BATCH, 3, 1100), "cuda", "tf32")
 
 
+@pytest.mark.parametrize(
+    ("cell", "format_"), [("LSTM", "tf32"), ("LSTM", "float16"), ("GRU", "bfloat16")]
+)
+def test_4096_units_match(cell, format_):
+    check(shape_of(cell, 130, 3, 4096, 64), "cuda", format_)
+
+
 @every_kind
 @pytest.mark.parametrize("format_", ["ieee", "tf32", "bfloat16"])
 @pytest.mark.parametrize(

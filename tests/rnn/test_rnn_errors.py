@@ -9,7 +9,7 @@ from nests import each
 from torch.nn.utils.parametrize import register_parametrization
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.flop_counter import FlopCounterMode
-from twins import HIDDEN, INPUTS, both_cells, make, random_arguments
+from twins import HIDDEN, INPUTS, every_cell, make, random_arguments
 
 from torchkeel import _native, rnn
 
@@ -18,7 +18,7 @@ def raises(error, message):
     return pytest.raises(error, match=re.escape(message))
 
 
-@both_cells
+@every_cell
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
@@ -48,7 +48,7 @@ def test_wrong_shape_dtype_or_device_is_named(device, cell, name, change, messag
             layer(**arguments | call)
 
 
-@pytest.mark.parametrize("cell", ["LSTM", "GRU", "RNN"])
+@every_cell
 @pytest.mark.parametrize("bidirectional", [False, True])
 @pytest.mark.parametrize("fault", ["input", "hx", "weights"])
 def test_handler_written_for_torch_nn_catches_a_wrong_argument(cell, bidirectional, fault):
@@ -98,7 +98,7 @@ def test_wrong_type_is_named(cell, name, value, message):
         layer(**random_arguments(layer) | {"reset_states": None, name: value})
 
 
-@both_cells
+@every_cell
 def test_reset_states_without_resets_are_refused(cell):
     layer = make(cell)
     with raises(ValueError, f"{cell}: reset_states must come with resets"):
@@ -120,7 +120,7 @@ def test_packed_sequences_are_checked_too():
             layer(packed._replace(batch_sizes=torch.tensor(sizes, dtype=torch.int64)))
 
 
-@both_cells
+@every_cell
 @pytest.mark.parametrize("dtype", ["float64", "bfloat16", "int64"])
 def test_input_of_another_dtype_than_the_weights_is_refused(device, cell, dtype):
     input = torch.zeros(2, INPUTS, device=device, dtype=getattr(torch, dtype))
@@ -155,7 +155,7 @@ def test_weights_left_on_meta_are_refused_whether_or_not_a_mode_is_watching():
 
 
 @pytest.mark.gpu
-@both_cells
+@every_cell
 def test_tensors_split_between_the_cpu_and_a_gpu_are_refused(cell):
     layer = make(cell, "cuda")
     arguments = random_arguments(layer)

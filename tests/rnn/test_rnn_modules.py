@@ -15,9 +15,9 @@ from twins import (
     INPUTS,
     assert_close,
     assert_same,
-    both_cells,
     count_of,
     evaluate,
+    every_cell,
     for_twin,
     make,
     random,
@@ -59,12 +59,12 @@ def test_same_seed_gives_the_same_parameters_and_attributes(cell, options):
         assert getattr(layer, name) == getattr(theirs, name)
 
 
-@both_cells
+@pytest.mark.parametrize("cell", ["LSTM", "GRU"])
 def test_constructor_takes_torchs_arguments_in_order(cell):
     theirs = list(inspect.signature(torch.nn.RNNBase).parameters.values())[1:]
     theirs = [(x.name, x.default) for x in theirs if cell == "LSTM" or x.name != "proj_size"]
-    ours = [(x.name, x.default) for x in inspect.signature(getattr(rnn, cell)).parameters.values()]
-    assert ours == [*theirs, ("precision", "auto")]
+    ours = inspect.signature(getattr(rnn, cell)).parameters.values()
+    assert [(x.name, x.default) for x in ours if x.kind != x.KEYWORD_ONLY] == theirs
 
 
 def test_plain_layer_takes_its_nonlinearity_fourth():
@@ -100,7 +100,7 @@ def test_packed_sequences_give_torchs_results(device, cell, options, lengths, ha
     assert_close(run(layer, *arguments), run(twin_of(layer), *for_twin(arguments)))
 
 
-@both_cells
+@every_cell
 @pytest.mark.parametrize("has_states", [False, True])
 @pytest.mark.parametrize("all_states", [False, True])
 def test_packed_sequences_with_resets_are_each_run_alone(device, cell, has_states, all_states):
@@ -131,7 +131,7 @@ def test_packed_sequences_with_resets_are_each_run_alone(device, cell, has_state
         )
 
 
-@both_cells
+@every_cell
 def test_reset_splits_a_sequence_into_two_calls_of_torchs_layer(device, cell):
     layer = make(cell, device, **DEEP)
     arguments = random_arguments(layer, steps=5)
@@ -151,7 +151,7 @@ def test_reset_splits_a_sequence_into_two_calls_of_torchs_layer(device, cell):
     assert_close(evaluate(layer, arguments), with_gradients(wanted, twin, (input, hx, entering)))
 
 
-@both_cells
+@every_cell
 def test_missing_reset_states_are_zeros(device, cell):
     layer = make(cell, device)
     arguments = random_arguments(layer)
@@ -159,7 +159,7 @@ def test_missing_reset_states_are_zeros(device, cell):
     assert_close(evaluate(layer, arguments), evaluate(layer, arguments | {"reset_states": zeros}))
 
 
-@both_cells
+@every_cell
 def test_all_states_are_the_last_states_of_every_prefix(device, cell):
     layer = make(cell, device, num_layers=2)
     input = random(layer, 4, 3, INPUTS)
@@ -169,7 +169,7 @@ def test_all_states_are_the_last_states_of_every_prefix(device, cell):
         assert_close(each(lambda x, step=step: x[step].transpose(0, 1), states), wanted)
 
 
-@both_cells
+@every_cell
 @pytest.mark.parametrize("all_states", [False, True])
 def test_resets_and_states_follow_the_layout_of_the_input(device, cell, all_states):
     layer, batch_first = (make(cell, device, batch_first=x, **DEEP) for x in (False, True))
@@ -189,7 +189,7 @@ def test_resets_and_states_follow_the_layout_of_the_input(device, cell, all_stat
         assert_close(unbatched, each(lambda x: x[:, 1], (output, state)))
 
 
-@both_cells
+@every_cell
 @pytest.mark.parametrize("all_states", [False, True])
 @pytest.mark.parametrize("steps", [0, 1])
 def test_results_share_no_memory(device, cell, all_states, steps):
@@ -199,7 +199,7 @@ def test_results_share_no_memory(device, cell, all_states, steps):
     assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == len(tensors)
 
 
-@both_cells
+@every_cell
 def test_last_state_may_be_changed_in_place_before_the_backward_pass(device, cell):
     layer = make(cell, device)
     input = random(layer, 1, 3, INPUTS)
@@ -212,7 +212,7 @@ def test_last_state_may_be_changed_in_place_before_the_backward_pass(device, cel
     assert_close(run(layer, input), run(twin_of(layer), for_twin(input)))
 
 
-@both_cells
+@every_cell
 def test_dropout_acts_between_layers_and_only_in_training(device, cell):
     layer = make(cell, device, num_layers=2, dropout=0.5)
     first, second = make(cell, device), getattr(rnn, cell)(HIDDEN, HIDDEN, precision="ieee")
@@ -229,7 +229,7 @@ def test_dropout_acts_between_layers_and_only_in_training(device, cell):
         assert_same(output, second(dropped)[0])
 
 
-@both_cells
+@every_cell
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, through_torch_save])
 def test_copies_keep_the_precision_and_have_their_own_weights(device, cell, duplicate):
     layer = make(cell, device, **DEEP)
@@ -240,7 +240,7 @@ def test_copies_keep_the_precision_and_have_their_own_weights(device, cell, dupl
     assert_same(evaluate(other, arguments), wanted)
 
 
-@both_cells
+@every_cell
 @pytest.mark.parametrize(
     "change",
     [
@@ -264,7 +264,19 @@ def test_reparametrised_weights_are_read_again_at_each_call(device, cell, change
                 parameter.mul_(-0.5)
 
 
-@both_cells
+@every_cell
+@pytest.mark.filterwarnings("error")
+def test_weight_may_move_to_other_memory_with_no_warning(device, cell):
+    layer = make(cell, device)
+    arguments = random_arguments(layer)
+    wanted, elsewhere = evaluate(layer, arguments), layer.weight_hh_l0.detach().clone()
+    with torch.no_grad():
+        layer.weight_hh_l0.set_(elsewhere)
+    assert_same(evaluate(layer, arguments), wanted)
+    assert layer.weight_hh_l0.data_ptr() == elsewhere.data_ptr()
+
+
+@every_cell
 def test_layer_built_on_meta_runs_with_borrowed_or_assigned_weights(device, cell):
     layer = make(cell, device)
     empty = getattr(rnn, cell)(INPUTS, HIDDEN, device="meta", precision="ieee")
@@ -274,14 +286,14 @@ def test_layer_built_on_meta_runs_with_borrowed_or_assigned_weights(device, cell
     assert_same(empty(input), layer(input))
 
 
-@both_cells
+@every_cell
 def test_packed_sequences_of_one_step_each_give_torchs_results(device, cell):
     layer = make(cell, device, **DEEP)
     rows = random(layer, 3, 1, INPUTS)
     assert_close(layer(pack_sequence(rows)), twin_of(layer)(pack_sequence(for_twin(rows))))
 
 
-@both_cells
+@every_cell
 @pytest.mark.parametrize("options", [{}, {"batch_first": True}], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.uint8], ids=str)
 def test_resets_may_be_numbers(device, cell, options, dtype):

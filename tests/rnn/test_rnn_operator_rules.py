@@ -25,8 +25,8 @@ from twins import (
     INPUTS,
     assert_close,
     assert_same,
-    both_cells,
     evaluate,
+    every_cell,
     make,
     random,
     random_arguments,
@@ -46,7 +46,7 @@ LAYOUTS = {
 }
 
 
-@both_cells
+@every_cell
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_takes_any_strides_and_storage_offset(device, cell, layout):
     def run(arrange):
@@ -62,7 +62,7 @@ def test_takes_any_strides_and_storage_offset(device, cell, layout):
     assert_close(run(LAYOUTS[layout]), run(lambda x: LAYOUTS[layout](x).contiguous().clone()))
 
 
-@both_cells
+@every_cell
 @pytest.mark.parametrize(("steps", "batch"), [(0, 3), (4, 0), (0, 0)])
 def test_empty_input_leaves_the_state_as_it_was(device, cell, steps, batch):
     layer = make(cell, device, **DEEP)
@@ -75,7 +75,7 @@ def test_empty_input_leaves_the_state_as_it_was(device, cell, steps, batch):
     assert not any(weight.grad.any() for weight in layer.parameters())
 
 
-@both_cells
+@every_cell
 def test_upstream_gradient_with_no_memory_counts_as_zeros(device, cell):
     layer = make(cell, device)
     input = random(layer, 4, 3, INPUTS)
@@ -91,7 +91,7 @@ def test_meta_tensors_give_shapes():
     assert [x.shape for x in results] == [x.shape for x in wanted]
 
 
-@both_cells
+@every_cell
 def test_inference_mode_and_no_grad_change_nothing(device, cell):
     layer = make(cell, device, **DEEP)
     arguments = random_arguments(layer)
@@ -103,7 +103,7 @@ def test_inference_mode_and_no_grad_change_nothing(device, cell):
         assert_same(results, wanted)
 
 
-@both_cells
+@every_cell
 @pytest.mark.parametrize("input_dtype", [torch.float32, torch.bfloat16])
 def test_autocast_runs_the_layer_in_its_dtype(device, cell, input_dtype):
     layer = make(cell, device, num_layers=2)
@@ -125,7 +125,7 @@ def test_autocast_leaves_float64_alone():
     assert_same(results, layer(**arguments))
 
 
-@both_cells
+@every_cell
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_gives_the_same_gradients(device, cell, reentrant):
     def gradients(wrap):
@@ -189,10 +189,10 @@ def layer_arguments(cell, device):
     input, hx, resets, entering = random_arguments(layer).values()
     entering = remade(lambda x: x[:, :, 0], entering)
     states = (*hx, *entering) if cell == "LSTM" else (None, hx, None, entering, None)
-    return input, *layer.parameters(), *states, resets, cell, "ieee", False
+    return input, *layer.parameters(), *states, resets, layer.mode, "ieee", False
 
 
-@both_cells
+@every_cell
 def test_passes_opcheck(device, cell):
     layer, all_states = layer_arguments(cell, device), cell == "LSTM"
     torch.library.opcheck(operators.rnn.default, (*layer, all_states, True))
@@ -233,7 +233,7 @@ def test_nothing_is_made_for_a_gradient_that_nobody_wants(device):
     assert backward == [index == 4 for index in range(10)]
 
 
-@both_cells
+@every_cell
 def test_each_gradient_alone_is_what_it_is_among_the_others(device, cell):
     layer = make(cell, device)
     arguments = random_arguments(layer)
@@ -281,7 +281,7 @@ def test_packed_batch_keeps_only_its_real_steps(device):
     assert sum(x.numel() for x in saved if x.data_ptr() not in given) == sum(lengths) * HIDDEN * 6
 
 
-@both_cells
+@every_cell
 @pytest.mark.parametrize("options", [{}, {"batch_first": True, "bias": False}], ids=str)
 def test_stacked_layers_without_gradients_take_one_call_and_give_the_same(device, cell, options):
     layer = make(cell, device, num_layers=3, **options)
@@ -297,7 +297,7 @@ def test_stacked_layers_without_gradients_take_one_call_and_give_the_same(device
         layer(input, random_state(layer, 2, 5))
 
 
-@both_cells
+@every_cell
 def test_backward_pass_can_be_repeated_but_not_differentiated(device, cell):
     layer = make(cell, device)
     input = random(layer, 4, 3, INPUTS)
@@ -308,7 +308,7 @@ def test_backward_pass_can_be_repeated_but_not_differentiated(device, cell):
         gradient.sum().backward()
 
 
-@both_cells
+@every_cell
 def test_vectorised_jacobian_is_the_plain_one(cell):
     layer = make(cell, bidirectional=True)
     input = random(layer, 2, 2, INPUTS)
@@ -364,7 +364,7 @@ def test_work_is_queued_on_the_current_stream_without_waiting(steps):
 
 
 @pytest.mark.gpu
-@both_cells
+@every_cell
 @pytest.mark.parametrize("steps", [1, 4])
 def test_cuda_graph_replays_with_new_inputs_and_weights(cell, steps):
     layer = make(cell, "cuda", **DEEP)

@@ -12,7 +12,7 @@ from torchkeel import rnn
 INPUTS, HIDDEN = 6, 10
 DEEP = {"num_layers": 2, "bidirectional": True}
 
-both_cells = pytest.mark.parametrize("cell", ["LSTM", "GRU"])
+every_cell = pytest.mark.parametrize("cell", ["LSTM", "GRU", "RNN"])
 
 
 def make(cell, device="cpu", **options):

@@ -24,6 +24,8 @@ from torchkeel.testing.tolerance import rms
 
 transformers = pytest.importorskip("transformers")
 
+from transformers.models.mllama import modeling_mllama  # noqa: E402
+
 from torchkeel.integrations import _transformers_mask as masks  # noqa: E402
 
 
@@ -168,6 +170,38 @@ def test_layer_with_no_mask_says_whether_it_is_causal(is_causal, scale):
     torch.testing.assert_close(output, wanted.transpose(1, 2))
 
 
+def test_layer_with_no_mask_that_does_not_say_is_not_causal():
+    """Mllama's cross-attention is one."""
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = modeling_mllama.MllamaTextConfig(**sizes)
+    layer = modeling_mllama.MllamaTextCrossAttention(config, layer_idx=0)
+    text, image, outputs = torch.randn(1, 5, 16), torch.randn(1, 9, 16), []
+    for config._attn_implementation in "torchkeel", "eager":
+        outputs.append(layer(text, image)[0])
+    torch.testing.assert_close(*outputs)
+
+
+@pytest.mark.parametrize("sequence_ids", [None, [0] * 4 + [1] * 5])
+def test_the_last_queries_of_a_mask_keep_their_keys(device, sequence_ids):
+    utilities = transformers.masking_utils
+    function = utilities.sliding_window_causal_mask_function(4)
+    if sequence_ids:
+        ids = torch.tensor([sequence_ids] * 3, device=device)
+        function = utilities.and_masks(function, utilities.packed_sequence_mask_function(ids))
+    options = {"q_offset": 2, "attention_mask": padding_mask(device, "left", 9), "device": device}
+    mask = masks.make_mask(3, 7, 9, mask_function=function, **options)
+    query, key, value = torch.randn(3, 3, 2, 9, 8).to(device)
+    attend = transformers.AttentionInterface()["torchkeel"]
+    whole, _ = attend(torch.nn.Module(), query[:, :, 2:], key, value, mask)
+    for count, scale in (1, None), (4, 8**-0.5):
+        inputs = query[:, :, -count:], key, value, mask[:, :, -count:, :]
+        torch.testing.assert_close(
+            attend(torch.nn.Module(), *inputs, scaling=scale)[0], whole[:, -count:]
+        )
+    with pytest.raises(TypeError, match="uses its mask as a tensor"):
+        mask[:, :, :3, :]
+
+
 def test_a_padded_row_stays_zero_in_a_head_with_no_sink():
     attend = transformers.AttentionInterface()["torchkeel"]
     query, value = torch.zeros(1, 2, 2, 8), torch.ones(1, 2, 2, 8)
@@ -234,6 +268,13 @@ def test_masks_that_t5gemma2_joins_match_eager_attention(device):
 def test_mask_of_the_wrong_shape_is_refused():
     with pytest.raises(ValueError, match=r"must broadcast to \(3, 4, 9, 9\), got .*\(3, 1, 8, 9\)"):
         small_model("llama", "cpu")(random_tokens("cpu", length=9), torch.zeros(3, 1, 8, 9))
+
+
+def test_asking_for_the_weights_says_what_to_load():
+    model, tokens = small_model("llama", "cpu"), random_tokens("cpu", length=9)
+    assert model(tokens, output_attentions=False).attentions is None
+    with pytest.raises(NotImplementedError, match=r'output_attentions=True needs .*"eager"'):
+        model(tokens, output_attentions=True)
 
 
 def test_argument_that_would_change_the_result_is_not_ignored():

@@ -8,6 +8,7 @@ import torch
 from torch._dynamo.utils import counters
 from transformers_models import (
     KINDS,
+    VOCABULARY,
     WINDOW,
     assert_matches_eager,
     padding_mask,
@@ -119,6 +120,24 @@ def test_generation_matches_eager_and_longer_texts_compile_nothing(
     generate(model, 190, steps=4, **options)
     assert programs
     assert (programs, _native.jit_statistics()) == before
+
+
+def test_gemma_4_generates_with_layers_that_share_keys(device):
+    """Those layers take only the prompt's last query, and slice their masks."""
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 32}
+    sizes |= {"num_attention_heads": 4, "head_dim": 16, "global_head_dim": 16}
+    config = transformers.Gemma4TextConfig(
+        **sizes,
+        num_hidden_layers=4,
+        num_kv_shared_layers=2,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        sliding_window=WINDOW,
+        hidden_size_per_layer_input=0,
+        eos_token_id=None,
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="torchkeel")
+    generate(model.to(device).eval(), 2 * WINDOW, steps=2)
 
 
 @pytest.mark.parametrize("cache", ["DynamicCache", "StaticCache"])

@@ -243,6 +243,15 @@ def test_the_texts_boundaries_do_not_reach_the_vision_tower(device):
     assert_matches_eager({"logits": logits}, model, run_separately)
 
 
+def test_whispers_decoder_alone_is_no_tower():
+    sizes = {"d_model": 32, "decoder_attention_heads": 2, "decoder_layers": 1, "init_std": 0.1}
+    config = transformers.WhisperConfig(**sizes, vocab_size=VOCABULARY, pad_token_id=0)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="torchkeel")
+    tokens, marks = random_tokens("cpu", 1, 12), packing_marks([5, 7], "cu_seq_lens", "cpu")
+    wanted = [model.eval()(sequence).logits for sequence in tokens.split([5, 7], dim=1)]
+    torch.testing.assert_close(model(tokens, **marks).logits, torch.cat(wanted, dim=1))
+
+
 def test_a_tower_that_packs_its_own_images_is_obeyed():
     class Layer(torch.nn.Module):
         config, is_causal = transformers.CLIPVisionConfig(), False

@@ -23,6 +23,7 @@ ADVICE = 'Load it with attn_implementation="sdpa" or "eager"'
 _NOT_A_TENSOR = f"{PREFIX}: this model uses its mask as a tensor, but that is a formula. {ADVICE}"
 # These take a `BlockMask` for their own, and would drop ours without a word.
 _DROP_THE_MASK = ("doge",)
+_ALL = slice(None)
 
 
 class TorchkeelMask(BlockMask):
@@ -102,6 +103,18 @@ class TorchkeelMask(BlockMask):
         cu_seq = None if self.cu_seq is None else packing.repeated(self.cu_seq, batch)
         return TorchkeelMask((batch, *self._shape[1:]), terms, cu_seq=cu_seq)
 
+    def __getitem__(self, index: Any) -> "TorchkeelMask":
+        """Gemma 4 runs its last layers only for the queries whose logits it keeps."""
+        is_of_slices = type(index) is tuple and [type(x) for x in index] == [slice] * 4
+        is_tail = is_of_slices and index == (_ALL, _ALL, slice(index[2].start, None), _ALL)
+        if not is_tail or self.cu_seq is not None:  # Packed sequences need all their queries.
+            self._refuse()
+        batch, heads, queries, keys = self._shape
+        first = index[2].indices(queries)[0]
+        shape, shift = (batch, heads, queries - first, keys), _number(first, "cpu")
+        later = () if self.keeps is None else (mods.shift_mask(self.keeps, shift),)
+        return TorchkeelMask(shape, Terms(others=later))
+
     def to(self, device: Any = None, dtype: object = None, **unused: Any) -> "TorchkeelMask":
         """For a model whose layers are on several devices. A formula has no dtype to change."""
         if device is None or isinstance(device, torch.dtype):
@@ -130,7 +143,7 @@ class TorchkeelMask(BlockMask):
     def _refuse(self, *operands: object) -> NoReturn:
         raise TypeError(_NOT_A_TENSOR)
 
-    __getitem__ = __setitem__ = __neg__ = __invert__ = __lt__ = __gt__ = _refuse
+    __setitem__ = __neg__ = __invert__ = __lt__ = __gt__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __and__ = __or__ = _refuse
 
     def __eq__(self, other: object) -> bool:

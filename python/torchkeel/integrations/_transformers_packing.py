@@ -21,7 +21,8 @@ _SIZES_OF_MEDIA = ("image_size", "num_channels", "num_mel_bins", "conv_dim", "in
 def is_described_by_boundaries(layer: nn.Module) -> bool:
     """A model hands the text's `cu_seq_lens_q` to all its layers, also those that see an image."""
     config = getattr(layer, "config", None)
-    if config is None or not _is_of_a_tower(config):
+    # Whisper's decoder shares its encoder's configuration, also where it runs alone.
+    if config is None or getattr(layer, "is_decoder", False) or not _is_of_a_tower(config):
         return True
     # A tower that packs its images gives its layers boundaries of its own.
     return "cu_seqlens" in inspect.signature(layer.forward).parameters

@@ -63,6 +63,11 @@ def _attend(
                 f"{PREFIX}: {type(module).__name__} passes `{name}`, which is not supported. "
                 f"{ADVICE}"
             )
+    if options.get("output_attentions"):
+        raise NotImplementedError(
+            f"{PREFIX}: the weights are never built, so output_attentions=True needs "
+            'attn_implementation="eager"'
+        )
     is_usual = softcap is None and s_aux is position_bias is cu_seq_lens_q is None and dropout == 0
     if is_usual and type(scaling) is float and not needs_dispatch(None, query, key, value):
         output = _attend_directly(module, query, key, value, attention_mask, scaling, is_causal)
@@ -159,8 +164,8 @@ def _attend_directly(
 
 
 def _implied_mask(module: nn.Module, queries: int, is_causal: bool | None) -> MaskMod | None:
-    """That of a layer which is given none, as transformers has it for SDPA."""
-    if queries > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+    """That of a layer which is given none. If it does not say, it sees all, as in eager mode."""
+    if queries > 1 and (getattr(module, "is_causal", False) if is_causal is None else is_causal):
         return _CAUSAL
     return None
 

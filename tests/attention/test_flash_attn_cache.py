@@ -259,6 +259,14 @@ def test_a_left_padded_sequence_stays_in_its_row(device, lengths, leftpad):
     results_despite_fault(device, "page", lambda: flash_attn_with_kvcache(q, k, v, **bounds))
 
 
+def test_a_row_of_minus_one_has_no_keys_also_with_left_padding(device):
+    q, k, v = operands(device, (2, 1), (2, CAPACITY))
+    rows = {"cache_seqlens": [9, 9], "cache_leftpad": [2, 2], "cache_batch_idx": [-1, 0]}
+    output = flash_attn_with_kvcache(q, k, v, **on_device(rows, device))
+    assert not output[0].any()
+    check_sequence({}, 1, q[1], k[0, 2:9], v[0, 2:9], output[1])
+
+
 def test_a_cache_serves_in_grad_mode_and_refuses_the_backward_pass(device):
     cache = Cache(device, [100, 1, 3], LAYOUTS["pages"])
     q, k, v = operands(device, (3, 1), (3, 1), grad=True)

@@ -288,7 +288,7 @@ def _without_left_padding(pool: _Pool, leftpad: Tensor) -> _Pool:
     row = pool.page_table().long()
     positions = leftpad.unsqueeze(1) + torch.arange(capacity, device=leftpad.device)
     exists = (positions >= 0) & (positions < capacity) & (row >= 0) & (row < rows)
-    table = torch.where(exists, row * capacity + positions, _WRONG_PAGE)
+    table = torch.where(exists, row * capacity + positions, _WRONG_PAGE).masked_fill(row == -1, -1)
     k, v = (x.flatten(0, 1).unsqueeze(1) for x in pool[:2])
     return _Pool(k, v, pool.lengths - leftpad, table)
 

@@ -63,9 +63,13 @@ def test_a_few_keys_may_score_far_from_those_around_them(device, dtype, jump):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("factor", [30, 1e3, 1e4, 1e5])
-def test_random_inputs_are_as_accurate_as_in_flash_attention_2(factor):
-    inputs = random_inputs(Shape(256, 64, head_dim=64), "cuda")
+@pytest.mark.parametrize(
+    ("keys", "head_dim", "factor"),
+    # At a width of 128 and a factor of 1e5, FlashAttention-2's own gradients are NaN.
+    [(64, 64, x) for x in (30, 1e3, 1e4, 1e5)] + [(300, 128, x) for x in (30, 1e3, 1e4)],
+)
+def test_random_inputs_are_as_accurate_as_in_flash_attention_2(keys, head_dim, factor):
+    inputs = random_inputs(Shape(256, keys, head_dim=head_dim), "cuda")
     inputs = inputs._replace(query=inputs.query * factor, key=inputs.key * factor)
 
     def by_torch(backend, dtype):

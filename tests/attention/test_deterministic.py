@@ -91,5 +91,6 @@ def test_gradient_of_a_bias_scales_with_the_incoming_gradient(device, size):
 
 
 @pytest.mark.gpu
-def test_gradients_of_wide_heads_repeat():
-    assert_repeats("cuda", mask_mod=causal, shape=Shape(300, 333, 4, 12, 6, head_dim=256))
+@pytest.mark.parametrize("head_dim", [64, 80, 256])
+def test_gradients_of_narrow_and_wide_heads_repeat(head_dim):
+    assert_repeats("cuda", mask_mod=causal, shape=Shape(300, 333, 4, 12, 6, head_dim=head_dim))

@@ -104,9 +104,9 @@ def test_nan_and_infinity_stay_out_of_other_sequences_rows_of_a_packed_capture(d
 
 
 @pytest.mark.parametrize(
-    "dims", [(96, 96), (128, 128), (192, 128), (256, 256), (512, 512)], ids=str
+    "dims", [(17, 40), (72, 72), (96, 96), (128, 128), (192, 128), (256, 256), (512, 512)], ids=str
 )
-def test_nan_and_infinity_stay_in_their_sequence_at_each_width(device, dims):
+def test_nan_and_infinity_stay_in_their_sequence_at_other_widths(device, dims):
     check_both_passes(Trial(device, torch.bfloat16, 1, dims))
 
 

@@ -9,6 +9,7 @@ from copies import through_pickle
 from operator_rules import captured, in_many_threads
 from samples import as_tensor, exif, libjpeg, photo, with_segment
 from torch._subclasses import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
 from torch_settings import room_for
 
 from torchkeel import _native
@@ -180,6 +181,15 @@ def test_inference_mode_and_autocast_change_nothing(device, mode):
         assert torch.equal(decode_jpeg(FILE, device=device).cpu(), PIXELS)
         batch = decode_resized([FILE], 8, device=device)
     torch.testing.assert_close(batch, wanted, rtol=0, atol=0)
+
+
+def test_checkpointing_decodes_the_same_batch_again(device):
+    def weighted(weight):
+        return (weight * decode_resized([FILE], 8, device=device)).sum()
+
+    weight = torch.ones(1, 3, 8, 8, device=device, requires_grad=True)
+    checkpoint(weighted, weight, use_reentrant=False).backward()
+    assert torch.equal(weight.grad, decode_resized([FILE], 8, device=device))
 
 
 def test_tensor_whose_storage_was_freed_is_refused_and_not_read():

@@ -64,6 +64,17 @@ def test_dataloader_keeps_its_own_order(tmp_path, workers):
     assert torch.equal(images, decode_resized(FILES, 8)[order])
 
 
+def test_empty_batch_and_empty_source_give_nothing(device):
+    assert load([], device=device, crops="random").shape == (0, 3, 16, 16)
+    assert list(ImageLoader([], 16, device=device)) == []
+
+
+def test_inference_mode_and_autocast_change_no_batch(device):
+    with torch.inference_mode(), torch.autocast(device):
+        images = load(FILES, device=device)
+    torch.testing.assert_close(images, load(FILES, device=device), rtol=0, atol=0)
+
+
 def test_batch_of_only_files_gives_only_images():
     for files in FILES, [as_tensor(FILES[0])] * 6:  # The tensors are stacked into one.
         images = torch.cat(list(ImageLoader(DataLoader(files, 4), 8)))

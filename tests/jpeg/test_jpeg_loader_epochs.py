@@ -3,6 +3,7 @@
 import itertools
 import re
 import runpy
+import sys
 import threading
 import time
 import weakref
@@ -88,6 +89,32 @@ def test_batches_are_decoded_ahead_of_the_loop_and_no_further(monkeypatch, prefe
     next(batches)
     assert all(decoded.acquire(timeout=60) for _ in range(1 + prefetch))
     assert next(taken) == 1 + prefetch
+
+
+@pytest.mark.parametrize("source", ["paths", "bytes"])
+def test_no_python_function_runs_for_each_image(device, tmp_path, source):
+    (path := tmp_path / "a.jpg").write_bytes(FILES[0])
+    file = str(path) if source == "paths" else FILES[0]
+
+    def calls_for(count):
+        calls = []
+        loader = ImageLoader([[file] * count], 8, crops="random", flip=0.5, device=device)
+
+        def note(frame, event, _):
+            if event == "call":
+                calls.append(frame.f_code)
+
+        threading.setprofile(note)
+        sys.setprofile(note)
+        try:
+            list(loader)
+        finally:
+            sys.setprofile(None)
+            threading.setprofile(None)
+        return len(calls)
+
+    few = calls_for(1)
+    assert 0 < calls_for(1000) < few + 100  # Waiting for a thread takes a few more or fewer.
 
 
 @pytest.mark.parametrize("crops", [None, random_corner])
@@ -224,7 +251,7 @@ def check_long_epoch(folder, count, device):
 
 
 def test_long_epoch_with_bad_files_has_flat_memory_and_every_label_in_its_place(device, tmp_path):
-    check_long_epoch(tmp_path, 10_000, device)
+    check_long_epoch(tmp_path, 100_000 if device == "cuda" else 10_000, device)
 
 
 @pytest.fixture
@@ -237,6 +264,14 @@ def two_classes(tmp_path):
     (tmp_path / "dark" / "0.jpg").write_bytes(b"junk")
     (tmp_path / "dark" / "1.jpg").write_bytes(grey(1, format="PNG"))
     return [str(tmp_path), "--size=16", "--batch=18", "--save", str(tmp_path / "weights.pt")]
+
+
+@pytest.mark.any_torch
+def test_example_shows_its_progress_on_a_terminal(two_classes, capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    runpy.run_path(str(EXAMPLE))["main"]([*two_classes, "--epochs=1", "--device=cpu"])
+    assert "100%" in "".join(capsys.readouterr())
 
 
 @pytest.mark.any_torch

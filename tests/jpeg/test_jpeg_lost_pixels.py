@@ -81,6 +81,15 @@ def test_whole_file_decodes_whatever_follows_its_data(device, kind, partial):
     assert {outcome.backend for outcome in outcomes} == {jpeg_info(file, device=device).backend}
 
 
+def test_megabytes_of_stray_zeros_may_precede_a_restart_marker(device):
+    file = save(noise(np.random.default_rng(0), 512, 1536), quality=100, restart_marker_rows=8)
+    padded = [file.replace(bytes([0xFF, m]), bytes(2**21) + bytes([0xFF, m])) for m in (0xD0, 0xD2)]
+    assert len(file) > 2**20
+    images, outcomes = decode([file, *padded], device)
+    assert_none({index: difference(image, libjpeg(file)) for index, image in enumerate(images)})
+    assert {outcome.backend for outcome in outcomes} == {device}
+
+
 def test_flat_picture_whose_data_ends_in_zeros_needs_no_end_marker(device):
     pages = [np.full((3, 64, 8 * blocks), 255, np.uint8) for blocks in range(8, 12)]
     files = [save(page, "L", quality=q, optimize=True) for page in pages for q in range(20, 99, 6)]

@@ -133,8 +133,7 @@ def _one_cell(shape: Shape, inputs: Inputs) -> Made:
 
 def _cell_loop(shape: Shape, inputs: Inputs) -> Made:
     leaves, cell = _torch_cell(shape, inputs)
-    resets = inputs.resets
-    assert resets is not None
+    resets = cast(Tensor, inputs.resets)
 
     def forward() -> tuple[Tensor, State]:
         state, outputs = leaves.hx, []

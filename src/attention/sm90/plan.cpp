@@ -44,11 +44,12 @@ void split_items(const KeyItems& items, const runtime::DeviceInfo& device, WorkL
 }
 
 // In a deterministic pass an item must trail the one before it in its slice by a few tiles. Items
-// start at a steady rate, so that takes enough slices side by side.
-void space_items(const Problem& problem, const KeyItems& items, const runtime::DeviceInfo& device,
-                 WorkList& work) {
-  constexpr double kLagTiles = 8;
-  const double rows = kLagTiles * kBackwardTileQueries * device.multiprocessors /
+// start at a steady rate, so that takes enough slices side by side. The tiles between them must
+// stay in L2, which has room for fewer wide ones.
+void space_items(const Problem& problem, const BackwardTiling& tiling, const KeyItems& items,
+                 const runtime::DeviceInfo& device, WorkList& work) {
+  const double lag_tiles = tiling.kernel == BackwardKernel::kWide ? 4 : 8;
+  const double rows = lag_tiles * kBackwardTileQueries * device.multiprocessors /
                       (std::max(items.density, 0.25) * static_cast<double>(problem.shape.group()));
   work.rows_in_l2 = std::max(work.rows_in_l2, static_cast<int>(rows));
 }
@@ -86,7 +87,7 @@ Plan plan_backward(const Problem& problem, const runtime::DeviceInfo& device) {
   WorkList work = plan_work_list(problem, /*holds_keys=*/true, tiles, row_bytes, device);
   const KeyItems items = key_items_of(problem, tiles);
   split_items(items, device, work);
-  if (variant.deterministic) space_items(problem, items, device, work);
+  if (variant.deterministic) space_items(problem, tiling, items, device, work);
   fit_rounds(problem, work);
   Plan plan = plan_of(problem, variant, tiles, work, tiling.threads(), 1, device);
   plan.launch.cooperative = variant.deterministic;

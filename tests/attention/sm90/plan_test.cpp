@@ -65,6 +65,14 @@ TEST_F(Planning, ARoundHoldsWholeGroupsOfHeadsWhoseKeysFitInL2) {
   EXPECT_EQ(plan_forward(problem, device).work.schedule.slices_per_round, 4 * 30);
 }
 
+TEST_F(Planning, ADeterministicPassRunsFewerWideHeadsSideBySide) {
+  problem.deterministic = true;
+  problem.shape = {4, 32, 32, 8192, 8192, 128, 128};
+  EXPECT_EQ(plan_backward(problem, device).work.schedule.slices_per_round, 8);
+  problem.shape.head_dim = problem.shape.value_dim = 256;
+  EXPECT_EQ(plan_backward(problem, device).work.schedule.slices_per_round, 4);
+}
+
 TEST_F(Planning, LengthsDoNotChangeTheKernelsThatAreCompiled) {
   for (const int dim : {32, 64, 128, 256}) {
     problem.shape = {4, 32, 32, 8192, 8192, dim, dim};

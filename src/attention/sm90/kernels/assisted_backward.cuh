@@ -124,7 +124,8 @@ struct AssistedBackward : Pipeline {
       shared_.pool.template multiply<Element>(shared_.workspace.d_scores, pooled_++, d_query,
                                               columns_of(this->keys()));
       this->await_turn();
-      this->template write_d_query<Whole>(d_query, 0, is_only_visitor, epilogue());
+      this->template write_d_query<Whole>(this->notes().tile, d_query, 0, is_only_visitor,
+                                          epilogue());
     }
 
     KEEL_DEVICE auto& epilogue() const {

@@ -159,13 +159,12 @@ struct BackwardPipeline {
       has_turn_ = kDeterministic;
     }
 
-    // For this warp's strip of the tile `tiles_ago`.
+    // For this warp's strip of the tile.
     template <class Share>
-    KEEL_DEVICE void write_d_query(typename Share::Sums& d_query, int half, bool is_only_visitor,
-                                   auto& epilogue, int tiles_ago = 0) {
-      write_query_gradient<Operands, Program, Share>(arguments_, notes(tiles_ago).tile,
-                                                     is_only_visitor, warp_in_group(), half,
-                                                     d_query, epilogue);
+    KEEL_DEVICE void write_d_query(const Work& tile, typename Share::Sums& d_query, int half,
+                                   bool is_only_visitor, auto& epilogue) {
+      write_query_gradient<Operands, Program, Share>(arguments_, tile, is_only_visitor,
+                                                     warp_in_group(), half, d_query, epilogue);
     }
 
     // Until the stage is released.

@@ -120,9 +120,9 @@ struct EightBitForward : Pipeline {
     KEEL_DEVICE void attend(Output& output, Softmax& softmax) {
       const Queries queries = quantize_queries();
       IntegerSums products;
-      this->await_turn();
+      this->ping_pong().wait();
       start_products(products);
-      this->pass_turn();
+      this->ping_pong().pass();
 
       WeighedTile tile;
       for (;;) {
@@ -138,12 +138,12 @@ struct EightBitForward : Pipeline {
         if (flags_ & Work::kEndsItem) break;
 
         TileOutput sums;
-        this->await_turn();
+        this->ping_pong().wait();
         start_float8_product(sums, tile.weights, rows_of(values().codes));
         ++key_use_;
         this->await_keys();
         start_products(products);
-        this->pass_turn();
+        this->ping_pong().pass();
         add_tile<1>(output, softmax, tile, sums);
       }
 

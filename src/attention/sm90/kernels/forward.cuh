@@ -37,7 +37,8 @@ struct Forward : Pipeline {
     using Work = typename Pipeline::Work;
 
     static constexpr bool kSoftmaxIsLimit =
-        Operands::kQkWidth <= (Program::kUnmodified && !kTiling.holds_queries ? 96 : 128);
+        Operands::kQkWidth <=
+        (Program::kUnmodified && !kTiling.holds_queries && kTiling.groups == 2 ? 96 : 128);
     // There it pays to skip the search for the greatest scores, and to weigh a tile twice in the
     // rare case that they have grown. Short items gain nothing, and looking up blocks leaves no
     // registers.
@@ -56,27 +57,27 @@ struct Forward : Pipeline {
 
    protected:
     KEEL_DEVICE void run_items(auto attend) {
-      if (group() == kTiling.groups - 1) pass_turn();
-      for (await_keys(); !(flags_ & Work::kEndsWork); ++key_use_, await_keys()) {
-        Output output{};
-        Softmax softmax(call_.scale);
-        if (flags_ & Tile::kExists) {
-          attend(output, softmax);
-        } else {
-          shared_.key_pipe.release_as_warp(key_use_);
+      ping_pong().play([&] {
+        for (await_keys(); !(flags_ & Work::kEndsWork); ++key_use_, await_keys()) {
+          Output output{};
+          Softmax softmax(call_.scale);
+          if (flags_ & Tile::kExists) {
+            attend(output, softmax);
+          } else {
+            shared_.key_pipe.release_as_warp(key_use_);
+          }
+          store_output(output, softmax);
         }
-        store_output(output, softmax);
-      }
-      if (group() == 0) await_turn();
+      });
       shared_.epilogues[warp_].wait_until_sent();
     }
 
     KEEL_DEVICE void attend(Output& output, Softmax& softmax) {
       auto query = await_queries();
       Scores scores;
-      await_turn();
+      ping_pong().wait();
       start_product<Element>(scores, query, rows_of(keys()));
-      pass_turn();
+      ping_pong().pass();
       finish<0>(scores);
       // No sooner: an arrival can overtake the loads before it, until their values have been used.
       if (kTiling.holds_queries) release_queries();
@@ -101,11 +102,11 @@ struct Forward : Pipeline {
 
         ++key_use_;
         await_keys();
-        await_turn();
+        ping_pong().wait();
         start_product<Element>(scores, query, rows_of(keys()));
         start_adding_product<Element>(output, weights, columns_of(await_values()));
         ++value_use_;
-        pass_turn();
+        ping_pong().pass();
         finish<1>(scores);
       }
 
@@ -222,12 +223,8 @@ struct Forward : Pipeline {
       return shared_.values[shared_.value_pipe.stage(value_use_)];
     }
 
-    KEEL_DEVICE void await_turn() const {
-      if (kTiling.ping_pong) between_two_groups(1 + group()).sync();
-    }
-    KEEL_DEVICE void pass_turn() const {
-      if (kTiling.ping_pong)
-        between_two_groups(group() == kTiling.groups - 1 ? 1 : 2 + group()).arrive();
+    KEEL_DEVICE auto ping_pong() const {
+      return PingPong<kTiling.ping_pong ? kTiling.groups : 0>{group()};
     }
 
     KEEL_DEVICE Pair<Program> first_pair() const {

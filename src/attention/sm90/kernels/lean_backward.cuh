@@ -86,8 +86,8 @@ struct LeanBackward : Pipeline {
       shared_.pool.template multiply<Element>(shared_.workspace.d_scores, multiplied_++, d_query,
                                               Half::keys(this->keys(), group()));
       this->await_turn();
-      this->template write_d_query<Half>(d_query, group(), late_ == Visitors::kOne, epilogue(),
-                                         tiles_ago);
+      this->template write_d_query<Half>(this->notes(tiles_ago).tile, d_query, group(),
+                                         late_ == Visitors::kOne, epilogue());
     }
 
     KEEL_DEVICE auto& epilogue() const { return shared_.workspace.epilogues[warp_]; }

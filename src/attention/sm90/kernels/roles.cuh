@@ -12,6 +12,27 @@ namespace keel::attention::sm90 {
 
 KEEL_DEVICE NamedBarrier between_two_groups(int id) { return {id, 2 * kWarpsPerGroup * kWarpSize}; }
 
+// Consumer warpgroups take turns to start products, so that the other work of each runs under the
+// others' products. It uses the barriers from 1 to `kGroups`. With none, nobody waits.
+template <int kGroups>
+struct PingPong {
+  int group;
+
+  // Around all of a warpgroup's turns.
+  KEEL_DEVICE void play(auto turns) const {
+    if (group == kGroups - 1) pass();
+    turns();
+    if (group == 0) wait();
+  }
+
+  KEEL_DEVICE void wait() const {
+    if (kGroups > 0) between_two_groups(1 + group).sync();
+  }
+  KEEL_DEVICE void pass() const {
+    if (kGroups > 0) between_two_groups(group == kGroups - 1 ? 1 : 2 + group).arrive();
+  }
+};
+
 // For each thread of a role. Together the warpgroups have what the block starts with.
 struct Registers {
   int consumers = 232;
@@ -19,7 +40,7 @@ struct Registers {
   int producers = 40;
 };
 
-// It leaves the scheduler enough only for plain programs.
+// A long program may then spill in the scheduler, which has time to spare.
 inline constexpr Registers kMostForConsumers{.consumers = 240, .producers = 24};
 
 // Deep enough to hide the search of the next item, yet items are not claimed much too early.

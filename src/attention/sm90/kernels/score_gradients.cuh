@@ -37,6 +37,11 @@ class ScoreGradients {
       survivors_ = kept_by_dropout<kBackwardTileQueries, true>(
           arguments.call.dropout, {first.batch, first.head, first.query, first.key});
     }
+    if (kLooksUpBlocks && (flags & Tile::kMasked)) {
+      const auto first = corner();
+#pragma unroll 1
+      for (int i = 0; i < Scores::kSize; ++i) kept_ |= u32{Program::keep(pair(first, i))} << i;
+    }
   }
 
   // One of the Statistics, for each of this thread's queries. Shared memory is slow to answer while
@@ -168,14 +173,9 @@ class ScoreGradients {
   template <class Visit>
   KEEL_DEVICE void for_each_verdict(const Pair<Program>& first, Visit visit) const {
     if (flags_ & Tile::kMasked) {
-      u32 kept = 0;
-      if constexpr (kLooksUpBlocks) {
-#pragma unroll 1
-        for (int i = 0; i < Scores::kSize; ++i) kept |= u32{Program::keep(pair(first, i))} << i;
-      }
 #pragma unroll
       for (int i = 0; i < Scores::kSize; ++i) {
-        visit(i, kLooksUpBlocks ? (kept >> i & 1) != 0 : Program::keep(pair(first, i)));
+        visit(i, kLooksUpBlocks ? (kept_ >> i & 1) != 0 : Program::keep(pair(first, i)));
       }
     }
     if (flags_ & Tile::kClipped) {
@@ -192,6 +192,7 @@ class ScoreGradients {
   int first_key_;
   bool has_pivots_;
   u32 survivors_ = 0;
+  u32 kept_ = 0;  // By the mask, with `kLooksUpBlocks`.
 };
 
 }  // namespace keel::attention::sm90

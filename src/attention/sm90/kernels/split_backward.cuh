@@ -5,9 +5,11 @@
 //
 //   S^T = K Q^T     dP^T = V dO^T     dV += P^T dO     dK += dS^T Q     dQ += dS K
 //
-// dQ sums over the keys of both warpgroups. They pool dS^T in shared memory, meet at a barrier, and
-// each computes half of dQ's columns, which TMA adds to global memory. Every step between the
-// products runs under a product that does not depend on it.
+// dQ sums over the keys of both warpgroups. They pool dS^T in shared memory, and each computes half
+// of dQ's columns one tile late, which TMA adds to global memory.
+//
+// They play ping-pong, with a turn for S and dP, and another for dQ, dV and dK. Those turns also
+// guard the pool: a warpgroup ends the second only when its dS^T is there and its dQ is complete.
 #pragma once
 
 #include "attention/sm90/kernels/backward_pipeline.cuh"
@@ -21,7 +23,6 @@ struct SplitWorkspace {
   static constexpr int kReaderWarps = kBackwardWarps;
   static constexpr int kWriterWarps = kBackwardWarps;
 
-  // A warpgroup passes a tile's barrier only when both are done with the tile before.
   PooledScores d_scores[2];
   Epilogue<kTiling.store_columns> epilogues[kBackwardWarps];
 };
@@ -30,7 +31,7 @@ template <class Operands, BackwardTiling kTiling, Features kFeatures, class Prog
           class Pipeline =
               BackwardPipeline<Operands, kTiling, kFeatures, Program, SplitWorkspace<kTiling>>>
 struct SplitBackward : Pipeline {
-  static constexpr Registers kRegisters = kTiling.reads_early ? kMostForConsumers : Registers{};
+  static constexpr Registers kRegisters = kMostForConsumers;
 
   class Consumer : Pipeline::Reader {
     using Reader = Pipeline::Reader;
@@ -38,61 +39,105 @@ struct SplitBackward : Pipeline {
     using Element = typename Operands::Element;
     using Gradients = ScoreGradients<Element, Program, kFeatures.drops>;
     using Half = QueryHalf<Operands::kQkWidth>;
+    using Work = typename Pipeline::Work;
 
    public:
     using Reader::Reader;
 
     KEEL_DEVICE void run() {
-      this->sum_key_gradients(epilogue(), [&](auto& d_key, auto& d_value) {
-        this->for_each_tile([&] { differentiate_tile(d_key, d_value); });
+      ping_pong().play([&] {
+        this->sum_key_gradients(epilogue(),
+                                [&](auto& d_key, auto& d_value) { sweep(d_key, d_value); });
       });
     }
 
    private:
-    // With the deltas in registers, the scores' gradients come at once after the weights. dV then
-    // waits for them, and runs under the barrier instead.
-    static constexpr bool kDelaysValues = kTiling.reads_early;
+    KEEL_DEVICE void sweep(auto& d_key, auto& d_value) {
+      Visitors late = Visitors::kNone;  // Of the tile whose dQ is still to come, if there is one.
+      this->for_each_tile([&] { late = differentiate_tile(d_key, d_value, late); });
 
-    KEEL_DEVICE void differentiate_tile(auto& d_key, auto& d_value) {
-      const auto& queries = shared_.queries[stage()];
-      const auto& d_outputs = shared_.d_outputs[stage()];
-      auto& pooled = shared_.workspace.d_scores[tiles_++ % 2];
+      typename Half::Sums d_query;
+      ping_pong().wait();
+      start_d_query(d_query);
+      ping_pong().pass();
+      const Work tile = this->notes().tile;
+      finish<0>(d_query);
+      add_to_d_query(tile, late, d_query);
+    }
+
+    KEEL_DEVICE Visitors differentiate_tile(auto& d_key, auto& d_value, Visitors late) {
+      auto [weights, d_scores] = differentiate_scores();
+      store_fragment(shared_.workspace.d_scores[tiles_ % 2], warp_ * kWarpRows, d_scores);
+      const Work previous = this->notes(1).tile;
+      const Visitors visitors = this->statistics().visitors;
+      const auto start_key_gradients = [&] {
+        start_adding_product<Element>(d_value, weights, columns_of(shared_.d_outputs[stage()]));
+        start_adding_product<Element>(d_key, d_scores, columns_of(shared_.queries[stage()]));
+        fence_async_proxy();
+      };
+
+      // ptxas serialises products unless each branch finishes those that it starts.
+      ping_pong().wait();
+      if (late != Visitors::kNone) {
+        typename Half::Sums d_query;
+        start_d_query(d_query);
+        start_key_gradients();
+        finish<2>(d_query);
+        ping_pong().pass();
+        // Products from registers leave shared memory the time for these stores.
+        add_to_d_query(previous, late, d_query);
+        finish<0>(d_key, d_value);
+      } else {
+        start_key_gradients();
+        ping_pong().pass();
+        finish<0>(d_key, d_value);
+      }
+      this->release_stage();
+      ++tiles_;
+      return warp_uniform(visitors == Visitors::kOne) ? Visitors::kOne : Visitors::kSeveral;
+    }
+
+    struct Factors {
+      typename Gradients::Operand weights, d_scores;
+    };
+
+    KEEL_DEVICE Factors differentiate_scores() const {
       const int first_key = group() * kWarpgroupRows;
+      const Gradients gradients(arguments_, this->notes(), this->statistics(), this->flags_,
+                                this->first_key());
+      typename Gradients::OfQueries corrections;
+      if (kTiling.reads_early) corrections = gradients.corrections();
 
       typename Gradients::Scores scores;
       typename Gradients::Scores d_weights;
-      start_product<Element>(scores, rows_of(this->keys(), first_key), rows_of(queries));
-      start_product<Element>(d_weights, rows_of(this->values(), first_key), rows_of(d_outputs));
-      const Gradients gradients(arguments_, this->notes(), this->statistics(), this->flags_,
-                                this->first_key());
-      const bool early_answer = this->is_only_visitor();
+      ping_pong().wait();
+      start_product<Element>(scores, rows_of(this->keys(), first_key),
+                             rows_of(shared_.queries[stage()]));
+      start_product<Element>(d_weights, rows_of(this->values(), first_key),
+                             rows_of(shared_.d_outputs[stage()]));
+      ping_pong().pass();
 
-      const auto corrections =
-          finish_and_read<1, kTiling.reads_early>(scores, [&] { return gradients.corrections(); });
-      auto weights = gradients.weigh(scores, corrections);
-      if (!kDelaysValues) start_adding_product<Element>(d_value, weights, columns_of(d_outputs));
-
-      const auto deltas = finish_and_read<kDelaysValues ? 0 : 1, kDelaysValues>(
-          d_weights, [&] { return gradients.deltas(); });
-      auto d_scores = gradients.chain(scores, d_weights, deltas);
-      store_fragment(pooled, warp_ * kWarpRows, d_scores);
-      if (kDelaysValues) start_adding_product<Element>(d_value, weights, columns_of(d_outputs));
-      fence_async_proxy();
-      typename Half::Sums d_query;
-      between_two_groups(1).sync();
-
-      start_product<Element>(d_query, columns_of(pooled), Half::keys(this->keys(), group()));
-      if (kDelaysValues) finish<1>(d_value);
-      start_adding_product<Element>(d_key, d_scores, columns_of(queries));
-
-      finish<1>(d_query, d_value);
-      this->await_turn();
-      this->template write_d_query<Half>(
-          d_query, group(), kDelaysValues ? early_answer : this->is_only_visitor(), epilogue());
-      finish<0>(d_key);
-      this->release_stage();
+      finish<1>(scores);
+      if (!kTiling.reads_early) corrections = gradients.corrections();
+      const auto weights = gradients.weigh(scores, corrections);
+      const auto deltas =
+          finish_and_read<0, kTiling.reads_early>(d_weights, [&] { return gradients.deltas(); });
+      return {weights, gradients.chain(scores, d_weights, deltas)};
     }
 
+    // For the last tile that has ended.
+    KEEL_DEVICE void start_d_query(auto& d_query) const {
+      start_product<Element>(d_query, columns_of(shared_.workspace.d_scores[(tiles_ + 1) % 2]),
+                             Half::keys(this->keys(), group()));
+    }
+
+    KEEL_DEVICE void add_to_d_query(const Work& tile, Visitors visitors, auto& d_query) {
+      this->await_turn();
+      this->template write_d_query<Half>(tile, d_query, group(), visitors == Visitors::kOne,
+                                         epilogue());
+    }
+
+    KEEL_DEVICE PingPong<2> ping_pong() const { return {group()}; }
     KEEL_DEVICE auto& epilogue() const { return shared_.workspace.epilogues[warp_]; }
 
     u32 tiles_ = 0;

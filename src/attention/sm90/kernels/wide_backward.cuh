@@ -133,7 +133,8 @@ struct WideBackward : Pipeline {
                              Half::keys(this->keys(kOwnStep), group()));
       this->await_turn();
       finish<0>(d_query);
-      this->template write_d_query<Half>(d_query, group(), is_only_visitor, adder);
+      this->template write_d_query<Half>(this->notes().tile, d_query, group(), is_only_visitor,
+                                         adder);
     }
 
     KEEL_DEVICE auto held_rows(int step) const {

@@ -23,15 +23,17 @@ constexpr int64_t kMostParts = int64_t{1} << 29;
 
 // A split's start and end cost about as much as this many keys.
 constexpr int64_t kFewestKeysInSplit = 128;
-// Further waves of blocks even out unequal lengths, which pays only while the splits stay long.
+// Further waves of blocks even out unequal lengths, which pays only while the splits stay long
+// and the last wave is no emptier.
 constexpr int64_t kWaves = 4;
 constexpr int64_t kKeysInLongSplit = 2048;
 
-// The plain kernel hides its latency only by having many warps.
 // What the merge reads at once. At 8 key heads, two rounds of many take two splits from each
 // multiprocessor. Calls with few splits have many rows, and need the registers for more blocks.
 constexpr int kManySplits = 18;
 constexpr int kFewSplits = 4;
+
+// The plain kernel hides its latency only by having many warps.
 constexpr int kResidentPlainWarps = 32;
 
 constexpr int kWidthStep = 64;  // A line of the cache.
@@ -39,8 +41,10 @@ constexpr int kWidthStep = 64;  // A line of the cache.
 // A sequence reads its keys again for each tile of rows, so with more the tiles do better.
 constexpr int64_t kMostPackedRows = int64_t{4} * kDecodeTile;
 
+// Float8 takes as many instructions for half the bytes, so it needs more warps to keep up.
 int resident_blocks(const Operands& operands) {
-  return operands.qk_width + operands.value_width > 256 ? 1 : 2;
+  if (operands.qk_width + operands.value_width > 256) return 1;
+  return is_float8(operands.cache_dtype) ? 3 : 2;
 }
 
 int shared_bytes(DecodeRings rings, const Operands& operands) {
@@ -48,8 +52,8 @@ int shared_bytes(DecodeRings rings, const Operands& operands) {
 }
 
 // With three stages at dimension 128, a multiprocessor has 128 KiB or more in flight, several times
-// what the memory's latency asks for. Float8 has twice the stages. The smallest rings fit every
-// card.
+// what the memory's latency asks for. Float8 has up to twice the stages. The smallest rings fit
+// every card.
 DecodeRings rings_for(const Operands& operands, const runtime::DeviceInfo& device) {
   const int room = device.shared_bytes_for_each(resident_blocks(operands));
   const int more = is_float8(operands.cache_dtype) ? 2 : 1;
@@ -116,8 +120,16 @@ TaskShape task_shape(Pass pass, const Operands& operands, const runtime::DeviceI
 
 int64_t choose_splits(int64_t tasks, int64_t keys, int64_t resident) {
   const int64_t one_wave = std::min(resident / tasks, keys / kFewestKeysInSplit);
-  const int64_t several = std::min(kWaves * resident / tasks, keys / kKeysInLongSplit);
-  return std::clamp<int64_t>(std::max(one_wave, several), 1, kMostSplits);
+  const auto fill = [&](int64_t splits) {
+    const int64_t blocks = tasks * splits;
+    return static_cast<double>(blocks) / static_cast<double>(round_up(blocks, resident));
+  };
+  int64_t best = std::max<int64_t>(one_wave, 1);
+  for (int64_t waves = 2; waves <= kWaves; ++waves) {
+    const int64_t splits = std::min(waves * resident / tasks, keys / kKeysInLongSplit);
+    if (splits > best && fill(splits) >= fill(best)) best = splits;
+  }
+  return std::min<int64_t>(best, kMostSplits);
 }
 
 // A cache shared by the batch is read in place too, though TMA could not.

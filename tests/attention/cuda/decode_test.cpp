@@ -41,6 +41,14 @@ TEST_F(Decoding, AShortCacheOrALargeBatchIsNotSplit) {
   EXPECT_EQ(cuda::plan_decode(problem(512, 8192), h100).splits, 1);
 }
 
+TEST_F(Decoding, LongCachesTakeTheSplitsThatBestFillTheirWaves) {
+  EXPECT_EQ(cuda::plan_decode(problem(32, 8192), h100).splits, 4);
+  EXPECT_EQ(cuda::plan_decode(problem(38, 4096), h100).splits, 2);
+  DecodeProblem narrow = problem(32, 8192);
+  narrow.inputs.key.dtype = narrow.inputs.value.dtype = DType::kFloat8E4M3;
+  EXPECT_EQ(cuda::plan_decode(narrow, h100).splits, 3);
+}
+
 TEST_F(Decoding, HeadDimensionsRoundUpToAKernel) {
   EXPECT_EQ(cuda::plan_decode(problem(1, 200, 8), h100).variant.operands.qk_width, 64);
   EXPECT_EQ(cuda::plan_decode(problem(1, 200, 192), h100).variant.operands.qk_width, 192);

@@ -162,85 +162,93 @@ class Decoder {
       const u32 slot = ahead_.place.slot;
       // Loads return in order, so a page number asked for after the copies would wait for them.
       look_ahead();
-      copy_tile(storage_.warps[warp_].stages[stage], page, slot);
+      Stage& tiles = storage_.warps[warp_].stages[stage];
+      copy_tile(tiles.keys, arguments_.key, arguments_.head_dim, page, slot);
+      copy_tile(tiles.values, arguments_.value, results_.value_dim, page, slot);
     }
     commit_copies();
     return has_tile;
   }
 
   // Lane i says where row i is. Eight lanes copy a row, a line at a time, or write zeros.
-  KEEL_DEVICE void copy_tile(Stage& target, int lane_page, u32 lane_slot) const {
+  KEEL_DEVICE void copy_tile(auto& tile, const StridedTensor& from, int columns, int page,
+                             u32 slot) const {
+    constexpr int kChunkElements = sizeof(uint4) / sizeof(CacheElement);
     const int chunk = lane_index() % kLineChunks;
+    const u64 own_start =
+        page == kNoPage ? 0 : u64(row_of<CacheElement>(from, u32(page), task_.key_head, slot));
 #pragma unroll
     for (int first = 0; first < kDecodeTile; first += kWarpSize / kLineChunks) {
       const int row = first + lane_index() / kLineChunks;
-      const int page = __shfl_sync(kAllLanes, lane_page, row);
-      const u32 slot = __shfl_sync(kAllLanes, lane_slot, row);
-      const auto copy_row = [&](auto& tile, const StridedTensor& from, int columns) {
-        constexpr int kChunkElements = sizeof(uint4) / sizeof(CacheElement);
-        const auto* source = static_cast<const CacheElement*>(from.data) +
-                             u32(op::max(page, 0)) * from.strides[0] +
-                             task_.key_head * from.strides[1] + slot * from.strides[2];
-        if (tile.kChunks < kLineChunks && chunk >= tile.kChunks) return;
+      const u64 start = __shfl_sync(kAllLanes, own_start, row);
+      if (tile.kChunks < kLineChunks && chunk >= tile.kChunks) continue;
 #pragma unroll
-        for (int line = 0; line < ceil_div(tile.kChunks, kLineChunks); ++line) {
-          const int column = (line * kLineChunks + chunk) * kChunkElements;
-          start_copy<16>(page != kNoPage && column < columns,
-                         shared_address(&tile.in_line(row, line, chunk)), source + column);
-        }
-      };
-      copy_row(target.keys, arguments_.key, arguments_.head_dim);
-      copy_row(target.values, arguments_.value, results_.value_dim);
+      for (int line = 0; line < ceil_div(tile.kChunks, kLineChunks); ++line) {
+        const int column = (line * kLineChunks + chunk) * kChunkElements;
+        // NOLINTNEXTLINE(performance-no-int-to-ptr): the address has come through a shuffle.
+        const auto* source = reinterpret_cast<const CacheElement*>(start) + column;
+        start_copy<16>((start != 0) & (column < columns),
+                       shared_address(&tile.in_line(row, line, chunk)), source);
+      }
     }
   }
 
   KEEL_DEVICE void attend(const DecodeRow (&rows)[2], const float (&scales)[2], int stage) {
     Stage& tiles = storage_.warps[warp_].stages[stage];
-    Scores scores = {};
-    Products::score(scores, storage_.queries, tiles.keys);
-    modify(scores, rows, scales, storage_.keys[warp_][stage]);
-    Products::accumulate(sums_, weigh(scores), tiles.values);
-  }
-
-  KEEL_DEVICE void modify(Scores& scores, const DecodeRow (&rows)[2], const float (&scales)[2],
-                          const int (&keys)[kDecodeTile]) const {
+    Scores products = {};
+    Products::score(products, storage_.queries, tiles.keys);
+    uint2 weights[2] = {};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const DecodeRow& row = rows[i / 2 % 2];
-      const Interval seen = task_.keys_of(row);
-      const int key = keys[i / 4 * 8 + lane_index() % 4 * 2 + i % 2];
-      float& score = scores[i / 4][i % 4];
-      score = task_.score_of(row, op::max(key, 0), __fmul_rn(score, scales[i / 2 % 2]));
-      if ((key < seen.first) | (key >= seen.end)) score = -kInfinity;
+    for (int half = 0; half < 2; ++half) {
+      if (half == 1 && task_.rows <= kDecodeTile / 2) break;
+      weights[half] = weigh(modify(products, half, rows[half], scales[half], stage), half);
     }
+    Products::accumulate(sums_, {weights[0].x, weights[1].x, weights[0].y, weights[1].y},
+                         tiles.values);
   }
 
-  // Advances the softmax and rescales the sums. Returns the weights as a left operand.
-  KEEL_DEVICE uint4 weigh(const Scores& scores) {
-    u32 weights[2][2];
+  // This lane's four of a row in the upper or the lower half of the tile.
+  struct RowScores {
+    float values[4];
+  };
+
+  KEEL_DEVICE RowScores modify(const Scores& products, int half, const DecodeRow& row, float scale,
+                               int stage) const {
+    const Interval seen = task_.keys_of(row);
+    RowScores scores;
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      PartialSoftmax& softmax = softmaxes_[row];
-      float max = softmax.max;
+    for (int i = 0; i < 4; ++i) {
+      const int key = storage_.keys[warp_][stage][i / 2 * 8 + lane_index() % 4 * 2 + i % 2];
+      const float scaled = __fmul_rn(products[i / 2][2 * half + i % 2], scale);
+      const float score = task_.score_of(row, op::max(key, 0), scaled);
+      scores.values[i] = (key < seen.first) | (key >= seen.end) ? -kInfinity : score;
+    }
+    return scores;
+  }
+
+  // Advances the row's softmax and rescales its sums. Returns its weights in two pairs.
+  KEEL_DEVICE uint2 weigh(const RowScores& scores, int half) {
+    PartialSoftmax& softmax = softmaxes_[half];
+    float max = softmax.max;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) max = fmaxf(max, scores[i / 2][2 * row + i % 2]);
+    for (const float score : scores.values) max = fmaxf(max, score);
+    if (__any_sync(kAllLanes, max > softmax.max)) {
       max = max_lanes<4>(max);
       const float rescale = relative_weight(softmax.max, max);
       softmax = {max, softmax.sum * rescale};
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float low = relative_weight(scores[half][2 * row], max);
-        const float high = relative_weight(scores[half][2 * row + 1], max);
-        softmax.sum += low + high;
-        weights[half][row] = Products::Factor::pack(low, high);
-      }
-#pragma unroll
       for (auto& sums : sums_) {
-        sums[2 * row] *= rescale;
-        sums[2 * row + 1] *= rescale;
+        sums[2 * half] *= rescale;
+        sums[2 * half + 1] *= rescale;
       }
     }
-    return {weights[0][0], weights[0][1], weights[1][0], weights[1][1]};
+    const auto pair = [&](int first) {
+      const float low = relative_weight(scores.values[first], max);
+      const float high = relative_weight(scores.values[first + 1], max);
+      softmax.sum += low + high;
+      return Products::Factor::pack(low, high);
+    };
+    return {pair(0), pair(2)};
   }
 
   // The warp's result takes the place of its stages, whose copies have all landed.

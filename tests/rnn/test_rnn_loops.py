@@ -39,6 +39,16 @@ def test_both_directions_match(layout, kind, format_, batch, steps, hidden):
     check(shape, "cuda", format_, layout=layout, all_states=layout == "batch-first")
 
 
+@pytest.mark.parametrize("_loop", ["narrow"], indirect=True)
+@pytest.mark.parametrize("layout", ["time-major", "packed"])
+@pytest.mark.parametrize(("kind", "hidden"), [("LSTM", 20), ("GRU", 50), ("RNN", 32)])
+def test_a_few_sequences_of_a_small_layer_may_have_any_length(layout, kind, hidden):
+    """Two teams of threads take such a layer's turns, and either may take the last."""
+    for steps in range(1, 5):
+        shape = shape_of(kind, 5, steps, hidden, bidirectional=True)
+        check(shape, "cuda", "tf32", reset_rate=0.3, layout=layout)
+
+
 def test_a_packed_batch_may_be_longer_than_one_table_of_steps():
     check(shape_of("GRU", 5, 1300, 40), "cuda", "tf32", reset_rate=0.05, layout="packed")
 
@@ -68,7 +78,7 @@ def test_a_poisoned_sequence_changes_no_other(poison):
 
 @pytest.mark.parametrize(
     ("kind", "format_", "batch", "hidden"),
-    [("LSTM", "float16", 130, 1024), ("GRU", "tf32", 4100, 256)],
+    [("LSTM", "float16", 130, 1024), ("GRU", "tf32", 4100, 256), ("LSTM", "tf32", 5, 20)],
 )
 def test_repeats_give_the_same_bits(kind, format_, batch, hidden):
     shape = shape_of(kind, batch, 9, hidden, 8)

@@ -44,7 +44,7 @@ TEST(RnnLoopKernels, ResidentLoopsCompileForTheOtherCards) {
 
 TEST(RnnLoopKernels, NarrowLoopsCompileWithoutSpills) {
   const std::vector<narrow::Variant> variants{
-      {{.pass = Pass::kBackward, .cell = Cell::kGru, .width = 1}, 50},
+      {{.pass = Pass::kBackward, .cell = Cell::kGru, .width = 1}, 50, 2},
       {{.dtype = DType::kFloat16, .width = 1}, 32}};
   jit::spread_over_cards(variants, [](const narrow::Variant& variant, const DeviceInfo& card) {
     jit::expect_no_spills(narrow::loop_source(variant, card));

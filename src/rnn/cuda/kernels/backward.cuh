@@ -3,8 +3,8 @@
 // large products afterwards, for which this writes the operands.
 //
 // `advance` calls `publish(gradients)` with the operand of the next product, before it stores
-// anything else. The product at a sequence's last turn, and what is carried into it, may be
-// garbage.
+// anything else, and with `carried` ready for the next turn. The product at a sequence's last turn,
+// and what is carried into it, may be garbage.
 #pragma once
 
 #include "rnn/cuda/kernels/cells.cuh"
@@ -101,23 +101,27 @@ class Backward {
   template <class Publish>
   KEEL_DEVICE void advance(int turn, const Inputs& inputs, const Wide (&products)[kProducts],
                            Publish publish) {
-    Wide d_hidden = products[0];
-    Wide hidden{};
-    if constexpr (!kProjects) {
-      d_hidden = flow_back(strip_, tensors_, kHidden, turn, inputs.next, with_carried(d_hidden));
-      d_hidden += inputs.hidden_upstream.widened();
-      hidden = strip_.cross(inputs.previous_hidden.widened(), inputs.before, kHidden);
-    }
-    Wide entered = hidden;
-    if constexpr (Cell::kHasCellState) {
-      carried = flow_back(strip_, tensors_, kCell, turn, inputs.next, carried);
-      // Only `all_states` has this gradient, so it is not worth registers while the product runs.
-      if (const void* upstream = tensors_.states_gradient.cell) {
-        carried += strip_.load(upstream, inputs.row).widened();
+    Wide d_hidden = with_carried(products[0]);
+    Wide hidden = inputs.previous_hidden.widened();
+    Wide cell = inputs.previous_cell.widened();
+    // Most turns skip all of this, and each branch would delay the next product.
+    if (strip_.ends_at(turn) | ((inputs.before.is_reset | inputs.next.is_reset) != 0) |
+        (Cell::kHasCellState && tensors_.states_gradient.cell != nullptr)) {
+      if constexpr (!kProjects) {
+        d_hidden = flow_back(strip_, tensors_, kHidden, turn, inputs.next, d_hidden);
+        hidden = strip_.cross(hidden, inputs.before, kHidden);
       }
-      entered = strip_.cross(inputs.previous_cell.widened(), inputs.before, kCell);
+      if constexpr (Cell::kHasCellState) {
+        carried = flow_back(strip_, tensors_, kCell, turn, inputs.next, carried);
+        // Only `all_states` has this gradient, so it is not worth registers while the product runs.
+        if (const void* upstream = tensors_.states_gradient.cell) {
+          carried += strip_.load(upstream, inputs.row).widened();
+        }
+        cell = strip_.cross(cell, inputs.before, kCell);
+      }
     }
-    differentiate(inputs, entered, d_hidden);
+    if constexpr (!kProjects) d_hidden += inputs.hidden_upstream.widened();
+    differentiate(inputs, Cell::kHasCellState ? cell : hidden, d_hidden);
 
     Wide operands[kOperands];
 #pragma unroll

@@ -2,7 +2,8 @@
 // then for each turn `gather`, as early as it can, and `advance`.
 //
 // Both take a function `publish(values)` for the operand of the next product. They call it before
-// they store anything else, since other threads wait for it.
+// they store anything else, since other threads wait for it. When `advance` calls it, `carried` is
+// already the next turn's.
 #pragma once
 
 #include "rnn/cuda/kernels/cells.cuh"
@@ -112,17 +113,18 @@ class Forward {
       slots[Cell::slot_of_product(gate)] += products[gate];
     }
     const Wide hidden = activate(slots);
+    const Wide cell = carried;
 
-    const Wide entering = kProjects ? hidden : strip_.cross(hidden, inputs.next, kHidden);
+    Wide entering = hidden;
+    if (inputs.next.is_reset != 0) {  // One branch for both, since each delays the next product.
+      if constexpr (!kProjects) entering = strip_.cross(hidden, inputs.next, kHidden);
+      if constexpr (Cell::kHasCellState) carried = strip_.cross(cell, inputs.next, kCell);
+    }
+    if constexpr (!Cell::kHasCellState) carried = entering;
     publish({strip_.trimmed(entering, inputs.row)});
 
     if constexpr (!kProjects) record(strip_, tensors_, kHidden, turn, inputs.row, hidden);
-    if constexpr (Cell::kHasCellState) {
-      record(strip_, tensors_, kCell, turn, inputs.row, carried);
-      carried = strip_.cross(carried, inputs.next, kCell);
-    } else {
-      carried = entering;
-    }
+    if constexpr (Cell::kHasCellState) record(strip_, tensors_, kCell, turn, inputs.row, cell);
     if (!tensors_.saves_gates) return;
 #pragma unroll
     for (int slot = 0; slot < Cell::kSlots && !kIsPlain<Cell>; ++slot) {

@@ -11,12 +11,14 @@ inline constexpr int kMostUnits = 64;
 inline constexpr int kTerms = 32;
 
 constexpr int splits_for(int units) { return (units + kTerms - 1) / kTerms; }
+
+// Of one team.
 constexpr int threads_for(int units) { return kTerms * splits_for(units) * splits_for(units); }
 
 template <class PassTensors>
 struct Arguments : PassTensors {
   const void* weights;
-  float* bias_sums;  // [thread block][slot][hidden], if wanted.
+  float* bias_sums;  // [thread block][team][slot][hidden], if wanted.
 };
 
 }  // namespace keel::rnn::cuda::narrow

@@ -17,6 +17,7 @@ std::optional<double> estimate(const Problem& problem, Pass pass,
 struct Variant {
   StripVariant strip;
   int hidden = 0;
+  int teams = 1;
 
   auto operator<=>(const Variant&) const = default;
 };

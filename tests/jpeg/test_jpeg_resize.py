@@ -86,6 +86,20 @@ def test_batch_is_torchvisions_rounded_once(device, mixed, size, dtype):
     assert_rounded_once(batch, expected_batch(files, size, crops, flips), **statistics)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("copies", [40, 120])
+@pytest.mark.parametrize("size", [(37, 24), (19, 261)], ids=str)
+def test_large_batch_has_the_pixels_of_a_small_one(mixed, size, copies):
+    """Its thread blocks make several rows each."""
+
+    def batch(copies):
+        files, crops, flips = (each * copies for each in mixed)
+        with poisoned_outputs("cuda"):
+            return decode_resized(files, size, crops=crops, flips=flips, device="cuda")
+
+    assert torch.equal(batch(copies), batch(1).repeat(copies, 1, 1, 1))
+
+
 @pytest.mark.sanitizer
 @pytest.mark.parametrize(
     ("source", "size"),

@@ -21,6 +21,7 @@ struct Arguments {
   void* batch;
   unsigned height;
   unsigned width;
+  unsigned band_rows = 1;  // Those that a block makes, on a GPU.
   bool has_channels_last;
   float scale[kChannels];  // NOLINT(*-avoid-c-arrays)
   float shift[kChannels];  // NOLINT(*-avoid-c-arrays)

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/arithmetic.h"
@@ -13,8 +14,16 @@
 namespace keel::jpeg::resizing::cuda {
 namespace {
 
-int64_t blocks_for(const Arguments& arguments, int64_t images) {
-  return images * arguments.height * ceil_div(arguments.width, kBlockThreads);
+int64_t blocks_for(const Arguments& arguments, int64_t images, int64_t band_rows = 1) {
+  return images * ceil_div(arguments.height, band_rows) * ceil_div(arguments.width, kBlockThreads);
+}
+
+// The rows of a band share the divisions that find their columns. Bands are as high as they can be
+// while there are enough blocks to fill the GPU evenly.
+unsigned choose_band_rows(const Arguments& arguments, int64_t images, int multiprocessors) {
+  constexpr int64_t kBlocksPerMultiprocessor = 48;
+  const int64_t rows = blocks_for(arguments, images) / (kBlocksPerMultiprocessor * multiprocessors);
+  return std::clamp<int64_t>(rows, 1, 8);
 }
 
 }  // namespace
@@ -47,8 +56,9 @@ void resize(Arguments arguments, int64_t images, Variant variant, int device,
   std::memcpy(staging.data(), arguments.regions, bytes);
   runtime::copy_to_device(regions, staging.data(), bytes, stream);
   arguments.regions = static_cast<const Region*>(regions);
-  kernel.launch({static_cast<unsigned>(blocks_for(arguments, images)), kBlockThreads}, stream,
-                &arguments);
+  arguments.band_rows = choose_band_rows(arguments, images, stream.info().multiprocessors);
+  const auto blocks = static_cast<unsigned>(blocks_for(arguments, images, arguments.band_rows));
+  kernel.launch({blocks, kBlockThreads}, stream, &arguments);
 }
 
 }  // namespace keel::jpeg::resizing::cuda

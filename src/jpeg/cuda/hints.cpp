@@ -47,7 +47,7 @@ class Sightings {
   std::vector<Entry> entries_;
 };
 
-// Finds long repetitions in an interval's bytes, from a sample of them.
+// Finds long repetitions in the bytes of one interval after another, from a sample of them.
 class RepetitionFinder {
  public:
   struct Found {
@@ -55,12 +55,14 @@ class RepetitionFinder {
     unsigned seen_up_to;
   };
 
-  RepetitionFinder(const uint8_t* stream, const Samples& samples, unsigned begin, unsigned end)
-      : stream_(stream),
-        samples_(samples),
-        begin_(begin),
-        end_(end),
-        sightings_((end - begin) / kStride) {}
+  RepetitionFinder(const uint8_t* stream, const Samples& samples, unsigned longest_interval)
+      : stream_(stream), samples_(samples), sightings_(longest_interval / kStride) {}
+
+  std::optional<Found> first_in(unsigned begin, unsigned end) {
+    begin_ = begin;
+    end_ = end;
+    return next(begin);
+  }
 
   bool has_seen_a_word_twice() const { return has_seen_a_word_twice_; }
 
@@ -73,7 +75,7 @@ class RepetitionFinder {
     for (unsigned sample = ceil_div(from, kStride); sample < end_ / kStride; ++sample) {
       const unsigned place = Samples::place_of(sample);
       const unsigned earlier = sightings_.exchange(samples_[sample], place);
-      if (earlier == Sightings::kNever) {
+      if (earlier == Sightings::kNever || earlier < begin_) {
         evidence -= std::min(evidence, kStride);
         continue;
       }
@@ -121,8 +123,8 @@ class RepetitionFinder {
 
   const uint8_t* stream_;
   const Samples& samples_;
-  unsigned begin_;
-  unsigned end_;
+  unsigned begin_ = 0;
+  unsigned end_ = 0;
   bool has_seen_a_word_twice_ = false;
   unsigned tried_up_to_ = 0;
   Sightings sightings_;
@@ -267,13 +269,17 @@ class Walker {
 
 void stage_hints(ScanWork& scan, const Samples& samples, unsigned piece_bits, uint8_t* arena) {
   constexpr unsigned kShortestInterval = 1024;  // In bytes. Its first state is known.
-  for (const Interval& interval : std::span(scan.intervals.in(arena), scan.interval_count)) {
+  const std::span intervals(scan.intervals.in(arena), scan.interval_count);
+  unsigned longest = 0;
+  for (const Interval& interval : intervals) {
+    longest = std::max(longest, ((&interval)[1].first_bit - interval.first_bit) / 8);
+  }
+  RepetitionFinder finder(arena + scan.stream.bytes, samples, longest);
+  for (const Interval& interval : intervals) {
     const unsigned begin = interval.first_bit / 8;
     const unsigned end = (&interval)[1].first_bit / 8;
     if (end - begin < kShortestInterval) continue;
-    RepetitionFinder finder(arena + scan.stream.bytes, samples, begin, end);
-    std::optional found = finder.next(begin);
-    scan.may_be_flat |= finder.has_seen_a_word_twice();
+    std::optional found = finder.first_in(begin, end);
     if (!found) continue;
     if (!std::exchange(scan.has_hints, true))
       std::fill_n(scan.hints.in(arena), scan.piece_count, 0);
@@ -284,6 +290,7 @@ void stage_hints(ScanWork& scan, const Samples& samples, unsigned piece_bits, ui
       if (walker.bit() < 8 * found->seen_up_to) walker.cross(8 * found->begin);
     }
   }
+  scan.may_be_flat = finder.has_seen_a_word_twice();
 }
 
 }  // namespace keel::jpeg::cuda

@@ -54,6 +54,7 @@ class Planner {
     plan_.uploaded_bytes = offsets_.end();
 
     for (ScanWork& scan : plan_.scans) scan.starts = reserve<BlockStart>(scan.blocks);
+    plan_.indexed_bytes = offsets_.end();
     for (unsigned image = 0; image < jobs.size(); ++image) add_image(*jobs[image], image);
     plan_.arena_bytes = offsets_.end();
   }
@@ -94,9 +95,10 @@ class Planner {
 
     const auto bytes = static_cast<int64_t>(data_of(job, index).size());
     plan_.most_tables = std::max(plan_.most_tables, work.table_count);
+    // First, so that it can be uploaded while it grows.
+    work.stream = reserve<unsigned>(ceil_div(bytes + kStreamPadding, sizeof(unsigned)));
     work.tables = reserve<LookupPair>(work.table_count);
     work.intervals = reserve<Interval>(work.interval_count + 1);
-    work.stream = reserve<unsigned>(ceil_div(bytes + kStreamPadding, sizeof(unsigned)));
     const int64_t most_pieces = bytes / piece_bytes_ + work.interval_count;
     work.hints = reserve<unsigned>(most_pieces);
     work.first_task = take_tasks(plan_.index_tasks, most_pieces, kPiecesPerTask);

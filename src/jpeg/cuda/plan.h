@@ -15,7 +15,7 @@ namespace keel::jpeg::cuda {
 std::optional<std::string> why_not_cuda(const Job& job);
 
 // The arena holds, in this order:
-//   each file's tables, streams and hints       uploaded as they are staged
+//   each file's streams, tables and hints       uploaded as they are staged
 //   the control block                           uploaded next: work lists, flags and mailboxes
 //   the list of images                          uploaded last, once they have addresses
 //   each progressive file's coefficients        uploaded from a buffer of the file's own
@@ -36,6 +36,7 @@ struct Plan {
   std::vector<FileSlot> files;  // And one more, where the control block begins.
   std::vector<CoefficientSlot> progressive_files;
   int64_t uploaded_bytes = 0;
+  int64_t indexed_bytes = 0;  // Up to the end of the block starts.
   int64_t arena_bytes = 0;
 
   Arguments arguments{};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "jpeg/huffman/bit_reader.h"
@@ -19,25 +20,20 @@ class Samples {
     return stretch + (stretch * stretch * 0x9e3779b9 >> 26);
   }
 
-  Samples(const uint8_t* stream, size_t most_bytes)
-      : stream_(stream), words_(most_bytes / kStride) {}
+  explicit Samples(size_t most_bytes) : words_(most_bytes / kStride) {}
 
-  // Call it as the stream grows, or when it is cut back. Reading a large file again once it has
-  // left the cache would take a third as long as copying it.
-  void take_up_to(const uint8_t* end) {
-    const auto count = static_cast<unsigned>((end - stream_) / kStride);
-    for (unsigned i = taken_; i < count; ++i) {
-      words_[i] = load_in_stream_order(stream_ + place_of(i));
+  // `bytes` holds whole strides, from `sample`'s on. Reading a large file again once it has left
+  // the cache would take a third as long as copying it.
+  void take(unsigned sample, std::span<const uint8_t> bytes) {
+    for (unsigned i = 0; i < bytes.size() / kStride; ++i) {
+      words_[sample + i] = load_in_stream_order(&bytes[place_of(sample + i) - sample * kStride]);
     }
-    taken_ = count;
   }
 
   uint64_t operator[](unsigned sample) const { return words_[sample]; }
 
  private:
-  const uint8_t* stream_;
   std::vector<uint64_t> words_;
-  unsigned taken_ = 0;
 };
 
 }  // namespace keel::jpeg::cuda

@@ -1,5 +1,7 @@
 #include "jpeg/cuda/source.h"
 
+#include "base/memo.h"
+#include "jit/modules.h"
 #include "jit/spelling.h"
 
 namespace keel::jpeg::cuda {
@@ -16,6 +18,16 @@ jit::Source decoder_source(const runtime::DeviceInfo& device) {
           kernel(kTransformKernel, "kBlocksPerTask", "BlockTransformer::run(arguments)") +
           kernel(kColorKernel, "kColorThreads, 4", "Painter::run(arguments)"),
       device);
+}
+
+Kernels kernels_on(int device) {
+  static Memo<int, Kernels> kernels;
+  return kernels.get(device, [&] {
+    const runtime::Module module =
+        jit::module_of(decoder_source(runtime::device_info(device)), device);
+    return Kernels{module.kernel(kIndexKernel), module.kernel(kBlocksKernel),
+                   module.kernel(kTransformKernel), module.kernel(kColorKernel)};
+  });
 }
 
 }  // namespace keel::jpeg::cuda

@@ -6,7 +6,6 @@
 
 #include "jpeg/cuda/hints.h"
 #include "jpeg/cuda/painting.h"
-#include "jpeg/cuda/unstuff.h"
 #include "jpeg/huffman/lookup.h"
 #include "jpeg/huffman/progressive.h"
 #include "jpeg/orientation.h"
@@ -25,14 +24,14 @@ void stage_tables(const Scan& scan, const ScanWork& work, uint8_t* arena) {
 
 }  // namespace
 
-void stage_file(Plan& plan, size_t index, Job& job, uint8_t* arena) {
+void stage_file(Plan& plan, size_t index, Job& job, uint8_t* arena, const Progress& progress) {
   const std::vector<Scan>& scans = job.header.scans;
   try {
     for (size_t scan = 0; scan < scans.size(); ++scan) {
       ScanWork& work = plan.scans[plan.files[index].first_scan + scan];
       const std::span intervals(work.intervals.in(arena), work.interval_count + 1);
       const Samples samples = unstuff(scans[scan], data_of(job, scan), arena + work.stream.bytes,
-                                      intervals, plan.arguments.piece_bits);
+                                      intervals, plan.arguments.piece_bits, progress);
       stage_tables(scans[scan], work, arena);
       work.piece_count = intervals.back().first_piece;
       stage_hints(work, samples, plan.arguments.piece_bits, arena);

@@ -5,11 +5,12 @@
 #include <span>
 
 #include "jpeg/cuda/plan.h"
+#include "jpeg/cuda/unstuff.h"
 
 namespace keel::jpeg::cuda {
 
 // Sets the job's failure if its markers are amiss. Threads may stage different files at once.
-void stage_file(Plan& plan, size_t index, Job& job, uint8_t* arena);
+void stage_file(Plan& plan, size_t index, Job& job, uint8_t* arena, const Progress& progress = {});
 
 // After every file.
 void stage_control_block(const Plan& plan, std::span<Job* const> jobs, uint8_t* arena);

@@ -1,5 +1,6 @@
 // The host's vector code for entropy-coded data, on each instruction set.
 #include <random>
+#include <utility>
 
 #include "base/each_target.h"
 #include "jpeg/cuda/decode_on_host.h"
@@ -28,25 +29,50 @@ TEST_P(JpegEntropyData, StuffingIsRemovedAtAnyDensityUpToTheFirstMarker) {
     File data = stuffed;
     std::vector<uint8_t> stream(stuffed.size());
     uint8_t* end = stream.data();
-    ASSERT_EQ(copy_to_marker(data, end).marker, 0xd3);
+    const size_t enough = trial % 3 == 0 ? SIZE_MAX : 1 + random() % 200;
+    int marker = kNoMarker;
+    while (marker == kNoMarker && !data.empty()) marker = copy_to_marker(data, end, enough).marker;
+    ASSERT_EQ(marker, 0xd3);
     ASSERT_EQ(data.size(), following);
     ASSERT_EQ(std::vector(stream.data(), end), plain);
   }
 }
 
-// The stream of a scan whose data is `bytes`, and the byte at which each interval ends.
+TEST_P(JpegEntropyData, TheShortestHoleIsNoticedWhereverItLies) {
+  for (size_t before = 0; before < 130; ++before) {
+    for (const size_t after : {0, 1, 200}) {
+      std::vector<uint8_t> bytes(before + 256 + after, 1);
+      std::fill_n(&bytes[before], 256, 0);
+      File data = bytes;
+      std::vector<uint8_t> stream(bytes.size());
+      uint8_t* end = stream.data();
+      ASSERT_TRUE(copy_to_marker(data, end).saw_zeros) << before << ", " << after;
+    }
+  }
+}
+
+// The stream of a scan whose data is `bytes`, as the GPU gets it, and the byte at which each
+// interval ends.
 std::pair<std::string, std::vector<size_t>> unstuffed(const std::string& bytes, int intervals) {
   const std::string file = examples::encode({});
   const File data(reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size());
   std::vector<uint8_t> stream(bytes.size() + kStreamPadding);
   std::vector<Interval> found(intervals + 1);
-  const Samples samples = unstuff(job_of(file).header.scans[0], data, stream.data(), found, 512);
+  std::string uploaded;
+  const auto upload = [&](const uint8_t* end) {
+    uploaded.resize(std::min<size_t>(uploaded.size(), end - stream.data()));
+    uploaded.append(&std::as_const(stream)[uploaded.size()], end);
+  };
+  const Samples samples =
+      unstuff(job_of(file).header.scans[0], data, stream.data(), found, 512, upload);
   std::vector<size_t> ends;
   for (int i = 1; i <= intervals; ++i) ends.push_back(found[i].first_bit / 8);
   for (unsigned i = 0; i < ends.back() / Samples::kStride; ++i) {
     EXPECT_EQ(samples[i], load_in_stream_order(&stream[Samples::place_of(i)])) << i;
   }
-  return {{stream.data(), &stream[ends.back()]}, ends};
+  EXPECT_LT(ends.back() - uploaded.size(), Samples::kStride);
+  upload(&stream[ends.back()]);
+  return {uploaded, ends};
 }
 
 TEST_P(JpegEntropyData, EscapesMarkersAndHolesMayCrossFromPartToPart) {

@@ -21,8 +21,8 @@ SharedLibrary open_vendor_library(const char* variable, const SharedLibrary::Nam
 // with full-size luma and two like chroma planes, in one scan that runs to the end of the image.
 std::optional<std::string> why_not_plain(const Job& job);
 
-// Nor does it see damage within the scan, so the host reads every code of a plain file, unless the
-// job may be partial. Returns the cause of a loss.
+// Nor does it see damage within the scan. This reads every code of a plain file on the host, unless
+// the job may be partial. Returns the cause of a loss.
 std::optional<std::string> find_loss(const Job& job);
 
 // From a job's first scan up to the end-of-image marker. Nothing if another marker than the next

@@ -5,9 +5,11 @@
 #include <atomic>
 #include <mutex>
 #include <stdexcept>
+#include <utility>
 
 #include "base/memo.h"
 #include "base/parallel.h"
+#include "jpeg/cuda/indexing.h"
 #include "jpeg/nvjpeg/codec.h"
 #include "jpeg/nvjpeg/orient.h"
 #include "jpeg/vendor.h"
@@ -19,10 +21,13 @@ namespace {
 
 std::atomic<int64_t> hardware_images = 0;
 
+using Failures = std::vector<std::pair<Job*, std::string>>;
+
 // A GPU's codecs. Its threads take turns, since each further set would keep buffers of its own.
 class Codecs {
  public:
-  void decode(std::span<const Task> tasks, const runtime::Stream& stream) {
+  Failures decode(std::span<const Task> tasks, const runtime::Stream& stream) {
+    Failures failures;
     const std::scoped_lock lock(mutex_);
     const runtime::ContextScope scope(stream.device);
     if (!software_) create();
@@ -41,8 +46,11 @@ class Codecs {
       hardware_images += count - std::ssize(for_software);
       isolate_failures(
           std::span(for_software), [&](auto batch) { return software_->decode(batch, stream); },
-          [](const Task& task, const std::string& cause) { task.job->failure = cause; });
+          [&](const Task& task, const std::string& cause) {
+            failures.emplace_back(task.job, cause);
+          });
     }
+    return failures;
   }
 
  private:
@@ -79,7 +87,7 @@ class NvjpegDecoder final : public Decoder {
       return fmt::format("nvJPEG takes no chroma subsampled by {} x {}", luma.horizontal,
                          luma.vertical);
     }
-    return std::nullopt;
+    return cuda::why_not_cuda(job);
   }
 
   // nvJPEG can begin only when it knows where the pixels go.
@@ -104,16 +112,24 @@ class NvjpegDecoder final : public Decoder {
   }
 
  private:
-  // One thread waits for nvJPEG, and meanwhile the others look for damage.
+  // nvJPEG does not report damage. While one thread waits for it, another gives the files to our
+  // own index kernel, which does.
   void decode_and_check() {
-    std::vector<std::optional<std::string>> losses(tasks_.size());
-    parallel_for(context_, 1 + std::ssize(tasks_), [&](int64_t step, int /*worker*/) {
-      if (step == 0) return codecs_of(stream_.device).decode(tasks_, stream_);
-      losses[step - 1] = find_loss(*tasks_[step - 1].job);
-    });
-    for (size_t i = 0; i < tasks_.size(); ++i) {
-      if (losses[i]) tasks_[i].job->failure = std::move(losses[i]);
+    std::vector<Job*> checked;
+    for (const Task& task : tasks_) {
+      if (!task.job->partial) checked.push_back(task.job);
     }
+    std::optional<cuda::Indexing> check;
+    if (!checked.empty()) {
+      check.emplace(checked, cuda::Indexing::Purpose::kFindingDamage, stream_);
+    }
+    Failures failures;
+    parallel_for(context_, check ? 2 : 1, [&](int64_t step, int /*worker*/) {
+      if (step == 1) return check->start({});
+      failures = codecs_of(stream_.device).decode(tasks_, stream_);
+    });
+    if (check) check->finish();
+    for (auto& [job, cause] : failures) job->failure = std::move(cause);
   }
 
   Context context_;

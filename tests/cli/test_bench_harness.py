@@ -141,6 +141,15 @@ def test_peers_fault_loses_only_that_peer(measured, monkeypatch, culprit, lost):
     assert problems == dict.fromkeys(lost, f"RuntimeError: {culprit} faulted: illegal address")
 
 
+@pytest.mark.parametrize("problem", ["no result after 300 s", "the process died with status -11"])
+def test_a_lost_worker_is_blamed_on_the_optional_peers(problem):
+    ours, usual = contender("ours", int), contender("first", int)
+    optional = contender("second", int)._replace(needs="torchrl")
+    with_it, without = (Case("case", int, [ours], x) for x in ([usual, optional], [usual]))
+    assert [*harness._casualties(with_it, {}, problem)] == ["second"]
+    assert [*harness._casualties(without, {}, problem)] == ["ours", "first"]
+
+
 def test_only_a_lack_of_memory_beside_other_cases_earns_a_second_chance(measured):
     def failing_once(name, text):
         call = mock.Mock(side_effect=[RuntimeError(text), *range(10)])

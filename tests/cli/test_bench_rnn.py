@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from torchkeel import rnn
-from torchkeel.bench.rnn import GROUPS, PUBLISHED, ROWS, USUAL_ROWS, Recurrent
+from torchkeel.bench.rnn import GROUPS, PUBLISHED, ROWS, Recurrent
 from torchkeel.testing.rnn import reference
 from torchkeel.testing.rnn.layers import Shape
 
@@ -15,7 +15,7 @@ SHAPES = tuple((cell, 40, 9, 8) for cell in ("LSTM", "GRU"))
 @pytest.mark.any_torch
 def test_one_run_gives_tables_and_json(tables_and_json, device, monkeypatch):
     monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # Other tests are using the cores.
-    rows = USUAL_ROWS if device == "cuda" else ("cpu", "step", "gae")
+    rows = [row for row in ROWS if row != "torchrl"] if device == "cuda" else ("cpu", "step", "gae")
     options = ["--row", *rows, "--workload", "lstm:20x9x8", "--repeats", 1]
     out, report = tables_and_json("bench", "rnn", "--device", device, *options)
 
@@ -49,8 +49,7 @@ def test_layer_contenders_are_right_and_leave_torch_flags_alone(measured, monkey
     monkeypatch.setitem(sys.modules, "torchrl.modules.tensordict_module._rnn_triton", kernels)
     monkeypatch.setattr("torchkeel.bench.harness.is_installed", lambda peer: True)
     before = flags()
-    suite = Recurrent("cpu", rows=ROWS, shapes=SHAPES).declare()["layers"]
-    for entries in measured(suite).rows.values():
+    for entries in measured(Recurrent("cpu", shapes=SHAPES).declare()["layers"]).rows.values():
         assert [entry["problem"] for entry in entries.values()] == [None] * 9
         assert all(entry["milliseconds"] > 0 for entry in entries.values())
     assert flags() == before
@@ -84,12 +83,3 @@ def test_packed_batch_must_have_the_gradients_of_the_padded_one(measured, monkey
     result = measured(Recurrent("cpu", rows=("packed",), shapes=SHAPES).declare()["packed"])
     for entries in result.rows.values():
         assert [not each["problem"] for each in entries.values()] == [is_right, True]
-
-
-def test_torchrl_runs_only_on_request():
-    def peers(**options):
-        suites = Recurrent("cuda", **options).declare().values()
-        return {peer.needs for suite in suites for case in suite.cases for peer in case.peers}
-
-    assert peers() == {None}
-    assert peers(rows=("torchrl",)) == {"torchrl"}

@@ -20,7 +20,7 @@ from torchkeel.bench import race
 from torchkeel.bench.case import OPTIONAL_PEERS, Case, Contender, Entries, Json, Suite
 from torchkeel.bench.options import option
 from torchkeel.bench.report import Result
-from torchkeel.bench.worker import DIED, Worker, WorkerError
+from torchkeel.bench.worker import DIED, HUNG, Worker, WorkerError
 from torchkeel.env._host import cores
 
 MAX_WORKERS = 16  # Each takes some gigabytes of host memory.
@@ -149,8 +149,9 @@ def _casualties(case: Case, entries: Entries, problem: str) -> Entries:
     """Who is out when a worker fails. After a peer's fault the others go on in a new process."""
 
     def is_to_blame(peer: Contender) -> bool:
-        # A process that dies names nobody, but an optional peer's binary may not suit this torch.
-        return f": {peer.name} faulted" in problem or bool(peer.needs and DIED in problem)
+        # A lost process names nobody, but an optional peer may crash or compile for too long.
+        is_suspect = peer.needs is not None and problem.startswith((DIED, HUNG))
+        return is_suspect or f": {peer.name} faulted" in problem
 
     left = race.remaining(case, entries)
     culprits = [peer for peer in case.peers if peer in left and is_to_blame(peer)]

@@ -16,7 +16,7 @@ import torch
 _Result = TypeVar("_Result")
 
 OUT_OF_TIME = "the time limit was reached"
-DIED = "the process died"
+DIED, HUNG = "the process died", "no result after"
 # The workers fill the cores already, and share what FlashAttention-4 has compiled.
 _DEFAULTS = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1"}
 
@@ -38,7 +38,7 @@ class Worker:
 
     def call(self, function: Callable[..., _Result], *arguments: object) -> _Result:
         seconds = min(self.timeout, self.deadline - time.monotonic())
-        problem = OUT_OF_TIME if seconds < self.timeout else f"no result after {seconds:g} s"
+        problem = OUT_OF_TIME if seconds < self.timeout else f"{HUNG} {seconds:g} s"
         if seconds > 0:
             if self._connection.closed:
                 self._start()

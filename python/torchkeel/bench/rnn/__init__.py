@@ -74,7 +74,6 @@ COMPARISONS = (
     Comparison("cpu torch.nn", "ieee", ("torch.nn",)),
 )
 ROWS = tuple(dict.fromkeys(each.name.split()[0] for each in COMPARISONS))
-USUAL_ROWS = tuple(row for row in ROWS if row != "torchrl")  # It compiles past a case's timeout.
 _SHAPE = Pattern("CELL:BATCHxSTEPSxHIDDEN", "gru:256x128x256", "(LSTM|GRU):NxNxN")
 
 
@@ -83,7 +82,7 @@ class Recurrent(Family):
     """LSTM, GRU and gae beside cuDNN, TorchRL, torch.nn's cells and loops over steps"""
 
     HEADING = "Forward + backward, {launches}. torch.nn's layers and cells run without resets."
-    rows: tuple[str, ...] = option("run only these", USUAL_ROWS, ("cpu",), ROWS, "--row")
+    rows: tuple[str, ...] = option("run only these", ROWS, ("cpu",), ROWS, "--row")
     shapes: tuple[Any, ...] = option("shapes for every row", (), kind=_SHAPE, flag="--workload")
     repeats: int = option("timed rounds", 10)
     graphs: bool = option("replay every contender on the GPU from a CUDA graph", False)

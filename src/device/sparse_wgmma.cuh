@@ -33,8 +33,7 @@ struct KeptPositions {
     const u32 lane = lane_index();
     const auto* words = static_cast<const u32*>(
         __cvta_shared_to_generic(tile.address(first_row / 8 + lane % 2, lane / 4 * 8)));
-    return {
-        {without_zero_nibbles(words[lane / 2 % 2]), without_zero_nibbles(words[2 + lane / 2 % 2])}};
+    return {{words[lane / 2 % 2], words[2 + lane / 2 % 2]}};
   }
 };
 
@@ -54,10 +53,13 @@ namespace detail {
 
 template <class A, class B, int kAdd, int kColumns>
 KEEL_DEVICE void sparse_wgmma(Accumulator<kColumns>& d, u64 a, u32 positions, u64 b) {
-  static_assert((kColumns % 32 == 0 && kColumns <= 192) || kColumns == 256);
+  static_assert((kColumns % 32 == 0 && kColumns <= 192) || kColumns == 16 || kColumns == 112 ||
+                kColumns == 256);
+  KEEL_SPARSE(16, "%8, %9, %10, 0, %11");
   KEEL_SPARSE(32, "%16, %17, %18, 0, %19");
   KEEL_SPARSE(64, "%32, %33, %34, 0, %35");
   KEEL_SPARSE(96, "%48, %49, %50, 0, %51");
+  KEEL_SPARSE(112, "%56, %57, %58, 0, %59");
   KEEL_SPARSE(128, "%64, %65, %66, 0, %67");
   KEEL_SPARSE(160, "%80, %81, %82, 0, %83");
   KEEL_SPARSE(192, "%96, %97, %98, 0, %99");
@@ -72,6 +74,10 @@ template <class A, class B, bool kAdd, int kColumns>
 KEEL_DEVICE void start_sparse_product(Accumulator<kColumns>& d, const KeptValues& a,
                                       KeptPositions positions,
                                       const SharedTile<kColumns, kPanelColumns>& b) {
+  // Here and not in `read`. Otherwise positions that are read ahead would land in the registers of
+  // products in flight, and ptxas would serialise those.
+#pragma unroll
+  for (u32& step : positions.steps) step = without_zero_nibbles(step);
   if constexpr (kAdd) detail::pin(d);
   asm volatile("wgmma.fence.sync.aligned;"
                : "+r"(positions.steps[0]), "+r"(positions.steps[1])::"memory");

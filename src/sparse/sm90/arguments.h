@@ -9,8 +9,6 @@ namespace keel::sparse::sm90 {
 
 using namespace cuda;
 
-inline constexpr int kStoreTokens = 32;  // In each box of output that TMA stores.
-
 // How a linear kernel cuts up its work. Features are rows of the weight. A stage holds one step.
 struct Tiling {
   int groups;  // Consumer warpgroups in a block.
@@ -22,6 +20,9 @@ struct Tiling {
 
   constexpr int features() const { return groups * slabs * kSlabRows; }
 
+  // In each box of output that TMA stores.
+  constexpr int box_tokens() const { return tokens % 32 == 0 ? 32 : 16; }
+
   // Large tiles need the registers of a whole producer warpgroup. Otherwise a warp is enough, and
   // leaves room for the next kernel's block to start beside this one.
   constexpr bool moves_registers() const { return groups > 2 || slabs * tokens > 128; }
@@ -29,7 +30,7 @@ struct Tiling {
 
   constexpr int stage_bytes() const { return (features() * 5 / 8 + tokens) * kStepColumns; }
   constexpr int shared_bytes() const {
-    return stages * stage_bytes() + groups * (boxes * kStoreTokens * kSlabRows * 2 + 1024) + 1024;
+    return stages * stage_bytes() + groups * (boxes * box_tokens() * kSlabRows * 2 + 1024) + 1024;
   }
 };
 

@@ -56,7 +56,7 @@ void launch(const Plan& plan, int64_t first_feature, const Linear& linear, const
       .last_input = box_map(linear.input, last_tokens, kStepColumns),
       .values = box_map(weight.values, tiling.features(), kStepColumns / 2),
       .meta = meta_map(weight.meta, tiling.features()),
-      .output_map = box_map(output, variant.tma_store ? kStoreTokens : 0, kSlabRows),
+      .output_map = box_map(output, variant.tma_store ? tiling.box_tokens() : 0, kSlabRows),
       .value_lines = matrix(weight.values),
       .meta_lines = steps_of(weight.meta),
       .output = output.data,

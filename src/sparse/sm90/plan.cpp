@@ -14,25 +14,29 @@ namespace {
 // clang-format off
 constexpr auto kTilings = std::to_array<Tiling>({
     // groups, slabs, tokens, stages, boxes, splits
+    {1, 1,  16, 14, 2, 2}, {1, 1,  16, 14, 2, 3},
     {1, 1,  32, 11, 2, 1}, {1, 1,  32, 11, 2, 2}, {1, 1, 32, 11, 2, 3},
     {1, 1,  64,  7, 2, 1}, {1, 1,  64,  7, 2, 2}, {1, 1, 64,  7, 2, 3},
     {1, 1, 128,  9, 4, 1}, {1, 1, 128, 10, 2, 2},
     {2, 2,  64,  6, 4, 1},
     {2, 1,  96,  8, 3, 1},
-    {2, 1, 128,  7, 4, 1},
-    {2, 1, 160,  6, 4, 1},
+    {2, 1, 112,  8, 7, 1},
+    {2, 1, 128,  7, 4, 1}, {2, 1, 128,  8, 2, 2},
+    {2, 1, 160,  6, 4, 1}, {2, 1, 160,  6, 2, 2},
     {2, 1, 192,  5, 6, 1},
+    {3, 1, 112,  6, 7, 1},
     {3, 1, 128,  6, 3, 1},
+    {2, 2, 112,  6, 4, 1},
     {2, 2, 128,  5, 5, 1},
     {2, 1, 256,  4, 6, 1},
 });
 // clang-format on
 
 // The cost model counts cycles. Its constants are fitted to timings on an H200.
-constexpr int64_t kStepLatency = 200;   // From a stage's arrival to its release, besides products.
-constexpr int64_t kTileLatency = 300;   // Of the scales, and the epilogue's barriers.
-constexpr int64_t kStoreCycles = 4;     // For one token of one slab.
-constexpr int64_t kSplitLatency = 600;  // Two cluster barriers, and a trip to a neighbour.
+constexpr int64_t kStepLatency = 330;    // From a stage's arrival to its release.
+constexpr int64_t kTileLatency = 300;    // Of the scales, and the epilogue's barriers.
+constexpr int64_t kStoreCycles = 4;      // For one token of one slab.
+constexpr int64_t kSplitLatency = 1200;  // Two cluster barriers, and a trip to a neighbour.
 constexpr int64_t kLaunchLatency = 5000;
 constexpr int64_t kLongProduct = 12 * kLaunchLatency;  // A shorter one cannot repay a launch.
 constexpr int64_t kNever = std::numeric_limits<int64_t>::max();
@@ -55,9 +59,10 @@ int64_t cycles(const Tiling& tiling, const Shape& shape, const runtime::DeviceIn
   int64_t traffic = tiling.stage_bytes() / 128 + slabs * (tiling.tokens + kSlabRows / 2);
   if (tiling.slabs > 1) traffic += traffic / 8;  // A warpgroup waits between its slabs.
   const int64_t overlap = std::min<int64_t>(turns, device.blocks_with(tiling.shared_bytes()));
-  const int64_t step = std::max(traffic, (kStepLatency + tiling.tokens) / overlap);
-  const int64_t ending =
-      kTileLatency + kStoreCycles * slabs * tiling.tokens + (tiling.splits > 1 ? kSplitLatency : 0);
+  const int64_t step = std::max(traffic, kStepLatency / overlap);
+  const int64_t stores = kStoreCycles * slabs * tiling.tokens;
+  // A split stores its sums twice: for its neighbours, and then as output.
+  const int64_t ending = kTileLatency + stores + (tiling.splits > 1 ? kSplitLatency + stores : 0);
   return turns * (ceil_div(shape.columns, kStepColumns * tiling.splits) * step + ending);
 }
 
@@ -82,7 +87,8 @@ Choice for_all_features(const Shape& shape, bool accurate, const runtime::Device
 Choice for_whole_waves(const Shape& shape, bool accurate, const runtime::DeviceInfo& device) {
   Choice best;
   for (const Tiling& tiling : kTilings) {
-    if (!tiling.moves_registers() || (accurate && !can_be_accurate(tiling))) continue;
+    if (!tiling.moves_registers() || tiling.splits > 1) continue;
+    if (accurate && !can_be_accurate(tiling)) continue;
     const int64_t token_tiles = ceil_div(shape.tokens, tiling.tokens);
     const int64_t tiles = token_tiles * ceil_div(shape.features, tiling.features());
     const int64_t in_whole_waves = tiles - tiles % device.multiprocessors;

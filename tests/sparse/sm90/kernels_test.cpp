@@ -15,9 +15,18 @@ using cards::kH100;
 
 TEST(SparsePlanning, FewTokensSplitTheColumnsToFillTheDevice) {
   const Plan plan = plan_linear({1, 4096, 14336}, false, kH100);
-  EXPECT_EQ(plan.tiling.tokens, 32);
+  EXPECT_EQ(plan.tiling.tokens, 16);
   EXPECT_GT(plan.tiling.splits, 1);
   EXPECT_GE(plan.grid, 128);
+}
+
+TEST(SparsePlanning, AFewHundredTokensFillOneWaveWithLittlePadding) {
+  for (const Shape& shape : {Shape{300, 5120, 5120}, {300, 9216, 2304}, {300, 3584, 18944}}) {
+    const Plan plan = plan_linear(shape, true, kH100);
+    EXPECT_LE(plan.token_tiles * plan.tiling.tokens, 336);
+    EXPECT_THAT(plan.token_tiles * plan.feature_tiles * plan.tiling.splits,
+                testing::AllOf(testing::Gt(100), testing::Le(132)));
+  }
 }
 
 TEST(SparsePlanning, LargeBatchesGetPersistentBlocksOfTheWidestTiles) {

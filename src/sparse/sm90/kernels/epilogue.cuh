@@ -12,11 +12,12 @@ using namespace device;
 template <class Output, Tiling kTiling>
 class Epilogue {
   static constexpr int kTokens = kTiling.tokens;
+  static constexpr int kBoxTokens = kTiling.box_tokens();
   static constexpr int kSlabs = kTiling.slabs;
   static constexpr int kThreads = kTiling.groups * kWarpgroupSize;
   static constexpr int kScalesPerThread = ceil_div(kTokens, kWarpgroupSize);
 
-  using Box = SharedTile<kStoreTokens, kSlabRows>;
+  using Box = SharedTile<kBoxTokens, kSlabRows>;
   using Sums = Accumulator<kTokens>;
   static constexpr int kQuads = Sums::kSize / 4;  // A quad is 2 features of 2 tokens.
 
@@ -68,12 +69,12 @@ class Epilogue {
   // For 16-bit outputs whose rows TMA can address. The boxes are a ring: one is written while
   // those before it are sent.
   KEEL_DEVICE void store_by_tma(const Sums (&sums)[kSlabs]) const {
-    constexpr int kBoxes = kTokens / kStoreTokens;
+    constexpr int kBoxes = kTokens / kBoxTokens;
 #pragma unroll
     for (int n = 0; n < kSlabs * kBoxes; ++n) {
       const int slab = n / kBoxes;
-      const int first_token = n % kBoxes * kStoreTokens;
-      Accumulator<kStoreTokens> results;
+      const int first_token = n % kBoxes * kBoxTokens;
+      Accumulator<kBoxTokens> results;
 #pragma unroll
       for (int i = 0; i < results.kSize; ++i) {
         results[i] = result(sums[slab][first_token / 2 + i], 2 * slab + results.which_row(i),
@@ -136,7 +137,7 @@ class Epilogue {
 
   // TMA would write past the end of a group, so the threads copy the box that holds it.
   KEEL_DEVICE void send(const Box& box, int token, int feature) const {
-    if (token + kStoreTokens <= corner_.end_token ||
+    if (token + kBoxTokens <= corner_.end_token ||
         (token < arguments_.tokens && corner_.end_token == arguments_.tokens)) {
       if (threadIdx.x % kWarpgroupSize == 0) {
         store_box(&box, arguments_.output_map, {0, token, feature});

@@ -14,21 +14,24 @@
 namespace keel::sparse::sm90 {
 
 // Any more would take bandwidth from the end of the previous kernel.
-inline constexpr int kPrefetchedSteps = 8;
+inline constexpr int kPrefetchedSteps = 4;
 
 KEEL_DEVICE void prefetch_line(const Matrix& bytes, i64 row, i64 column) {
   prefetch(static_cast<u8*>(bytes.data) + row * bytes.row_stride + column);
 }
 
-// With `kAccurate`, partial sums are added in float32. The tensor cores keep about 14 bits.
+// With `kAccurate`, each stage's sums are added in float32. The tensor cores keep about 14 bits,
+// and summing two stages in them would about double their error.
 template <class Weight, class Input, class Output, Tiling kTiling, bool kAccurate, bool kTmaStore>
 struct Linear {
   static constexpr int kTokens = kTiling.tokens;
   static constexpr int kSlabs = kTiling.slabs;
-  // Summing two stages before that addition would about double the tensor cores' error.
-  static constexpr bool kInPairs = !kAccurate;
-  // A lone warpgroup has no other to keep the tensor cores busy while it reads a stage's positions.
-  static constexpr bool kReadsAhead = kInPairs && kTiling.groups == 1;
+  // Stages in a run, of which each is started under the one before. When accurate, that takes a
+  // third set of sums, which only a lone warpgroup needs and has room for. A run must end with
+  // nothing in flight, or ptxas serialises the products.
+  static constexpr int kRunSteps = !kAccurate ? 2 : kTiling.groups == 1 ? 4 : 1;
+  // Whether the next run's first stage is awaited under the last products of this one.
+  static constexpr bool kReadsAhead = kAccurate || kTiling.groups == 1;
   static constexpr int kConsumerWarps = kTiling.groups * kWarpsPerGroup;
 
   static_assert(kAccurate || kSlabs == 1, "ptxas would serialise the products");
@@ -124,62 +127,68 @@ struct Linear {
     });
   }
 
-  struct Positions {
-    KeptPositions slabs[kSlabs];
+  // A stage that has arrived, and this thread's share of its positions.
+  struct Arrival {
+    u32 stage;
+    KeptPositions positions[kSlabs];
   };
 
-  KEEL_DEVICE static Positions await_stage(Shared& shared, u32 use, u32 warp) {
+  KEEL_DEVICE static Arrival await_stage(Shared& shared, u32 use, u32 warp) {
     shared.pipeline.wait(use);
     const u32 first_row =
         warp / kWarpsPerGroup * kSlabs * kSlabRows + warp % kWarpsPerGroup * kWarpRows;
-    Positions positions;
+    Arrival arrival{.stage = shared.pipeline.stage(use)};
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      positions.slabs[slab] = KeptPositions::read(shared.stages[shared.pipeline.stage(use)].meta,
-                                                  first_row + slab * kSlabRows);
+      arrival.positions[slab] =
+          KeptPositions::read(shared.stages[arrival.stage].meta, first_row + slab * kSlabRows);
     }
-    return positions;
+    return arrival;
   }
 
-  // `positions` must stay untouched until the products finish.
-  template <bool kAdd>
-  KEEL_DEVICE static void start_slab(Sums& sums, const Positions& positions, const Shared& shared,
-                                     u32 use, u32 warp, int slab) {
-    const Stage& stage = shared.stages[shared.pipeline.stage(use)];
-    start_sparse_product<Weight, Input, kAdd>(sums,
-                                              stage.values[warp / kWarpsPerGroup * kSlabs + slab],
-                                              positions.slabs[slab], stage.input);
+  KEEL_DEVICE static void start_slab(Sums& sums, const Arrival& arrival, const Shared& shared,
+                                     u32 warp, int slab) {
+    const Stage& stage = shared.stages[arrival.stage];
+    start_sparse_product<Weight, Input, !kAccurate>(
+        sums, stage.values[warp / kWarpsPerGroup * kSlabs + slab], arrival.positions[slab],
+        stage.input);
   }
 
-  // Adds the products of one or two stages. The second is started under the first. With
-  // `kReadsAhead`, it is given the first one's positions, and returns those of the stage after.
+  KEEL_DEVICE static void add(Sums& sums, Sums& recent) {
+    detail::pin(recent);
+#pragma unroll
+    for (int i = 0; i < Sums::kSize; ++i) sums[i] += recent[i];
+    detail::pin(sums);  // Or the next products would get registers of their own.
+  }
+
+  // Adds the products of a run of stages. With `kReadsAhead`, it is given the first one's arrival,
+  // and returns that of the stage after the last.
   template <int kSteps>
-  KEEL_DEVICE static Positions multiply(Sums (&sums)[kSlabs], Positions first, Shared& shared,
-                                        u32 use, bool has_next, u32 warp) {
-    Positions second{};
-    Positions next{};
+  KEEL_DEVICE static Arrival multiply(Sums (&sums)[kSlabs], Arrival first, Shared& shared, u32 use,
+                                      bool has_next, u32 warp) {
+    static_assert(kSteps == 1 || kSlabs == 1);
+    Arrival next{};
     if constexpr (!kReadsAhead) first = await_stage(shared, use, warp);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       const bool is_last = slab == kSlabs - 1;
-      Sums recent;
-      Sums& target = kAccurate ? recent : sums[slab];
-      start_slab<!kAccurate>(target, first, shared, use, warp, slab);
-      if constexpr (kSteps == 2) {
-        if (slab == 0) second = await_stage(shared, use + 1, warp);
-        start_slab<true>(target, second, shared, use + 1, warp, slab);
-        if (is_last) {
-          finish<1>();
-          shared.pipeline.release_as_warp(use);
-          if (kReadsAhead && has_next) next = await_stage(shared, use + 2, warp);
-        }
-      }
-      finish<0>(target);
-      if (is_last) shared.pipeline.release_as_warp(use + kSteps - 1);
-      if constexpr (kAccurate) {
+      Sums recent[2];
+      const auto target = [&](int step) -> Sums& {
+        return kAccurate ? recent[step % 2] : sums[slab];
+      };
+      start_slab(target(0), first, shared, warp, slab);
 #pragma unroll
-        for (int i = 0; i < Sums::kSize; ++i) sums[slab][i] += recent[i];
-        detail::pin(sums[slab]);  // Or the next slab's products would get registers of their own.
+      for (int step = 0; step < kSteps; ++step) {
+        if (step + 1 < kSteps) {
+          start_slab(target(step + 1), await_stage(shared, use + step + 1, warp), shared, warp,
+                     slab);
+          finish<1>();
+        } else {
+          if (kReadsAhead && is_last && has_next) next = await_stage(shared, use + kSteps, warp);
+          finish<0>(target(step));
+        }
+        if (is_last) shared.pipeline.release_as_warp(use + step);
+        if constexpr (kAccurate) add(sums[slab], target(step));
       }
     }
     return next;
@@ -191,17 +200,16 @@ struct Linear {
       Writer writer(arguments, shared.epilogue[warp / kWarpsPerGroup], corner, warp);
       Sums sums[kSlabs] = {};
       int steps = end_step - first_step;
-      Positions positions = kReadsAhead && steps > 0 ? await_stage(shared, use, warp) : Positions{};
-      if constexpr (kInPairs) {
+      Arrival arrival = kReadsAhead && steps > 0 ? await_stage(shared, use, warp) : Arrival{};
+      if constexpr (kRunSteps > 1) {
 #pragma unroll 1
-        for (; steps >= 2; steps -= 2, use += 2) {
-          positions = multiply<2>(sums, positions, shared, use, steps > 2, warp);
+        for (; steps >= kRunSteps; steps -= kRunSteps, use += kRunSteps) {
+          arrival = multiply<kRunSteps>(sums, arrival, shared, use, steps > kRunSteps, warp);
         }
-        if (steps > 0) multiply<1>(sums, positions, shared, use++, false, warp);
-      } else {
-#pragma unroll 1
-        for (; steps > 0; --steps) multiply<1>(sums, positions, shared, use++, false, warp);
       }
+#pragma unroll 1
+      for (; steps > 0; --steps)
+        arrival = multiply<1>(sums, arrival, shared, use++, steps > 1, warp);
 
       writer.share_scales();
       if constexpr (kTiling.splits > 1) {
@@ -225,7 +233,7 @@ struct Linear {
       publish_barriers();
     }
     __syncthreads();
-    if (arguments.token_tiles == 1 && arguments.list.tiles == nullptr) prefetch_weights(arguments);
+    if (arguments.list.tiles == nullptr) prefetch_weights(arguments);
     await_previous_kernel();
     // The grid is for the most tiles that groups can have. Such a cluster leaves as a whole.
     if (kTiling.splits > 1 && first_tile() >= Tiles(arguments).count()) return;

@@ -5,9 +5,11 @@ import copy
 import pytest
 import torch
 from copies import through_pickle
-from operator_rules import captured_after_warm_up
+from operands import SAME_VALUE_LAYOUTS
+from operator_rules import captured_after_warm_up, on_a_busy_side_stream
 from tiny_models import assert_rounds_to, keep_top_two, pretrained_model, snapshot, token_batches
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torchkeel
 from torchkeel.sparse import SparseExperts, recover_, sparsify_
@@ -114,6 +116,41 @@ def test_a_choice_that_is_no_expert_is_a_fault(device, choice, needs_grad):
         run()
     with pytest.raises(ValueError, match=r"got shapes \[9, 32\], \[8, 2\] and \[9, 2\]"):
         sparse(hidden, choices[1:], weights)
+
+
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_any_strides_are_taken_and_nan_stays_in_its_token(device, needs_grad):
+    sparse = sparsify_(dense_experts("mixtral", device), "magnitude")
+    hidden, *routing = routed(sparse, 9)
+    expected = sparse(hidden.requires_grad_(needs_grad), *routing).detach()
+    hidden.data[3, 7], expected[3] = torch.nan, torch.nan
+    for arrange in SAME_VALUE_LAYOUTS.values():
+        arguments = [arrange(x.detach()) for x in (hidden, *routing)]
+        output = sparse(arguments[0].requires_grad_(needs_grad), *arguments[1:])
+        torch.testing.assert_close(output, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_experts_run_in_each_of_torchs_modes(device):
+    sparse = sparsify_(dense_experts("mixtral", device), "magnitude")
+    hidden, *routing = routed(sparse, 9)
+    expected = sparse(hidden, *routing)
+    with torch.inference_mode():
+        assert torch.equal(sparse(hidden, *routing), expected)
+    with torch.autocast(device, torch.bfloat16):
+        assert distance(sparse(hidden, *routing), expected) < ROUNDING
+    hidden.requires_grad_()
+    outputs = sparse(hidden, *routing), checkpoint(sparse, hidden, *routing, use_reentrant=False)
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), hidden) for x in outputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_experts_are_queued_on_the_current_stream_without_waiting(kind):
+    sparse = sparsify_(dense_experts(kind, "cuda"), "magnitude").requires_grad_(False)
+    arguments = routed(sparse, 50)
+    stale = [torch.zeros_like(x) for x in arguments]
+    output = on_a_busy_side_stream(lambda each: sparse(*each), stale, arguments)
+    assert torch.equal(output, sparse(*arguments))
 
 
 def test_experts_compile_whole_and_survive_copies(device):

@@ -128,6 +128,8 @@ def operator_calls(device):
         "compress": (weight, True),
         "decompress": (operands.values, operands.meta, weight.size(1)),
         "scaled_linear": (*with_grad(operands), False, torch.float32),
+        "_apply_pattern": (weight.float().requires_grad_(), operands.meta),
+        "_route": (torch.arange(10, device=device).view(5, 2) % 3, 4),
     }
 
 
@@ -135,7 +137,9 @@ def with_grad(operands):
     return Packed(*[x.clone().requires_grad_(x.dtype == torch.float32) for x in operands])
 
 
-@pytest.mark.parametrize("name", ["quantize_rows", "compress", "decompress", "scaled_linear"])
+@pytest.mark.parametrize(
+    "name", ["quantize_rows", "compress", "decompress", "scaled_linear", "_apply_pattern", "_route"]
+)
 def test_passes_opcheck(device, name):
     operator, arguments = getattr(operators, name).default, operator_calls(device)[name]
     checks = "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"

@@ -10,6 +10,7 @@
 #include "convert.h"
 #include "operators.h"
 #include "sparse/experts.h"
+#include "sparse/masters.h"
 
 namespace keel::torch_binding {
 namespace {
@@ -29,6 +30,11 @@ void decompress(const Tensor& values, const Tensor& meta, Tensor& weight) {
 
 void apply_pattern(const Tensor& weight, const Tensor& meta, Tensor& output) {
   sparse::apply_pattern(view(weight), view(meta), view(output), CallScope(weight).context());
+}
+
+void quantize_kept(const Tensor& weight, const Tensor& meta, Tensor& values, Tensor& scale) {
+  sparse::quantize_kept(view(weight), {view(values), view(meta)}, view(scale),
+                        CallScope(weight).context());
 }
 
 void scaled_linear(const Tensor& input, const Tensor& input_scale, const Tensor& values,
@@ -111,6 +117,7 @@ Tensor gated_experts(const Tensor& input, const Tensor& choices, const Tensor& w
 KEEL_REGISTER(as_operator<quantize_rows>("_quantize_rows_into"),
               as_operator<compress>("_compress_into"), as_operator<decompress>("_decompress_into"),
               as_operator<apply_pattern>("_apply_pattern_into"),
+              as_operator<quantize_kept>("_quantize_kept_into"),
               as_operator<scaled_linear>("_scaled_linear_into"),
               as_operator<quantized_linear>("_quantized_linear"), as_operator<route>("_route_into"),
               as_operator<gated_experts>("_gated_experts"))

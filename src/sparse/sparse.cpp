@@ -11,6 +11,7 @@
 #include "base/dtype.h"
 #include "sparse/cpu/backend.h"
 #include "sparse/experts.h"
+#include "sparse/masters.h"
 #include "sparse/packing.h"
 
 #if KEEL_WITH_CUDA
@@ -61,6 +62,14 @@ Backend backend_for(std::string_view op, Device device, [[maybe_unused]] int64_t
 #endif
 }
 
+void validate_scale(std::string_view op, const TensorView& scale, int64_t rows, Device device) {
+  Argument(op, "the scale", scale)
+      .has_dtype(DType::kFloat32)
+      .has_shape({rows})
+      .is_on(device)
+      .is_contiguous();
+}
+
 void validate_meta(std::string_view op, const TensorView& meta, int64_t rows, int64_t columns,
                    Device device) {
   Argument(op, "meta", meta)
@@ -108,11 +117,7 @@ void quantize_rows(const TensorView& input, const TensorView& quantized, const T
       .has_shape({rows, columns})
       .is_on(input.device)
       .is_contiguous();
-  Argument(kOp, "the scale", scale)
-      .has_dtype(DType::kFloat32)
-      .has_shape({rows})
-      .is_on(input.device)
-      .is_contiguous();
+  validate_scale(kOp, scale, rows, input.device);
   backend_for(kOp, input.device, rows, columns).quantize_rows(input, quantized, scale, context);
 }
 
@@ -167,6 +172,27 @@ void apply_pattern(const TensorView& weight, const TensorView& meta, const Tenso
       .is_on(weight.device)
       .is_contiguous();
   backend_for(kOp, weight.device, rows, columns).apply_pattern(weight, meta, output, context);
+}
+
+void quantize_kept(const TensorView& weight, const PackedWeight& packed, const TensorView& scale,
+                   [[maybe_unused]] const Context& context) {
+  constexpr std::string_view kOp = "TrainableSparseLinear";
+  const Argument argument(kOp, "weight", weight);
+  argument.has_dimensions(2, "[out_features, in_features]").has_dtype_in(kWideFloats);
+  if (weight.device.kind != Device::Kind::kCuda) argument.reject("be on a GPU, got the CPU");
+  const int64_t rows = weight.sizes[0];
+  const int64_t columns = weight.sizes[1];
+  Argument(kOp, "values", packed.values).has_shape({rows, values_per_row(columns)}).is_contiguous();
+  validate_packed(kOp, packed, columns, weight.device);
+  Argument(kOp, "meta", packed.meta).is_contiguous();
+  validate_scale(kOp, scale, rows, weight.device);
+#if KEEL_WITH_CUDA
+  require_backend(kOp, "GPU",
+                  cuda::why_not(rows, columns, runtime::device_info(weight.device.index)));
+  cuda::quantize_kept(weight, packed, scale, context);
+#else
+  reject_without_cuda(kOp, weight.device);
+#endif
 }
 
 void scaled_linear(const Linear& linear, const TensorView& output, const Context& context) {

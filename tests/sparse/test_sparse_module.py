@@ -64,6 +64,15 @@ def test_zero_rows_give_the_bias(dense, x):
     assert (output[..., 3] == dense.bias[3]).all()
 
 
+def test_a_layer_without_inputs_gives_its_bias_and_trains_it(device):
+    layer = SparseLinear(0, 4, device=device)
+    layer.bias.data.fill_(2)
+    output = layer(torch.ones(2, 3, 0, device=device))
+    output.sum().backward()
+    assert torch.equal(output, layer.bias.expand(2, 3, 4))
+    assert layer.bias.grad.tolist() == [6] * 4
+
+
 def test_holds_five_eighths_of_a_byte_for_each_weight(device):
     layer = SparseLinear.from_dense(nn.Linear(256, 64, bias=False, device=device))
     layer(torch.randn(1, 256, device=device, requires_grad=True)).sum().backward()

@@ -5,11 +5,21 @@ import copy
 import pytest
 import torch
 from copies import through_pickle
+from operands import pruned
+from operator_rules import captured_after_warm_up, on_a_busy_side_stream
 from tiny_models import language_model, pretrained_model, snapshot, sparse_model, token_batches
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from torchkeel.sparse import SparseLinear, TrainableSparseLinear, load_, save, sparsify_
+from torchkeel.sparse import (
+    SparseLinear,
+    TrainableSparseLinear,
+    load_,
+    quantize_rows,
+    save,
+    sparsify_,
+)
+from torchkeel.sparse._trainable import kept_by
 
 OPTIMISERS = {
     "sgd": lambda weights: torch.optim.SGD(weights, 0.02, momentum=0.9, weight_decay=0.01),
@@ -46,6 +56,23 @@ def test_outputs_are_those_of_a_layer_that_was_frozen_at_once(device, dtype, wei
     assert torch.equal(layer.freeze()(x), expected)
 
 
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_pruned_weights_may_hold_anything_and_kept_ones_may_be_zero(device, dtype, transposed):
+    # A GPU reads a row twice if its threads cannot hold it.
+    for shape in (70, 203), (65, 264), (3, 70000), (0, 8), (8, 0):
+        generator = torch.Generator().manual_seed(0)
+        weight = pruned(torch.randn(shape, generator=generator), generator).to(device, dtype)
+        stored = nn.Parameter(weight.T.contiguous() if transposed else weight.clone())
+        layer = TrainableSparseLinear(stored, transposed=transposed)
+        weight[:, ::3] = 0
+        kept = kept_by(layer.meta, *shape)
+        (stored.T if transposed else stored).data.copy_(weight.where(kept, torch.nan))
+        x = torch.randn(5, shape[1], generator=generator).to(device, dtype)
+        assert torch.equal(layer(x), SparseLinear.from_quantized(*quantize_rows(weight))(x)), shape
+
+
 @pytest.mark.parametrize("shape", [(70,), (0, 70), (2, 5, 70)], ids=str)
 def test_gradients_are_those_of_the_masked_dense_product(device, shape):
     layer, x = trainable_layer(device), torch.randn(shape, device=device, requires_grad=True)
@@ -61,7 +88,7 @@ def test_optimisers_train_under_the_pattern_and_freezing_keeps_the_outputs(devic
     weights = [weight for weight in model.blocks.parameters() if weight.ndim == 2]
     optimizer = OPTIMISERS[optimiser](weights)  # Made first: the parameters stay the same objects.
     sparsify_(model, calibration=batches, trainable=True)
-    pruned, first = [weight == 0 for weight in weights], next_token_loss(model, tokens)
+    zeros_before, first = [weight == 0 for weight in weights], next_token_loss(model, tokens)
     for _ in range(12):
         next_token_loss(model, tokens).backward()
         optimizer.step()
@@ -71,7 +98,7 @@ def test_optimisers_train_under_the_pattern_and_freezing_keeps_the_outputs(devic
     sparsify_(model)
     assert torch.equal(model(tokens), expected)
     frozen = [layer for layer in model.modules() if isinstance(layer, SparseLinear)]
-    for layer, zeros in zip(frozen, pruned, strict=True):
+    for layer, zeros in zip(frozen, zeros_before, strict=True):
         assert not layer.dequantize()[zeros].any()
 
 
@@ -111,6 +138,36 @@ def test_layer_trains_in_each_of_torchs_modes(device, mode):
     for output in (run(x), layer(x)):
         results.append((output, torch.autograd.grad(output.square().sum(), layer.weight)))
     torch.testing.assert_close(*results)
+
+
+def test_inference_mode_changes_nothing(device):
+    layer, x = trainable_layer(device), torch.randn(5, 70, device=device)
+    with torch.inference_mode():
+        output = layer(x)
+    assert torch.equal(output, layer(x))
+
+
+@pytest.mark.gpu
+def test_both_passes_run_on_the_current_stream_and_can_be_captured():
+    def step(x):
+        output = layer(x)
+        return output.detach(), *torch.autograd.grad(output.square().sum(), layer.weight)
+
+    layer, (stale, x) = trainable_layer("cuda"), torch.randn(2, 5, 70, device="cuda")
+    graph, replayed = captured_after_warm_up(lambda: step(x))
+    layer.weight.data.mul_(3)
+    graph.replay()
+    torch.testing.assert_close(replayed, step(x))
+    torch.testing.assert_close(on_a_busy_side_stream(step, stale, x), replayed)
+
+
+def test_state_dict_with_impossible_positions_is_refused():
+    layer = trainable_layer("cpu")
+    before, state = layer.meta.clone(), copy.deepcopy(layer.state_dict())
+    state["meta"][0, 0] = 0x01
+    with pytest.raises(RuntimeError, match="meta is damaged: its positions must ascend"):
+        layer.load_state_dict(state)
+    assert torch.equal(layer.meta, before)
 
 
 def test_mistakes_are_refused_and_change_nothing(tmp_path):

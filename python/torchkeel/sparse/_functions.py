@@ -22,7 +22,7 @@ def quantize_rows(x: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> tuple[
     if dtype not in FP8_DTYPES:
         raise wrong_dtype("quantize_rows", "dtype", dtype, FP8_DTYPES)
     is_matrix = x.dim() == 2
-    rows = x if is_matrix else _as_matrix("quantize_rows", "x", x)
+    rows = x if is_matrix else as_matrix("quantize_rows", "x", x)
     if needs_dispatch("quantize_rows", x):
         quantized, scale = _operators.quantize_rows(rows, dtype)
     else:
@@ -108,7 +108,7 @@ def scaled_linear(
         raise wrong_dtype("scaled_linear", "out_dtype", out_dtype, WIDE_FLOATS)
 
     is_matrix = input.dim() == 2
-    rows = input if is_matrix else _as_matrix("scaled_linear", "input", input)
+    rows = input if is_matrix else as_matrix("scaled_linear", "input", input)
     if not is_matrix or input_scale.dim() != 1:
         input_scale = _as_vector("input_scale", input_scale, input.shape[:-1])
     if weight_scale.dim() != 1:
@@ -123,7 +123,7 @@ def scaled_linear(
     return output if is_matrix else output.view(*input.shape[:-1], output.shape[1])
 
 
-def _as_matrix(op: str, name: str, tensor: Tensor) -> Tensor:
+def as_matrix(op: str, name: str, tensor: Tensor) -> Tensor:
     if tensor.dim() == 0:
         raise ValueError(f"{op}: {name} must have at least 1 dimension, got shape []")
     return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor.unsqueeze(0)

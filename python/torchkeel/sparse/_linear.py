@@ -12,7 +12,7 @@ from torchkeel._library import needs_dispatch, needs_grad
 from torchkeel._native import call, kernel
 
 from ._dense import bias_of, is_conv1d, is_dense, quantizable, require_finite, weight_of
-from ._functions import FP8_DTYPES, compress, quantize_rows
+from ._functions import FP8_DTYPES, as_matrix, compress, quantize_rows
 from ._libraries import extend_libraries
 from ._operators import packed_shapes
 from ._product import StraightThrough, dequantized, output_dtype, product
@@ -149,7 +149,7 @@ class SparseLinear(nn.Module):
             return output
         # Reshaped out here: a view made inside an autograd.Function cannot be changed in place.
         is_matrix = input.ndim == 2
-        rows = input if is_matrix else input.reshape(-1, self.in_features)
+        rows = input if is_matrix else as_matrix("SparseLinear", "the input", input)
         dtype, bias = output_dtype(input), self.bias
         arguments = (rows, bias, self.values, self.meta, self.weight_scale, dtype, self.fast_accum)
         # An autograd.Function costs about as much as a small product does.
@@ -218,9 +218,7 @@ class SparseLinear(nn.Module):
             if isinstance(tensor := state_dict.get(prefix + name), Tensor)
             and tensor.dtype != getattr(self, name).dtype
         ]
-        meta = state_dict.get(prefix + "meta")
-        if not wrong and type(meta) is Tensor and not meta.is_meta and is_damaged(meta):
-            wrong.append(f"{prefix}meta is damaged: its positions must ascend")
+        wrong = wrong or damage_in(state_dict, prefix)
         error_messages.extend(wrong)
         if wrong:
             return
@@ -233,6 +231,14 @@ def is_damaged(meta: Tensor) -> bool:
     """Whether the two positions of any group of four fail to ascend. Padding is all zeros."""
     halves = meta & 0xF, meta >> 4
     return any((((half & 3) >= (half >> 2)) & (half != 0)).any() for half in halves)
+
+
+def damage_in(state_dict: dict[str, Any], prefix: str) -> list[str]:
+    """The message for a layer's damaged `meta`, if it has one."""
+    meta = state_dict.get(prefix + "meta")
+    if type(meta) is Tensor and not meta.is_meta and is_damaged(meta.to(torch.uint8)):
+        return [f"{prefix}meta is damaged: its positions must ascend"]
+    return []
 
 
 def require_fp8(weight_dtype: torch.dtype, operator: str) -> None:

@@ -18,6 +18,7 @@ _quantize_rows_into = kernel("_quantize_rows_into")
 _compress_into = kernel("_compress_into")
 _decompress_into = kernel("_decompress_into")
 _apply_pattern_into = kernel("_apply_pattern_into")
+_quantize_kept_into = kernel("_quantize_kept_into")
 _scaled_linear_into = kernel("_scaled_linear_into")
 
 
@@ -81,6 +82,15 @@ def run_apply_pattern(weight: Tensor, meta: Tensor) -> Tensor:
     output = _allocate_patterned(weight, meta)
     call(_apply_pattern_into, weight, meta.contiguous(), output)
     return output
+
+
+def run_quantize_kept(weight: Tensor, meta: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The packed values that `meta` has positions for, and their scale. Only for a GPU."""
+    rows, columns = weight.shape
+    values = weight.new_empty(packed_shapes(rows, columns)[0], dtype=dtype)
+    scale = weight.new_empty(rows, dtype=torch.float32)
+    call(_quantize_kept_into, weight, meta.contiguous(), values, scale)
+    return values, scale
 
 
 def _allocate_output(

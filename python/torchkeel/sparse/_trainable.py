@@ -5,10 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchkeel._library import needs_dispatch
+
 from ._dense import is_conv1d, quantizable, require_finite
-from ._functions import apply_pattern, compress, quantize_rows
+from ._functions import apply_pattern, as_matrix, compress, quantize_rows
 from ._libraries import extend_libraries
-from ._linear import SparseLinear, wrong_width
+from ._linear import SparseLinear, damage_in, wrong_width
+from ._operators import run_quantize_kept
 from ._product import output_dtype, product
 
 _FP8 = torch.float8_e4m3fn
@@ -86,7 +89,7 @@ class TrainableSparseLinear(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         if input.ndim == 0 or input.shape[-1] != self.in_features:
             raise wrong_width(input, self.in_features)
-        rows = input.reshape(-1, self.in_features)
+        rows = as_matrix("SparseLinear", "the input", input)
         settings = output_dtype(input), self.weight_dtype, self.fast_accum
         output: Tensor = _MaskedProduct.apply(rows, self._rows, self.bias, self.meta, *settings)
         return output if input.ndim == 2 else output.view(*input.shape[:-1], self.out_features)
@@ -101,6 +104,13 @@ class TrainableSparseLinear(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         extend_libraries()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        *_, error_messages = rest
+        if damage := damage_in(state_dict, prefix):
+            error_messages.extend(damage)
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *rest)
 
     @property
     def _rows(self) -> Tensor:
@@ -126,13 +136,12 @@ class _MaskedProduct(torch.autograd.Function):
         fast_accum: bool,
     ) -> Tensor:
         # Masked again, since optimisers such as Muon also move weights whose gradient is zero.
-        quantized, scale = quantize_rows(_pruned(weight, pattern), weight_dtype)
-        values, meta = compress(quantized, check=False)
+        packed = _packed(weight, pattern, weight_dtype)
         # FSDP frees the weight until the backward pass, but it could not free a packed copy.
         ctx.save_for_backward(input, weight)
         # Not saved, since DDP writes every buffer again before each forward pass.
         ctx.pattern = pattern
-        return product(input, bias, values, meta, scale, dtype, fast_accum)
+        return product(input, bias, *packed, dtype, fast_accum)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
@@ -152,6 +161,15 @@ def kept_by(meta: Tensor, out_features: int, in_features: int) -> Tensor:
     """True for each weight that has a place in the pattern."""
     ones = meta.new_ones((), dtype=torch.bfloat16).expand(out_features, in_features)
     return apply_pattern(ones, meta) != 0
+
+
+def _packed(weight: Tensor, pattern: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """The values, the positions and the scale of the weights that the pattern keeps."""
+    if weight.is_cuda and not needs_dispatch("TrainableSparseLinear", weight, pattern):
+        values, scale = run_quantize_kept(quantizable(weight), pattern, dtype)
+        return values, pattern, scale
+    quantized, scale = quantize_rows(_pruned(weight, pattern), dtype)
+    return *compress(quantized, check=False), scale
 
 
 def _pruned(weight: Tensor, meta: Tensor) -> Tensor:

@@ -56,12 +56,21 @@ struct GroupArguments {
   device::FaultLog faults;
 };
 
+// How a row to be quantised comes from a row of the input.
+enum class RowForm {
+  kWhole,
+  kGated,  // silu(the first half) * the second half
+  kKept,   // The two of each four that `meta` has positions for.
+};
+
 struct QuantizeArguments {
   Matrix input;
-  const int* sources;  // The input's row for each row of the result, or null for the same.
+  const int* sources;         // The input's row for each row of the result, or null for the same.
+  const unsigned char* meta;  // Contiguous. Only for `RowForm::kKept`.
   unsigned char* quantized;
   float* scale;
   int columns;
+  int input_columns;  // Of each half, for `RowForm::kGated`.
 };
 
 struct PatternArguments {

@@ -47,18 +47,29 @@ void quantize_rows(const TensorView& input, const TensorView& quantized, const T
   quantize_as({}, input, quantized, scale, runtime::CallStream(input.device.index, context));
 }
 
+void quantize_kept(const TensorView& weight, const PackedWeight& packed, const TensorView& scale,
+                   const Context& context) {
+  quantize_as({.form = RowForm::kKept, .meta = static_cast<const unsigned char*>(packed.meta.data)},
+              weight, packed.values, scale, runtime::CallStream(weight.device.index, context));
+}
+
 void quantize_as(const Reading& reading, const TensorView& input, const TensorView& quantized,
                  const TensorView& scale, const runtime::CallStream& stream) {
   if (quantized.sizes[0] == 0) return;
   const int64_t columns = quantized.sizes[1];
+  const int64_t input_columns = reading.form == RowForm::kKept ? input.sizes[1] : columns;
   const QuantizeVariant variant{
       .input = input.dtype,
       .quantized = quantized.dtype,
-      .aligned = has_aligned_rows(input) && is_aligned(quantized.data) && columns % 8 == 0,
-      .gated = reading.gated};
-  const QuantizeArguments arguments{matrix(input), reading.sources,
-                                    static_cast<unsigned char*>(quantized.data),
-                                    static_cast<float*>(scale.data), static_cast<int>(columns)};
+      .aligned = has_aligned_rows(input) && is_aligned(quantized.data) && input_columns % 8 == 0,
+      .form = reading.form};
+  const QuantizeArguments arguments{.input = matrix(input),
+                                    .sources = reading.sources,
+                                    .meta = reading.meta,
+                                    .quantized = static_cast<unsigned char*>(quantized.data),
+                                    .scale = static_cast<float*>(scale.data),
+                                    .columns = static_cast<int>(columns),
+                                    .input_columns = static_cast<int>(input_columns)};
   constexpr int kColumnsPerWarp = 1024;  // What its registers hold.
   const int64_t warps = std::clamp<int64_t>(ceil_div(columns, kColumnsPerWarp), 1, 32);
   jit::launch<quantize_source>(variant,

@@ -7,6 +7,7 @@
 #include "keel/sparse.h"
 #include "runtime/call_stream.h"
 #include "runtime/device_info.h"
+#include "sparse/cuda/arguments.h"
 
 namespace keel::sparse::cuda {
 
@@ -17,10 +18,14 @@ std::optional<std::string> why_not(int64_t rows, int64_t columns,
 void quantize_rows(const TensorView& input, const TensorView& quantized, const TensorView& scale,
                    const Context& context);
 
+void quantize_kept(const TensorView& weight, const PackedWeight& packed, const TensorView& scale,
+                   const Context& context);
+
 // How `quantize_as` makes a row from its input.
 struct Reading {
   const int* sources = nullptr;  // The input's row for each, if they are not the same.
-  bool gated = false;            // silu(the first half) * the second half
+  RowForm form = RowForm::kWhole;
+  const unsigned char* meta = nullptr;
 };
 
 void quantize_as(const Reading& reading, const TensorView& input, const TensorView& quantized,

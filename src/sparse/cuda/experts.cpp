@@ -43,7 +43,7 @@ TensorView project(const TensorView& input, const Reading& reading, const Projec
                    const Routes& routes, int64_t features, const Context& context) {
   const runtime::CallStream stream(input.device.index, context);
   const int64_t rows = routes.sources.sizes[0];
-  const int64_t columns = input.sizes[1] / (reading.gated ? 2 : 1);
+  const int64_t columns = input.sizes[1] / (reading.form == RowForm::kGated ? 2 : 1);
   const Linear linear{.input = scratch(DType::kFloat8E4M3, {rows, columns}, stream),
                       .input_scale = scratch(DType::kFloat32, {rows}, stream),
                       .weight = projection.weight,
@@ -118,7 +118,8 @@ void run_experts(const Experts& experts, const TensorView& output, const Context
   route(experts.choices, routes, context);
   const TensorView gate_up = project(input, {.sources = static_cast<int*>(routes.sources.data)},
                                      experts.gate_up, routes, 2 * experts.inner, context);
-  const TensorView down = project(gate_up, {.gated = true}, experts.down, routes, hidden, context);
+  const TensorView down =
+      project(gate_up, {.form = RowForm::kGated}, experts.down, routes, hidden, context);
 
   const MixArguments arguments{.choices = chosen,
                                .weights = experts.weights.data,

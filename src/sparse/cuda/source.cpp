@@ -11,8 +11,9 @@ namespace keel::sparse::cuda {
 jit::Source quantize_source(const QuantizeVariant& variant, const runtime::DeviceInfo& device) {
   return jit::kernel_source(
       "keel_sparse_quantize", "sparse/cuda", "quantize", "1024", "QuantizeArguments",
-      fmt::format("Quantize<{}, {}, {}, {}>::run", jit::device_type(variant.input),
-                  jit::device_type(variant.quantized), variant.aligned, variant.gated),
+      fmt::format("Quantize<{}, {}, {}, RowForm({})>::run", jit::device_type(variant.input),
+                  jit::device_type(variant.quantized), variant.aligned,
+                  static_cast<int>(variant.form)),
       device);
 }
 

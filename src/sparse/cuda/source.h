@@ -9,6 +9,7 @@
 #include "jit/compile.h"
 #include "keel/tensor.h"
 #include "runtime/device_info.h"
+#include "sparse/cuda/arguments.h"
 
 namespace keel::sparse::cuda {
 
@@ -16,7 +17,7 @@ struct QuantizeVariant {
   DType input = DType::kBFloat16;
   DType quantized = DType::kFloat8E4M3;
   bool aligned = true;
-  bool gated = false;
+  RowForm form = RowForm::kWhole;
 
   auto operator<=>(const QuantizeVariant&) const = default;
 };

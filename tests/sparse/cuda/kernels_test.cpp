@@ -99,9 +99,11 @@ TEST(SparseSharedKernels, QuantisingCompilesWithoutSpills) {
   const auto check = [](const QuantizeVariant& variant, const runtime::DeviceInfo& card) {
     jit::expect_no_spills(quantize_source(variant, card));
   };
-  const std::array variants{QuantizeVariant{DType::kBFloat16, DType::kFloat8E4M3, true},
-                            QuantizeVariant{DType::kFloat32, DType::kFloat8E5M2, false},
-                            QuantizeVariant{DType::kBFloat16, DType::kFloat8E4M3, true, true}};
+  const std::array variants{
+      QuantizeVariant{DType::kBFloat16, DType::kFloat8E4M3, true},
+      QuantizeVariant{DType::kFloat32, DType::kFloat8E5M2, false},
+      QuantizeVariant{DType::kBFloat16, DType::kFloat8E4M3, true, RowForm::kGated},
+      QuantizeVariant{DType::kBFloat16, DType::kFloat8E4M3, true, RowForm::kKept}};
   jit::spread_over_cards(variants, check);
   for (const QuantizeVariant& variant : variants) check(variant, cards::kH100);
 }

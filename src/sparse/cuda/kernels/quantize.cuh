@@ -1,6 +1,7 @@
 // A block for each row finds its largest magnitude, and scales and rounds it to FP8.
 #pragma once
 
+#include "device/arithmetic.cuh"
 #include "device/float8.cuh"
 #include "device/grid.cuh"
 #include "device/warp.cuh"
@@ -10,15 +11,14 @@ namespace keel::sparse::cuda {
 
 using namespace device;
 
-// With `kAligned`, rows are contiguous and made of whole, aligned chunks. With `kGated`, a row of
-// the input is a gate and then as many values, and stands for silu(gate) * values.
-template <class Input, class Quantized, bool kAligned, bool kGated>
+// With `kAligned`, rows are contiguous and made of whole, aligned chunks.
+template <class Input, class Quantized, bool kAligned, RowForm kForm>
 struct Quantize {
   static constexpr int kChunk = 8;
   // Chunks that a thread holds between the two sweeps. Only longer rows are read twice. Other cards
   // than Hopper would spill four that are wide or strided.
   static constexpr int kHeld =
-      (kLevel == 90 && !kGated) || (kAligned && sizeof(Input) == 2) ? 4 : 2;
+      (kLevel == 90 && kForm == RowForm::kWhole) || (kAligned && sizeof(Input) == 2) ? 4 : 2;
 
   struct alignas(16) Chunk {
     Input elements[kChunk];
@@ -28,36 +28,75 @@ struct Quantize {
     const Matrix& input = arguments.input;
     const int source = arguments.sources == nullptr ? blockIdx.x : arguments.sources[blockIdx.x];
     const Input* row = static_cast<const Input*>(input.data) + source * input.row_stride +
-                       half * arguments.columns * input.column_stride;
+                       half * arguments.input_columns * input.column_stride;
     if constexpr (kAligned) {
       struct Words {
         uint4 words[sizeof(Chunk) / 16];
       } bits = {};
-      if (column < arguments.columns) bits = *reinterpret_cast<const Words*>(row + column);
+      if (column < arguments.input_columns) bits = *reinterpret_cast<const Words*>(row + column);
       return __builtin_bit_cast(Chunk, bits);
     }
     Chunk chunk{};
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
-      if (column + i < arguments.columns)
+      if (column + i < arguments.input_columns)
         chunk.elements[i] = row[(column + i) * input.column_stride];
     }
     return chunk;
   }
 
   // It rounds twice, as torch's two operators do.
-  KEEL_DEVICE static Chunk load(const QuantizeArguments& arguments, int column) {
+  KEEL_DEVICE static Chunk load_gated(const QuantizeArguments& arguments, int column) {
     Chunk chunk = load_half(arguments, 0, column);
-    if constexpr (kGated) {
-      const Chunk values = load_half(arguments, 1, column);
+    const Chunk values = load_half(arguments, 1, column);
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) {
-        const float gate = float(chunk.elements[i]);
-        const Input silu = round_to<Input>(__fdividef(gate, 1 + __expf(-gate)));
-        chunk.elements[i] = round_to<Input>(float(silu) * float(values.elements[i]));
-      }
+    for (int i = 0; i < kChunk; ++i) {
+      const float gate = float(chunk.elements[i]);
+      const Input silu = round_to<Input>(__fdividef(gate, 1 + __expf(-gate)));
+      chunk.elements[i] = round_to<Input>(float(silu) * float(values.elements[i]));
     }
     return chunk;
+  }
+
+  // The two of `group`'s four elements that a nibble of `meta` names.
+  KEEL_DEVICE static void keep_two(const Input* group, u32 nibble, Input* kept) {
+    const u32 first = nibble % 4;
+    const u32 second = nibble == 0 ? 1 : nibble / 4;
+    if constexpr (sizeof(Input) == 2) {
+      const auto word = [&](int i) { return group[i].bits | u32{group[i + 1].bits} << 16; };
+      const u32 pair = __byte_perm(word(0), word(2), first * 0x22 + second * 0x2200 + 0x1010);
+      kept[0].bits = u16(pair), kept[1].bits = u16(pair >> 16);
+    } else {
+      kept[0] = kept[1] = group[0];
+#pragma unroll
+      for (u32 i = 1; i < 4; ++i) {
+        if (first == i) kept[0] = group[i];
+        if (second == i) kept[1] = group[i];
+      }
+    }
+  }
+
+  // A byte of `meta` describes a chunk of the input, which gives half a chunk of the result.
+  KEEL_DEVICE static Chunk load_kept(const QuantizeArguments& arguments, int column) {
+    const i64 meta_rows = ceil_div(int(gridDim.x), kSlabRows) * kSlabRows;
+    Chunk kept;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int first = 2 * column + half * kChunk;
+      const i64 place = (first / kStepColumns * meta_rows + blockIdx.x) * kChunkBytes +
+                        first % kStepColumns / kChunk;
+      const u32 nibbles = first < arguments.input_columns ? arguments.meta[place] : 0;
+      const Chunk dense = load_half(arguments, 0, first);
+      keep_two(dense.elements, nibbles % 16, kept.elements + 4 * half);
+      keep_two(dense.elements + 4, nibbles / 16, kept.elements + 4 * half + 2);
+    }
+    return kept;
+  }
+
+  KEEL_DEVICE static Chunk load(const QuantizeArguments& arguments, int column) {
+    if constexpr (kForm == RowForm::kGated) return load_gated(arguments, column);
+    if constexpr (kForm == RowForm::kKept) return load_kept(arguments, column);
+    return load_half(arguments, 0, column);
   }
 
   // Magnitudes order like their bits, with NaN above infinity.

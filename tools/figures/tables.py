@@ -12,36 +12,43 @@ def provenance(reports, kept):
     opening = "Unless a later run is named below, these" if later else "These"
     texts = [
         f"{opening} figures come from one run of `torchkeel bench` on {first['date']}, whose "
-        f"report is [results.json](results.json). {_machine(first)}"
+        f"report is [results.json](results.json). It used {_machine([first])}"
     ]
     if kept:
         texts[0] += f" The run lacks these, which come from an earlier one: {'; '.join(kept)}."
+    by_day = {}  # Runs of one day on one machine share a paragraph.
     for index, run in enumerate(later, 1):
-        if names := _names(reports.sources, index):
-            texts.append(f"A run on {run['date']} gave {names}. {_machine(run)}")
-        if names := _names(reports.failures, index):
+        by_day.setdefault((run["date"], _machine([run | {"peer_versions": {}}])), []).append(index)
+    for (date, _), indices in by_day.items():
+        if names := _names(reports.sources, indices):
+            machine = _machine([reports.runs[index] for index in indices])
+            texts.append(f"Runs on {date} gave {names}. They used {machine}")
+        if names := _names(reports.failures, indices):
             texts.append(
-                f"In a run on {run['date']}, torchkeel failed or refused a case of {names}, so "
+                f"In a run on {date}, torchkeel failed or refused a case of {names}, so "
                 "this page has none of that run's figures for them."
             )
     return join(*map(paragraph, texts))
 
 
-def _names(runs_by_result, index):
-    """The results of one run, part by part. A result with no name is its whole part."""
+def _names(runs_by_result, indices):
+    """The results of some runs, part by part. A result with no name is its whole part."""
     found = {}
     for (part, name), each in runs_by_result.items():
-        if each == index:
+        if each in indices:
             found.setdefault(part, []).extend([f"`{name}`"] if name else [])
     return "; ".join(f"{listed(x)} of {part}" if x else part for part, x in found.items())
 
 
-def _machine(run):
-    versions = {"torchvision": run["torchvision"], **run.get("peer_versions", {})}
+def _machine(runs):
+    run = runs[0]
+    versions = {"torchvision": run["torchvision"]}
+    for each in runs:
+        versions |= each.get("peer_versions", {})
     software = [f"torchkeel {run['torchkeel']}", f"torch {run['torch']} with CUDA {run['cuda']}"]
     software += [f"{name} {version}" for name, version in versions.items() if version]
     return (
-        f"It ran {listed(software)}. The GPU is one {run['hardware']}, and the host has "
+        f"{listed(software)}. The GPU is one {run['hardware']}, and the host has "
         f"{run['cores']} cores ({run['cpu']}, {run['cpu_instructions']})."
     )
 

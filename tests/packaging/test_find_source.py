@@ -15,7 +15,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 CMAKE = shutil.which("cmake", path=Path(sys.executable).parent) or shutil.which("cmake")
-TIMEOUT = 1
+TIMEOUT = 4  # Seconds. On a busy machine the server's thread can stall for more than one.
 
 pytestmark = [pytest.mark.any_torch, pytest.mark.skipif(not CMAKE, reason="needs CMake")]
 

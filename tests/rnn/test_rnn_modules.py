@@ -65,6 +65,8 @@ def test_constructor_takes_torchs_arguments_in_order(cell):
     theirs = [(x.name, x.default) for x in theirs if cell == "LSTM" or x.name != "proj_size"]
     ours = inspect.signature(getattr(rnn, cell)).parameters.values()
     assert [(x.name, x.default) for x in ours if x.kind != x.KEYWORD_ONLY] == theirs
+    keywords = [("proj_size", 0)] * (cell == "GRU") + [("precision", "auto")]
+    assert [(x.name, x.default) for x in ours if x.kind == x.KEYWORD_ONLY] == keywords
 
 
 def test_plain_layer_takes_its_nonlinearity_fourth():

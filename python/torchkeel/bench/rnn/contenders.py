@@ -133,7 +133,8 @@ def _one_cell(shape: Shape, inputs: Inputs) -> Made:
 
 def _cell_loop(shape: Shape, inputs: Inputs) -> Made:
     leaves, cell = _torch_cell(shape, inputs)
-    resets = cast(Tensor, inputs.resets)
+    resets = inputs.resets
+    assert resets is not None
 
     def forward() -> tuple[Tensor, State]:
         state, outputs = leaves.hx, []
